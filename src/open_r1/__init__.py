@@ -1,0 +1,1 @@
+"""GRPO for vision-language models that computes each prompt once."""

@@ -1,0 +1,55 @@
+"""The `open-r1` command."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from open_r1.errors import UsageError, suggestion
+
+# Imported only when chosen: most of them load torch.
+COMMANDS = {
+    "grpo": ("open_r1.grpo", "train with GRPO"),
+    "eval": ("open_r1.evaluation.command", "score a checkpoint"),
+    "scenes": ("open_r1.data.scenes", "draw counting scenes to train on"),
+}
+
+
+def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) -> int:
+    """Print the command's result to standard output, and everything else to standard error."""
+    is_main_process = os.environ.get("RANK", "0") == "0"
+    _log_to_stderr(logging.INFO if is_main_process else logging.ERROR)
+    wants_help = not {"-h", "--help"}.isdisjoint(argv)
+    try:
+        with contextlib.redirect_stdout(sys.stdout if wants_help else sys.stderr):
+            result = command(argv)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    if is_main_process:
+        print(result)
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        lines = [f"  {command:8}{summary}" for command, (_, summary) in COMMANDS.items()]
+        print("usage: open-r1 COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
+        return 0
+    return run_command(lambda flags: _load(name)(flags), flags)
+
+
+def _load(name: str) -> Callable[[Sequence[str]], str]:
+    if name not in COMMANDS:
+        raise UsageError(f"Unknown command {name}.{suggestion(name, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
+    return importlib.import_module(COMMANDS[name][0]).main
+
+
+def _log_to_stderr(level: int) -> None:
+    logger = logging.getLogger("open_r1")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(level)
+    logger.propagate = False

@@ -1,0 +1,41 @@
+"""One row of data, in the form that everything downstream reads."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from open_r1.data.images import ImageSource
+from open_r1.errors import UsageError
+
+Chat = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a row stands: `row` counts through all the data, `source_row` through its own source. Both from 0."""
+
+    row: int
+    source: str
+    source_row: int
+
+    def __str__(self) -> str:
+        return f"row {self.source_row} of {self.source}"
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Put the row's name before the message of any `UsageError` raised inside."""
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(f"{self}: {error}.") from error
+
+
+@dataclass(frozen=True)
+class Example:
+    place: Place
+    question: str
+    solution: Any
+    prompt: Chat | str  # a chat holds one {"type": "image"} part for each image
+    images: tuple[ImageSource, ...]
+    columns: Mapping[str, Any]  # the row as the data has it, for reward functions

@@ -1,0 +1,85 @@
+"""`open-r1 scenes`: drawn counting scenes, for a first run that needs no dataset."""
+
+import json
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from open_r1.errors import UsageError
+from open_r1.flags import Parser
+
+QUESTION = "How many shapes are there in the image?"
+SIDE = 256
+MOST_SHAPES = 12  # more do not reliably fit without touching
+_COLOURS = ("#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#8c564b", "#e377c2")
+_RADII = (16, 24)
+_GAP = 6
+_SUPERSAMPLING = 2
+
+
+@dataclass(frozen=True)
+class Shape:
+    x: float
+    y: float
+    radius: float
+    corners: int  # 0 for a circle
+    colour: str
+
+
+def lay_out(count: int, rng: random.Random) -> list[Shape]:
+    """`count` shapes that stay inside the picture and apart from each other."""
+    shapes: list[Shape] = []
+    while len(shapes) < count:
+        radius = rng.uniform(*_RADII)
+        x, y = (rng.uniform(radius + _GAP, SIDE - radius - _GAP) for _ in range(2))
+        if all(math.dist((x, y), (other.x, other.y)) > radius + other.radius + _GAP for other in shapes):
+            shapes.append(Shape(x, y, radius, rng.choice((0, 3, 4)), rng.choice(_COLOURS)))
+        elif rng.random() < 0.002:  # a crowded start can leave no room, so begin again now and then
+            shapes.clear()
+    return shapes
+
+
+def draw(shapes: Sequence[Shape]) -> Image.Image:
+    image = Image.new("RGB", (SIDE * _SUPERSAMPLING,) * 2, "white")
+    pen = ImageDraw.Draw(image)
+    for shape in shapes:
+        x, y, radius = (value * _SUPERSAMPLING for value in (shape.x, shape.y, shape.radius))
+        if shape.corners:
+            pen.regular_polygon((x, y, radius), shape.corners, fill=shape.colour)
+        else:
+            pen.circle((x, y), radius, fill=shape.colour)
+    return image.reduce(_SUPERSAMPLING)
+
+
+def write_split(folder: Path, split: str, rows: int, counts: range, seed: int) -> None:
+    """Write `{split}.jsonl` and its images. Counts come equally often, so no constant answer does well."""
+    rng = random.Random(f"{seed}/{split}")
+    answers = [counts[row % len(counts)] for row in range(rows)]
+    rng.shuffle(answers)
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+        for row, count in enumerate(answers):
+            image = f"images/{split}-{row:05d}.png"
+            draw(lay_out(count, rng)).save(folder / image)
+            print(json.dumps({"image": image, "problem": QUESTION, "solution": str(count)}), file=file)
+
+
+def main(argv: Sequence[str]) -> str:
+    parser = Parser(prog="open-r1 scenes", description="Draw counting scenes into train.jsonl and test.jsonl.")
+    parser.add_argument("--output_dir", type=Path, required=True)
+    parser.add_argument("--train_rows", type=int, default=800)
+    parser.add_argument("--test_rows", type=int, default=200)
+    parser.add_argument("--max_shapes", type=int, default=8, help=f"from 1 to {MOST_SHAPES}")
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_flags(argv)
+    if not 1 <= flags.max_shapes <= MOST_SHAPES:
+        raise UsageError(f"--max_shapes must be from 1 to {MOST_SHAPES}, not {flags.max_shapes}.")
+    if min(flags.train_rows, flags.test_rows) < 1:
+        raise UsageError("--train_rows and --test_rows must be at least 1.")
+    for split, rows in (("train", flags.train_rows), ("test", flags.test_rows)):
+        write_split(flags.output_dir, split, rows, range(1, flags.max_shapes + 1), flags.seed)
+    return f"Wrote {flags.train_rows} training and {flags.test_rows} test scenes to {flags.output_dir}"

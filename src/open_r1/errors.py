@@ -1,0 +1,20 @@
+"""The one error that a user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A wrong flag, file or row. Commands print its message without a traceback and exit with status 2."""
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name closest to a mistyped one, or nothing."""
+    closest = difflib.get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {closest[0]}?" if closest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

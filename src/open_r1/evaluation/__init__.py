@@ -1,0 +1,1 @@
+"""Scoring a checkpoint, with training's own prompts, images and grader."""

@@ -1,0 +1,64 @@
+"""Command-line parsing whose mistakes are `UsageError`s, and `--config` files."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from open_r1.data.textfiles import read_mapping
+from open_r1.errors import UsageError, suggestion
+from open_r1.runs.folder import settings_of
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+    def parse_flags(self, argv: Sequence[str]) -> argparse.Namespace:
+        flags, unknown = self.parse_known_args(argv)
+        if unknown:
+            typed = unknown[0].partition("=")[0]
+            known = [f"--{action.dest}" for action in self._actions]
+            raise UsageError(f"Unknown flag {typed}.{suggestion(typed, known)} See {self.prog} --help.")
+        return flags
+
+    def parse_flags_and_config(self, argv: Sequence[str]) -> argparse.Namespace:
+        """As `parse_flags`, with defaults from `--config`: a YAML or JSON file, or a run's `run.json`."""
+        self.add_argument("--config", type=Path, help="a YAML file, or a run.json, that sets any of these flags")
+        path = self.parse_flags(argv).config
+        if path is not None:
+            actions = {action.dest: action for action in reversed(self._actions) if action.dest != "config"}
+            for name, value in settings_of(read_mapping(path), path).items():
+                if name not in actions:
+                    raise UsageError(f"{path}: unknown setting {name}.{suggestion(str(name), actions)}")
+                self.set_defaults(**{name: _as_if_typed(actions[name], value, path)})
+        return self.parse_flags(argv)
+
+
+def _as_if_typed(action: argparse.Action, value: Any, path: Path) -> Any:
+    """Check and convert a file's value as its flag would. YAML reads `1e-6` as text, for one."""
+    if value is None or isinstance(value, dict):
+        return value
+    if action.nargs == "+" and not isinstance(value, list):
+        value = value.split() if isinstance(value, str) else [value]
+    if isinstance(value, list):
+        return [_convert(action, item, path) for item in value] if action.nargs == "+" else value
+    if value is False and "no" in (action.choices or ()):  # YAML reads `save_strategy: no` as false
+        value = "no"
+    return _convert(action, value, path)
+
+
+def _convert(action: argparse.Action, value: Any, path: Path) -> Any:
+    convert: Any = action.type
+    try:
+        converted = value if convert is str and isinstance(value, bool) else convert(str(value))
+    except (TypeError, ValueError, argparse.ArgumentTypeError) as error:
+        raise UsageError(f"{path}: {action.dest} cannot be {value!r} ({error}).") from error
+    if action.choices is not None and converted not in action.choices:
+        raise UsageError(
+            f"{path}: {action.dest} cannot be {value!r}. Use one of {', '.join(map(str, action.choices))}."
+        )
+    return converted

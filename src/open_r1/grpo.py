@@ -1,0 +1,42 @@
+"""Train with GRPO: `torchrun src/open_r1/grpo.py FLAGS`, `python -m open_r1.grpo FLAGS` or `open-r1 grpo FLAGS`."""
+
+import sys
+from collections.abc import Sequence
+
+from open_r1.cli import run_command
+from open_r1.rewards.lookup import find_rewards, needs_solution
+from open_r1.runs.folder import RunFolder
+from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer.arguments import parse_arguments
+from open_r1.trainer.checkpoints import find_checkpoint, replaces_a_run
+
+
+def main(argv: Sequence[str]) -> str:
+    given = parse_arguments(argv, GRPOConfig, prog="open-r1 grpo")
+    script, model, training = given.script, given.model, given.training
+    checkpoint = find_checkpoint(training)
+    overwrites = replaces_a_run(training, checkpoint, script.overwrite_output_dir)
+    rewards = find_rewards(script.reward_funcs)
+    train_rows, eval_rows = script.open_data(needs_solution(rewards), with_eval=training.do_eval)
+
+    trainer = Qwen2VLGRPOTrainer(
+        model=model.model_name_or_path,
+        reward_funcs=rewards,
+        args=training,
+        train_dataset=train_rows,
+        eval_dataset=eval_rows,
+        peft_config=model.peft_config(),
+        run_settings=given.settings,
+    )
+    if overwrites and training.should_save:  # only now, when nothing is left to refuse
+        RunFolder(training.output_dir).clear()
+    trainer.train(resume_from_checkpoint=checkpoint)
+    if training.do_eval and training.eval_strategy == "no":
+        trainer.evaluate()
+    trainer.save_model()
+    trainer.accelerator.end_training()
+    return f"Trained for {trainer.state.global_step} steps. The model is in {training.output_dir}"
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main, sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""What differs between models: the family table, loading, image sizes and prompt encoding."""

@@ -1,0 +1,120 @@
+"""From a chat and its images to a `Prompt`. Training and evaluation both encode through here."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+from transformers import GenerationConfig, PreTrainedConfig, ProcessorMixin
+
+from open_r1.data.chats import as_parts, texts
+from open_r1.data.example import Chat
+from open_r1.errors import UsageError
+from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.sizing import sizing_for
+
+_TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+_ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        processor: Any,
+        config: PreTrainedConfig,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.processor = processor
+        self._takes_images = isinstance(processor, ProcessorMixin)
+        self.tokenizer = processor.tokenizer if self._takes_images else processor
+        self.placeholder_ids = tuple(i for name in _PLACEHOLDERS if (i := getattr(config, name, None)) is not None)
+        self._chat_template_kwargs = chat_template_kwargs or {}
+        self._sizing = sizing_for(processor, config)
+        self._tokens_by_size_class: dict[Hashable, int] = {}
+        control = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_token = re.compile("|".join(map(re.escape, control)) or "(?!)")
+        _check_pixel_limits(min_pixels, max_pixels)
+        if min_pixels is not None or max_pixels is not None:
+            self._sizing.limit(min_pixels, max_pixels)
+
+    def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = ()) -> Prompt:
+        text, add_special_tokens = self._render(prompt)
+        options: dict[str, Any] = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
+        if images:
+            fitted, image_options = self._sizing.fit(list(images))
+            options |= {"images": [fitted], **image_options}
+        inputs = dict(self.processor(text=[text], **options))
+        inputs.pop("attention_mask", None)
+        token_ids = inputs.pop("input_ids")[0]
+        token_inputs = {name: inputs.pop(name)[0] for name in _TOKEN_INPUTS if name in inputs}
+        return Prompt(token_ids, token_inputs, inputs if images else {})
+
+    def length(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]]) -> int:
+        """`len(encode(...))` from the images' sizes alone, so that a whole dataset can be measured quickly."""
+        if any(self._sizing.size_class(*size) is None for size in image_sizes):
+            return len(self.encode(prompt, [Image.new("RGB", size) for size in image_sizes]))
+        return self._text_length(prompt) + sum(self._image_tokens(size) for size in image_sizes)
+
+    def check(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]]) -> None:
+        """Refuse a prompt that the model could not read, or would misread."""
+        if image_sizes and not self._takes_images:
+            raise UsageError("it has an image, but the model reads text only")
+        for size in image_sizes:
+            self._sizing.size_class(*size)
+        # A plain-text prompt is already templated, so control tokens belong in it.
+        for text in [] if isinstance(prompt, str) else texts(prompt):
+            if found := self._control_token.search(text):
+                raise UsageError(f"its text contains {found[0]}, which the model would read as a control token")
+
+    def smallest_image_prompt(self) -> Prompt:
+        return self.encode(_ONE_IMAGE, [Image.new("RGB", (56, 56))])
+
+    def end_token_ids(self, generation_config: GenerationConfig) -> tuple[int, ...]:
+        """Every token that ends a completion: the tokenizer's, the checkpoint's and the chat template's."""
+        declared = generation_config.eos_token_id
+        ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        if self.processor.chat_template is not None:
+            chat = [{"role": "user", "content": "ask"}, {"role": "assistant", "content": "REPLY"}]
+            after_reply = self._apply_template(chat, add_generation_prompt=False).rpartition("REPLY")[2]
+            if found := self._control_token.match(after_reply.lstrip()):
+                ids.append(self.tokenizer.convert_tokens_to_ids(found[0]))
+        return tuple(dict.fromkeys(i for i in ids if i is not None))
+
+    def _render(self, prompt: Chat | str) -> tuple[str, bool]:
+        """The text to tokenize, and whether the tokenizer adds its own special tokens, as transformers decides it."""
+        if isinstance(prompt, str):
+            return prompt, True
+        if self.processor.chat_template is None:
+            raise UsageError("the checkpoint has no chat template to build its prompt with. Use an instruct model")
+        text = self._apply_template(prompt, add_generation_prompt=True)
+        start = self.tokenizer.bos_token
+        return text, self._takes_images and not (start and text.startswith(start))
+
+    def _apply_template(self, chat: Chat, add_generation_prompt: bool) -> str:
+        if self._takes_images:
+            chat = [{**message, "content": as_parts(message["content"])} for message in chat]
+        return self.processor.apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=add_generation_prompt, **self._chat_template_kwargs
+        )
+
+    def _text_length(self, prompt: Chat | str) -> int:
+        text, add_special_tokens = self._render(prompt)
+        return len(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
+
+    def _image_tokens(self, size: tuple[int, int]) -> int:
+        size_class = self._sizing.size_class(*size)
+        if size_class not in self._tokens_by_size_class:
+            expanded = len(self.encode(_ONE_IMAGE, [Image.new("RGB", size)]))
+            self._tokens_by_size_class[size_class] = expanded - self._text_length(_ONE_IMAGE)
+        return self._tokens_by_size_class[size_class]
+
+
+def _check_pixel_limits(min_pixels: int | None, max_pixels: int | None) -> None:
+    for flag, value in (("--min_pixels", min_pixels), ("--max_pixels", max_pixels)):
+        if value is not None and value < 1:
+            raise UsageError(f"{flag} must be at least 1, not {value}.")
+    if min_pixels is not None and max_pixels is not None and min_pixels > max_pixels:
+        raise UsageError(f"--min_pixels {min_pixels} is more than --max_pixels {max_pixels}.")

@@ -1,0 +1,80 @@
+"""Loading a checkpoint's parts. The class always comes from the config, never from the folder's name."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import is_flash_attn_2_available
+
+from open_r1.errors import UsageError, first_line
+
+logger = logging.getLogger(__name__)
+
+FLASH_ATTENTION = "flash_attention_2"
+ATTENTION_IMPLEMENTATIONS = ("sdpa", FLASH_ATTENTION, "eager")
+
+
+def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
+    folder = Path(name)
+    if folder.is_dir() and not (folder / "config.json").exists():
+        is_adapter = (folder / "adapter_config.json").exists()
+        advice = "It is a LoRA adapter: merge it with peft first." if is_adapter else "Name a model's own folder."
+        raise UsageError(f"--model_name_or_path {name} has no config.json. {advice}")
+    if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
+        raise UsageError(f"--model_name_or_path {name} holds no weights (*.safetensors).")
+    if not folder.is_dir() and (folder.exists() or name.startswith((".", "/")) or name.count("/") > 1):
+        raise UsageError(f"--model_name_or_path {name} is not a folder. Give a model's folder or its Hub name.")
+    try:
+        return AutoConfig.from_pretrained(name, **hub_options)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--model_name_or_path {name} cannot be loaded: {first_line(error)}") from error
+
+
+def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> Any:
+    loader = AutoProcessor if _reads_images(config) else AutoTokenizer
+    try:
+        return loader.from_pretrained(name, **hub_options)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--model_name_or_path {name} has no usable processor: {first_line(error)}") from error
+
+
+def load_model(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    loader = AutoModelForImageTextToText if _reads_images(config) else AutoModelForCausalLM
+    return loader.from_pretrained(name, **options)
+
+
+def usable_attention(requested: str | None, device: torch.device, half_precision: bool) -> str | None:
+    """`requested`, or SDPA with a warning where flash-attn cannot run. None leaves the choice to transformers."""
+    if requested is not None and requested not in ATTENTION_IMPLEMENTATIONS:
+        raise UsageError(
+            f"--attn_implementation {requested} is not supported. Use one of {', '.join(ATTENTION_IMPLEMENTATIONS)}."
+        )
+    if requested != FLASH_ATTENTION:
+        return requested
+    if device.type != "cuda":
+        obstacle = "it needs a GPU"
+    elif not is_flash_attn_2_available():
+        obstacle = 'flash-attn is not installed (pip install --no-build-isolation ".[flash-attn]")'
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        obstacle = "it needs an Ampere or newer GPU"
+    elif not half_precision:
+        obstacle = "it needs 16-bit activations"
+    else:
+        return requested
+    logger.warning(f"--attn_implementation {FLASH_ATTENTION} cannot run: {obstacle}. Using SDPA.")
+    return "sdpa"
+
+
+def _reads_images(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or hasattr(config, "vision_config")

@@ -1,0 +1,56 @@
+"""Finding the answer in a completion."""
+
+import re
+
+from open_r1.rewards.equivalence import NUMBER_PATTERN, same_answer
+
+_TAG = re.compile(r"(</?(?:think|answer)>)")
+_WELL_FORMED = ["<think>", "</think>", "<answer>", "</answer>"]
+_SHORT_ANSWER_WORDS = 3
+
+
+def is_well_formed(completion: str) -> bool:
+    """Whether it is one `<think>` block and then one `<answer>` block, with only whitespace around them."""
+    pieces = _TAG.split(completion)
+    return pieces[1::2] == _WELL_FORMED and not "".join(pieces[0::4]).strip()
+
+
+def extract_answer(completion: str) -> str | None:
+    """What the `<answer>` block says; with no block, the last `\\boxed{}` or what the text ends on.
+
+    None if there is no answer, or if blocks disagree. Nothing inside `<think>` counts.
+    """
+    pieces = _TAG.split(completion)
+    tags = pieces[1::2]
+    blocks = [pieces[2 * i + 2].strip() for i in range(len(tags)) if tags[i : i + 2] == ["<answer>", "</answer>"]]
+    if blocks:
+        first, *others = dict.fromkeys(_last_box(block) or block for block in blocks)
+        return first if first and all(same_answer(other, first) for other in others) else None
+    if tags and tags[-1] != "</think>":  # cut off inside a block
+        return None
+    return _last_box(pieces[-1]) or _closing_answer(pieces[-1].strip())
+
+
+def solution_text(solution: object) -> str:
+    """A solution as text. R1-V's datasets wrap it in `<answer>` tags."""
+    text = str(solution).strip()
+    return (extract_answer(text) or "") if "<answer>" in text else _last_box(text) or text
+
+
+def _last_box(text: str) -> str | None:
+    _, box, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for place, character in enumerate(rest if box else ""):
+        depth += {"{": 1, "}": -1}.get(character, 0)
+        if depth == 0:
+            return rest[:place].strip()
+    return None
+
+
+def _closing_answer(text: str) -> str | None:
+    """A short reply as it stands, or else the last number of its last line."""
+    last_line = text.rpartition("\n")[2]
+    if len(last_line.split()) <= _SHORT_ANSWER_WORDS or " or " in last_line:
+        return last_line or None
+    numbers = NUMBER_PATTERN.findall(last_line)
+    return numbers[-1] if numbers else last_line

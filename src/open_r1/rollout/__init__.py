@@ -1,0 +1,1 @@
+"""Sampling completions. Needs only torch and transformers."""

@@ -1,0 +1,107 @@
+"""Writing a training run into its folder."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback, TrainerState
+
+from open_r1.data.example import Example
+from open_r1.errors import UsageError
+from open_r1.runs.folder import Record, RunFolder, append_records
+from open_r1.runs.summary import RunSummary
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One graded completion."""
+
+    example: Example
+    prompt_tokens: int
+    completion: str
+    completion_ids: list[int]
+    rewards: dict[str, float]  # NaN where a reward does not apply
+    advantage: float
+
+
+def debug_log_path(output_dir: str) -> Path | None:
+    """R1-V's switch for a readable log of every completion."""
+    if os.environ.get("DEBUG_MODE", "").lower() != "true":
+        return None
+    path = Path(os.environ.get("LOG_PATH") or Path(output_dir, "debug_log.txt"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+    except OSError as error:
+        raise UsageError(f"LOG_PATH {path} cannot be written: {error.strerror}.") from error
+    return path
+
+
+class RunRecorder(TrainerCallback):
+    def __init__(self, output_dir: str, settings: Record, summary: RunSummary, debug_log: Path | None) -> None:
+        self._folder = RunFolder(output_dir)
+        self._settings = settings
+        self._summary = summary
+        self._debug_log = debug_log
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            logger.info(self._summary.text(state.max_steps))
+            self._folder.begin(self._settings, self._summary.record(state.max_steps), state.global_step)
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: Record, **kwargs: Any) -> None:
+        for key, file in (("loss", self._folder.metrics), ("eval_loss", self._folder.eval_metrics)):
+            if key in logs and state.is_world_process_zero:
+                append_records(file, [{"step": state.global_step, **logs}])
+
+    def add_rollouts(self, state: TrainerState, rollouts: Sequence[Rollout]) -> None:
+        """Record what feeds the step in progress. Every rank must call this."""
+        step = state.global_step + 1
+        records = gather_object([(_prompt_record(r.example), _rollout_record(step, r)) for r in rollouts])
+        if not state.is_world_process_zero:
+            return
+        self._folder.add_prompts(prompt for prompt, _ in records)
+        append_records(self._folder.rollouts, (rollout for _, rollout in records))
+        if self._debug_log is not None:
+            with self._debug_log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(_debug_entry(*record) for record in records)
+
+
+def _prompt_record(example: Example) -> Record:
+    return {
+        "row": example.place.row,
+        "source": example.place.source,
+        "source_row": example.place.source_row,
+        "question": example.question,
+        "solution": example.solution,
+        "images": [
+            {"path": str(image)} if isinstance(image, Path) else {"embedded": index}
+            for index, image in enumerate(example.images)
+        ],
+    }
+
+
+def _rollout_record(step: int, rollout: Rollout) -> Record:
+    return {
+        "step": step,
+        "row": rollout.example.place.row,
+        "prompt_tokens": rollout.prompt_tokens,
+        "completion": rollout.completion,
+        "completion_ids": rollout.completion_ids,
+        "rewards": rollout.rewards,
+        "advantage": rollout.advantage,
+    }
+
+
+def _debug_entry(prompt: Record, rollout: Record) -> str:
+    rewards = ", ".join(f"{name} {value:g}" for name, value in rollout["rewards"].items())
+    return (
+        f"----- step {rollout['step']}, row {rollout['row']}: {rewards} -----\n"
+        f"Completion: {rollout['completion']}\nSolution: {prompt['solution']}\n"
+    )

@@ -1,0 +1,93 @@
+"""Attention over a packed row, and how it gets into a transformers model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from open_r1.sharing.packing import Plan
+
+# (layer, query, key, value, scale, dropout) -> output. Inputs are (batch, heads, tokens, head size), after the
+# rotary embedding; the output is (batch, tokens, heads, head size).
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]
+Kernel = Callable[[Plan, Tensor, Tensor, Tensor, float | None, float], Tensor]
+
+_NAME = "shared_prompt"
+# Not cuDNN's: it builds a graph for every new shape, and unpadded segments rarely repeat one.
+_SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
+    """One SDPA call for each segment, so that no mask spans the row."""
+    keys, values = (x.index_select(2, plan.key_index).split(plan.key_lengths, dim=2) for x in (key, value))
+    outputs = [
+        scaled_dot_product_attention(
+            q, k, v, causal_lower_right(q.size(2), k.size(2)), dropout_p=dropout, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+        for q, k, v in zip(query.split(plan.query_lengths, dim=2), keys, values, strict=True)
+    ]
+    return torch.cat(outputs, dim=1)
+
+
+def flash_segments(
+    plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+) -> Tensor:
+    """All segments in one call. flash-attn aligns its causal mask to the bottom right, as branches need."""
+    from flash_attn import flash_attn_varlen_func
+
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # (tokens, heads, head size)
+    return flash_attn_varlen_func(
+        query,
+        key.index_select(0, plan.key_index),
+        value.index_select(0, plan.key_index),
+        cu_seqlens_q=plan.query_offsets,
+        cu_seqlens_k=plan.key_offsets,
+        max_seqlen_q=max(plan.query_lengths),
+        max_seqlen_k=max(plan.key_lengths),
+        dropout_p=dropout,
+        softmax_scale=scale,
+        causal=True,
+    ).unsqueeze(0)
+
+
+def install_attention(model: PreTrainedModel) -> None:
+    """Route the language model's attention through us. Ordinary calls still get plain SDPA.
+
+    This is for good rather than for one call, because gradient checkpointing runs the layers again during the
+    backward pass. transformers leaves the name out of saved configs.
+    """
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, sdpa_mask)
+    model.get_decoder().config._attn_implementation = _NAME
+
+
+def hidden_states(model: PreTrainedModel, attend: Attend, **inputs: Any) -> Tensor:
+    """The backbone's last hidden states, with `attend` in place of its attention and its cache."""
+    # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
+    no_mask = inputs["input_ids"].new_empty((1, 1, 0, 0), dtype=torch.bool)
+    return model.base_model(**inputs, attention_mask=no_mask, use_cache=False, attend=attend).last_hidden_state
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    attend: Attend | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if attend is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    # Under autocast the rotary embedding leaves queries and keys in fp32, which fused kernels do not take.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    layer: Any = module.layer_idx
+    with sdpa_kernel(_SDPA_BACKENDS):
+        return attend(layer, query, key, value, options.get("scaling"), options.get("dropout", 0.0)), None

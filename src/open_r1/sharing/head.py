@@ -1,0 +1,85 @@
+"""From hidden states to the log-probs of chosen tokens, without ever holding all the logits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
+
+_LOGITS_AT_ONCE = 2**27  # 512 MB in fp32, when the mini-batch size is left to us
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    temperature: float = 1.0
+    mini_batch_size: int = 0  # completions whose logits exist at once; 0 bounds the logits' size instead
+    fp32: bool = False  # project in fp32 even under mixed precision
+    entropy_gradient: bool = False  # only an entropy bonus needs it, and it costs memory
+
+
+def token_scores(
+    model: PreTrainedModel, hidden: Tensor, completions: Sequence[Sequence[int]], settings: HeadSettings
+) -> tuple[Tensor, Tensor]:
+    """Log-probs and entropies, each (tokens,). `hidden` is (tokens, width): the state that predicts each token."""
+    head, config = model.get_output_embeddings(), model.config.get_text_config()
+    targets = torch.tensor([token for completion in completions for token in completion], device=hidden.device)
+    sizes: int | list[int] = max(1, _LOGITS_AT_ONCE // config.vocab_size)
+    if step := settings.mini_batch_size:
+        sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
+
+    def score_mini_batch(states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logits = finish_logits(project(head, states, settings.fp32).float(), config)
+        log_probs = (logits / settings.temperature).log_softmax(dim=-1)
+        chosen = log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+        if not settings.entropy_gradient:
+            log_probs = log_probs.detach()
+        return chosen, -(log_probs.exp() * log_probs).sum(dim=-1)
+
+    def score_all(states: Tensor) -> tuple[Tensor, Tensor]:
+        # Checkpointing keeps no logits: the backward pass projects each mini-batch again, one at a time.
+        scores = [
+            checkpoint(score_mini_batch, *mini_batch, use_reentrant=False, preserve_rng_state=False)
+            for mini_batch in zip(states.split(sizes), targets.split(sizes), strict=True)
+        ]
+        return torch.cat([chosen for chosen, _ in scores]), torch.cat([entropy for _, entropy in scores])
+
+    # One call of the module, however many mini-batches: ZeRO-3 and FSDP gather its weight in hooks, on all ranks.
+    with replaced_forward(head, score_all):
+        return head(hidden)
+
+
+def project(head: nn.Linear, hidden: Tensor, fp32: bool) -> Tensor:
+    if not fp32:
+        return nn.functional.linear(hidden, head.weight, head.bias)
+    with torch.autocast(hidden.device.type, enabled=False):
+        bias = None if head.bias is None else head.bias.float()
+        return nn.functional.linear(hidden.float(), head.weight.float(), bias)
+
+
+def finish_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """What some models do to their logits after the projection."""
+    if scale := getattr(config, "logit_scale", None):  # Cohere
+        logits = logits * scale
+    if divisor := getattr(config, "logits_scaling", None):  # Granite
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Change what a module computes, while the hooks around it still run."""
+    previous = module.__dict__.get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if previous is None:
+            del module.forward
+        else:
+            module.forward = previous

@@ -1,0 +1,67 @@
+"""The plain twin of the packed row: an ordinary padded batch, where every row carries its own prompt and images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import PreTrainedModel
+
+from open_r1.errors import UsageError
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.sharing.head import finish_logits, replaced_forward
+
+
+def padded_batch(
+    model: PreTrainedModel, prompts: Sequence[Prompt], endings: Sequence[Sequence[int]] | None = None
+) -> dict[str, Any]:
+    """One row for each prompt, padded on the left, then its ending, padded on the right."""
+    endings = endings or [[] for _ in prompts]
+    prompt_width, ending_width = max(map(len, prompts)), max(map(len, endings))
+    rows = []
+    for prompt, ending in zip(prompts, endings, strict=True):
+        token_ids = torch.cat([prompt.token_ids, torch.tensor(ending, dtype=torch.long)])
+        row = {name: pad(marks, (0, len(ending))) for name, marks in prompt.token_inputs.items()}
+        row["attention_mask"] = torch.ones_like(token_ids)
+        margins = (prompt_width - len(prompt), ending_width - len(ending))
+        row = {name: pad(values, margins) for name, values in row.items()}
+        # Any text token can pad. The prompt's last is one, whereas token 0 might be an image placeholder.
+        rows.append(row | {"input_ids": pad(token_ids, margins, value=int(prompt.token_ids[-1]))})
+
+    device = model.get_input_embeddings().weight.device
+    batch: dict[str, Any] = {name: torch.stack([row[name] for row in rows]).to(device) for name in rows[0]}
+    for name, first in prompts[0].image_inputs.items():
+        values = [prompt.image_inputs[name] for prompt in prompts]
+        if isinstance(first, Tensor):
+            batch[name] = torch.cat(values).to(device, model.dtype if first.is_floating_point() else None)
+        else:
+            batch[name] = [item for value in values for item in value]
+    return batch
+
+
+def unshared_states(model: PreTrainedModel, group: Group, router_loss: bool) -> tuple[Tensor, Tensor]:
+    """The hidden state that predicts each completion token, (tokens, width), and the router's loss."""
+    batch = padded_batch(model, [group.prompt] * len(group.completions), [c[:-1] for c in group.completions])
+    config = model.config.get_text_config()
+    # The model's own forward runs to its end, but its head hands us its input and returns made-up logits.
+    # What the model then does to those shows whether `finish_logits` knows this architecture.
+    probe = torch.linspace(-40, 40, config.vocab_size, device=batch["input_ids"].device).view(1, 1, -1)
+    captured = []
+
+    def capture(hidden: Tensor) -> Tensor:
+        captured.append(hidden)
+        return probe.clone()
+
+    with replaced_forward(model.get_output_embeddings(), capture):
+        options = {"output_router_logits": True} if router_loss else {}
+        outputs = type(model).forward(model, **batch, **options, use_cache=False)
+    expected = finish_logits(probe, config)
+    if outputs.logits.shape != probe.shape or not torch.allclose(outputs.logits.float(), expected, atol=1e-3):
+        raise UsageError(
+            f"Model type {model.config.model_type} changes its logits after the output layer in a way that is "
+            "not supported, so its log-probs would be wrong."
+        )
+    start = len(group.prompt) - 1
+    states = [row[start : start + len(c)] for row, c in zip(captured[0], group.completions, strict=True)]
+    return torch.cat(states), outputs.aux_loss if router_loss else probe.new_zeros(())

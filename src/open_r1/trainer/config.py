@@ -1,0 +1,135 @@
+"""TRL's `GRPOConfig`, with batch sizes that count prompts and with our own options."""
+
+import copy
+import importlib.util
+import os
+import warnings
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+
+from open_r1.data.textfiles import read_mapping
+from open_r1.errors import UsageError
+
+_BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
+
+
+def flag(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class PromptOptions:
+    """How prompts are built and computed, in any trainer."""
+
+    share_prompt: bool = flag(True, "Compute each prompt once. false computes it again for every completion.")
+    max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
+    min_pixels: int | None = flag(None, "The smallest area of an image as the model sees it.")
+    max_prompt_length: int | None = flag(None, "Skip and report rows with more prompt tokens. Nothing is ever cut.")
+    logit_computation_mini_batch_size: int = flag(0, "How many completions' logits exist at once. 0 chooses by itself.")
+    freeze_vision: bool = flag(False, "Train the language model only.")
+
+
+@dataclass
+class GRPOConfig(PromptOptions, trl.GRPOConfig):
+    """Batch sizes are given in prompts. Once built, their attributes hold completions, which is what TRL reads."""
+
+    per_device_train_batch_size: int = flag(1, "Prompts on each device at once. Each brings its whole group.")
+    per_device_eval_batch_size: int = flag(1, "Prompts on each device at once, in evaluation.")
+    generation_batch_size: int | None = flag(None, "Prompts sampled together, over all devices. Default: one step's.")
+    loss_type: str = flag("grpo", "grpo, dapo, dr_grpo, bnpo, cispo, sapo, luspo or vespo, as in TRL.")
+    beta: float = flag(0.04, "The weight of the KL penalty. With 0, no reference model is loaded.")
+    use_bias_correction_kl: bool = flag(False, "Weigh the KL penalty by the importance ratio.")
+    use_cache: bool = flag(True, "Whether saved models use their KV cache.")
+    vllm_device: str | None = flag(None, "Accepted from R1-V's scripts.")
+
+    def __post_init__(self) -> None:
+        self._given = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self) if f.init}
+        self._check_counts()
+        self._check_deepspeed()
+        self._choose_device()
+        self.per_device_train_batch_size *= self.num_generations
+        self.per_device_eval_batch_size *= self.num_generations_eval or self.num_generations
+        if self.generation_batch_size is not None:
+            self.generation_batch_size *= self.num_generations
+        with warnings.catch_warnings():
+            # The newer name does not exist in every transformers release that we support.
+            warnings.filterwarnings("ignore", "`gradient_checkpointing.*` is deprecated", FutureWarning)
+            super().__post_init__()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What wandb shows: batch sizes as they were given."""
+        return super().to_dict() | {name: self._given[name] for name in (*_BATCH_SIZES, "steps_per_generation")}
+
+    def _check_counts(self) -> None:
+        if self.num_generations < 2:
+            raise UsageError(
+                f"--num_generations {self.num_generations} cannot work: GRPO compares the completions of one prompt "
+                "with each other. Use 2 or more; 8 is usual."
+            )
+        for name in (*_BATCH_SIZES, "gradient_accumulation_steps", "steps_per_generation", "num_generations_eval"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise UsageError(f"--{name} must be at least 1, not {getattr(self, name)}.")
+        at_once = self.per_device_train_batch_size * int(os.environ.get("WORLD_SIZE", "1"))
+        if self.generation_batch_size is not None and self.generation_batch_size % at_once:
+            raise UsageError(
+                f"--generation_batch_size {self.generation_batch_size} must be a multiple of {at_once}, "
+                "the number of prompts that all devices hold at once."
+            )
+
+    def _check_deepspeed(self) -> None:
+        if not self.deepspeed:
+            return
+        if isinstance(self.deepspeed, str) and not self.deepspeed.startswith("{"):
+            if not Path(self.deepspeed).is_file():
+                raise UsageError(f"--deepspeed {self.deepspeed} does not exist. See local_scripts/ for configs.")
+            read_mapping(Path(self.deepspeed))
+        if importlib.util.find_spec("deepspeed") is None:
+            raise UsageError('--deepspeed needs DeepSpeed. Install it with: pip install ".[deepspeed]"')
+
+    def _choose_device(self) -> None:
+        has_accelerator = torch.accelerator.is_available()
+        if (self.use_cpu or not has_accelerator) and self.bf16 is None:
+            self.bf16 = False
+        # Whoever names a device to accelerate has arranged its back end too.
+        self.use_cpu: bool = self.use_cpu or not (has_accelerator or "ACCELERATE_TORCH_DEVICE" in os.environ)
+        if self.use_cpu and self.fsdp:
+            raise UsageError("--fsdp needs GPUs: on a CPU, accelerate would run plain DDP in its place.")
+        if self.use_cpu and self.fp16:
+            raise UsageError("--fp16 needs a GPU. On a CPU use --bf16, or leave it out for fp32.")
+        if self.deepspeed and "LOCAL_RANK" not in os.environ:
+            raise UsageError("--deepspeed needs a launcher. Start the run with: torchrun --nproc_per_node=N …")
+        if self.use_cpu and self.deepspeed:
+            import deepspeed
+
+            # accelerate does this only for GPUs. Without it, ZeRO-3 would see a world of one process.
+            deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+
+def options_of(args: trl.GRPOConfig) -> PromptOptions:
+    """Our options, at their defaults for a plain TRL config."""
+    return PromptOptions(**{f.name: getattr(args, f.name, f.default) for f in fields(PromptOptions)})
+
+
+def given_settings(args: trl.GRPOConfig) -> dict[str, Any]:
+    """Settings from which `GRPOConfig` builds the same run again. Secrets are left out."""
+    if isinstance(args, GRPOConfig):
+        settings = dict(args._given)
+    else:
+        settings = args.to_dict() | {"generation_batch_size": None, "debug": ""}
+        group_sizes = {"train": args.num_generations, "eval": args.num_generations_eval or args.num_generations}
+        for mode, group_size in group_sizes.items():
+            prompts = settings[f"per_device_{mode}_batch_size"] / group_size
+            settings[f"per_device_{mode}_batch_size"] = int(prompts) if prompts.is_integer() else prompts
+    return without_secrets(settings)
+
+
+def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_secrets(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name not in ("hub_token", "token")
+    }

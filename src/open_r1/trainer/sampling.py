@@ -1,0 +1,60 @@
+"""From TRL's sampling flags to the settings in force."""
+
+import logging
+from dataclasses import fields, replace
+
+import trl
+from transformers import GenerationConfig
+
+from open_r1.errors import UsageError, first_line
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.rollout.settings import SamplingSettings
+
+logger = logging.getLogger(__name__)
+
+_WITHOUT_EFFECT = ("pad_token_id", "bos_token_id")  # completions have neither
+_REFUSED = {
+    "temperature": "log-probs must use the sampler's temperature, so set it with --temperature",
+    "num_return_sequences": "set it with --num_generations",
+    "max_length": "set it with --max_completion_length",
+    "return_dict_in_generate": "only the tokens are used",
+}
+
+
+def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> SamplingSettings:
+    """Everything but the checkpoint's own end tokens, which `with_end_tokens` adds once it has loaded."""
+    extra = {name: value for name, value in (args.generation_kwargs or {}).items() if name not in _WITHOUT_EFFECT}
+    if extra.get("temperature") == args.temperature:
+        del extra["temperature"]
+    for name in extra:
+        if name in _REFUSED or not hasattr(GenerationConfig(), name):
+            reason = _REFUSED.get(name, "transformers has no such option")
+            raise UsageError(f"--generation_kwargs cannot set {name}: {reason}.")
+    if args.cache_implementation is not None:
+        extra["cache_implementation"] = args.cache_implementation
+
+    end_tokens = extra.pop("eos_token_id", None) or ()
+    settings = SamplingSettings(
+        max_new_tokens=args.max_completion_length,
+        eos_token_id=(end_tokens,) if isinstance(end_tokens, int) else tuple(end_tokens),
+        # A sampled placeholder would be one image token more than the prompt has features for.
+        suppress_tokens=(*encoder.placeholder_ids, *(extra.pop("suppress_tokens", None) or ())),
+        temperature=args.temperature,
+        top_k=args.top_k or 0,
+        top_p=args.top_p,
+        min_p=args.min_p,
+        repetition_penalty=args.repetition_penalty,
+    )
+    own = {f.name: extra.pop(f.name) for f in fields(settings) if f.name in extra}
+    settings = replace(settings, **own, generate_options=extra)
+    if extra:
+        logger.warning(f"Sampling takes the slower unshared path, which alone can honour {', '.join(extra)}.")
+        try:
+            with_end_tokens(settings, encoder, GenerationConfig()).generation_config()
+        except ValueError as error:
+            raise UsageError(f"--generation_kwargs or --cache_implementation: {first_line(error)}") from error
+    return settings
+
+
+def with_end_tokens(settings: SamplingSettings, encoder: PromptEncoder, declared: GenerationConfig) -> SamplingSettings:
+    return replace(settings, eos_token_id=tuple(dict.fromkeys(encoder.end_token_ids(declared) + settings.eos_token_id)))
