@@ -28,12 +28,20 @@ def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: 
     """One SDPA call for each segment, so that no mask spans the row."""
     keys, values = (x.index_select(2, plan.key_index).split(plan.key_lengths, dim=2) for x in (key, value))
     outputs = [
-        scaled_dot_product_attention(
-            q, k, v, causal_lower_right(q.size(2), k.size(2)), dropout_p=dropout, scale=scale, enable_gqa=True
-        ).transpose(1, 2)
+        scaled_dot_product_attention(q, k, v, **_causal(q, k), dropout_p=dropout, scale=scale, enable_gqa=True)
         for q, k, v in zip(query.split(plan.query_lengths, dim=2), keys, values, strict=True)
     ]
-    return torch.cat(outputs, dim=1)
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+def _causal(query: Tensor, key: Tensor) -> dict[str, Any]:
+    """A causal mask in which the last query sees the last key. `is_causal` alone pairs up the first ones."""
+    queries, keys = query.size(2), key.size(2)
+    if queries == keys:
+        return {"is_causal": True}
+    if query.is_cuda:  # reaches the fused kernels without a mask in memory
+        return {"attn_mask": causal_lower_right(queries, keys)}
+    return {"attn_mask": query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)}
 
 
 def flash_segments(

@@ -1,12 +1,13 @@
 """A training command's flags: TRL's three dataclasses, with our additions."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import trl
-from transformers import HfArgumentParser
+from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
 from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
@@ -78,10 +79,14 @@ class Arguments:
 
 
 class _Parser(Parser, HfArgumentParser):
-    pass
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        # A switch whose default is None, as TRL makes `--bf16`, would otherwise demand a value.
+        if options.get("type") is string_to_bool:
+            options |= {"nargs": "?", "const": True}
+        return super().add_argument(*names, **options)
 
 
-def parse_arguments(argv: Sequence[str], config_class: type, prog: str) -> Arguments:
+def parse_arguments(argv: Sequence[str], config_class: Any, prog: str) -> Arguments:
     parser = _Parser(dataclass_types=[ScriptArguments, ModelArguments, config_class], prog=prog, usage=f"{prog} FLAGS")
     flags = parser.parse_flags_and_config(argv)
     for name in _NEEDED:
@@ -90,10 +95,22 @@ def parse_arguments(argv: Sequence[str], config_class: type, prog: str) -> Argum
     for name, reason in _UNSUPPORTED.items():
         if getattr(flags, name):
             raise UsageError(f"--{name} cannot be honoured: {reason}. Leave it out.")
+    for name in config_class._VALID_DICT_FIELDS:
+        _check_json(name, getattr(flags, name, None))
     script, model, training = (_build(kind, flags) for kind in (ScriptArguments, ModelArguments, config_class))
     training.model_init_kwargs = model.init_kwargs() | (training.model_init_kwargs or {})
     # Permission to overwrite is for one command. It must not come back through --config run.json.
     return Arguments(script, model, training, asdict(script) | asdict(model) | {"overwrite_output_dir": False})
+
+
+def _check_json(name: str, value: Any) -> None:
+    if isinstance(value, str) and (value.startswith("{") or name.endswith("_kwargs")):
+        try:
+            is_object = isinstance(json.loads(value), dict)
+        except json.JSONDecodeError:
+            is_object = False
+        if not is_object:
+            raise UsageError(f"""--{name} takes a JSON object, such as '{{"name": 1}}', not {value}.""")
 
 
 def _build(kind: type, flags: argparse.Namespace) -> Any:

@@ -1,0 +1,42 @@
+# Sourced by the other scripts.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# install_project [EXTRAS]: makes .venv, installs into it unless it is up to date, and activates it.
+install_project() {
+  local target=$ROOT${1:+[$1]} stamp=$ROOT/.venv/installed-${1:-base}
+  [ -x "$ROOT/.venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$ROOT/.venv"
+  if ! cmp -s "$ROOT/pyproject.toml" "$stamp"; then
+    "$ROOT/.venv/bin/pip" install --editable "$target" >&2
+    cp "$ROOT/pyproject.toml" "$stamp"
+  fi
+  source "$ROOT/.venv/bin/activate"
+}
+
+# train_qwen FLAGS: what the Qwen2-VL recipes share. A later flag overrides an earlier one.
+train_qwen() {
+  if [ -z "${VIRTUAL_ENV:-}" ] && ! command -v open-r1 >/dev/null && [ -f "$ROOT/.venv/bin/activate" ]; then
+    source "$ROOT/.venv/bin/activate"
+  fi
+  local deepspeed=${DEEPSPEED-$ROOT/local_scripts/zero3.json}
+  # torchrun reads "auto" as one process for each GPU or, with none, for each core.
+  torchrun --nproc_per_node="${NPROC_PER_NODE:-auto}" \
+    --master_addr="${MASTER_ADDR:-127.0.0.1}" --master_port="${MASTER_PORT:-29500}" \
+    "$ROOT/src/open_r1/grpo.py" \
+    ${deepspeed:+--deepspeed "$deepspeed"} \
+    --model_name_or_path "${MODEL:-Qwen/Qwen2-VL-2B-Instruct}" \
+    --num_generations 8 \
+    --per_device_train_batch_size 1 \
+    --gradient_accumulation_steps 2 \
+    --learning_rate 1e-6 \
+    --max_pixels 401408 \
+    --max_prompt_length 1024 \
+    --bf16 \
+    --attn_implementation flash_attention_2 \
+    --gradient_checkpointing false \
+    --logging_steps 1 \
+    --save_steps 100 \
+    --save_total_limit 4 \
+    --report_to "${REPORT_TO:-none}" \
+    "$@"
+}

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# GRPO for Qwen2-VL on CLEVR counting. Arguments are passed on as flags.
+# Environment: MODEL, DATASET, NPROC_PER_NODE, OUTPUT_DIR, DEEPSPEED (empty for DDP), REPORT_TO, MASTER_PORT.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+
+train_qwen \
+  --dataset_name "${DATASET:-leonardPKU/clevr_cogen_a_train}" \
+  --output_dir "${OUTPUT_DIR:-outputs/qwen2-vl-clevr}" \
+  --run_name qwen2-vl-clevr \
+  --max_completion_length 512 \
+  --num_train_epochs 2 \
+  "$@"

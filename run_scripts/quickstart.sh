@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Teaches SmolVLM-256M to count drawn shapes with GRPO, and scores it before and after. Two CPU cores are enough.
+# Environment: SEED, OUTPUT_DIR, MODEL, STEPS, TEST_ROWS.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+install_project
+
+model=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
+out=${OUTPUT_DIR:-$ROOT/outputs/quickstart}
+seed=${SEED:-0}
+steps=${STEPS:-45}
+export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-0} # one process, so at most one GPU
+
+# This model writes no <think> tags, so it is asked for the number alone. Images are seen at 256×256.
+task=(--dataset_name "$out/data" --question_template direct --max_pixels 65536)
+
+evaluate() {
+  echo "== Scoring the model $1 training" >&2
+  open-r1 eval "${task[@]}" --model_name_or_path "$2" --output_dir "$out/$1" --max_completion_length 16 >&2
+}
+
+open-r1 scenes --output_dir "$out/data" --train_rows $((steps * 4)) --test_rows "${TEST_ROWS:-160}" --seed "$seed" >&2
+evaluate before "$model"
+
+echo "== Training" >&2
+open-r1 grpo "${task[@]}" \
+  --model_name_or_path "$model" \
+  --output_dir "$out/run" \
+  --overwrite_output_dir \
+  --reward_funcs accuracy \
+  --per_device_train_batch_size 4 \
+  --num_generations 8 \
+  --max_completion_length 4 \
+  --max_steps "$steps" \
+  --learning_rate 1e-5 \
+  --beta 0 \
+  --freeze_vision \
+  --gradient_checkpointing false \
+  --logging_steps 5 \
+  --save_strategy no \
+  --seed "$seed" >&2
+
+evaluate after "$out/run"
+python "$ROOT/run_scripts/compare_counts.py" "$out/before" "$out/after"

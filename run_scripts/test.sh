@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Installs into .venv, then lints, type-checks and tests. Arguments go to pytest: `-m slow` runs the slow tier.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+cd "$ROOT"
+install_project dev,deepspeed
+
+ruff check .
+ruff format --check .
+mypy
+pytest -m "not slow" "$@"

@@ -1,0 +1,41 @@
+import functools
+import logging
+import os
+
+import hypothesis
+import pytest
+import torch
+import transformers
+
+from tests.support.checkpoints import save_checkpoint
+
+os.environ.update(WANDB_MODE="disabled", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_logged(caplog):
+    torch.manual_seed(0)
+    logger = logging.getLogger("open_r1")
+    logger.handlers, logger.propagate = [], True  # a command run in this process takes the logger over
+    caplog.set_level(logging.INFO, logger="open_r1")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a family's tiny checkpoint. Its name says nothing about the model."""
+    return functools.cache(lambda family="qwen2_vl": save_checkpoint(family, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def no_weights_load(checkpoint, monkeypatch):
+    def fail(*args, **kwargs):
+        pytest.fail("weights were loaded")
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(fail))

@@ -1,0 +1,1 @@
+"""Tiny checkpoints, data and plain reference computations for the tests."""

@@ -1,0 +1,171 @@
+"""Tiny random checkpoints with real architectures and real processors."""
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SHARED_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm"]
+
+_QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
+_QWEN_TOKENS += ["<|image_pad|>", "<|video_pad|>"]
+_IDEFICS_TOKENS = ["<|endoftext|>", "<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<image>"]
+_IDEFICS_TOKENS += ["<global-img>", "<video>", *(f"<row_{r}_col_{c}>" for r in range(1, 4) for c in range(1, 4))]
+
+
+def _chat_template(image, end):
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+        "{% if part.type == 'image' or 'image' in part %}" + image + "{% else %}{{ part.text }}{% endif %}"
+        "{% endfor %}{% endif %}" + end + "\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+QWEN_TEMPLATE = _chat_template("<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>")
+
+
+def byte_tokenizer(special_tokens, vocab_size=256, **roles):
+    """One token for each byte, then fillers up to `vocab_size`, then the special tokens."""
+    entries = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{i}" for i in range(vocab_size - 256)]
+    backend = Tokenizer(models.BPE({entry: i for i, entry in enumerate(entries)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special_tokens)
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token=special_tokens[0], eos_token=special_tokens[2], **roles
+    )
+
+
+def qwen_processor(family="qwen2_vl", vocab_size=263):
+    tokenizer = byte_tokenizer(_QWEN_TOKENS, vocab_size - len(_QWEN_TOKENS))
+    is_third = family.startswith("qwen3")
+    images = tf.Qwen2VLImageProcessor(
+        patch_size=16 if is_third else 14, size={"shortest_edge": 56 * 56, "longest_edge": 12845056}
+    )
+    videos = tf.Qwen3VLVideoProcessor() if is_third else tf.Qwen2VLVideoProcessor()
+    kind = tf.Qwen3VLProcessor if is_third else tf.Qwen2VLProcessor if family == "qwen2_vl" else tf.Qwen2_5_VLProcessor
+    return kind(image_processor=images, tokenizer=tokenizer, video_processor=videos, chat_template=QWEN_TEMPLATE)
+
+
+def qwen_token_ids(tokenizer):
+    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    return {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in names.items()}
+
+
+def _text_config(tokenizer, **changes):
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        **changes,
+    }
+
+
+def _qwen(family):
+    processor = qwen_processor(family)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = _text_config(processor.tokenizer, rope_parameters=rope)
+    vision = {"depth": 2, "num_heads": 2, "hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32}
+    if family == "qwen2_vl":
+        kind, vision = tf.Qwen2VLConfig, {"depth": 2, "num_heads": 2, "embed_dim": 16, "hidden_size": 32}
+    elif family == "qwen2_5_vl":
+        kind, vision = tf.Qwen2_5_VLConfig, vision | {"window_size": 56, "fullatt_block_indexes": [1]}
+    else:
+        kind, text = tf.Qwen3VLConfig, text | {"head_dim": 8}
+        vision |= {"patch_size": 16, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+        if family == "qwen3_vl_moe":
+            kind = tf.Qwen3VLMoeConfig
+            text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    tied = family == "qwen2_vl"  # as in the 2B model
+    config = kind(
+        text_config=text, vision_config=vision, tie_word_embeddings=tied, **qwen_token_ids(processor.tokenizer)
+    )
+    return config, processor
+
+
+def _idefics(family):
+    tokenizer = byte_tokenizer(_IDEFICS_TOKENS)
+    sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
+    parts = {
+        "tokenizer": tokenizer,
+        "image_seq_len": 4,
+        "chat_template": _chat_template("<image>", "<end_of_utterance>"),
+    }
+    if family == "idefics3":
+        kind, processor = tf.Idefics3Config, tf.Idefics3Processor(tf.Idefics3ImageProcessor(**sizes), **parts)
+    else:
+        parts["video_processor"] = tf.SmolVLMVideoProcessor()
+        kind, processor = tf.SmolVLMConfig, tf.SmolVLMProcessor(tf.SmolVLMImageProcessor(**sizes), **parts)
+    config = kind(
+        text_config=_text_config(tokenizer, model_type="llama"),
+        vision_config=_siglip(),
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return config, processor
+
+
+def _siglip():
+    widths = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return widths | {"image_size": 32, "patch_size": 8}
+
+
+def _llava(family):
+    tokenizer = byte_tokenizer(_IDEFICS_TOKENS)
+    images = tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    template = _chat_template("<image>", "<end_of_utterance>")
+    processor = tf.LlavaProcessor(images, tokenizer, 8, "default", template, num_additional_image_tokens=1)
+    config = tf.LlavaConfig(
+        text_config=_text_config(tokenizer, model_type="llama"),
+        vision_config=_siglip() | {"model_type": "clip_vision_model"},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        vision_feature_layer=-1,
+    )
+    return config, processor
+
+
+def _gemma2(family):
+    """Text only, with sliding windows and capped logits."""
+    tokenizer = byte_tokenizer(_QWEN_TOKENS, chat_template=QWEN_TEMPLATE)
+    changes = {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 3.0, "attn_logit_softcapping": None}
+    return tf.Gemma2Config(**_text_config(tokenizer, **changes)), tokenizer
+
+
+_BUILDERS = {"idefics3": _idefics, "smolvlm": _idefics, "llava": _llava, "gemma2": _gemma2}
+
+
+def save_checkpoint(family, folder):
+    config, processor = _BUILDERS.get(family, _qwen)(family)
+    torch.manual_seed(0)
+    model = auto_class(config).from_config(config)
+    # At its usual initialisation a tiny model is nearly uniform, and wrong positions or pixels would not show.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(std=parameter[0].numel() ** -0.5 * 1.5)
+            else:
+                parameter.add_(torch.randn_like(parameter) * 0.1)
+    # Many end tokens, so that completions come out in uneven lengths.
+    end_of_turn = getattr(processor, "tokenizer", processor).eos_token_id
+    model.generation_config.eos_token_id = [end_of_turn, *range(200, 240)]
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def auto_class(config):
+    return tf.AutoModelForImageTextToText if hasattr(config, "vision_config") else tf.AutoModelForCausalLM
+
+
+def load(folder, **options):
+    """The model and its processor, through plain transformers."""
+    model = auto_class(tf.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+    return model, tf.AutoProcessor.from_pretrained(folder)

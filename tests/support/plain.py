@@ -1,0 +1,49 @@
+"""What the fast paths are held to: plain transformers, one completion at a time, with none of our code."""
+
+import torch
+
+
+def prompt_inputs(processor, row):
+    messages = row["prompt"]
+    if not hasattr(processor, "image_processor"):
+        messages = [{**m, "content": "".join(part["text"] for part in m["content"])} for m in messages]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    images = {"images": [row["images"]]} if row["images"] else {}
+    return dict(processor(text=[text], **images, return_tensors="pt"))
+
+
+def log_probs(model, processor, row, completion, temperature=1.0):
+    """The log-prob and the entropy at each of the completion's tokens."""
+    inputs = prompt_inputs(processor, row)
+    tokens = torch.tensor([completion])
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], tokens], dim=1)
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    if "mm_token_type_ids" in inputs:
+        inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(tokens)], dim=1)
+    logits = model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1] / temperature
+    distribution = torch.distributions.Categorical(logits=logits)
+    return distribution.log_prob(tokens[0]), distribution.entropy()
+
+
+def greedy(model, processor, row, max_new_tokens, **options):
+    inputs = prompt_inputs(processor, row)
+    output = model.generate(**inputs, do_sample=False, max_new_tokens=max_new_tokens, **options)
+    return output[0, inputs["input_ids"].size(1) :].tolist()
+
+
+def gradients(model):
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-4):
+    """Each tensor by itself, relative to its own size.
+
+    Some true gradients are zero (a key's bias cannot change a softmax), so what is there is rounding. Those are
+    held to a thousandth of the largest tensor's size instead.
+    """
+    assert actual.keys() == expected.keys()
+    largest = max(gradient.norm() for gradient in expected.values())
+    assert largest > 0
+    for name, gradient in expected.items():
+        error = (actual[name] - gradient).norm() / max(gradient.norm(), 1e-3 * largest)
+        assert error < tolerance, f"{name} is off by {error:.1e}"

@@ -1,0 +1,235 @@
+"""`open-r1 grpo` and `open-r1 eval`, called as a user would, in this process."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import datasets
+import pytest
+import torch
+import trl
+from safetensors.torch import load_file
+
+from open_r1.cli import main
+from open_r1.errors import UsageError
+from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from tests.support import data, plain
+from tests.support.checkpoints import load
+from tests.support.training import make_trainer, metrics, rollouts, token_reward
+
+REWARDS = ["--reward_funcs", "accuracy", "format", "tests.support.training:token_reward"]
+SMALL = ["--num_generations=2", "--max_completion_length=5", "--per_device_train_batch_size=2", "--logging_steps=1"]
+
+
+@pytest.fixture
+def rows_file(tmp_path):
+    return data.write_r1v_file(tmp_path / "data", [*data.MIXED_SIZES, [(60, 60)]])
+
+
+@pytest.fixture
+def grpo(checkpoint, rows_file, tmp_path):
+    given = ["--model_name_or_path", checkpoint(), "--dataset_name", rows_file, "--output_dir", str(tmp_path / "run")]
+    return lambda *flags: main(["grpo", *given, *SMALL, *REWARDS, "--num_train_epochs=1", *map(str, flags)])
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_a_run_can_be_followed_and_leaves_its_files(grpo, rows_file, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("DEBUG_MODE", "true")
+    monkeypatch.setenv("LOG_PATH", str(tmp_path / "debug.txt"))
+    assert grpo("--num_train_epochs=2", "--hub_token=SECRET", "--disable_tqdm=false") == 0
+    out, err = capsys.readouterr()
+    assert out == f"Trained for 4 steps. The model is in {tmp_path / 'run'}\n"
+    for said in ("5 to train on; 1 left over", "2 prompts, 4 completions", "trainable", "1 × cpu", "SDPA", "4/4"):
+        assert said in err
+
+    run = json.loads((tmp_path / "run" / "run.json").read_text())
+    assert (run["format_version"], run["per_device_train_batch_size"], run["beta"], run["loss_type"]) == (
+        1,
+        2,
+        0.04,
+        "grpo",
+    )
+    assert run["versions"]["trl"] == trl.__version__ and "SECRET" not in json.dumps(run)
+    assert [record["step"] for record in metrics(tmp_path / "run")] == [1, 2, 3, 4]
+    records = rollouts(tmp_path / "run")
+    assert [record["step"] for record in records] == sorted([1, 2, 3, 4] * 4)
+    assert list(records[0]["rewards"]) == ["accuracy_reward", "format_reward", "token_reward"]
+    prompts = data.read_jsonl(tmp_path / "run" / "prompts" / "train.jsonl")
+    assert sorted(prompt["row"] for prompt in prompts) == sorted({record["row"] for record in records})
+    for prompt in prompts:
+        assert (prompt["source"], prompt["question"]) == (rows_file, f"Row {prompt['row']}?")
+        assert all(image["path"].startswith(str(tmp_path / "data" / str(prompt["row"]))) for image in prompt["images"])
+    assert (tmp_path / "debug.txt").read_text().count("Solution: <answer>") == 16
+
+
+def test_run_json_repeats_the_run(grpo, tmp_path):
+    flags = ["--generation_batch_size=4", "--learning_rate=1e-3", "--generation_kwargs", '{"min_new_tokens": 2}']
+    assert grpo(*flags, "--max_pixels=5000", "--question_template=direct", "--gradient_checkpointing=false") == 0
+    assert main(["grpo", "--config", str(tmp_path / "run" / "run.json"), "--output_dir", str(tmp_path / "again")]) == 0
+    assert rollouts(tmp_path / "again") == rollouts(tmp_path / "run")
+    torch.testing.assert_close(weights(tmp_path / "again"), weights(tmp_path / "run"), rtol=0, atol=0)
+
+
+def test_a_yaml_config_sets_any_flag_and_the_command_line_wins(grpo, tmp_path):
+    text = (
+        "learning_rate: 1e-5\r\nsave_strategy: no\r\nnum_generations: 6\r\nreward_weights: [1, 0, 2]\r\nbf16: yes\r\n"
+    )
+    (tmp_path / "c.yaml").write_text(text, encoding="utf-8-sig")
+    assert grpo("--config", tmp_path / "c.yaml") == 0
+    run = json.loads((tmp_path / "run" / "run.json").read_text())
+    assert (run["learning_rate"], run["save_strategy"], run["num_generations"], run["bf16"]) == (1e-5, "no", 2, True)
+
+
+def test_a_resumed_run_equals_a_straight_one(grpo, tmp_path):
+    flags = ["--num_train_epochs=3", "--save_steps=3", "--learning_rate=1e-3"]
+    assert grpo(*flags, "--output_dir", tmp_path / "straight") == 0
+    shutil.copytree(tmp_path / "straight", tmp_path / "run")
+    shutil.rmtree(tmp_path / "run" / "checkpoint-6")
+    assert grpo(*flags, "--resume_from_checkpoint=true") == 0
+    assert rollouts(tmp_path / "run") == rollouts(tmp_path / "straight")
+    assert [record["step"] for record in metrics(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), rtol=0, atol=0)
+
+
+def test_another_run_is_replaced_only_when_asked(grpo, tmp_path, capsys):
+    assert grpo("--save_only_model") == 0
+    assert grpo("--max_steps=1") == 2
+    assert "already holds a run" in capsys.readouterr().err
+    assert grpo("--resume_from_checkpoint=true") == 2
+    assert "holds weights only" in capsys.readouterr().err
+    assert grpo("--overwrite_output_dir", "--loss_type=typo") == 2
+    assert len(metrics(tmp_path / "run")) == 2
+    assert grpo("--max_steps=1", "--overwrite_output_dir") == 0
+    assert len(metrics(tmp_path / "run")) == 1
+    assert [folder.name for folder in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
+    assert grpo("--use_peft", "--do_eval", "--eval_dataset_name", rows_file) == 0
+    assert all("language_model" in name for name in load_file(tmp_path / "run" / "adapter_model.safetensors"))
+    assert [record["step"] for record in data.read_jsonl(tmp_path / "run" / "eval_metrics.jsonl")] == [2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num_generation 4", "Unknown flag --num_generation. Did you mean --num_generations?"),
+        ("--num_generations many", "--num-generations: invalid int value"),
+        ("--num_generations 1", "Use 2 or more"),
+        ("--loss_type ppo", "--loss_type cannot be ppo. Use one of grpo,"),
+        ("--temperature 0", "--temperature is 0.0"),
+        ("--dtype half", "--dtype: invalid choice"),
+        ("--attn_implementation flash", "--attn_implementation flash is not supported"),
+        ("--logit_computation_mini_batch_size -1", "--logit_computation_mini_batch_size is -1"),
+        ("--generation_batch_size 3", "must be a multiple of 2"),
+        ("--generation_batch_size 2 --steps_per_generation 1", "steps_per_generation"),
+        ('--generation_kwargs {"temperature":0.5}', "set it with --temperature"),
+        ('--generation_kwargs {"topk":5}', "cannot set topk"),
+        ("--generation_kwargs {broken", "--generation_kwargs"),
+        ("--reward_weights 1", "--reward_weights has 1 values for 3"),
+        ("--reward_funcs acc", "unknown reward acc"),
+        ("--report_to wandbb", "--report_to"),
+        ("--question_template {q}", "--question_template"),
+        ("--use_vllm true", "--use_vllm cannot be honoured"),
+        ("--dataset_streaming", "--dataset_streaming cannot be honoured"),
+        ("--sync_ref_model --beta 0", "--sync_ref_model needs a reference model"),
+        ("--deepspeed absent.json", "--deepspeed absent.json does not exist"),
+        ("--config absent.yaml", "Cannot read absent.yaml"),
+        ("--model_name_or_path ./absent", "--model_name_or_path ./absent is not a folder"),
+        ("--dataset_name absent.jsonl", "absent.jsonl does not exist"),
+        ("--image_folder .", "row 0 of"),
+        ("--resume_from_checkpoint absent", "absent is not a complete checkpoint"),
+        ("--eval_strategy steps", "set --dataset_test_split or --eval_dataset_name"),
+        ("--gradient_accumulation_steps 3", "5 usable rows, and one step needs 6"),
+        ("--max_prompt_length 5", "longer than --max_prompt_length 5. The shortest needs"),
+    ],
+)
+def test_a_mistake_is_refused_before_weights_load(grpo, no_weights_load, capsys, flags, message):
+    assert grpo(*flags.split()) == 2
+    out, err = capsys.readouterr()
+    assert not out and message in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"problem": None}, "it has no question"),
+        ({"solution": None}, "it has no solution"),
+        ({"image": "train.jsonl"}, "cannot be read"),
+        ({"problem": "Is <|image_pad|> text?"}, "its text contains <|image_pad|>"),
+    ],
+)
+def test_a_bad_row_is_named_before_weights_load(grpo, rows_file, no_weights_load, tmp_path, capsys, change, message):
+    records = data.read_jsonl(rows_file)
+    data.write_jsonl(tmp_path / "data" / "train.jsonl", [*records, records[0] | change])
+    assert grpo() == 2
+    err = capsys.readouterr().err
+    assert f"row 5 of {rows_file}" in err and message in err
+
+
+@pytest.mark.parametrize("name", ["tools", "rollout_func", "environment_factory"])
+def test_trls_multi_turn_arguments_are_refused_by_name(checkpoint, tmp_path, name):
+    with pytest.raises(UsageError, match=name):
+        make_trainer(checkpoint(), tmp_path, trainer_options={name: [print]})
+
+
+def test_a_stream_is_refused_by_name(checkpoint, tmp_path):
+    with pytest.raises(UsageError, match=r"train_dataset.* not IterableDataset"):
+        make_trainer(checkpoint(), tmp_path, datasets.Dataset.from_dict({"prompt": ["a"]}).to_iterable_dataset())
+
+
+def test_batch_sizes_count_prompts_in_our_config_alone(checkpoint, tmp_path):
+    flags = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 2, "max_steps": 1}
+    for kind, completions in ((GRPOConfig, 8), (trl.GRPOConfig, 4)):
+        args = kind(str(tmp_path), use_cpu=True, bf16=False, **flags)
+        assert args.to_dict()["per_device_train_batch_size"] == 4
+        Qwen2VLGRPOTrainer(checkpoint(), token_reward, args, data.dataset()).train()
+        assert len(rollouts(tmp_path)) == completions
+    repeat = ["--config", str(tmp_path / "run.json"), "--dataset_name", data.write_r1v_file(tmp_path / "d", [[], []])]
+    assert main(["grpo", *repeat, "--output_dir", str(tmp_path / "again")]) == 0
+    assert len(rollouts(tmp_path / "again")) == 4
+
+
+def test_the_module_exits_with_status_2_and_no_traceback():
+    done = subprocess.run([sys.executable, "-m", "open_r1.grpo", "--typo"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Unknown flag --typo" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["grpo", "eval", "scenes"])
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert "--output_dir" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [["--batch_size=1"], ["--batch_size=3"], ["--share_prompt=false"]], ids=str)
+def test_eval_gives_plain_transformers_answers_in_row_order(checkpoint, tmp_path, capsys, flags):
+    model, processor = load(checkpoint())
+    rows, records = data.rows(), []
+    suppressed = [model.config.image_token_id, model.config.video_token_id]
+    expected = [
+        processor.decode(plain.greedy(model, processor, row, 6, suppress_tokens=suppressed), skip_special_tokens=True)
+        for row in rows
+    ]
+    for index, row in enumerate(rows):
+        question = row["prompt"][0]["content"][-1]["text"]
+        solution = expected[index] if index == 2 else "never"
+        records.append({"images": row["images"], "problem": question, "solution": solution})
+    datasets.Dataset.from_list(records).to_parquet(tmp_path / "rows.parquet")
+
+    given = ["--model_name_or_path", checkpoint(), "--dataset_name", str(tmp_path / "rows.parquet")]
+    given += ["--output_dir", str(tmp_path), "--question_template={question}", "--max_completion_length=6"]
+    assert main(["eval", *given, *flags]) == 0
+    predictions = data.read_jsonl(tmp_path / "predictions.jsonl")
+    assert [(p["row"], p["completion"], p["correct"]) for p in predictions] == [
+        (i, expected[i], i == 2) for i in range(4)
+    ]
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [results[key] for key in ("format_version", "accuracy", "correct", "total")] == [1, 0.25, 1, 4]
+    assert (results["best_constant_accuracy"], results["question_template"]) == (0.75, "{question}")
+    assert capsys.readouterr().out.startswith("accuracy 25.0% (1 of 4)")

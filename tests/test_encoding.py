@@ -1,0 +1,72 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from open_r1.errors import UsageError
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.loading import load_config, load_processor
+from tests.support import data, plain
+from tests.support.checkpoints import SHARED_FAMILIES
+
+image_size = st.tuples(st.integers(3, 500), st.integers(3, 500))
+
+
+@functools.cache
+def encoder_for(folder, min_pixels=None, max_pixels=None):
+    config = load_config(folder)
+    return PromptEncoder(load_processor(folder, config), config, min_pixels, max_pixels)
+
+
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, "llava"])
+@given(sizes=st.lists(image_size, max_size=2), limited=st.booleans())
+@settings(max_examples=25)
+def test_the_quick_length_is_the_real_length(checkpoint, family, sizes, limited):
+    encoder = encoder_for(checkpoint(family), max_pixels=6000 if limited and family != "llava" else None)
+    chat = data.chat("How many?", len(sizes))
+    assert encoder.length(chat, sizes) == len(encoder.encode(chat, [Image.new("RGB", size) for size in sizes]))
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3"])
+@given(size=image_size, max_pixels=st.sampled_from([1024, 3136, 5200, 12544, 50000]))
+@settings(max_examples=60)
+def test_no_image_exceeds_max_pixels(checkpoint, family, size, max_pixels):
+    prompt = encoder_for(checkpoint(family), max_pixels=max_pixels).encode(data.chat("?", 1), [Image.new("RGB", size)])
+    assert 0 < prompt.image_inputs["pixel_values"].numel() / (6 if "qwen" in family else 3) <= max_pixels
+
+
+def test_min_pixels_enlarges_a_small_image(checkpoint):
+    prompt = encoder_for(checkpoint(), min_pixels=40000).encode(data.chat("?", 1), [data.picture((30, 30))])
+    assert prompt.image_inputs["image_grid_thw"].prod() * 14 * 14 >= 40000
+
+
+@pytest.mark.parametrize("family", SHARED_FAMILIES)
+def test_a_prompt_is_what_the_processor_makes(checkpoint, family):
+    encoder, row = encoder_for(checkpoint(family)), data.rows()[2]
+    prompt, expected = encoder.encode(row["prompt"], row["images"]), plain.prompt_inputs(encoder.processor, row)
+    del expected["attention_mask"]
+    per_token = {"input_ids": prompt.token_ids, **prompt.token_inputs}
+    torch.testing.assert_close(
+        {name: values[None] for name, values in per_token.items()} | prompt.image_inputs, expected
+    )
+    if "qwen" in family:
+        assert torch.equal(
+            prompt.token_inputs["mm_token_type_ids"] == 1, prompt.token_ids == encoder.placeholder_ids[0]
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "limits", "message"),
+    [
+        ("qwen2_vl", (None, 100), "--max_pixels 100 .* at least 784"),
+        ("qwen2_vl", (9000, 8000), "--min_pixels 9000 is more than --max_pixels 8000"),
+        ("idefics3", (2000, None), "--min_pixels 2000 .* at most 1024"),
+        ("llava", (None, 5000), "--max_pixels .* model type llava"),
+    ],
+)
+def test_a_limit_that_cannot_hold_is_refused(checkpoint, family, limits, message):
+    with pytest.raises(UsageError, match=message):
+        encoder_for(checkpoint(family), *limits)

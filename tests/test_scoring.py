@@ -1,0 +1,158 @@
+"""Log-probs and gradients against plain transformers, one completion at a time."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from open_r1.errors import UsageError
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.prompt import Group
+from open_r1.sharing import head
+from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.sharing.scoring import score
+from tests.support import data, plain
+from tests.support.checkpoints import SHARED_FAMILIES, load
+from tests.support.training import vision_tower
+
+LENGTHS = [[5, 1, 9], [2, 7], [4, 4, 1, 6], [8]]
+
+
+class Scored:
+    """A prepared model, with uneven completions of uneven rows."""
+
+    def __init__(self, folder, share=True, sizes=data.MIXED_SIZES):
+        self.model, processor = load(folder)
+        self.path = shared_path(self.model.config) if share else None
+        prepare_model(self.model.train(), self.path)
+        self.encoder = PromptEncoder(processor, self.model.config)
+        self.rows = data.rows(sizes)
+        generator = torch.Generator().manual_seed(0)
+        self.groups = [
+            Group(
+                self.encoder.encode(row["prompt"], row["images"]),
+                [torch.randint(256, (length,), generator=generator).tolist() for length in lengths],
+            )
+            for row, lengths in zip(self.rows, LENGTHS, strict=False)
+        ]
+
+    def score(self, groups=None, **settings):
+        return score(self.model, groups or self.groups, self.path, HeadSettings(**settings))
+
+
+def assert_matches_plain_transformers(scored, folder):
+    scores = scored.score(temperature=0.7, entropy_gradient=True)
+    weights = torch.randn(2, *scores.log_probs.shape)
+    (scores.log_probs * weights[0] + scores.entropies * weights[1]).sum().backward()
+
+    model, processor = load(folder)
+    pairs = [(row, c) for row, group in zip(scored.rows, scored.groups, strict=True) for c in group.completions]
+    for index, (row, completion) in enumerate(pairs):
+        expected = torch.stack(plain.log_probs(model, processor, row, completion, temperature=0.7))
+        actual = torch.stack([scores.log_probs[index], scores.entropies[index]])
+        torch.testing.assert_close(actual[:, : len(completion)], expected, rtol=1e-4, atol=1e-5)
+        assert not actual[:, len(completion) :].any()
+        (expected * weights[:, index, : len(completion)]).sum().backward()
+    plain.assert_same_gradients(plain.gradients(scored.model), plain.gradients(model))
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
+@pytest.mark.parametrize("family", SHARED_FAMILIES)
+def test_packed_rows_match_plain_transformers(checkpoint, family, checkpointing):
+    """Pitfalls 4, 8 and 10: each row meets its own pixels, positions and temperature."""
+    scored = Scored(checkpoint(family))
+    assert scored.path is not None
+    if checkpointing:
+        scored.model.gradient_checkpointing_enable(checkpointing)
+    assert_matches_plain_transformers(scored, checkpoint(family))
+    assert all(parameter.grad.any() for parameter in vision_tower(scored.model).parameters() if parameter.dim() > 1)
+
+
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, "llava", "qwen3_vl_moe", "gemma2"])
+def test_the_unshared_path_matches_plain_transformers(checkpoint, family):
+    scored = Scored(checkpoint(family), share=False, sizes=[[], []] if family == "gemma2" else data.MIXED_SIZES)
+    assert_matches_plain_transformers(scored, checkpoint(family))
+
+
+@pytest.mark.parametrize("family", SHARED_FAMILIES)
+def test_a_prepared_model_still_answers_ordinary_calls(checkpoint, family):
+    scored, (fresh, processor) = Scored(checkpoint(family)), load(checkpoint(family))
+    row = scored.rows[2]
+    assert plain.greedy(scored.model.eval(), processor, row, 6) == plain.greedy(fresh, processor, row, 6)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_positions_left_by_generation_are_not_reused(checkpoint, share):
+    """Pitfall 7."""
+    scored = Scored(checkpoint(), share)
+    fresh = scored.score().log_probs
+    plain.greedy(scored.model, scored.encoder.processor, scored.rows[2], 2)
+    assert scored.model.model.rope_deltas.any()
+    assert torch.equal(scored.score().log_probs, fresh)
+
+
+@pytest.mark.parametrize("family", SHARED_FAMILIES)
+def test_a_filler_image_changes_nothing(checkpoint, family):
+    scored = Scored(checkpoint(family), sizes=[[], []])
+    scored.path = type(scored.path)(scored.path.family, filler=scored.encoder.smallest_image_prompt())
+    with_filler = scored.score().log_probs
+    with_filler.sum().backward()
+    assert not any(parameter.grad.any() for parameter in vision_tower(scored.model).parameters())
+    torch.testing.assert_close(with_filler, Scored(checkpoint(family), sizes=[[], []]).score().log_probs)
+
+
+class LiveLogits(TorchDispatchMode):
+    """The most rows of logits in one tensor, and in all the tensors alive at one time."""
+
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.vocabulary, self.live, self.largest, self.peak = vocabulary, weakref.WeakValueDictionary(), 0, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_logits = isinstance(result, torch.Tensor) and result.dim() > 1 and result.size(-1) == self.vocabulary
+        if is_logits and result.is_contiguous():  # the head's transposed weight is not
+            self.live[id(result.untyped_storage())] = result.untyped_storage()
+            self.largest = max(self.largest, result.numel() // self.vocabulary)
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live.values()) // 4 // self.vocabulary)
+        return result
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_logits_exist_for_one_mini_batch_at_a_time_in_both_passes(checkpoint, share):
+    scored = Scored(checkpoint(), share)
+    groups = [Group(scored.groups[0].prompt, [[1, 2, 3, 4, 5]] * 24)]
+    for mini_batch_size, rows_at_once in ((1, 5), (2, 10), (0, 120)):
+        with LiveLogits(scored.model.config.text_config.vocab_size) as logits:
+            scored.score(groups, mini_batch_size=mini_batch_size).log_probs.sum().backward()
+        assert logits.largest == rows_at_once
+        assert logits.peak <= 6 * rows_at_once  # logits, log-probs, their gradients and temporaries
+
+
+@pytest.mark.parametrize("mini_batch_size", [1, 3, 100, "automatic"])
+def test_the_mini_batch_size_never_changes_the_result(checkpoint, mini_batch_size, monkeypatch):
+    whole, split = Scored(checkpoint()), Scored(checkpoint())
+    expected = whole.score().log_probs
+    if mini_batch_size == "automatic":
+        mini_batch_size = 0
+        monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 1000)
+    actual = split.score(mini_batch_size=mini_batch_size).log_probs
+    torch.testing.assert_close(actual, expected)
+    (actual.sum() + expected.sum()).backward()
+    plain.assert_same_gradients(plain.gradients(split.model), plain.gradients(whole.model))
+
+
+def test_a_model_that_changes_its_logits_in_an_unknown_way_is_refused(checkpoint, monkeypatch):
+    scored = Scored(checkpoint("gemma2"), share=False, sizes=[[]])
+    monkeypatch.setattr("open_r1.sharing.unshared.finish_logits", lambda logits, config: logits)
+    with pytest.raises(UsageError, match="gemma2 changes its logits"):
+        scored.score()
+
+
+def test_sliding_windows_fall_back_and_say_so(checkpoint, caplog):
+    config = load(checkpoint())[0].config
+    config.text_config.layer_types = ["full_attention", "sliding_attention"]
+    assert shared_path(config) is None
+    assert "sliding-window" in caplog.text
