@@ -34,6 +34,10 @@ def main(argv: Sequence[str]) -> str:
     if training.do_eval and training.eval_strategy == "no":
         trainer.evaluate()
     trainer.save_model()
+    if "wandb" in training.report_to:
+        import wandb
+
+        wandb.finish()
     trainer.accelerator.end_training()
     return f"Trained for {trainer.state.global_step} steps. The model is in {training.output_dir}"
 

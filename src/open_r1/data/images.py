@@ -72,9 +72,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _unreadable(source: ImageSource, error: Exception) -> UsageError:
-    if isinstance(error, FileNotFoundError):
-        return UsageError(
-            f"the image {source} does not exist. Relative paths start at the data file, or at --image_folder"
-        )
     name = f"the image {source}" if isinstance(source, Path) else "its embedded image"
+    if isinstance(error, FileNotFoundError):
+        return UsageError(f"{name} does not exist. Relative paths start at the data file, or at --image_folder")
     return UsageError(f"{name} cannot be read ({error})")

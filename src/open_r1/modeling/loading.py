@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -52,6 +53,16 @@ def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> A
 def load_model(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     loader = AutoModelForImageTextToText if _reads_images(config) else AutoModelForCausalLM
     return loader.from_pretrained(name, **options)
+
+
+def import_model_code(config: PreTrainedConfig) -> None:
+    """Import the classes of the model's parts now.
+
+    A class first imported while ZeRO-3 builds a model loses its decorators' `__init__` afterwards, which breaks
+    the next model built from it: the reference.
+    """
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        MODEL_MAPPING.get(type(part), None)
 
 
 def usable_attention(requested: str | None, device: torch.device, half_precision: bool) -> str | None:

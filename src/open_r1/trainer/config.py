@@ -93,7 +93,7 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
     def _choose_device(self) -> None:
         has_accelerator = torch.accelerator.is_available()
         if (self.use_cpu or not has_accelerator) and self.bf16 is None:
-            self.bf16 = False
+            self.bf16: bool | None = False
         # Whoever names a device to accelerate has arranged its back end too.
         self.use_cpu: bool = self.use_cpu or not (has_accelerator or "ACCELERATE_TORCH_DEVICE" in os.environ)
         if self.use_cpu and self.fsdp:
@@ -111,7 +111,7 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
 
 def options_of(args: trl.GRPOConfig) -> PromptOptions:
     """Our options, at their defaults for a plain TRL config."""
-    return PromptOptions(**{f.name: getattr(args, f.name, f.default) for f in fields(PromptOptions)})
+    return PromptOptions(**{f.name: getattr(args, f.name) for f in fields(PromptOptions) if hasattr(args, f.name)})
 
 
 def given_settings(args: trl.GRPOConfig) -> dict[str, Any]:

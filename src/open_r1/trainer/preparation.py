@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import load_config, load_processor, usable_attention
+from open_r1.modeling.loading import import_model_code, load_config, load_processor, usable_attention
 from open_r1.sharing.path import SharedPath, shared_path
 from open_r1.trainer.config import PromptOptions
 
@@ -47,6 +47,7 @@ def set_up_model(
 
     if isinstance(model, str):
         config = load_config(model, **hub_options)
+        import_model_code(config)
         requested = attention or init_kwargs.get("attn_implementation")
         attention = usable_attention(requested, args.device, half_precision=is_mixed or dtype in _HALF)
         init_kwargs |= {"attn_implementation": attention} if attention else {}
