@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
-_LOGITS_AT_ONCE = 2**27  # 512 MB in fp32, when the mini-batch size is left to us
+_TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
 
 
 @dataclass(frozen=True)
 class HeadSettings:
     temperature: float = 1.0
-    mini_batch_size: int = 0  # completions whose logits exist at once; 0 bounds the logits' size instead
+    mini_batch_size: int = 0  # completions whose logits exist at once; 0 counts tokens instead
     fp32: bool = False  # project in fp32 even under mixed precision
     entropy_gradient: bool = False  # only an entropy bonus needs it, and it costs memory
 
@@ -27,7 +27,7 @@ def token_scores(
     """Log-probs and entropies, each (tokens,). `hidden` is (tokens, width): the state that predicts each token."""
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     targets = torch.tensor([token for completion in completions for token in completion], device=hidden.device)
-    sizes: int | list[int] = max(1, _LOGITS_AT_ONCE // config.vocab_size)
+    sizes: int | list[int] = _TOKENS_AT_ONCE
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
 
