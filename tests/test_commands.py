@@ -132,6 +132,7 @@ def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
         ("--generation_kwargs {broken", "--generation_kwargs"),
         ("--reward_weights 1", "--reward_weights has 1 values for 3"),
         ("--reward_funcs acc", "unknown reward acc"),
+        ("--reward_funcs tests.support.training:rollouts", "rollouts cannot be called: missing a required argument"),
         ("--report_to wandbb", "--report_to"),
         ("--question_template {q}", "--question_template"),
         ("--use_vllm true", "--use_vllm cannot be honoured"),

@@ -1,4 +1,6 @@
 import functools
+import json
+import shutil
 
 import pytest
 import torch
@@ -36,6 +38,19 @@ def test_the_quick_length_is_the_real_length(checkpoint, family, sizes, limited)
 def test_no_image_exceeds_max_pixels(checkpoint, family, size, max_pixels):
     prompt = encoder_for(checkpoint(family), max_pixels=max_pixels).encode(data.chat("?", 1), [Image.new("RGB", size)])
     assert 0 < prompt.image_inputs["pixel_values"].numel() / (6 if "qwen" in family else 3) <= max_pixels
+
+
+def test_limits_replace_those_of_a_checkpoint_in_the_hubs_older_layout(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(), tmp_path / "older")
+    (folder / "processor_config.json").unlink()
+    older = {"min_pixels": 3136, "max_pixels": 12845056, "image_processor_type": "Qwen2VLImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(older | {"processor_class": "Qwen2VLProcessor"}))
+    limited = encoder_for(str(folder), max_pixels=6000)
+    saved = shutil.copytree(checkpoint(), tmp_path / "saved")
+    limited.processor.save_pretrained(saved)
+    for encoder in (limited, encoder_for(str(saved))):
+        prompt = encoder.encode(data.chat("?", 1), [data.picture((400, 300))])
+        assert prompt.image_inputs["image_grid_thw"].tolist() == [[1, 4, 6]]
 
 
 def test_min_pixels_enlarges_a_small_image(checkpoint):

@@ -43,7 +43,7 @@ def loss_inputs(trainer):
 
 
 @both_paths
-def test_the_checkpoints_generation_defaults_never_apply(checkpoint, tmp_path, share, caplog):
+def test_the_checkpoints_generation_defaults_never_apply(checkpoint, tmp_path, share, capsys):
     train(make_trainer(checkpoint(), tmp_path / "clean", share_prompt=share))
     model, _ = load(checkpoint())
     defaults = {"top_k": 1, "top_p": 0.001, "temperature": 0.01, "repetition_penalty": 3.0, "no_repeat_ngram_size": 1}
@@ -51,7 +51,7 @@ def test_the_checkpoints_generation_defaults_never_apply(checkpoint, tmp_path, s
     train(make_trainer(model, tmp_path, share_prompt=share))
     assert completions(tmp_path) == completions(tmp_path / "clean")
     assert len(set(map(tuple, completions(tmp_path)))) > 4
-    assert "temperature 1.0, top_k 0, top_p 1.0" in caplog.text
+    assert "temperature 1.0, top_k 0, top_p 1.0" in capsys.readouterr().err
     assert model.generation_config.top_k == 1
 
 

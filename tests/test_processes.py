@@ -151,3 +151,14 @@ def test_deepspeed_configs_leave_everything_to_the_flags(name):
     config = json.loads((data.ROOT / "local_scripts" / f"{name}.json").read_text())
     assert config.pop("zero_optimization")["stage"] == int(name[-1])
     assert all(value in ("auto", {"enabled": "auto"}) for value in config.values())
+
+
+@pytest.mark.slow
+def test_the_quickstart_runs_on_the_real_model(tmp_path):
+    """Two steps only. What a whole run learns is measured in docs/performance.md."""
+    out, _ = run(["bash", "run_scripts/quickstart.sh"], OUTPUT_DIR=str(tmp_path), STEPS="2", TEST_ROWS="8")
+    for name, line in zip(("before", "after"), out.splitlines(), strict=False):
+        results = json.loads((tmp_path / name / "results.json").read_text())
+        assert line.startswith(name) and f"({results['correct']} of 8 held-out scenes" in line
+    assert "best constant answer  12.5%" in out
+    assert len(rollouts(tmp_path / "run")) == 2 * 32

@@ -56,7 +56,6 @@ def test_one_seed_gives_the_same_samples_as_generate(checkpoint, family, setting
 
 
 def test_first_tokens_follow_the_tempered_distribution(checkpoint):
-    """Pitfall 10, on the sampler's side."""
     (row,) = data.rows([[(56, 56)]])
     (completions,) = sample(checkpoint(), [row], 4000, max_new_tokens=1, temperature=0.5)
     model, processor = load(checkpoint())

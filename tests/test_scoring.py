@@ -61,7 +61,7 @@ def assert_matches_plain_transformers(scored, folder):
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
 def test_packed_rows_match_plain_transformers(checkpoint, family, checkpointing):
-    """Pitfalls 4, 8 and 10: each row meets its own pixels, positions and temperature."""
+    """Each row meets its own pixels, positions and temperature."""
     scored = Scored(checkpoint(family))
     assert scored.path is not None
     if checkpointing:
@@ -85,7 +85,6 @@ def test_a_prepared_model_still_answers_ordinary_calls(checkpoint, family):
 
 @pytest.mark.parametrize("share", [True, False])
 def test_positions_left_by_generation_are_not_reused(checkpoint, share):
-    """Pitfall 7."""
     scored = Scored(checkpoint(), share)
     fresh = scored.score().log_probs
     plain.greedy(scored.model, scored.encoder.processor, scored.rows[2], 2)

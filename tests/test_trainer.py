@@ -135,11 +135,11 @@ def test_bf16_keeps_master_weights_that_a_tiny_learning_rate_moves(checkpoint, t
     assert (mlp.down_proj.weight != before).float().mean() > 0.99
 
 
-def test_flash_attention_falls_back_with_one_warning(checkpoint, tmp_path, caplog):
+def test_flash_attention_falls_back_with_one_warning(checkpoint, tmp_path, caplog, capsys):
     options = {"attn_implementation": "flash_attention_2"}
     train(make_trainer(checkpoint(), tmp_path, trainer_options=options, use_cpu=True))
     assert caplog.text.count("flash_attention_2 cannot run") == 1
-    assert "packed rows on SDPA" in caplog.text
+    assert "packed rows on SDPA" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_an_option_of_generate_falls_back_by_name(checkpoint, tmp_path, flags, c
     assert name != "no_repeat_ngram_size" or all(len(set(ids)) == len(ids) for ids in completions(tmp_path))
 
 
-def test_an_fp32_head_is_closer_to_the_fp32_model(checkpoint, tmp_path):
+def test_the_head_can_project_in_fp32_under_bf16(checkpoint, tmp_path):
     def head_outputs(cast):
         trainer = make_trainer(checkpoint(), tmp_path, bf16=True, cast_lm_head_to_fp32=cast)
         dtypes = set()

@@ -51,5 +51,6 @@ def _load(name: str) -> Callable[[Sequence[str]], str]:
 def _log_to_stderr(level: int) -> None:
     logger = logging.getLogger("open_r1")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.handlers[0].setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     logger.setLevel(level)
     logger.propagate = False

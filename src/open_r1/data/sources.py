@@ -90,8 +90,10 @@ def _open_local(path: Path, splits: Sequence[str], config: str | None) -> list[S
         raise UsageError(f"--dataset_config applies to Hub datasets, and {path} is local. Name the subset's folder.")
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         saved = datasets.load_from_disk(str(path))
-        by_split = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
-        return [dataset_source(by_split[_choose_split(path, splits, list(by_split))], str(path), path)]
+        has_splits = isinstance(saved, datasets.DatasetDict)
+        split = _choose_split(path, splits, list(saved) if has_splits else ["train"])
+        dataset, folder = (saved[split], path / split) if has_splits else (saved, path)
+        return [dataset_source(dataset, str(folder), path)]
     files = _files_by_split(path) if path.is_dir() else {"train": [path]}
     return [_open_file(file) for file in files[_choose_split(path, splits, list(files))]]
 
@@ -130,7 +132,8 @@ def _open_hub(name: str, splits: Sequence[str], config: str | None) -> Source:
         raise UsageError(
             f"--dataset_name: {name} is not a file or folder here, and the Hub did not serve it: {first_line(error)}"
         ) from error
-    return dataset_source(by_split[_choose_split(name, splits, list(by_split))], name)
+    split = _choose_split(name, splits, list(by_split))
+    return dataset_source(by_split[split], f"{name}[{split}]")
 
 
 def _choose_split(name: str | Path, wanted: Sequence[str], present: list[str]) -> str:

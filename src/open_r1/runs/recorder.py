@@ -1,7 +1,7 @@
 """Writing a training run into its folder."""
 
-import logging
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +14,6 @@ from open_r1.data.example import Example
 from open_r1.errors import UsageError
 from open_r1.runs.folder import Record, RunFolder, append_records
 from open_r1.runs.summary import RunSummary
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class RunRecorder(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            logger.info(self._summary.text(state.max_steps))
+            print(self._summary.text(state.max_steps), file=sys.stderr)
             self._folder.begin(self._settings, self._summary.record(state.max_steps), state.global_step)
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: Record, **kwargs: Any) -> None:

@@ -1,10 +1,14 @@
 """Refusing what cannot work, by name, before any weights load. TRL finds some of these only at the first step."""
 
 import importlib.util
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import trl
+from torch import nn
 from transformers.integrations import get_reporting_integration_callbacks
+from trl.trainer.utils import get_callable_name
 
 from open_r1.errors import UsageError, first_line
 from open_r1.trainer.config import PromptOptions
@@ -19,7 +23,7 @@ _CHOICES = {
 _UNSUPPORTED = {
     "use_vllm": ((False,), "completions are sampled by the model that is being trained"),
     "use_transformers_continuous_batching": ((False,), "it takes no images, and shares no prompt"),
-    "pad_to_multiple_of": ((None, "auto", 128), "packed rows have no padding"),  # TRL turns auto into 128 on H100s
+    "pad_to_multiple_of": ((None, "auto"), "packed rows have no padding"),
     "remove_unused_columns": ((False, None), "every column goes to the reward functions"),
     "label_smoothing_factor": ((0,), "GRPO has no labels"),
     "train_sampling_strategy": (("random",), "rows come in groups; use --shuffle_dataset false for the file's order"),
@@ -27,6 +31,7 @@ _UNSUPPORTED = {
     "dataloader_in_order": ((True,), "a batch of rollouts is reused over consecutive batches of rows"),
     "do_predict": ((False,), "use open-r1 eval"),
 }
+_REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _RANGES = {
     "temperature": (lambda value: value > 0, "above 0: a group needs different completions"),
     "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
@@ -65,8 +70,10 @@ def check_arguments(args: trl.GRPOConfig, options: PromptOptions, reward_count: 
             f"{args.n_gpu} GPUs are visible to one process. Start the run with torchrun --nproc_per_node={args.n_gpu}, "
             "or choose one GPU with CUDA_VISIBLE_DEVICES."
         )
-    if args.use_liger_kernel and importlib.util.find_spec("liger_kernel") is None:
-        raise UsageError("--use_liger_kernel needs the liger-kernel package.")
+    if args.use_liger_kernel:
+        _require("liger_kernel", "--use_liger_kernel")
+    if any(word in args.optim for word in ("8bit", "32bit")) and "torch" not in args.optim:
+        _require("bitsandbytes", f"--optim {args.optim.value}")
     try:
         get_reporting_integration_callbacks(args.report_to)
     except ValueError as error:
@@ -82,6 +89,20 @@ def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
             )
 
 
+def check_reward_signatures(rewards: Sequence[Any], column_names: Sequence[str]) -> None:
+    """A reward that asks for a column which the data lacks would fail only after the first rollout."""
+    given = [*_REWARD_ARGUMENTS, *(name for name in column_names if name not in ("prompt", "completion"))]
+    for reward in rewards:
+        if callable(reward) and not isinstance(reward, nn.Module):
+            try:
+                inspect.signature(reward).bind(**dict.fromkeys(given))
+            except TypeError as error:
+                raise UsageError(
+                    f"The reward function {get_callable_name(reward)} cannot be called: {error}. It is given "
+                    f"{', '.join(given)}, and should take those that it does not use as **kwargs."
+                ) from error
+
+
 def check_enough_rows(args: trl.GRPOConfig, usable_rows: int, skipped_rows: int) -> None:
     completions_per_step = args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
     needed = max(args.generation_batch_size, completions_per_step // args.num_iterations) // args.num_generations
@@ -91,3 +112,8 @@ def check_enough_rows(args: trl.GRPOConfig, usable_rows: int, skipped_rows: int)
             f"The dataset has {usable_rows} usable rows{skipped}, and one step needs {needed}. Add rows, or lower "
             "--per_device_train_batch_size, --gradient_accumulation_steps or the number of processes."
         )
+
+
+def _require(package: str, flag: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"{flag} needs the {package} package, which is not installed.")

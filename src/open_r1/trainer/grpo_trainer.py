@@ -34,7 +34,7 @@ from open_r1.sharing.scoring import Scores, score
 from open_r1.trainer import batches
 from open_r1.trainer.batches import PROMPTS, ROLLOUTS, Batch, Generation
 from open_r1.trainer.checkpoints import saving_under_live_names
-from open_r1.trainer.checks import check_arguments, check_enough_rows, refuse_multi_turn
+from open_r1.trainer.checks import check_arguments, check_enough_rows, check_reward_signatures, refuse_multi_turn
 from open_r1.trainer.config import GRPOConfig, PromptOptions, given_settings, options_of
 from open_r1.trainer.describe import describe_run
 from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, set_up_model
@@ -91,12 +91,14 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
         train_rows = self._rows.screened[0]
         check_enough_rows(args, len(train_rows.usable), len(train_rows.too_long))
         eval_handles = None if eval_dataset is None else self._rows.handles(eval_dataset, "eval_dataset")
+        for rows in self._rows.screened:
+            check_reward_signatures(rewards, rows.column_names)
         if any(rows.mixes_text_and_images for rows in self._rows.screened):
             setup = for_mixed_rows(setup, args)
 
         # Our head does its own casting. TRL's reaches for an attribute that vision-language models lack.
         fp32_head, args.cast_lm_head_to_fp32 = args.cast_lm_head_to_fp32, False
-        args.model_init_kwargs = setup.init_kwargs
+        args.model_init_kwargs, args.pad_to_multiple_of = setup.init_kwargs, None
         try:
             super().__init__(
                 model, rewards, args, train_handles, eval_handles, setup.encoder.processor, **trl_arguments
@@ -117,8 +119,9 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
         self.reward_func_names: list[str] = batches.distinct_names(self.reward_func_names)
 
         settings = {"model_name_or_path": setup.config.name_or_path, **(run_settings or {}), **given_settings(args)}
+        settings |= overrides | ({"attn_implementation": attn_implementation} if attn_implementation else {})
         summary = describe_run(self, train_rows, self._sampler)
-        self._recorder = RunRecorder(args.output_dir, settings | overrides, summary, debug_log)
+        self._recorder = RunRecorder(args.output_dir, settings, summary, debug_log)
         self.add_callback(self._recorder)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         self.add_callback(ProgressLines if args.disable_tqdm else Progress)
