@@ -8,7 +8,7 @@ install_project
 model=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
 out=${OUTPUT_DIR:-$ROOT/outputs/quickstart}
 seed=${SEED:-0}
-steps=${STEPS:-45}
+steps=${STEPS:-50}
 export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-0} # one process, so at most one GPU
 
 # This model writes no <think> tags, so it is asked for the number alone. Images are seen at 256×256.
@@ -19,9 +19,10 @@ evaluate() {
   open-r1 eval "${task[@]}" --model_name_or_path "$2" --output_dir "$out/$1" --max_completion_length 16 >&2
 }
 
-open-r1 scenes --output_dir "$out/data" --train_rows $((steps * 4)) --test_rows "${TEST_ROWS:-160}" --seed "$seed" >&2
+open-r1 scenes --output_dir "$out/data" --train_rows $((steps * 4)) --test_rows "${TEST_ROWS:-120}" --seed "$seed" >&2
 evaluate before "$model"
 
+# At twice this learning rate, the policy often narrows to a few answers and stops learning.
 echo "== Training" >&2
 open-r1 grpo "${task[@]}" \
   --model_name_or_path "$model" \
@@ -32,7 +33,7 @@ open-r1 grpo "${task[@]}" \
   --num_generations 8 \
   --max_completion_length 4 \
   --max_steps "$steps" \
-  --learning_rate 1e-5 \
+  --learning_rate 5e-6 \
   --beta 0 \
   --freeze_vision \
   --gradient_checkpointing false \

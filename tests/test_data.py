@@ -160,9 +160,9 @@ def test_a_scene_holds_its_count_of_separate_shapes(count, seed):
 
 def test_scenes_are_seeded_balanced_and_held_out(tmp_path):
     def draw(name):
-        assert main(["scenes", f"--output_dir={tmp_path / name}", "--train_rows=16", "--test_rows=16"]) == 0
+        assert main(["scenes", f"--output_dir={tmp_path / name}", "--train_rows=10", "--test_rows=10"]) == 0
         return [file.read_bytes() for file in sorted((tmp_path / name / "images").iterdir())]
 
     images = draw("a")
-    assert images == draw("b") and len(set(images)) == 32
+    assert images == draw("b") and len(set(images)) == 20
     assert set(Counter(solution for _, _, solution, _ in read(tmp_path / "a", splits=["test"])).values()) == {2}

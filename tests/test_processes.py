@@ -156,9 +156,9 @@ def test_deepspeed_configs_leave_everything_to_the_flags(name):
 @pytest.mark.slow
 def test_the_quickstart_runs_on_the_real_model(tmp_path):
     """Two steps only. What a whole run learns is measured in docs/performance.md."""
-    out, _ = run(["bash", "run_scripts/quickstart.sh"], OUTPUT_DIR=str(tmp_path), STEPS="2", TEST_ROWS="8")
+    out, _ = run(["bash", "run_scripts/quickstart.sh"], OUTPUT_DIR=str(tmp_path), STEPS="2", TEST_ROWS="5")
     for name, line in zip(("before", "after"), out.splitlines(), strict=False):
         results = json.loads((tmp_path / name / "results.json").read_text())
-        assert line.startswith(name) and f"({results['correct']} of 8 held-out scenes" in line
-    assert "best constant answer  12.5%" in out
+        assert line.startswith(name) and f"({results['correct']} of 5 held-out scenes" in line
+    assert "best constant answer  20.0%" in out
     assert len(rollouts(tmp_path / "run")) == 2 * 32

@@ -14,9 +14,9 @@ from open_r1.flags import Parser
 
 QUESTION = "How many shapes are there in the image?"
 SIDE = 256
-MOST_SHAPES = 12  # more do not reliably fit without touching
+MOST_SHAPES = 8  # more do not reliably fit without touching
 _COLOURS = ("#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#8c564b", "#e377c2")
-_RADII = (16, 24)
+_RADII = (24, 32)
 _GAP = 6
 _SUPERSAMPLING = 2
 
@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> str:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--train_rows", type=int, default=800)
     parser.add_argument("--test_rows", type=int, default=200)
-    parser.add_argument("--max_shapes", type=int, default=8, help=f"from 1 to {MOST_SHAPES}")
+    parser.add_argument("--max_shapes", type=int, default=5, help=f"from 1 to {MOST_SHAPES}")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_flags(argv)
     if not 1 <= flags.max_shapes <= MOST_SHAPES:
