@@ -102,8 +102,10 @@ def test_another_run_is_replaced_only_when_asked(grpo, tmp_path, capsys):
     assert grpo("--resume_from_checkpoint=true") == 2
     assert "holds weights only" in capsys.readouterr().err
     assert grpo("--overwrite_output_dir", "--loss_type=typo") == 2
+    assert grpo("--overwrite_output_dir", "--model_name_or_path", tmp_path / "run" / "checkpoint-2") == 2
     assert len(metrics(tmp_path / "run")) == 2
-    assert grpo("--max_steps=1", "--overwrite_output_dir") == 0
+    assert grpo("--max_steps=1", "--overwrite_output_dir", "--use_peft") == 0
+    assert not (tmp_path / "run" / "model.safetensors").exists()
     assert len(metrics(tmp_path / "run")) == 1
     assert [folder.name for folder in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-1"]
 
@@ -133,6 +135,12 @@ def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
         ("--reward_weights 1", "--reward_weights has 1 values for 3"),
         ("--reward_funcs acc", "unknown reward acc"),
         ("--reward_funcs tests.support.training:rollouts", "rollouts cannot be called: missing a required argument"),
+        ("--lora_r 8", "--lora_r has no effect without --use_peft"),
+        ('--generation_kwargs {"do_sample":false}', "cannot set do_sample"),
+        ('--gradient_checkpointing_kwargs {"offload":true}', "cannot set offload"),
+        ("--router_aux_loss_coef 0.1", "qwen2_vl is not a mixture of experts"),
+        ("--eval_on_start", "set --dataset_test_split or --eval_dataset_name"),
+        ("--save_strategy best", "needs --metric_for_best_model"),
         ("--report_to wandbb", "--report_to"),
         ("--question_template {q}", "--question_template"),
         ("--use_vllm true", "--use_vllm cannot be honoured"),

@@ -100,6 +100,7 @@ def slow(*values):
         ("qwen2_vl", "ddp", ""),
         pytest.param("qwen2_vl", "zero3", "", marks=needs_deepspeed),
         slow("qwen2_vl", "zero2", ""),
+        slow("qwen2_vl", "zero3", "--bf16"),
         slow("qwen3_vl", "zero3", "--ds3_gather_for_generation=false --logit_computation_mini_batch_size=1"),
         slow("idefics3", "zero3", "--gradient_checkpointing=false"),
         slow("qwen2_5_vl", "zero3", "--share_prompt=false"),
@@ -114,14 +115,17 @@ def test_two_ranks_take_the_plain_gradient_step(checkpoint, tmp_path, family, en
     )
 
     model, processor = load(checkpoint(family))
-    for record in records:
-        images = [data.picture(size, seed=record["row"]) for size in sizes[record["row"]]]
-        row = {"prompt": data.chat(f"Row {record['row']}?", len(images)), "images": images}
-        log_probs = plain.log_probs(model, processor, row, record["completion_ids"])[0]
-        (-record["advantage"] * log_probs.mean() / 16).backward()
+    plain_rows = [
+        {"prompt": data.chat(f"Row {row}?", len(sizes[row])), "images": [data.picture(s, seed=row) for s in sizes[row]]}
+        for row in range(4)
+    ]
+    plain.backpropagate_advantages(model, processor, plain_rows, records)
     trained = dict(load(tmp_path / "run")[0].named_parameters())
     update = {name: (before - trained[name]).detach() for name, before in model.named_parameters()}
-    plain.assert_same_gradients(update, plain.gradients(model), tolerance=1e-3)
+    if "bf16" in flags:
+        plain.assert_close_overall(update, plain.gradients(model), tolerance=0.15)
+    else:
+        plain.assert_same_gradients(update, plain.gradients(model), tolerance=1e-3)
 
 
 def test_ranks_draw_different_samples_and_groups_do_not_mix(checkpoint, tmp_path):

@@ -135,6 +135,15 @@ def test_bf16_keeps_master_weights_that_a_tiny_learning_rate_moves(checkpoint, t
     assert (mlp.down_proj.weight != before).float().mean() > 0.99
 
 
+@pytest.mark.parametrize("family", SHARED_FAMILIES)
+def test_bf16_gradients_stay_close_to_fp32(checkpoint, tmp_path, family):
+    trainer = make_trainer(checkpoint(family), tmp_path, bf16=True, per_device_train_batch_size=4)
+    (gradients,) = train(trainer)
+    model, processor = load(checkpoint(family))
+    plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
+    plain.assert_close_overall(gradients, plain.gradients(model), tolerance=0.1)
+
+
 def test_flash_attention_falls_back_with_one_warning(checkpoint, tmp_path, caplog, capsys):
     options = {"attn_implementation": "flash_attention_2"}
     train(make_trainer(checkpoint(), tmp_path, trainer_options=options, use_cpu=True))

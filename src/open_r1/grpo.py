@@ -15,9 +15,11 @@ def main(argv: Sequence[str]) -> str:
     given = parse_arguments(argv, GRPOConfig, prog="open-r1 grpo")
     script, model, training = given.script, given.model, given.training
     checkpoint = find_checkpoint(training)
-    overwrites = replaces_a_run(training, checkpoint, script.overwrite_output_dir)
+    overwrites = replaces_a_run(training, model.model_name_or_path, checkpoint, script.overwrite_output_dir)
     rewards = find_rewards(script.reward_funcs)
-    train_rows, eval_rows = script.open_data(needs_solution(rewards), with_eval=training.do_eval)
+    train_rows, eval_rows = script.open_data(
+        needs_solution(rewards), with_eval=training.do_eval or training.eval_on_start
+    )
 
     trainer = Qwen2VLGRPOTrainer(
         model=model.model_name_or_path,
@@ -31,9 +33,9 @@ def main(argv: Sequence[str]) -> str:
     if overwrites and training.should_save:  # only now, when nothing is left to refuse
         RunFolder(training.output_dir).clear()
     trainer.train(resume_from_checkpoint=checkpoint)
+    trainer.save_model()  # first, because --bf16_full_eval rounds the weights in place
     if training.do_eval and training.eval_strategy == "no":
         trainer.evaluate()
-    trainer.save_model()
     if "wandb" in training.report_to:
         import wandb
 

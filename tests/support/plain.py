@@ -47,3 +47,16 @@ def assert_same_gradients(actual, expected, tolerance=1e-4):
     for name, gradient in expected.items():
         error = (actual[name] - gradient).norm() / max(gradient.norm(), 1e-3 * largest)
         assert error < tolerance, f"{name} is off by {error:.1e}"
+
+
+def assert_close_overall(actual, expected, tolerance):
+    """All the tensors as one vector, for 16-bit arithmetic."""
+    actual, expected = (torch.cat([side[name].flatten() for name in expected]) for side in (actual, expected))
+    assert (actual - expected).norm() / expected.norm() < tolerance
+
+
+def backpropagate_advantages(model, processor, rows, rollouts):
+    """The gradient of GRPO's first step, where the policy still equals the reference."""
+    for rollout in rollouts:
+        own = log_probs(model, processor, rows[rollout["row"]], rollout["completion_ids"])[0]
+        (-rollout["advantage"] * own.mean() / len(rollouts)).backward()

@@ -19,8 +19,8 @@ SOLUTION_COLUMNS = ("solution", "ground_truth", "answer")
 class Examples:
     """The rows of one or more sources, read on demand.
 
-    With a `template`, text in a `prompt` column is a question like any other. Without one it goes to the model
-    as it is, which is TRL's meaning, and `problem` or `question` get the default template.
+    With a `template`, text in a `prompt` column is a question like any other. Without one, such text goes to
+    the model as it is if the row has no images, which is TRL's meaning; other questions get the default template.
     """
 
     def __init__(

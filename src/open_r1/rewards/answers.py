@@ -6,6 +6,7 @@ from open_r1.rewards.equivalence import NUMBER_PATTERN, same_answer
 
 _TAG = re.compile(r"(</?(?:think|answer)>)")
 _WELL_FORMED = ["<think>", "</think>", "<answer>", "</answer>"]
+_BOX = "\\boxed{"
 _SHORT_ANSWER_WORDS = 3
 
 
@@ -24,7 +25,7 @@ def extract_answer(completion: str) -> str | None:
     tags = pieces[1::2]
     blocks = [pieces[2 * i + 2].strip() for i in range(len(tags)) if tags[i : i + 2] == ["<answer>", "</answer>"]]
     if blocks:
-        first, *others = dict.fromkeys(_last_box(block) or block for block in blocks)
+        first, *others = dict.fromkeys(candidate for block in blocks for candidate in _candidates(block))
         return first if first and all(same_answer(other, first) for other in others) else None
     if tags and tags[-1] != "</think>":  # cut off inside a block
         return None
@@ -38,12 +39,20 @@ def solution_text(solution: object) -> str:
 
 
 def _last_box(text: str) -> str | None:
-    _, box, rest = text.rpartition("\\boxed{")
+    return _box_content(text.rpartition(_BOX)[2]) if _BOX in text else None
+
+
+def _candidates(block: str) -> list[str]:
+    """Everything that a block puts forward: each of its boxes or, with none, its whole text."""
+    return [_box_content(rest) or "" for rest in block.split(_BOX)[1:]] or [block]
+
+
+def _box_content(after_opening: str) -> str | None:
     depth = 1
-    for place, character in enumerate(rest if box else ""):
+    for place, character in enumerate(after_opening):
         depth += {"{": 1, "}": -1}.get(character, 0)
         if depth == 0:
-            return rest[:place].strip()
+            return after_opening[:place].strip()
     return None
 
 
@@ -53,4 +62,5 @@ def _closing_answer(text: str) -> str | None:
     if len(last_line.split()) <= _SHORT_ANSWER_WORDS or " or " in last_line:
         return last_line or None
     numbers = NUMBER_PATTERN.findall(last_line)
-    return numbers[-1] if numbers else last_line
+    in_digits = [number for number in numbers if not number[0].isalpha()]  # "3 cubes in one row" answers 3
+    return (in_digits or numbers or [last_line])[-1]

@@ -18,11 +18,12 @@ NUMBER_PATTERN = re.compile(rf"(?<![\d.a-z_])(?:{_DIGITS})|\b(?:{_WORDS})\b", re
 
 _DECORATION = re.compile(r"\*\*|\$|\\[()\[\]]|\\[,;! ]|\\left|\\right|°|\^\{?\\circ\}?|\\?%")
 _TEXT_COMMAND = re.compile(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}")
+_NAME_EQUALS = re.compile(r"^[^<>!,;]*= ?")  # "x = 2 + 3 = ", but never past a comma or an inequality
 _UNIT = re.compile(r"(?<=[\d}π\s])(?:[kcdm]?m(?:\^?\{?[23]\}?|[²³])?|degrees?|units?|percent)$")
 _SYMBOLIC = re.compile(r"\\sqrt|\\d?frac|\\pi|[√π/]")
 # What math-verify is given: short, and with no power or factorial, so that it needs no timeout.
 _SAFE_FORMULA = re.compile(r"(?:\\sqrt|\\d?frac|\\pi|\\times|\\cdot|[\d.+\-*/(){} ]){1,60}")
-_NOT_ONE_NUMBER = re.compile(r"[\\^+*<>]|\b(?:not|or|than|least|most)\b")
+_NOT_ONE_NUMBER = re.compile(r"[\\^+*<>=≠≤≥²³]|\d[a-z]|\b(?:not|or|than|least|most|hundred|thousand|million)\b")
 _LONGEST_ANSWER = 1000
 
 
@@ -48,7 +49,8 @@ def same_answer(answer: str, solution: str) -> bool:
 
 def _bare(text: str) -> str:
     text = _DECORATION.sub("", _TEXT_COMMAND.sub(r" \1", text.replace("−", "-")))
-    text = " ".join(text.lower().split()).rpartition("=")[2].strip(" 。").rstrip(".")
+    text = " ".join(text.lower().split()).strip(" 。").rstrip(".")
+    text = text if re.search(" (or|and) ", text) else _NAME_EQUALS.sub("", text)
     return re.sub(r"^\((\w)\)$", r"\1", _UNIT.sub("", text).strip())
 
 

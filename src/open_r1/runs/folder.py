@@ -14,6 +14,7 @@ from open_r1.errors import UsageError
 FORMAT_VERSION = 1
 _NOT_SETTINGS = ("format_version", "versions", "summary")
 _PACKAGES = ("open-r1", "torch", "transformers", "trl", "accelerate", "datasets", "peft", "math-verify", "pillow")
+_MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safetensors")
 _EXTRAS = ("deepspeed", "flash-attn", "vllm")
 
 Record = Mapping[str, Any]
@@ -36,8 +37,9 @@ class RunFolder:
         return has_steps or any(self.path.glob("checkpoint-*")) or any(self.path.glob("*.safetensors"))
 
     def clear(self) -> None:
-        """Remove a run's records and checkpoints, which would otherwise pass for the next run's."""
-        for file in (self.metrics, self.eval_metrics, self.prompts, self.rollouts):
+        """Remove a run's records, model and checkpoints, which would otherwise pass for the next run's."""
+        model_files = [file for pattern in _MODEL_FILES for file in self.path.glob(pattern)]
+        for file in (self.metrics, self.eval_metrics, self.prompts, self.rollouts, *model_files):
             file.unlink(missing_ok=True)
         for checkpoint in self.path.glob("checkpoint-*"):
             shutil.rmtree(checkpoint)

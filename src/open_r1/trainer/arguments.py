@@ -95,6 +95,10 @@ def parse_arguments(argv: Sequence[str], config_class: Any, prog: str) -> Argume
     for name, reason in _UNSUPPORTED.items():
         if getattr(flags, name):
             raise UsageError(f"--{name} cannot be honoured: {reason}. Leave it out.")
+    for option in fields(ModelArguments):
+        is_lora_flag = option.name.startswith("lora_") or option.name in ("use_rslora", "use_dora")
+        if is_lora_flag and not flags.use_peft and getattr(flags, option.name) != option.default:
+            raise UsageError(f"--{option.name} has no effect without --use_peft, and every weight would be trained.")
     for name in config_class._VALID_DICT_FIELDS:
         _check_json(name, getattr(flags, name, None))
     script, model, training = (_build(kind, flags) for kind in (ScriptArguments, ModelArguments, config_class))

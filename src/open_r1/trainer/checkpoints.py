@@ -12,7 +12,7 @@ from open_r1.errors import UsageError
 from open_r1.runs.folder import RunFolder, make_output_dir
 
 
-def replaces_a_run(args: TrainingArguments, checkpoint: str | None, overwrite: bool) -> bool:
+def replaces_a_run(args: TrainingArguments, model: str, checkpoint: str | None, overwrite: bool) -> bool:
     """Whether `output_dir` holds another run, which is refused unless `overwrite` allows it."""
     resumes_this_run = checkpoint is not None and Path(checkpoint).resolve().parent == Path(args.output_dir).resolve()
     holds_another = RunFolder(args.output_dir).holds_a_run() and not resumes_this_run
@@ -21,6 +21,8 @@ def replaces_a_run(args: TrainingArguments, checkpoint: str | None, overwrite: b
             f"--output_dir {args.output_dir} already holds a run. Choose another folder, continue it with "
             "--resume_from_checkpoint true, or replace it with --overwrite_output_dir."
         )
+    if holds_another and Path(model).resolve().is_relative_to(Path(args.output_dir).resolve()) and Path(model).exists():
+        raise UsageError(f"--overwrite_output_dir would delete --model_name_or_path {model}. Choose another folder.")
     return holds_another
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import trl
 from torch import nn
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers.integrations import get_available_reporting_integrations
 from trl.trainer.utils import get_callable_name
 
-from open_r1.errors import UsageError, first_line
+from open_r1.errors import UsageError
 from open_r1.trainer.config import PromptOptions
 
 _CHOICES = {
@@ -47,7 +47,9 @@ _RANGES = {
 }
 
 
-def check_arguments(args: trl.GRPOConfig, options: PromptOptions, reward_count: int, uses_peft: bool) -> None:
+def check_arguments(
+    args: trl.GRPOConfig, options: PromptOptions, reward_count: int, uses_peft: bool, has_eval_rows: bool
+) -> None:
     for name, choices in _CHOICES.items():
         if getattr(args, name) not in choices:
             raise UsageError(f"--{name} cannot be {getattr(args, name)}. Use one of {', '.join(choices)}.")
@@ -74,10 +76,15 @@ def check_arguments(args: trl.GRPOConfig, options: PromptOptions, reward_count: 
         _require("liger_kernel", "--use_liger_kernel")
     if any(word in args.optim for word in ("8bit", "32bit")) and "torch" not in args.optim:
         _require("bitsandbytes", f"--optim {args.optim.value}")
-    try:
-        get_reporting_integration_callbacks(args.report_to)
-    except ValueError as error:
-        raise UsageError(f"--report_to: {first_line(error)}") from error
+    for name in args.report_to:
+        if name not in (installed := get_available_reporting_integrations()):
+            raise UsageError(f"--report_to {name} is unknown or not installed. Use {', '.join(installed)} or none.")
+    if (args.eval_on_start or args.eval_strategy != "no") and not has_eval_rows:
+        raise UsageError("--eval_strategy and --eval_on_start need an `eval_dataset`.")
+    if args.save_strategy == "best" and args.metric_for_best_model is None:
+        raise UsageError("--save_strategy best needs --metric_for_best_model, such as reward.")
+    for name in {"offload", "every_n_layers"} & (args.gradient_checkpointing_kwargs or {}).keys():
+        raise UsageError(f"--gradient_checkpointing_kwargs cannot set {name}: TRL fails on it after sampling.")
 
 
 def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
@@ -91,6 +98,8 @@ def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
 
 def check_reward_signatures(rewards: Sequence[Any], column_names: Sequence[str]) -> None:
     """A reward that asks for a column which the data lacks would fail only after the first rollout."""
+    for name in {"prompts", "completions"}.intersection(column_names):
+        raise UsageError(f"The data has a column {name}, which reward functions already get as an argument. Rename it.")
     given = [*_REWARD_ARGUMENTS, *(name for name in column_names if name not in ("prompt", "completion"))]
     for reward in rewards:
         if callable(reward) and not isinstance(reward, nn.Module):

@@ -37,7 +37,7 @@ from open_r1.trainer.checkpoints import saving_under_live_names
 from open_r1.trainer.checks import check_arguments, check_enough_rows, check_reward_signatures, refuse_multi_turn
 from open_r1.trainer.config import GRPOConfig, PromptOptions, given_settings, options_of
 from open_r1.trainer.describe import describe_run
-from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, set_up_model
+from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, samples_sharded, set_up_model
 from open_r1.trainer.rows import EpochSampler, Handle, Rows, RowStore
 from open_r1.trainer.sampling import requested_sampling, with_end_tokens
 
@@ -82,7 +82,7 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
 
         # Whatever can be refused is refused here, before any weights load.
         refuse_multi_turn(trl_arguments)
-        check_arguments(args, options, len(rewards), uses_peft)
+        check_arguments(args, options, len(rewards), uses_peft, has_eval_rows=eval_dataset is not None)
         debug_log = debug_log_path(args.output_dir)
         setup = set_up_model(model, processing_class, args, options, attn_implementation, uses_peft)
         sampling = requested_sampling(args, setup.encoder)
@@ -94,7 +94,7 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
         for rows in self._rows.screened:
             check_reward_signatures(rewards, rows.column_names)
         if any(rows.mixes_text_and_images for rows in self._rows.screened):
-            setup = for_mixed_rows(setup, args)
+            setup = for_mixed_rows(setup, args, sampling)
 
         # Our head does its own casting. TRL's reaches for an attribute that vision-language models lack.
         fp32_head, args.cast_lm_head_to_fp32 = args.cast_lm_head_to_fp32, False
@@ -110,8 +110,7 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
         sampling = with_end_tokens(sampling, setup.encoder, self.model.generation_config)
         # TRL counts cut-off completions by this list, and saved models must stop where training did.
         self.eos_token_ids = self.model.generation_config.eos_token_id = list(sampling.eos_token_id)
-        stays_sharded = self._dist.is_fsdp or (self._dist.is_zero3 and not args.ds3_gather_for_generation)
-        self._sampler = Sampler(sampling, setup.path, in_lockstep=stays_sharded, fp32_head=fp32_head)
+        self._sampler = Sampler(sampling, setup.path, in_lockstep=samples_sharded(args), fp32_head=fp32_head)
         self._head = HeadSettings(
             args.temperature, options.logit_computation_mini_batch_size, fp32_head, self._entropy_bonus_enabled
         )

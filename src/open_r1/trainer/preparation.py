@@ -1,6 +1,7 @@
 """Everything that is settled about a model before its weights load."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import import_model_code, load_config, load_processor, usable_attention
+from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.path import SharedPath, shared_path
 from open_r1.trainer.config import PromptOptions
 
@@ -60,22 +62,34 @@ def set_up_model(
         if needs_master_weights and is_mixed:
             model.float()
 
+    if args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
+        raise UsageError(f"--router_aux_loss_coef cannot be honoured: {config.model_type} is not a mixture of experts.")
     if processor is None:
         processor = load_processor(model if isinstance(model, str) else config.name_or_path, config, **hub_options)
     encoder = PromptEncoder(processor, config, options.min_pixels, options.max_pixels, args.chat_template_kwargs)
     return ModelSetup(config, encoder, _choose_path(config, args, options, attention), init_kwargs or None)
 
 
-def for_mixed_rows(setup: ModelSetup, args: trl.GRPOConfig) -> ModelSetup:
+def samples_sharded(args: trl.GRPOConfig) -> bool:
+    """Whether the weights stay sharded while sampling, so that every rank must make the same calls."""
+    is_zero3 = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
+    return _uses_fsdp(args) or (is_zero3 and not args.ds3_gather_for_generation)
+
+
+def for_mixed_rows(setup: ModelSetup, args: trl.GRPOConfig, sampling: SamplingSettings) -> ModelSetup:
     """Keep ranks in step when one may get only text while another gets images. DDP needs no help."""
-    if args.world_size == 1 or not (args.deepspeed_plugin is not None or args.fsdp):
+    if args.world_size == 1 or not (args.deepspeed_plugin is not None or _uses_fsdp(args)):
         return setup
-    if setup.path is None:
+    if setup.path is None or (sampling.generate_options and samples_sharded(args)):
         raise UsageError(
             "Rows with and without images cannot be mixed under DeepSpeed or FSDP on the unshared path: ranks would "
             "wait for each other for ever. Use plain DDP, or rows of one kind."
         )
     return replace(setup, path=replace(setup.path, filler=setup.encoder.smallest_image_prompt()))
+
+
+def _uses_fsdp(args: trl.GRPOConfig) -> bool:
+    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"  # set by accelerate launch
 
 
 def _choose_path(

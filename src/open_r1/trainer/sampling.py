@@ -16,6 +16,7 @@ _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id")  # completions have neither
 _REFUSED = {
     "temperature": "log-probs must use the sampler's temperature, so set it with --temperature",
     "num_return_sequences": "set it with --num_generations",
+    "do_sample": "a group needs different completions",
     "max_length": "set it with --max_completion_length",
     "return_dict_in_generate": "only the tokens are used",
 }
@@ -24,8 +25,9 @@ _REFUSED = {
 def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> SamplingSettings:
     """Everything but the checkpoint's own end tokens, which `with_end_tokens` adds once it has loaded."""
     extra = {name: value for name, value in (args.generation_kwargs or {}).items() if name not in _WITHOUT_EFFECT}
-    if extra.get("temperature") == args.temperature:
-        del extra["temperature"]
+    for name, in_force in (("temperature", args.temperature), ("do_sample", True)):
+        if extra.get(name) == in_force:
+            del extra[name]
     for name in extra:
         if name in _REFUSED or not hasattr(GenerationConfig(), name):
             reason = _REFUSED.get(name, "transformers has no such option")
