@@ -20,7 +20,7 @@ def describe(label: str, folder: Path) -> str:
     off_by = f", off by {statistics.mean(errors):.2f} on average" if errors else ""
     return (
         f"{label:<21}{results['accuracy']:6.1%}  ({results['correct']} of {results['total']} held-out scenes; "
-        f"{len(errors)} answers are numbers{off_by})"
+        f"{len(errors)} answers in digits{off_by})"
     )
 
 

@@ -183,7 +183,9 @@ def test_accumulation_does_not_change_the_gradient(checkpoint, tmp_path, loss_ty
 def test_a_long_prompt_is_skipped_whole_and_reported(checkpoint, tmp_path, caplog):
     sizes = [[(56, 56)], [(280, 280)], [(56, 84)]]
     lengths = [plain.prompt_inputs(load(checkpoint())[1], row)["input_ids"].numel() for row in data.rows(sizes)]
-    train(make_trainer(checkpoint(), tmp_path, data.dataset(sizes), max_prompt_length=lengths[2]))
+    train(
+        make_trainer(checkpoint(), tmp_path, data.dataset(sizes), max_prompt_length=lengths[2], shuffle_dataset=False)
+    )
     assert {r["row"]: r["prompt_tokens"] for r in rollouts(tmp_path)} == {0: lengths[0], 2: lengths[2]}
     assert f"row 1 of train_dataset needs {lengths[1]}" in caplog.text
     (skipped,) = json.loads((tmp_path / "run.json").read_text())["summary"]["skipped_rows"]
@@ -234,7 +236,8 @@ def test_saved_models_load_whole_in_plain_transformers(checkpoint, tmp_path, fam
     for folder in (tmp_path, tmp_path / "checkpoint-1"):
         model, processor = load(folder)
         assert "shared_prompt" not in (folder / "config.json").read_text()
-        assert getattr(model.config, "use_cache", True) is True and model.config.text_config.use_cache is True
+        config = json.loads((folder / "config.json").read_text())
+        assert config.get("use_cache", True) is True and config["text_config"]["use_cache"] is True
         assert model.generation_config.use_cache is not False
         torch.testing.assert_close(plain.prompt_inputs(processor, row), expected)
         torch.testing.assert_close(model.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
