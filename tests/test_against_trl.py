@@ -40,8 +40,9 @@ def assert_same_steps(folder, tmp_path, sizes=data.ONE_IMAGE_EACH, **flags):
     )
     for ours, stock, our_log, stock_log in steps:
         plain.assert_same_gradients(ours, stock)
-        for key in ("loss", "reward", "completions/clipped_ratio"):
-            assert our_log.get(key) == pytest.approx(stock_log.get(key), rel=1e-4, abs=1e-6), key
+        keys = {"loss", "reward", "completions/clipped_ratio"}  # a step that reuses rollouts logs the loss alone
+        ours_logged, stock_logged = ({key: log[key] for key in keys & log.keys()} for log in (our_log, stock_log))
+        assert ours_logged == pytest.approx(stock_logged, rel=1e-4, abs=1e-6)
         assert stock_log["kl"] > 1e-3
     return metrics(tmp_path / "ours")
 
