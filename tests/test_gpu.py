@@ -37,4 +37,4 @@ def test_bf16_kernels_match_the_unshared_path(checkpoint, tmp_path, attention, m
 
     monkeypatch.setattr("open_r1.trainer.Qwen2VLGRPOTrainer._generate_single_turn", replay)
     unshared = step(checkpoint(), tmp_path, bf16=True, share_prompt=False)
-    plain.assert_close_overall(shared, unshared, tolerance=0.1)
+    assert plain.overall_error(shared, unshared) < 0.1

@@ -136,12 +136,16 @@ def test_bf16_keeps_master_weights_that_a_tiny_learning_rate_moves(checkpoint, t
 
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
-def test_bf16_gradients_stay_close_to_fp32(checkpoint, tmp_path, family):
+def test_bf16_gradients_are_as_close_to_fp32_as_plain_transformers_gets(checkpoint, tmp_path, family):
     trainer = make_trainer(checkpoint(family), tmp_path, bf16=True, per_device_train_batch_size=4)
     (gradients,) = train(trainer)
     model, processor = load(checkpoint(family))
     plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
-    plain.assert_close_overall(gradients, plain.gradients(model), tolerance=0.1)
+    exact = plain.gradients(model)
+    model.zero_grad()
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
+    assert plain.overall_error(gradients, exact) < min(2 * plain.overall_error(plain.gradients(model), exact), 0.3)
 
 
 def test_flash_attention_falls_back_with_one_warning(checkpoint, tmp_path, caplog, capsys):

@@ -49,10 +49,10 @@ def assert_same_gradients(actual, expected, tolerance=1e-4):
         assert error < tolerance, f"{name} is off by {error:.1e}"
 
 
-def assert_close_overall(actual, expected, tolerance):
+def overall_error(actual, expected):
     """All the tensors as one vector, for 16-bit arithmetic."""
     actual, expected = (torch.cat([side[name].flatten() for name in expected]) for side in (actual, expected))
-    assert (actual - expected).norm() / expected.norm() < tolerance
+    return ((actual - expected).norm() / expected.norm()).item()
 
 
 def backpropagate_advantages(model, processor, rows, rollouts):
