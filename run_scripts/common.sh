@@ -13,11 +13,16 @@ install_project() {
   source "$ROOT/.venv/bin/activate"
 }
 
-# train_qwen FLAGS: what the Qwen2-VL recipes share. A later flag overrides an earlier one.
-train_qwen() {
+# use_project: activates .venv, unless the project is already at hand.
+use_project() {
   if [ -z "${VIRTUAL_ENV:-}" ] && ! command -v open-r1 >/dev/null && [ -f "$ROOT/.venv/bin/activate" ]; then
     source "$ROOT/.venv/bin/activate"
   fi
+}
+
+# train_qwen FLAGS: what the Qwen2-VL recipes share. A later flag overrides an earlier one.
+train_qwen() {
+  use_project
   local deepspeed=${DEEPSPEED-$ROOT/local_scripts/zero3.json}
   # torchrun reads "auto" as one process for each GPU or, with none, for each core.
   torchrun --nproc_per_node="${NPROC_PER_NODE:-auto}" \
@@ -38,5 +43,33 @@ train_qwen() {
     --save_steps 100 \
     --save_total_limit 4 \
     --report_to "${REPORT_TO:-none}" \
+    "$@"
+}
+
+# evaluate_on PROMPTS NAME FLAGS: what the evaluation recipes share.
+evaluate_on() {
+  local prompts=$1 name=$2
+  shift 2
+  use_project
+  # R1-V keeps its files in src/eval/prompts/, and the images one folder up.
+  local images
+  images=$(dirname "$prompts")
+  if [ ! -e "$prompts" ]; then
+    echo "error: $prompts does not exist. Set DATASET to R1-V's prompt file: see docs/evaluation.md." >&2
+    return 2
+  elif [ -d "$prompts" ]; then
+    images=$prompts
+  elif [ "$(basename "$(cd "$images" && pwd)")" = prompts ] && [ -z "$(find "$images" -mindepth 1 -maxdepth 1 ! -type f)" ]; then
+    images=$images/..
+  fi
+  local launcher=(python)
+  if [ "${NPROC_PER_NODE:-1}" != 1 ]; then
+    launcher=(torchrun --nproc_per_node="$NPROC_PER_NODE" --master_addr=127.0.0.1 --master_port="${MASTER_PORT:-29500}")
+  fi
+  "${launcher[@]}" -m open_r1 eval \
+    --model_name_or_path "${MODEL:-Qwen/Qwen2-VL-2B-Instruct}" \
+    --dataset_name "$prompts" \
+    --image_folder "${IMAGE_FOLDER:-$images}" \
+    --output_dir "${OUTPUT_DIR:-outputs/eval-$name}" \
     "$@"
 }

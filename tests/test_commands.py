@@ -1,4 +1,4 @@
-"""`open-r1 grpo` and `open-r1 eval`, called as a user would, in this process."""
+"""`open-r1 grpo`, called as a user would, in this process."""
 
 import json
 import shutil
@@ -11,11 +11,10 @@ import torch
 import trl
 from safetensors.torch import load_file
 
-from open_r1.cli import main
+from open_r1.cli import COMMANDS, main
 from open_r1.errors import UsageError
 from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
-from tests.support import data, plain
-from tests.support.checkpoints import load
+from tests.support import data
 from tests.support.training import make_trainer, metrics, rollouts, token_reward
 
 REWARDS = ["--reward_funcs", "accuracy", "format", "tests.support.training:token_reward"]
@@ -141,6 +140,8 @@ def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
         ("--router_aux_loss_coef 0.1", "qwen2_vl is not a mixture of experts"),
         ("--eval_on_start", "set --dataset_test_split or --eval_dataset_name"),
         ("--save_strategy best", "needs --metric_for_best_model"),
+        ("--metric_for_best_model acuracy", "Did you mean accuracy"),
+        ("--max_bad_rows 5", "a share from 0 to 1"),
         ("--report_to wandbb", "--report_to"),
         ("--question_template {q}", "--question_template"),
         ("--use_vllm true", "--use_vllm cannot be honoured"),
@@ -160,24 +161,7 @@ def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
 def test_a_mistake_is_refused_before_weights_load(grpo, no_weights_load, capsys, flags, message):
     assert grpo(*flags.split()) == 2
     out, err = capsys.readouterr()
-    assert not out and message in err.splitlines()[-1]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"problem": None}, "it has no question"),
-        ({"solution": None}, "it has no solution"),
-        ({"image": "train.jsonl"}, "cannot be read"),
-        ({"problem": "Is <|image_pad|> text?"}, "its text contains <|image_pad|>"),
-    ],
-)
-def test_a_bad_row_is_named_before_weights_load(grpo, rows_file, no_weights_load, tmp_path, capsys, change, message):
-    records = data.read_jsonl(rows_file)
-    data.write_jsonl(tmp_path / "data" / "train.jsonl", [*records, records[0] | change])
-    assert grpo() == 2
-    err = capsys.readouterr().err
-    assert f"row 5 of {rows_file}" in err and message in err
+    assert not out and message in err.rpartition("error: ")[2]
 
 
 @pytest.mark.parametrize("name", ["tools", "rollout_func", "environment_factory"])
@@ -209,36 +193,8 @@ def test_the_module_exits_with_status_2_and_no_traceback():
     assert "Unknown flag --typo" in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("command", ["grpo", "eval", "scenes"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert "--output_dir" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("flags", [["--batch_size=1"], ["--batch_size=3"], ["--share_prompt=false"]], ids=str)
-def test_eval_gives_plain_transformers_answers_in_row_order(checkpoint, tmp_path, capsys, flags):
-    model, processor = load(checkpoint())
-    rows, records = data.rows(), []
-    suppressed = [model.config.image_token_id, model.config.video_token_id]
-    expected = [
-        processor.decode(plain.greedy(model, processor, row, 6, suppress_tokens=suppressed), skip_special_tokens=True)
-        for row in rows
-    ]
-    for index, row in enumerate(rows):
-        question = row["prompt"][0]["content"][-1]["text"]
-        solution = expected[index] if index == 2 else "never"
-        records.append({"images": row["images"], "problem": question, "solution": solution})
-    datasets.Dataset.from_list(records).to_parquet(tmp_path / "rows.parquet")
-
-    given = ["--model_name_or_path", checkpoint(), "--dataset_name", str(tmp_path / "rows.parquet")]
-    given += ["--output_dir", str(tmp_path), "--question_template={question}", "--max_completion_length=6"]
-    assert main(["eval", *given, *flags]) == 0
-    predictions = data.read_jsonl(tmp_path / "predictions.jsonl")
-    assert [(p["row"], p["completion"], p["correct"]) for p in predictions] == [
-        (i, expected[i], i == 2) for i in range(4)
-    ]
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert [results[key] for key in ("format_version", "accuracy", "correct", "total")] == [1, 0.25, 1, 4]
-    assert (results["best_constant_accuracy"], results["question_template"]) == (0.75, "{question}")
-    assert capsys.readouterr().out.startswith("accuracy 25.0% (1 of 4)")
+    assert f"usage: open-r1 {command}" in capsys.readouterr().out

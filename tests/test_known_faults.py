@@ -187,8 +187,8 @@ def test_a_long_prompt_is_skipped_whole_and_reported(checkpoint, tmp_path, caplo
         make_trainer(checkpoint(), tmp_path, data.dataset(sizes), max_prompt_length=lengths[2], shuffle_dataset=False)
     )
     assert {r["row"]: r["prompt_tokens"] for r in rollouts(tmp_path)} == {0: lengths[0], 2: lengths[2]}
-    assert f"row 1 of train_dataset needs {lengths[1]}" in caplog.text
-    (skipped,) = json.loads((tmp_path / "run.json").read_text())["summary"]["skipped_rows"]
+    assert f"row 1 of train_dataset: its prompt needs {lengths[1]}" in caplog.text
+    (skipped,) = data.read_jsonl(tmp_path / "skipped_rows.jsonl")
     assert (skipped["row"], skipped["prompt_tokens"]) == (1, lengths[1])
 
 

@@ -1,22 +1,15 @@
 """Two real processes over gloo, with DDP and with DeepSpeed."""
 
-import importlib.util
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
+from open_r1.cli import main
 from tests.support import data, plain
 from tests.support.checkpoints import load
+from tests.support.launching import free_port, needs_deepspeed, run, torchrun
 from tests.support.training import metrics, rollouts
-
-needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the deepspeed extra")
 
 R1V_FLAGS = (
     "--deepspeed local_scripts/zero3.json --output_dir={O} --model_name_or_path={M} --dataset_name={D} "
@@ -25,32 +18,6 @@ R1V_FLAGS = (
     "--attn_implementation flash_attention_2 --max_pixels 2359296 --save_total_limit 8 --num_train_epochs 10 "
     "--run_name X --save_steps 100 --save_only_model true --logit_computation_mini_batch_size 1"
 )
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return str(listener.getsockname()[1])
-
-
-def run(command, **environment):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(data.ROOT)} | environment
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen(list(map(str, command)), cwd=data.ROOT, env=environment, **pipes) as process:
-        try:
-            out, err = process.communicate(timeout=600)
-        except subprocess.TimeoutExpired:
-            for hung in [*process.children(recursive=True), process]:
-                hung.kill()
-            raise
-    assert process.returncode == 0, err[-6000:]
-    return out, err
-
-
-def torchrun(script, *flags, **environment):
-    launcher = ["torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-    return run([*launcher, script, *flags], **environment)
 
 
 @needs_deepspeed
@@ -123,7 +90,7 @@ def test_two_ranks_take_the_plain_gradient_step(checkpoint, tmp_path, family, en
     trained = dict(load(tmp_path / "run")[0].named_parameters())
     update = {name: (before - trained[name]).detach() for name, before in model.named_parameters()}
     if "bf16" in flags:
-        plain.assert_close_overall(update, plain.gradients(model), tolerance=0.15)
+        assert plain.overall_error(update, plain.gradients(model)) < 0.15
     else:
         plain.assert_same_gradients(update, plain.gradients(model), tolerance=1e-3)
 
@@ -166,3 +133,16 @@ def test_the_quickstart_runs_on_the_real_model(tmp_path):
         assert line.startswith(name) and f"({results['correct']} of 5 held-out scenes" in line
     assert "best constant answer  20.0%" in out
     assert len(rollouts(tmp_path / "run")) == 2 * 32
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_validation_on_two_ranks_scores_each_row_once_as_eval_does(checkpoint, tmp_path, engine):
+    rows = data.write_r1v_file(tmp_path / "data", [*data.MIXED_SIZES, []])
+    flags = ["--eval_strategy=steps", "--eval_dataset_name", rows, "--per_device_eval_batch_size=2"]
+    two_rank_step(checkpoint(), rows, tmp_path, engine, *flags, "--learning_rate=100")
+    given = [f"--model_name_or_path={tmp_path / 'run'}", f"--dataset_name={rows}", f"--output_dir={tmp_path}"]
+    assert main(["eval", *given, "--reward_funcs", "accuracy", "tests.support.training:token_reward"]) == 0
+    validated = data.read_jsonl(tmp_path / "run" / "validation" / "step-1" / "predictions.jsonl")
+    assert len(validated) == 5 and validated == data.read_jsonl(tmp_path / "predictions.jsonl")

@@ -1,111 +1,66 @@
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+"""Boxes, the length penalty, users' own functions, and how rewards reach the advantages."""
 
+import functools
+import math
+
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.errors import UsageError
-from open_r1.rewards import accuracy_reward, format_reward
+from open_r1.rewards import accuracy_reward, format_reward, iou_1000_reward, iou_reward, iou_unscaled_reward
+from open_r1.rewards.guards import guarded
 from open_r1.rewards.lookup import find_rewards
-from tests.support.data import SHARED_DATA, needs_shared_data, read_jsonl
-
-fragments = st.sampled_from(
-    ["<think>", "</think>", "<answer>", "</answer>", "\\boxed{", "}", "3", "√", "\\frac", "/", "\n"]
-)
-noise = st.lists(fragments | st.text(max_size=4), max_size=12).map("".join)
+from tests.support import data
+from tests.support.training import make_trainer, metrics, rollouts, token_reward, train
 
 
 @pytest.mark.parametrize(
     ("completion", "solution", "reward"),
     [
-        ("<answer>3</answer>", "3", 1),
-        ("<answer>3</answer>", 3, 1),
-        ("<answer>0</answer>", 0, 1),
-        ("<answer>3</answer>", 3.0, 1),
-        ("<think>maybe 4</think>\n<answer>\n3\n</answer>", "<answer> 3 </answer>", 1),
-        (" 7.", "7", 1),
-        ("There are 3 red cubes in one row.", "3", 1),
-        ("There are seven cubes in the picture.", "7", 1),
-        ("So it is \\boxed{\\frac{1}{2}}.", "0.5", 1),
-        ("<answer>x = 55^\\circ</answer>", "55°", 1),
-        ("<answer>12 cm</answer>", "12", 1),
-        ("<answer>\\sqrt{12}</answer>", "2√{3}", 1),
-        ("<answer>(B)</answer>", "B", 1),
-        ("<answer>Yes.</answer>", "yes", 1),
-        ("<answer>2</answer>", "2√{3}", 0),
-        ("<answer>13</answer>", "3", 0),
-        ("<answer>-3</answer>", "3", 0),
-        ("<answer>3 or 4</answer>", "3", 0),
-        ("<answer>3</answer><answer>4</answer>", "3", 0),
-        ("<answer>x=4 or x=3</answer>", "3", 0),
-        ("<answer>a=1, b=2, c=3</answer>", "3", 0),
-        ("<answer>x != 3</answer>", "3", 0),
-        ("<answer>\\boxed{1} \\boxed{3}</answer>", "3", 0),
-        ("<answer>3x</answer>", "3", 0),
-        ("<answer>3²</answer>", "3", 0),
-        ("<answer>three hundred</answer>", "3", 0),
-        ("<answer></answer>", "3", 0),
-        ("<answer>3", "3", 0),
-        ("<think>3</think>", "3", 0),
-        ("<answer>9^{9^{9^9}}</answer>", "√2", 0),
+        ("<answer>[0, 0, 10, 10]</answer>", [0, 0, 10, 10], 1),
+        ('<answer>```json\n[{"bbox_2d": [0, 0, 10, 5], "label": "a"}]\n```</answer>', "[0, 0, 10, 10]", 0.5),
+        ("<answer>(5,5),(15,15)</answer>", "<answer> [0.0, 0.0, 10.0, 10.0] </answer>", 25 / 175),
+        ("<think>[0, 0, 1, 1]</think> It is at [0, 0, 10, 10].", {"bbox": [0, 0, 10, 10]}, 1),
+        ("<think>[0, 0, 10, 10]</think>", [0, 0, 10, 10], 0),
+        ("<answer>[0, 0, 10, 10] or [5, 5, 9, 9]</answer>", [0, 0, 10, 10], 0),
+        ("<answer>[10, 10, 0, 0]</answer>", [0, 0, 10, 10], 0),
+        ("<answer>[20, 20, 30, 30]</answer>", [0, 0, 10, 10], 0),
+        ("<answer>[0, 0, 10, 10]</answer>", "3", None),
     ],
 )
-def test_accuracy(completion, solution, reward):
-    assert accuracy_reward(completions=[completion], solution=[solution]) == [reward]
-    assert accuracy_reward(completions=[[{"role": "assistant", "content": completion}]], solution=[solution]) == [
-        reward
-    ]
+def test_iou(completion, solution, reward):
+    assert iou_reward(completions=[completion], solution=[solution]) == [reward]
 
 
-def test_a_row_without_a_solution_is_not_graded():
-    assert accuracy_reward(completions=["None"], solution=[None]) == [None]
+spans = st.lists(st.integers(0, 12), min_size=2, max_size=2, unique=True).map(sorted)
+boxes = st.builds(lambda across, down: [across[0], down[0], across[1], down[1]], spans, spans)
 
 
-def test_formulas_are_graded_off_the_main_thread():
-    with ThreadPoolExecutor() as pool:
-        assert pool.submit(accuracy_reward, ["<answer>\\sqrt{20}</answer>"], ["2√5"]).result() == [1]
+@given(boxes, boxes)
+def test_iou_is_a_ratio_of_pixel_counts(one, other):
+    a, b = ({(x, y) for x in range(box[0], box[2]) for y in range(box[1], box[3])} for box in (one, other))
+    assert iou_reward([f"<answer>{one}</answer>"], [other]) == [pytest.approx(len(a & b) / len(a | b))]
 
 
-@given(st.integers(-(10**9), 10**9), st.integers(-(10**9), 10**9))
-def test_integers_are_right_only_when_equal(answer, other):
-    assert accuracy_reward([f"<answer>{answer}</answer>"] * 2, [answer, other]) == [1, answer == other]
+def test_each_iou_reads_the_answer_in_its_own_coordinates():
+    row = {"solution": [[0, 0, 200, 50]], "original_image_sizes": [[(400, 200)]], "seen_image_sizes": [[(56, 28)]]}
+    assert iou_reward(["[0, 0, 28, 7]"], **row) == [pytest.approx(1)]
+    assert iou_1000_reward(["[0, 0, 500, 250]"], **row) == iou_unscaled_reward(["[0, 0, 200, 50]"], **row) == [1]
 
 
-@given(noise, noise)
-def test_any_text_gets_a_verdict(completion, solution):
-    assert {*accuracy_reward([completion], [solution]), *format_reward([completion])} <= {0.0, 1.0}
-
-
-@pytest.mark.parametrize(
-    ("completion", "reward"),
-    [
-        ("<think>a</think><answer>b</answer>", 1),
-        (" <think>a\nb < c</think>\n\n<answer>\nb\n</answer>\n", 1),
-        ("<think>a</think><answer>b</answer> so", 0),
-        ("<think>a</think> so <answer>b</answer>", 0),
-        ("<think>a</think><answer>b</answer><answer>b</answer>", 0),
-        ("<think>a</think><answer>b", 0),
-        ("<answer>b</answer>", 0),
-    ],
-)
-def test_format(completion, reward):
-    assert format_reward(completions=[completion]) == [reward]
-
-
-@needs_shared_data
-def test_the_labelled_format_cases():
-    cases = read_jsonl(SHARED_DATA / "grading" / "format_cases.jsonl")
-    assert format_reward([case["completion"] for case in cases]) == [case["ok"] for case in cases]
-
-
-def test_rewards_do_not_import_torch():
-    subprocess.run([sys.executable, "-c", "import sys, open_r1.rewards; assert 'torch' not in sys.modules"], check=True)
+def test_the_length_penalty_falls_from_its_free_length_to_the_limit():
+    default, early = find_rewards(["length", "length:0"], max_completion_length=10)
+    ids = [[0] * length for length in (1, 8, 9, 10)]
+    assert default(completion_ids=ids) == [0, 0, -0.5, -1]
+    assert early(completion_ids=ids) == [-0.1, -0.8, -0.9, -1]
 
 
 def test_rewards_load_by_name_from_a_file_and_from_a_module(tmp_path):
-    (tmp_path / "mine.py").write_text("def seven(**columns):\n    return [7]\n")
+    (tmp_path / "my_constants.py").write_text("SEVEN = 7\n")
+    (tmp_path / "mine.py").write_text("from my_constants import SEVEN\ndef seven(**columns):\n    return [SEVEN]\n")
     built_in, from_file, from_module = find_rewards(
         ["format", f"{tmp_path}/mine.py:seven", "open_r1.rewards:accuracy_reward"]
     )
@@ -119,8 +74,76 @@ def test_rewards_load_by_name_from_a_file_and_from_a_module(tmp_path):
         ("absent.py:reward", "absent.py does not exist"),
         ("absent.module:reward", "cannot import absent.module"),
         ("open_r1.rewards:formatreward", "Did you mean format_reward"),
+        ("length:10", "needs a --max_completion_length above 10"),
+        ("broken.py:reward", r"ZeroDivisionError.*broken.py, line 2"),
     ],
 )
-def test_an_unknown_reward_is_named(name, message):
+def test_a_reward_that_cannot_be_loaded_is_named(tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.py").write_text("\n1 / 0\n")
     with pytest.raises(UsageError, match=message):
-        find_rewards([name])
+        find_rewards([name], max_completion_length=10)
+
+
+def raises(solution, **columns):
+    return [1 / (int(row) - 2) for row in solution]
+
+
+async def raises_later(solution, **columns):
+    return raises(solution)
+
+
+def returns(value, solution, **columns):
+    return [value if row == "2" else 0 for row in solution]
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (raises, r"raises failed on row 2 of train_dataset: ZeroDivisionError.*test_rewards.py, line \d+"),
+        (raises_later, "raises_later failed on row 2 of train_dataset: ZeroDivisionError"),
+        (functools.partial(returns, math.nan), "returns returned nan for row 2 of train_dataset"),
+        (functools.partial(returns, -math.inf), "returned -inf for row 2"),
+        (functools.partial(returns, "1"), "returned '1' for row 2"),
+        (lambda **columns: [1], "<lambda> returned 1 values for 16 completions .*row 0 of"),
+        (lambda **columns: None, "returned None for 16 completions"),
+    ],
+)
+def test_a_faulty_function_ends_the_run_with_its_name_and_the_row(checkpoint, tmp_path, reward, message):
+    trainer = make_trainer(checkpoint(), tmp_path, rewards=[token_reward, reward], per_device_train_batch_size=4)
+    with pytest.raises(UsageError, match=message):
+        trainer.train()
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, lambda values: (np.float32(v) for v in values), tuple])
+def test_any_sequence_of_numbers_will_do(kind):
+    assert guarded(lambda: kind([True, False]), "reward", ["a", "b"])() == [1.0, 0.0]
+
+
+def test_unscored_completions_stay_out_of_the_baseline_and_are_counted(checkpoint, tmp_path):
+    def some(solution, **columns):
+        return [None if row == "1" else value for row, value in zip(solution, [1, 3, None, 2] * 2, strict=True)]
+
+    def never(completions, **columns):
+        return [None] * len(completions)
+
+    flags = {"shuffle_dataset": False, "scale_rewards": "none", "reward_weights": [2, 5]}
+    (gradients,) = train(make_trainer(checkpoint(), tmp_path, rewards=[some, never], **flags))
+    assert [record["advantage"] for record in rollouts(tmp_path)] == [-2, 2, 0, 0, 0, 0, 0, 0]
+    assert rollouts(tmp_path)[2]["rewards"] == {"some": None, "never": None}
+    assert metrics(tmp_path)[0]["rewards/unscored_ratio"] == 5 / 8
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
+
+
+def test_rewards_get_extra_columns_and_the_sizes_that_the_model_saw(checkpoint, tmp_path):
+    seen = {}
+
+    def spy(**columns):
+        seen.update(columns)
+        return token_reward(**columns)
+
+    rows = data.dataset([[(300, 200)], []]).add_column("level", ["hard", "easy"])
+    train(make_trainer(checkpoint(), tmp_path, rows, [spy, accuracy_reward], shuffle_dataset=False, max_pixels=6000))
+    assert (seen["level"][::4], seen["original_image_sizes"][::4]) == (["hard", "easy"], [[(300, 200)], []])
+    assert seen["seen_image_sizes"][::4] == [[(84, 56)], []]
+    assert metrics(tmp_path)[0]["rewards/stopped_ratio"] == 0

@@ -12,7 +12,10 @@ from open_r1.errors import UsageError, suggestion
 # Imported only when chosen: most of them load torch.
 COMMANDS = {
     "grpo": ("open_r1.grpo", "train with GRPO"),
-    "eval": ("open_r1.evaluation.command", "score a checkpoint"),
+    "check": ("open_r1.check", "list what is wrong with a dataset"),
+    "eval": ("open_r1.evaluation.command", "score checkpoints"),
+    "compare": ("open_r1.evaluation.compare", "compare evaluations with a paired test"),
+    "regrade": ("open_r1.evaluation.regrade", "grade saved predictions again"),
     "scenes": ("open_r1.data.scenes", "draw counting scenes to train on"),
 }
 
@@ -36,7 +39,7 @@ def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) ->
 def main(argv: Sequence[str] | None = None) -> int:
     name, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
-        lines = [f"  {command:8}{summary}" for command, (_, summary) in COMMANDS.items()]
+        lines = [f"  {command:10}{summary}" for command, (_, summary) in COMMANDS.items()]
         print("usage: open-r1 COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
         return 0
     return run_command(lambda flags: _load(name)(flags), flags)
@@ -54,3 +57,7 @@ def _log_to_stderr(level: int) -> None:
     logger.handlers[0].setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     logger.setLevel(level)
     logger.propagate = False
+
+
+if __name__ == "__main__":
+    sys.exit(main())

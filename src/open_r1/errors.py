@@ -1,6 +1,8 @@
 """The one error that a user can mend."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
 
 
@@ -18,3 +20,11 @@ def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def describe_failure(error: BaseException) -> str:
+    """An error in a user's code, with the line of theirs that it came through."""
+    not_theirs = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__.removesuffix("errors.py"), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {first_line(error)}{where}"

@@ -2,12 +2,25 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import field, fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError, suggestion
 from open_r1.runs.folder import settings_of
+
+Options = TypeVar("Options")
+
+
+def flag(default: Any, help: str) -> Any:
+    """A dataclass field that is also a flag."""
+    return field(default=default, metadata={"help": help})
+
+
+def build(kind: type[Options], flags: argparse.Namespace, **overrides: Any) -> Options:
+    dataclass: Any = kind
+    return kind(**{f.name: getattr(flags, f.name) for f in fields(dataclass) if f.init} | overrides)
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,6 +30,13 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
+    def add_fields(self, kind: Any, without: Sequence[str] = ()) -> None:
+        """A flag for each field of a dataclass whose fields are all text."""
+        for option in fields(kind):
+            if option.name not in without:
+                names = [f"--{option.name}", *option.metadata.get("aliases", ())]
+                self.add_argument(*names, default=option.default, help=option.metadata["help"])
+
     def parse_flags(self, argv: Sequence[str]) -> argparse.Namespace:
         flags, unknown = self.parse_known_args(argv)
         if unknown:
@@ -25,16 +45,20 @@ class Parser(argparse.ArgumentParser):
             raise UsageError(f"Unknown flag {typed}.{suggestion(typed, known)} See {self.prog} --help.")
         return flags
 
-    def parse_flags_and_config(self, argv: Sequence[str]) -> argparse.Namespace:
-        """As `parse_flags`, with defaults from `--config`: a YAML or JSON file, or a run's `run.json`."""
+    def parse_flags_and_config(self, argv: Sequence[str], is_training_config: bool = False) -> argparse.Namespace:
+        """As `parse_flags`, with defaults from `--config`: a YAML or JSON file, or a run's `run.json`.
+
+        A command that reads a training run's config takes only the settings that it has flags for.
+        """
         self.add_argument("--config", type=Path, help="a YAML file, or a run.json, that sets any of these flags")
         path = self.parse_flags(argv).config
         if path is not None:
             actions = {action.dest: action for action in reversed(self._actions) if action.dest != "config"}
             for name, value in settings_of(read_mapping(path), path).items():
-                if name not in actions:
+                if name in actions:
+                    self.set_defaults(**{name: _as_if_typed(actions[name], value, path)})
+                elif not is_training_config:
                     raise UsageError(f"{path}: unknown setting {name}.{suggestion(str(name), actions)}")
-                self.set_defaults(**{name: _as_if_typed(actions[name], value, path)})
         return self.parse_flags(argv)
 
 
@@ -52,7 +76,7 @@ def _as_if_typed(action: argparse.Action, value: Any, path: Path) -> Any:
 
 
 def _convert(action: argparse.Action, value: Any, path: Path) -> Any:
-    convert: Any = action.type
+    convert: Any = action.type or str
     try:
         converted = value if convert is str and isinstance(value, bool) else convert(str(value))
     except (TypeError, ValueError, argparse.ArgumentTypeError) as error:

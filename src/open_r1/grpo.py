@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> str:
     script, model, training = given.script, given.model, given.training
     checkpoint = find_checkpoint(training)
     overwrites = replaces_a_run(training, model.model_name_or_path, checkpoint, script.overwrite_output_dir)
-    rewards = find_rewards(script.reward_funcs)
+    rewards = find_rewards(script.reward_funcs, training.max_completion_length)
     train_rows, eval_rows = script.open_data(
         needs_solution(rewards), with_eval=training.do_eval or training.eval_on_start
     )

@@ -1,60 +1,105 @@
 """Building a chat from a question, or tidying one that the data already holds."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from open_r1.data.example import Chat
+from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError
 
 IMAGE_MARK = "<image>"
-QUESTION_MARK = "{question}"
 PRESETS = {
     "think": "{question} Reason in <think> </think> tags, then give the final answer in <answer> </answer> tags.",
     "direct": "{question} Answer with a single number or word.",
 }
 
+_QUESTION_MARK = re.compile(r"\{[qQ]uestion\}")  # R1-V and VLM-R1 write it with a capital
+_LLAVA_ROLES = {"human": "user", "gpt": "assistant"}
+
 
 @dataclass(frozen=True)
 class Template:
-    """How a question becomes a chat: a preset's name or text with `{question}`, and an optional system prompt."""
+    """How a question becomes a chat: a preset's name or text with `{question}`, and an optional system prompt.
 
-    question: str = "think"
+    With no `question` template, a question gets `think` and a ready chat stays as it is.
+    """
+
+    question: str | None = None
     system_prompt: str | None = None
 
     def __post_init__(self) -> None:
-        if self.question not in PRESETS and QUESTION_MARK not in self.question:
+        if not _QUESTION_MARK.search(self.text):
             raise UsageError(
-                f"--question_template {self.question!r} is neither a preset ({', '.join(PRESETS)}) "
-                f"nor text that contains {QUESTION_MARK}."
+                f"--question_template {self.question!r} is neither a preset ({', '.join(PRESETS)}), "
+                "text that contains {question}, nor a .txt file of such text."
             )
 
-    def chat(self, question: str, image_count: int) -> Chat:
-        # Not str.format: braces in a template or a question are text.
-        text = PRESETS.get(self.question, self.question).replace(QUESTION_MARK, question)
-        return self.with_system_prompt(place_images([{"role": "user", "content": text}], image_count))
+    @property
+    def name(self) -> str:
+        return "think" if self.question is None else self.question
 
-    def with_system_prompt(self, chat: Chat) -> Chat:
+    @property
+    def text(self) -> str:
+        return PRESETS.get(self.name, self.name)
+
+    def chat(self, question: str, image_count: int) -> Chat:
+        return self.ask([{"role": "user", "content": question}], image_count)
+
+    def ask(self, chat: Chat, image_count: int, is_ready: bool = False) -> Chat:
+        """The chat with its last question in the template, a part for each image, and the system prompt."""
+        asking = [place for place, message in enumerate(chat) if message["role"] == "user"]
+        if asking and not (is_ready and self.question is None):
+            last = asking[-1]
+            chat = [*chat[:last], chat[last] | {"content": self._filled(chat[last]["content"])}, *chat[last + 1 :]]
+        chat = place_images(chat, image_count)
         if self.system_prompt is None:
             return chat
         if chat[0]["role"] == "system":
             raise UsageError("it has a system message of its own, so leave out --system_prompt")
         return [{"role": "system", "content": self.system_prompt}, *chat]
 
+    def _filled(self, content: str | list[dict[str, Any]]) -> str:
+        question = "".join(part.get("text", IMAGE_MARK) for part in as_parts(content)).strip()
+        # Images that lead the question lead the template too, without LLaVA's line break after each.
+        leading = 0
+        while question.startswith(IMAGE_MARK):
+            question, leading = question.removeprefix(IMAGE_MARK).lstrip(), leading + 1
+        # Not str.format: braces in a template or a question are text.
+        return IMAGE_MARK * leading + question.join(_QUESTION_MARK.split(self.text))
+
+
+def template_text(given: str) -> str:
+    """What `--question_template` means: a file's text, or else what was given."""
+    is_file = given.lower().endswith(".txt") and not _QUESTION_MARK.search(given)
+    return read_text(Path(given).expanduser()).strip() if is_file else given
+
 
 def tidy_chat(messages: Any) -> tuple[Chat, list[Any]]:
-    """A chat without Arrow's null fields, and the images that its parts held inline."""
-    if not isinstance(messages, list) or not messages or not all(_is_message(message) for message in messages):
+    """A chat with TRL's keys and without Arrow's null fields, and the images that its parts held inline."""
+    chat = [_from_llava(message) for message in messages] if isinstance(messages, list) else []
+    if not chat or not all(_is_message(message) for message in chat):
         raise UsageError("its prompt must be text, or a list of messages that each have a role and a content")
-    chat = [_without_nulls(message) for message in messages]
+    chat = [_without_nulls(message) for message in chat]
     inline_images = []
     for message in chat:
         if isinstance(message["content"], list):
             message["content"] = [_without_nulls(part) for part in message["content"]]
             for part in message["content"]:
                 if part["type"] == "image":
-                    inline_images += [part.pop(key) for key in ("image", "path") if key in part]
+                    part.pop("text", None)
+                    inline_images += [part.pop(key) for key in ("image", "path", "url") if key in part]
     return chat, inline_images
+
+
+def split_reply(dialogue: Chat) -> tuple[Chat, str | None]:
+    """A dialogue up to its last question, and the reply that it ends on."""
+    if dialogue[-1]["role"] != "assistant":
+        return dialogue, None
+    return dialogue[:-1], "".join(texts(dialogue[-1:])).strip() or None
 
 
 def place_images(chat: Chat, image_count: int) -> Chat:
@@ -121,3 +166,12 @@ def _is_part(part: Any) -> bool:
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     # Chat templates test `"image" in part`, so a null field would turn text into an image.
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _from_llava(turn: Any) -> Any:
+    if not isinstance(turn, Mapping) or "from" not in turn:
+        return turn
+    speaker, value = str(turn["from"]).lower(), turn.get("value")
+    # VLM-R1's files hold counts and boxes as JSON values.
+    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    return {"role": _LLAVA_ROLES.get(speaker, speaker), "content": text}

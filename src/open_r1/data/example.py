@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from open_r1.data.images import ImageSource
@@ -24,11 +24,33 @@ class Place:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
-        """Put the row's name before the message of any `UsageError` raised inside."""
+        """Turn any `UsageError` raised inside into a `BadRow`."""
         try:
             yield
         except UsageError as error:
-            raise UsageError(f"{self}: {error}.") from error
+            raise BadRow(Problem(self, str(error))) from error
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a row cannot be used."""
+
+    place: Place
+    reason: str
+    prompt_tokens: int | None = None  # if the reason is its length
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.reason}"
+
+    def record(self) -> dict[str, Any]:
+        length = {} if self.prompt_tokens is None else {"prompt_tokens": self.prompt_tokens}
+        return {**asdict(self.place), "reason": self.reason, **length}
+
+
+class BadRow(UsageError):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(f"{problem}.")
+        self.problem = problem
 
 
 @dataclass(frozen=True)

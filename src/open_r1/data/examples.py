@@ -1,23 +1,28 @@
-"""Recognising a source's columns, and reading its rows as `Example`s."""
+"""Reading the rows of sources as `Example`s."""
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from open_r1.data.chats import IMAGE_MARK, Template, place_images, texts, tidy_chat
+from open_r1.data.chats import IMAGE_MARK, Template, split_reply, texts, tidy_chat
+from open_r1.data.columns import DIALOGUE_COLUMNS, Cells, unpacked
 from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import image_sources
-from open_r1.data.sources import IMAGE_COLUMNS, Source
+from open_r1.data.sources import Source
+from open_r1.data.tables import CsvTable
 from open_r1.errors import UsageError
 
-# Each list is in order of preference. A row with a ready `prompt` keeps it, as in TRL.
-QUESTION_COLUMNS = ("prompt", "problem", "question")
-SOLUTION_COLUMNS = ("solution", "ground_truth", "answer")
+logger = logging.getLogger(__name__)
+
+_ROWS_TO_FIND_A_COLUMN = 1000
+_DECIMAL_COMMA = re.compile(r"(-?\d+),(\d+)(\D*)")
 
 
 class Examples:
-    """The rows of one or more sources, read on demand.
+    """The rows of one or more sources, read on demand by their number.
 
     With a `template`, text in a `prompt` column is a question like any other. Without one, such text goes to
     the model as it is if the row has no images, which is TRL's meaning; other questions get the default template.
@@ -26,82 +31,133 @@ class Examples:
     def __init__(
         self, sources: Sequence[Source], template: Template | None = None, needs_solution: bool = False
     ) -> None:
-        self.name = ", ".join(source.name for source in sources)
-        self._sources = sources
+        self.sources = sources
+        self.template = template
+        self.name = ", ".join(source.name for source in sources[:3]) + (", …" if len(sources) > 3 else "")
         self._starts = [0, *itertools.accumulate(len(source.rows) for source in sources)]
-        self._template = template
         self._needs_solution = needs_solution
-        if len(self) == 0:
+        # A row keeps its number whether or not a mix samples the rows before it.
+        self.rows = [
+            start + row
+            for start, source in zip(self._starts, sources, strict=False)
+            for row in (range(len(source.rows)) if source.selected is None else source.selected)
+        ]
+        if not self.rows:
             raise UsageError(f"{self.name or 'The dataset'} has no rows.")
+        for source in sources:
+            _check_columns(source, needs_solution)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self.rows)
 
     def __iter__(self) -> Iterator[Example]:
-        return (self[row] for row in range(len(self)))
+        return map(self.__getitem__, self.rows)
 
     def __getitem__(self, row: int) -> Example:
         index = bisect.bisect_right(self._starts, row) - 1
-        source = self._sources[index]
+        source = self.sources[index]
         place = Place(row, source.name, row - self._starts[index])
         with place.named_in_errors():
             return self._read(place, source)
 
     def _read(self, place: Place, source: Source) -> Example:
-        columns = source.rows[place.source_row]
-        asked_in, asked = _find(columns, QUESTION_COLUMNS)
+        cells, names = Cells(source.rows[place.source_row]), source.columns
+        asked_in, asked = cells.first(names.question)
         if asked_in is None:
-            raise _missing("question", QUESTION_COLUMNS, columns)
-        solved_in, solution = _find(columns, SOLUTION_COLUMNS)
-        if solved_in is None and self._needs_solution:
-            raise _missing("solution", SOLUTION_COLUMNS, columns)
-        images = image_sources(_find(columns, IMAGE_COLUMNS)[1], source.image_folder)
-        if not images:
-            _refuse_unrecognised_images(columns)
-        template = self._template or Template()
+            raise UsageError("its question is empty")
+        solution = cells.first(names.solution)[1]
+        images = image_sources(unpacked(cells.first(names.images)[1]), source.image_folder)
+        template = self.template or Template()
+        if isinstance(source.rows, CsvTable):
+            asked = unpacked(asked) if re.match(r"\[\s*\{", asked) else asked
+            solution = _with_decimal_point(solution) if source.rows.delimiter == ";" else solution
 
         prompt: Chat | str
-        if not isinstance(asked, str):
+        if isinstance(asked, list | dict):
             chat, inline_images = tidy_chat(asked)
-            images += image_sources(inline_images, source.image_folder)
-            prompt = template.with_system_prompt(place_images(chat, len(images)))
+            if inline_images:  # some datasets list them in a column as well
+                images = image_sources(inline_images, source.image_folder)
+            is_dialogue = asked_in in DIALOGUE_COLUMNS or "from" in asked[0]
+            if is_dialogue:
+                chat, reply = split_reply(chat)
+                solution = reply if solution is None else solution
+            if not "".join(texts(chat)).replace(IMAGE_MARK, "").strip():
+                raise UsageError("its question is empty")
             question = "\n".join(texts([message for message in chat if message["role"] == "user"]))
-        elif asked_in == "prompt" and self._template is None and not images:
-            prompt = question = asked
+            prompt = template.ask(chat, len(images), is_ready=not is_dialogue)
         else:
-            prompt, question = template.chat(asked, len(images)), asked
-        if solved_in is not None:  # under the name that reward functions ask for
-            columns = columns | {"solution": solution}
+            question = str(asked)
+            if not question.replace(IMAGE_MARK, "").strip():
+                raise UsageError("its question is empty")
+            is_raw = asked_in == "prompt" and self.template is None and not images
+            prompt = question if is_raw else template.chat(question, len(images))
+        if not images:
+            cells.refuse_unrecognised_images(names)
+        if solution is None and self._needs_solution:
+            raise UsageError("its solution is empty")
+        columns = (
+            cells.row if solution is None else {**cells.row, "solution": solution}
+        )  # the name that rewards ask for
         return Example(place, question.replace(IMAGE_MARK, "").strip(), solution, prompt, images, columns)
 
 
-def _find(columns: Mapping[str, Any], names: Sequence[str]) -> tuple[str | None, Any]:
-    """The first of `names` that the row has a value for, whatever its case, and that value."""
-    values = {column.strip().lower(): value for column, value in columns.items()}
-    for name in names:
-        value = values.get(name)
-        if value is not None and not (isinstance(value, str | list) and not (value and str(value).strip())):
-            return name, value
-    return None, None
+def _check_columns(source: Source, needs_solution: bool) -> None:
+    """Refuse a source that lacks a column altogether, and warn where two columns could be meant."""
+    names = source.columns
+    wanted = {"question": names.question}
+    if needs_solution or names.solution_column:
+        wanted["solution"] = names.solution if names.solution_column else [*names.solution, *DIALOGUE_COLUMNS]
+    if names.image_column:
+        wanted["image"] = names.images
+    seen: dict[str, None] = {}
+    for cells in _first_rows(source):
+        if not seen:
+            _warn_of_rivals(cells, source)
+        seen |= dict.fromkeys(cells.row)
+        if any(isinstance(asked, list) and "from" in str(asked[:1]) for asked in _values(cells, names.question)):
+            wanted.pop("solution", None)  # the dialogue's last turn is one
+        if not (wanted := {what: among for what, among in wanted.items() if not cells.has(among)}):
+            return
+    for what, among in wanted.items() if seen else ():
+        raise UsageError(
+            f"{source.name} has no {what} column, which would be named {' or '.join(among)}. "
+            f"Its columns are {', '.join(seen)}. Choose one with --{what}_column."
+        )
 
 
-def _missing(what: str, names: Sequence[str], columns: Mapping[str, Any]) -> UsageError:
-    return UsageError(
-        f"it has no {what}. That is read from a column named {' or '.join(names)}, "
-        f"and the row's columns are {', '.join(columns)}"
-    )
+def _first_rows(source: Source) -> Iterator[Cells]:
+    for row in range(min(len(source.rows), _ROWS_TO_FIND_A_COLUMN)):
+        try:
+            yield Cells(source.rows[row])
+        except UsageError:  # screening reports it with its row
+            continue
 
 
-def _refuse_unrecognised_images(columns: Mapping[str, Any]) -> None:
-    """A misnamed image column would otherwise train the model blind, without a word."""
-    if any(column.strip().lower() in IMAGE_COLUMNS for column in columns):
-        return
-    for column, value in columns.items():
-        first = value[0] if isinstance(value, list) and value else value
-        is_path = isinstance(first, str) and first.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif"))
-        is_image = hasattr(first, "getpixel") or (isinstance(first, dict) and "bytes" in first)
-        if (is_path or is_image) and column.strip().lower() not in QUESTION_COLUMNS + SOLUTION_COLUMNS:
-            raise UsageError(
-                f"its column {column!r} holds an image, but images are read from {' or '.join(IMAGE_COLUMNS)}. "
-                "Rename the column, or add an empty `image` column if the model should not see it"
+def _values(cells: Cells, names: Sequence[str]) -> list[Any]:
+    return list(cells.filled(names).values())
+
+
+def _warn_of_rivals(cells: Cells, source: Source) -> None:
+    names = source.columns
+    for what, among in (("question", names.question), ("solution", names.solution), ("image", names.images[:-1])):
+        with Place(0, source.name, 0).named_in_errors():
+            filled = cells.filled(among)
+        if len(filled) > 1 and any(value != next(iter(filled.values())) for value in filled.values()):
+            used, *others = filled
+            logger.warning(
+                f"{source.name} has the columns {used} and {', '.join(others)}, which differ. "
+                f"Reading {used}; --{what}_column chooses another."
             )
+
+
+def _with_decimal_point(solution: str | None) -> str | None:
+    """Spreadsheets put semicolons between cells where a comma is the decimal mark."""
+    number = _DECIMAL_COMMA.fullmatch(solution or "")
+    if number is None:
+        return solution
+    whole, decimals, unit = number.groups()
+    if len(decimals) == 3 and 0 < abs(int(whole)) < 1000:
+        raise UsageError(
+            f"its solution {solution} could be {whole}.{decimals} or {whole}{decimals}. Write one of those"
+        )
+    return f"{whole}.{decimals}{unit}"

@@ -1,9 +1,13 @@
 """Finding and decoding images. Training and evaluation get their pixels from here alone."""
 
+import base64
 import io
-from collections.abc import Mapping
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from PIL import ExifTags, Image, ImageOps
 
@@ -11,68 +15,104 @@ from open_r1.errors import UsageError
 
 ImageSource = Path | bytes | Image.Image
 
+MOST_PIXELS = 80_000_000
+
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
-_UNREADABLE = (OSError, SyntaxError, Image.DecompressionBombError)
+_UNREADABLE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
+_FILE_ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "GIF": b"\x00;"}
 
 
 def image_sources(cell: Any, folder: Path) -> tuple[ImageSource, ...]:
     """The images that a cell names or holds, not yet decoded. Relative paths start at `folder`."""
     if isinstance(cell, list | tuple):
         return tuple(source for item in cell for source in image_sources(item, folder))
-    if isinstance(cell, Mapping) and cell.keys() & {"bytes", "path"}:
-        return image_sources(cell.get("bytes") or cell.get("path"), folder)
+    if isinstance(cell, Mapping) and cell.keys() & {"bytes", "path", "image"}:
+        return image_sources(cell.get("bytes") or cell.get("path") or cell.get("image"), folder)
     if isinstance(cell, bytes | Image.Image):
         return (cell,)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return ()
     if isinstance(cell, str | Path):
-        return (folder / Path(str(cell).strip().replace("\\", "/")).expanduser(),)
+        return (_named(str(cell).strip(), folder),)
     raise UsageError(f"an image must be a path, bytes or a PIL image, not {cell!r:.60}")
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
-    """The upright width and height, from the header alone."""
-    try:
-        if isinstance(source, Image.Image):
-            return _upright_size(source)
-        with _open(source) as image:
-            return _upright_size(image)
-    except _UNREADABLE as error:
-        raise _unreadable(source, error) from error
+    """The upright width and height. Only a file that does not end as its format should is decoded, to test it."""
+    with _opened(source) as image:
+        # A PNG's own getexif() decodes the whole image to look behind the pixels; the base class reads the header.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        size = (image.height, image.width) if orientation in _QUARTER_TURNS else image.size
+        ending, file = _FILE_ENDINGS.get(image.format or ""), getattr(image, "fp", None)
+        if ending and file and not _ends_with(file, ending):
+            image.load()
+        return size
 
 
 def load_image(source: ImageSource) -> Image.Image:
     """An upright RGB copy, with transparent parts on white."""
+    with _opened(source) as image:
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):
+            image = _in_8_bits(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def _named(name: str, folder: Path) -> Path | bytes:
+    if name.startswith("data:image"):
+        try:
+            return base64.b64decode(name.partition(",")[2])
+        except ValueError as error:
+            raise UsageError(f"its image is not valid base64 ({error})") from error
+    if name.startswith(("http://", "https://")):
+        raise UsageError(f"its image {name:.200} is a URL. Download it, and give its path")
+    name = name.removeprefix("file://").replace("\\", "/")
+    if re.match("/?[A-Za-z]:/", name):  # from Windows: the longest end of the path that exists here
+        parts = name.lstrip("/").split("/")
+        tails = (folder.joinpath(*parts[start:]) for start in range(1, len(parts)))
+        return next((path for path in tails if path.is_file()), Path(name))
+    return Path(name).expanduser() if name.startswith("~/") else folder / name
+
+
+@contextmanager
+def _opened(source: ImageSource) -> Iterator[Image.Image]:
+    name = f"the image {source!s:.300}" if isinstance(source, Path) else "its embedded image"
+    too_large = f"{name} has more than {MOST_PIXELS:,} pixels. Scale it down"
+    image = None
     try:
         if isinstance(source, Image.Image):
-            return _upright_rgb(source)
-        with _open(source) as image:
-            return _upright_rgb(image)
+            image = source
+        else:
+            image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+    except Image.DecompressionBombError as error:
+        raise UsageError(too_large) from error
+    except FileNotFoundError as error:
+        raise UsageError(
+            f"{name} does not exist. Relative paths start at the data file, or at --image_folder"
+        ) from error
+    except Image.UnidentifiedImageError as error:
+        raise UsageError(f"{name} cannot be read (it is corrupt, or not an image)") from error
     except _UNREADABLE as error:
-        raise _unreadable(source, error) from error
+        raise UsageError(f"{name} cannot be read ({error!s:.200})") from error
+    finally:
+        if image is not None and image is not source:
+            image.close()
 
 
-def _open(source: Path | bytes) -> Image.Image:
-    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+def _ends_with(file: IO[bytes], ending: bytes) -> bool:
+    file.seek(-len(ending), io.SEEK_END)
+    return file.read() == ending
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    # A PNG's own getexif() decodes the whole image to look behind the pixels; the base class reads the header.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    return (image.height, image.width) if orientation in _QUARTER_TURNS else image.size
-
-
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # convert() would clip everything above 255 to white
-        image = image.convert("I").point(lambda value: value / 257)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _unreadable(source: ImageSource, error: Exception) -> UsageError:
-    name = f"the image {source}" if isinstance(source, Path) else "its embedded image"
-    if isinstance(error, FileNotFoundError):
-        return UsageError(f"{name} does not exist. Relative paths start at the data file, or at --image_folder")
-    return UsageError(f"{name} cannot be read ({error})")
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """convert() would clip everything above 255 to white. Only 16-bit modes state their range."""
+    values = image.convert("F")
+    brightest: Any = 65535 if image.mode.startswith("I;16") else values.getextrema()[1]
+    ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    white = next((top for top in ranges if brightest <= top), brightest)
+    return values.point(lambda value: value * (255 / white) + 0.5).convert("L")

@@ -32,28 +32,3 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must map names to values, as in `name: value`.")
     return content
-
-
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """The objects of a JSON list, or of a file with one object to a line."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        labelled = [(f"item {index}", item) for index, item in enumerate(_parse(text, path, 1))]
-    else:
-        # Not splitlines(): it also breaks at characters that JSON allows inside strings.
-        lines = enumerate(text.split("\n"), start=1)
-        labelled = [(f"line {number}", _parse(line, path, number)) for number, line in lines if line.strip()]
-    for label, record in labelled:
-        if not isinstance(record, dict):
-            raise UsageError(f"{path}, {label}: expected a JSON object, found {record!r:.60}.")
-    return [record for _, record in labelled]
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UsageError(
-            f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}). "
-            "The file must hold one JSON object on each line, or one list of objects."
-        ) from error

@@ -1,85 +1,186 @@
 """`open-r1 eval`."""
 
 import argparse
+import datetime
+import itertools
+import logging
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers.hf_argparser import string_to_bool
+from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
-from open_r1.data.sources import open_sources
+from open_r1.data.options import DataOptions
 from open_r1.errors import UsageError
-from open_r1.evaluation.predictions import predict, tally
-from open_r1.flags import Parser
+from open_r1.evaluation import compare, results
+from open_r1.evaluation.answering import Answerer
+from open_r1.evaluation.flags import parse
+from open_r1.evaluation.predictions import Grader, Prediction
+from open_r1.evaluation.progress import SavedProgress
+from open_r1.flags import build
+from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import load_config, load_model, load_processor, usable_attention
-from open_r1.modeling.screening import screen
+from open_r1.modeling.loading import usable_attention
+from open_r1.modeling.rows import LoadedRow, load_row
+from open_r1.modeling.screening import Screen, ScreenedRows
+from open_r1.processes import ONE_PROCESS, Processes
+from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.lookup import find_rewards, needs_solution, solution_check
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
-from open_r1.runs.folder import FORMAT_VERSION, make_output_dir, package_versions, write_json, write_records
-from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.runs.folder import make_output_dir
+from open_r1.sharing.path import SharedPath, prepare_model, shared_path
+
+logger = logging.getLogger(__name__)
+
+_SPLITS = ("test", "validation", "val", "valid", "train")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One checkpoint, asked in one way."""
+
+    label: str
+    folder: Path
+    checkpoint: Checkpoint
+    template: Template
+    encoder: PromptEncoder
+    rows: ScreenedRows
+    grader: Grader
+    max_completion_length: int
+
+    def load(self, row: int) -> LoadedRow:
+        return load_row(self.rows.examples[row], self.encoder, self.rows.column_names)
 
 
 def main(argv: Sequence[str]) -> str:
-    flags = _parse(argv)
+    flags = parse(argv)
+    with _launched_processes() as (processes, device):
+        attention = usable_attention(flags.attn_implementation, device, half_precision=flags.dtype != "float32")
+        if flags.dtype != "float32":
+            logger.warning(f"With --dtype {flags.dtype}, rounding can change a close answer with --batch_size.")
+        jobs = _plan(flags, processes)  # whatever can be refused is, before any weights load
+        scored = []
+        for _, own_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
+            scored += _run_checkpoint(list(own_jobs), flags, attention, device, processes)
+    if len(jobs) == 1:
+        return results.describe(scored[0][1])
+    return compare.table([(job.label, predictions) for job, (predictions, _) in zip(jobs, scored, strict=True)])
+
+
+@contextmanager
+def _launched_processes() -> Iterator[tuple[Processes, torch.device]]:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    flags.dtype = flags.dtype or ("float32" if device.type == "cpu" else "bfloat16")
-    attention = usable_attention(flags.attn_implementation, device, half_precision=flags.dtype != "float32")
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield ONE_PROCESS, device
+        return
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+        torch.accelerator.set_device_index(device.index)
+    # Only Python objects are exchanged, and one process may finish long before another.
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(days=1))
+    yield Processes(torch.distributed.get_rank(), torch.distributed.get_world_size()), device
+    torch.distributed.destroy_process_group()
 
-    splits = [flags.dataset_split] if flags.dataset_split else ["test", "train"]
-    sources = open_sources(flags.dataset_name, splits, flags.dataset_config, flags.image_folder)
-    examples = Examples(sources, Template(flags.question_template, flags.system_prompt), needs_solution=True)
-    config = load_config(flags.model_name_or_path)
-    encoder = PromptEncoder(
-        load_processor(flags.model_name_or_path, config), config, flags.min_pixels, flags.max_pixels
-    )
-    rows = screen(examples, encoder)
-    make_output_dir(flags.output_dir)
 
-    path = shared_path(config, attention) if flags.share_prompt else None
-    model = load_model(flags.model_name_or_path, config, dtype=flags.dtype, attn_implementation=attention).to(device)
+def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
+    data = build(DataOptions, flags, question_template=None)
+    sources = data.sources([flags.dataset_split] if flags.dataset_split else _SPLITS)
+    logger.info(f"Scoring {', '.join(source.name for source in sources)}")
+    models, templates = flags.model_name_or_path, list(dict.fromkeys(flags.question_template or [None]))
+    jobs = []
+    for model, model_label in zip(models, compare.short_names(models), strict=True):
+        checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
+        encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels)
+        length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
+        rewards = find_rewards(flags.reward_funcs, length)
+        screen = Screen(
+            encoder, flags.max_prompt_length, solution_check(rewards), flags.max_bad_rows, decodes_images=True
+        )
+        for number, given in enumerate(templates, start=1):
+            template = checkpoint.trained_with.template(given, flags.system_prompt)
+            rows = screen.admit(Examples(sources, template, needs_solution(rewards)), processes)
+            check_signatures(rewards, rows.column_names)
+            parts = [model_label] * (len(models) > 1)
+            parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
+            folder = Path(flags.output_dir, "-".join(parts).replace("/", "-"))
+            grader = Grader(rewards, flags.correct_threshold)
+            jobs.append(Job(", ".join(parts), folder, checkpoint, template, encoder, rows, grader, length))
+    if flags.base_model_name_or_path and not any(job.checkpoint.base for job in jobs):
+        raise UsageError("--base_model_name_or_path goes with a LoRA adapter, and --model_name_or_path names none.")
+    for job in jobs:
+        make_output_dir(job.folder)
+    return jobs
+
+
+def _run_checkpoint(
+    jobs: Sequence[Job], flags: argparse.Namespace, attention: str | None, device: torch.device, processes: Processes
+) -> list[tuple[list[Prediction], results.Results]]:
+    checkpoint = jobs[0].checkpoint
+    path = shared_path(checkpoint.config, attention) if flags.share_prompt else None
+    model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
     prepare_model(model, path)
-    end_tokens = encoder.end_token_ids(model.generation_config)
-    greedy = SamplingSettings(flags.max_completion_length, end_tokens, encoder.placeholder_ids, do_sample=False)
-    predictions = list(predict(model, encoder, Sampler(greedy, path), rows, flags.batch_size))
+    return [_run(job, model, path, flags, processes) for job in jobs]
 
-    results = tally(predictions)
-    write_records(Path(flags.output_dir, "predictions.jsonl"), map(asdict, predictions))
-    settings = vars(flags) | {"sources": [source.name for source in sources], "versions": package_versions()}
-    write_json(Path(flags.output_dir, "results.json"), {"format_version": FORMAT_VERSION, **results, **settings})
-    return (
-        f"accuracy {results['accuracy']:.1%} ({results['correct']} of {results['total']}); "
-        f"{results['unanswered']} without an answer, {results['cut_off']} cut off; "
-        f"the best constant answer scores {results['best_constant_accuracy']:.1%}"
+
+def _run(
+    job: Job, model: PreTrainedModel, path: SharedPath | None, flags: argparse.Namespace, processes: Processes
+) -> tuple[list[Prediction], results.Results]:
+    sampling = SamplingSettings(
+        job.max_completion_length,
+        job.encoder.end_token_ids(model.generation_config),
+        job.encoder.placeholder_ids,
+        temperature=flags.temperature,
+        top_k=flags.top_k,
+        top_p=flags.top_p,
     )
+    answerer = Answerer(Sampler(sampling, path), job.encoder.tokenizer, flags.num_generations, flags.seed)
+    deciding = [job.checkpoint.fingerprint(), asdict(sampling), flags.dtype, flags.num_generations, flags.seed]
+    saved = SavedProgress(job.folder, deciding)
+    if saved:
+        logger.info(f"Picking up an interrupted evaluation, which had answered {len(saved)} rows.")
+
+    # The batches are the same however many processes share them.
+    usable, size = job.rows.usable, flags.batch_size
+    batches = processes.share([usable[start : start + size] for start in range(0, len(usable), size)])
+    mine: list[Prediction] = []
+    title = f"Evaluating {job.label}".strip() + (f" (1 of {processes.count} processes)" if processes.count > 1 else "")
+    with tqdm(total=sum(map(len, batches)), desc=title, unit="row", disable=processes.rank > 0) as bar:
+        for batch in batches:
+            rows = [job.load(row) for row in batch]
+            if (tokens := saved.find(rows)) is None:
+                saved.add(rows, tokens := answerer.generate(model, rows))
+            mine += job.grader.predictions(list(map(answerer.answered, rows, tokens)))
+            bar.update(len(rows))
+
+    predictions = sorted(itertools.chain(*processes.gather(mine)), key=lambda prediction: prediction["row"])
+    if processes.rank > 0:
+        return predictions, results.tally(predictions)
+    summed = results.save(job.folder, predictions, _settings(job, flags, processes))
+    saved.remove()
+    return predictions, summed
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(prog="open-r1 eval", description="Score a checkpoint's greedy answers.")
-    add = parser.add_argument
-    add("--model_name_or_path", required=True, help="a model's folder or Hub name")
-    add("--dataset_name", required=True, help="a Hub name, a file, a folder or a data_config YAML")
-    add("--output_dir", required=True, help="where results.json and predictions.jsonl go")
-    add("--question_template", default="think", help=f"{', '.join(PRESETS)}, or text that contains {{question}}")
-    add("--system_prompt")
-    add("--batch_size", type=int, default=8)
-    add("--max_completion_length", type=int, default=512)
-    add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32 on a CPU, else bfloat16")
-    add("--max_pixels", type=int, help="default: the checkpoint's own, which training saves")
-    add("--min_pixels", type=int)
-    add("--dataset_split", help="default: test, or train where there is no test")
-    add("--dataset_config")
-    add("--image_folder", help="where relative image paths start; default: beside the data file")
-    add("--attn_implementation")
-    add("--share_prompt", type=string_to_bool, nargs="?", const=True, default=True, help="false uses `generate`")
-    flags = parser.parse_flags(argv)
-    for name in ("batch_size", "max_completion_length"):
-        if getattr(flags, name) < 1:
-            raise UsageError(f"--{name} must be at least 1, not {getattr(flags, name)}.")
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UsageError("open-r1 eval runs in one process. Start it without torchrun.")
-    return flags
+def _settings(job: Job, flags: argparse.Namespace, processes: Processes) -> dict[str, Any]:
+    """What was in force, whether it came from a flag or from the checkpoint."""
+    trained_with = job.checkpoint.trained_with
+    return vars(flags) | {
+        "model_name_or_path": job.checkpoint.name,
+        "base_model_name_or_path": job.checkpoint.base,
+        "question_template": job.template.name,
+        "system_prompt": job.template.system_prompt,
+        "max_completion_length": job.max_completion_length,
+        "max_pixels": flags.max_pixels or trained_with.max_pixels,
+        "min_pixels": flags.min_pixels or trained_with.min_pixels,
+        "processes": processes.count,
+        "sources": [source.name for source in job.rows.examples.sources],
+        "skipped_rows": [problem.record() for problem in job.rows.problems],
+        "prompt": job.encoder.shown(job.load(job.rows.usable[0]).prompt),
+    }

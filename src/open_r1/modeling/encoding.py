@@ -1,17 +1,18 @@
 """From a chat and its images to a `Prompt`. Training and evaluation both encode through here."""
 
-import re
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from PIL import Image
 from transformers import GenerationConfig, PreTrainedConfig, ProcessorMixin
 
-from open_r1.data.chats import as_parts, texts
+from open_r1.data.chats import as_parts
 from open_r1.data.example import Chat
 from open_r1.errors import UsageError
+from open_r1.modeling.literals import Literals
 from open_r1.modeling.prompt import Prompt
-from open_r1.modeling.sizing import sizing_for
+from open_r1.modeling.sizing import sizing_for, within_aspect
 
 _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -34,8 +35,7 @@ class PromptEncoder:
         self._chat_template_kwargs = chat_template_kwargs or {}
         self._sizing = sizing_for(processor, config)
         self._tokens_by_size_class: dict[Hashable, int] = {}
-        control = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        self._control_token = re.compile("|".join(map(re.escape, control)) or "(?!)")
+        self._literals = Literals(self.tokenizer, self.placeholder_ids)
         _check_pixel_limits(min_pixels, max_pixels)
         if min_pixels is not None or max_pixels is not None:
             self._sizing.limit(min_pixels, max_pixels)
@@ -44,30 +44,40 @@ class PromptEncoder:
         text, add_special_tokens = self._render(prompt)
         options: dict[str, Any] = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
         if images:
-            fitted, image_options = self._sizing.fit(list(images))
+            fitted, image_options = self._sizing.fit([image.resize(within_aspect(*image.size)) for image in images])
             options |= {"images": [fitted], **image_options}
         inputs = dict(self.processor(text=[text], **options))
         inputs.pop("attention_mask", None)
         token_ids = inputs.pop("input_ids")[0]
         token_inputs = {name: inputs.pop(name)[0] for name in _TOKEN_INPUTS if name in inputs}
-        return Prompt(token_ids, token_inputs, inputs if images else {})
+        return self._literals.restored(Prompt(token_ids, token_inputs, inputs if images else {}), text)
+
+    def shown(self, prompt: Prompt) -> str:
+        """A prompt's tokens as text, with each run of placeholders counted."""
+        pieces = []
+        for is_placeholder, run in itertools.groupby(prompt.token_ids.tolist(), self.placeholder_ids.__contains__):
+            ids = list(run)
+            pieces.append(
+                f"{self.tokenizer.decode(ids[:1])}×{len(ids)}" if is_placeholder else self.tokenizer.decode(ids)
+            )
+        return "".join(pieces)
+
+    def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        return self._sizing.seen_size(*within_aspect(*size)) or size
 
     def length(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]]) -> int:
         """`len(encode(...))` from the images' sizes alone, so that a whole dataset can be measured quickly."""
-        if any(self._sizing.size_class(*size) is None for size in image_sizes):
+        image_sizes = [within_aspect(*size) for size in image_sizes]
+        if self._literals.occur_in(prompt) or any(self._sizing.size_class(*size) is None for size in image_sizes):
             return len(self.encode(prompt, [Image.new("RGB", size) for size in image_sizes]))
         return self._text_length(prompt) + sum(self._image_tokens(size) for size in image_sizes)
 
     def check(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]]) -> None:
-        """Refuse a prompt that the model could not read, or would misread."""
+        """Refuse a prompt that the model could not read."""
         if image_sizes and not self._takes_images:
             raise UsageError("it has an image, but the model reads text only")
-        for size in image_sizes:
-            self._sizing.size_class(*size)
-        # A plain-text prompt is already templated, so control tokens belong in it.
-        for text in [] if isinstance(prompt, str) else texts(prompt):
-            if found := self._control_token.search(text):
-                raise UsageError(f"its text contains {found[0]}, which the model would read as a control token")
+        if not isinstance(prompt, str) and self.processor.chat_template is None:
+            raise UsageError("the checkpoint has no chat template to build its prompt with. Use an instruct model")
 
     def smallest_image_prompt(self) -> Prompt:
         return self.encode(_ONE_IMAGE, [Image.new("RGB", (56, 56))])
@@ -79,7 +89,7 @@ class PromptEncoder:
         if self.processor.chat_template is not None:
             chat = [{"role": "user", "content": "ask"}, {"role": "assistant", "content": "REPLY"}]
             after_reply = self._apply_template(chat, add_generation_prompt=False).rpartition("REPLY")[2]
-            if found := self._control_token.match(after_reply.lstrip()):
+            if found := self._literals.control_token.match(after_reply.lstrip()):
                 ids.append(self.tokenizer.convert_tokens_to_ids(found[0]))
         return tuple(dict.fromkeys(i for i in ids if i is not None))
 
@@ -87,9 +97,7 @@ class PromptEncoder:
         """The text to tokenize, and whether the tokenizer adds its own special tokens, as transformers decides it."""
         if isinstance(prompt, str):
             return prompt, True
-        if self.processor.chat_template is None:
-            raise UsageError("the checkpoint has no chat template to build its prompt with. Use an instruct model")
-        text = self._apply_template(prompt, add_generation_prompt=True)
+        text = self._apply_template(self._literals.disguised(prompt), add_generation_prompt=True)
         start = self.tokenizer.bos_token
         return text, self._takes_images and not (start and text.startswith(start))
 

@@ -1,51 +1,154 @@
-"""One pass over the data before any weights load: bad rows stop the run, long ones are set aside."""
+"""One pass over the data before any weights load, which sets bad rows aside. `open-r1 check` makes the same one."""
 
 import logging
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from open_r1.data.example import Place
+from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
-from open_r1.data.images import image_size
-from open_r1.modeling.encoding import PromptEncoder
+from open_r1.data.images import image_size, load_image
+from open_r1.errors import UsageError
+from open_r1.processes import ONE_PROCESS, Processes
+
+if TYPE_CHECKING:  # without a model, no torch is needed
+    from open_r1.modeling.encoding import PromptEncoder
 
 logger = logging.getLogger(__name__)
 
-_ROWS_NAMED_IN_WARNING = 5
+MAX_BAD_ROWS = 0.2
+MAX_BAD_ROWS_HELP = "Bad rows are skipped and reported. If their share is above this, the command stops."
+_ROWS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Screen:
+    """What a row must pass."""
+
+    encoder: "PromptEncoder | None" = None
+    max_prompt_length: int | None = None
+    solution_flaw: Callable[[Any], str | None] | None = None
+    max_bad_rows: float = MAX_BAD_ROWS
+    decodes_images: bool = False  # otherwise only their headers and endings are read
+    measures_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_bad_rows <= 1:
+            raise UsageError(f"--max_bad_rows is a share from 0 to 1, not {self.max_bad_rows}.")
+        if self.max_prompt_length is not None and self.max_prompt_length < 1:
+            raise UsageError(f"--max_prompt_length is {self.max_prompt_length}, and must be at least 1.")
+
+    def survey(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "ScreenedRows":
+        """Sort every row into usable or not. Each process reads a share of them."""
+        mine = _Findings()
+        rows = processes.share(examples.rows)
+        for row in tqdm(rows, desc="Checking rows", unit="row", delay=3, leave=False, disable=processes.rank > 0):
+            try:
+                self._inspect(examples[row], mine)
+            except BadRow as bad:
+                mine.problems.append(bad.problem)
+        shares = processes.gather(mine)
+        return ScreenedRows(
+            examples,
+            self,
+            usable=sorted(row for share in shares for row in share.usable),
+            problems=sorted((p for share in shares for p in share.problems), key=lambda problem: problem.place.row),
+            prompt_lengths=sorted(length for share in shares for length in share.prompt_lengths),
+            rows_with_images=sum(share.rows_with_images for share in shares),
+            column_names=list({name: None for share in shares for name in share.column_names}),
+        )
+
+    def admit(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "ScreenedRows":
+        """`survey`, then report the bad rows, or refuse the data if they are too many."""
+        rows = self.survey(examples, processes)
+        if refusal := rows.refusal():
+            raise UsageError(refusal)
+        if rows.bad:
+            logger.warning(f"Skipping {len(rows.bad)} of {len(examples)} rows. {_listed(rows.bad)}")
+        if rows.too_long:
+            logger.warning(
+                f"Skipping {len(rows.too_long)} of {len(examples)} rows for their length. {_listed(rows.too_long)}\n"
+                f"To keep them all, raise --max_prompt_length to {rows.prompt_lengths[-1]} or lower --max_pixels."
+            )
+        return rows
+
+    def _inspect(self, example: Example, findings: "_Findings") -> None:
+        with example.place.named_in_errors():
+            if self.solution_flaw and (flaw := self.solution_flaw(example.solution)):
+                raise UsageError(f"its solution {example.solution!r:.60} cannot be graded: {flaw}")
+            sizes = [load_image(image).size if self.decodes_images else image_size(image) for image in example.images]
+            if self.encoder is not None:
+                self.encoder.check(example.prompt, sizes)
+                if self.measures_prompts or self.max_prompt_length is not None:
+                    findings.prompt_lengths.append(self.encoder.length(example.prompt, sizes))
+        limit = self.max_prompt_length
+        if limit is not None and (length := findings.prompt_lengths[-1]) > limit:
+            reason = f"its prompt needs {length} tokens, more than --max_prompt_length {limit}"
+            raise BadRow(Problem(example.place, reason, length))
+        findings.usable.append(example.place.row)
+        findings.rows_with_images += bool(sizes)
+        findings.column_names |= dict.fromkeys(example.columns)
+
+
+@dataclass
+class _Findings:
+    usable: list[int] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    prompt_lengths: list[int] = field(default_factory=list)
+    rows_with_images: int = 0
+    column_names: dict[str, None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ScreenedRows:
     examples: Examples
+    screen: Screen
     usable: list[int]
-    too_long: dict[Place, int]  # the prompt tokens that each skipped row needs
+    problems: list[Problem]  # training adds those that only decoding shows
+    prompt_lengths: list[int]  # sorted, with those that are too long; empty unless they were measured
     rows_with_images: int
-    column_names: list[str]  # every column that any row has
+    column_names: list[str]  # every column that any usable row has
 
     @property
     def mixes_text_and_images(self) -> bool:
         return 0 < self.rows_with_images < len(self.usable)
 
+    @property
+    def too_long(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.prompt_tokens is not None]
 
-def screen(examples: Examples, encoder: PromptEncoder, max_prompt_length: int | None = None) -> ScreenedRows:
-    usable, too_long, rows_with_images = [], {}, 0
-    column_names: dict[str, None] = {}
-    for example in tqdm(examples, desc="Checking rows", unit="row", delay=3, leave=False):
-        with example.place.named_in_errors():
-            sizes = [image_size(image) for image in example.images]
-            encoder.check(example.prompt, sizes)
-            if max_prompt_length is not None and (length := encoder.length(example.prompt, sizes)) > max_prompt_length:
-                too_long[example.place] = length
-                continue
-        usable.append(example.place.row)
-        rows_with_images += bool(sizes)
-        column_names |= dict.fromkeys(example.columns)
-    if too_long:
-        named = [f"{place} needs {length}" for place, length in list(too_long.items())[:_ROWS_NAMED_IN_WARNING]]
-        logger.warning(
-            f"Skipping {len(too_long)} of {len(examples)} rows whose prompts are longer than --max_prompt_length "
-            f"{max_prompt_length}: {'; '.join(named)}{'; …' if len(too_long) > len(named) else ''}. "
-            f"To keep them all, raise it to {max(too_long.values())} or lower --max_pixels."
-        )
-    return ScreenedRows(examples, usable, too_long, rows_with_images, list(column_names))
+    @property
+    def bad(self) -> list[Problem]:
+        """Without the long ones: those are left out on request, so they say nothing about the data's health."""
+        return [problem for problem in self.problems if problem.prompt_tokens is None]
+
+    def refusal(self) -> str | None:
+        """Why the data cannot be used, if that is so."""
+        bad, total, allowed = self.bad, len(self.examples), self.screen.max_bad_rows
+        if len(bad) > allowed * total or len(bad) == total:
+            advice = "Mend them, or raise --max_bad_rows" if len(bad) < total else "Mend them"
+            return (
+                f"{len(bad)} of {total} rows are bad, and --max_bad_rows allows {allowed:.0%}. {advice}; "
+                f"open-r1 check lists them all. {_listed(bad)}"
+            )
+        if not self.usable:
+            return (
+                f"Every row of {self.examples.name} is longer than --max_prompt_length "
+                f"{self.screen.max_prompt_length}. The shortest needs {self.prompt_lengths[0]} tokens."
+            )
+        # One source of a mix can be wholly broken, say by a wrong image folder, and yet be a small share.
+        bad_by_source = Counter(problem.place.source for problem in bad)
+        for source in self.examples.sources if allowed < 1 else ():
+            if 1 < bad_by_source[source.name] == len(source.rows if source.selected is None else source.selected):
+                return (
+                    f"Every row of {source.name} is bad. {_listed([p for p in bad if p.place.source == source.name])}"
+                )
+        return None
+
+
+def _listed(problems: Sequence[Problem]) -> str:
+    lines = [f"\n  {problem}" for problem in problems[:_ROWS_NAMED]]
+    return ("The first are:" if len(problems) > _ROWS_NAMED else "They are:") + "".join(lines)

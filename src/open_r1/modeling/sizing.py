@@ -15,6 +15,17 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize 
 
 from open_r1.errors import UsageError
 
+_LONGEST_ASPECT = 200  # Qwen's processor refuses more, and others would run out of memory
+_THICKEST_STRIP = 64  # a thinner one is stretched up to this; past it, the long side shrinks instead
+
+
+def within_aspect(width: int, height: int) -> tuple[int, int]:
+    """The size that a strip is stretched to. Any other image keeps its own."""
+    short, long = sorted((width, height))
+    short = max(short, min(math.ceil(long / _LONGEST_ASPECT), _THICKEST_STRIP))
+    long = min(long, short * _LONGEST_ASPECT)
+    return (long, short) if width > height else (short, long)
+
 
 class Sizing:
     """A processor that we know nothing about, or a plain tokenizer."""
@@ -35,6 +46,10 @@ class Sizing:
 
     def size_class(self, width: int, height: int) -> Hashable | None:
         """Images of one class always add the same number of tokens to a prompt. None if that is not known."""
+        return None
+
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        """The size in whose pixels the model gives coordinates, if resizing changes that."""
         return None
 
 
@@ -65,11 +80,11 @@ class PatchGridSizing(Sizing):
     def size_class(self, width: int, height: int) -> Hashable:
         return math.prod(self._capped(width, height))
 
+    def seen_size(self, width: int, height: int) -> tuple[int, int]:
+        return self._capped(width, height)
+
     def _rounded(self, width: int, height: int) -> tuple[int, int]:
-        try:
-            height, width = processor_size(height, width, self._cell, *self._bounds)
-        except ValueError as error:
-            raise UsageError(f"the model cannot take its {width}×{height} image ({error})") from error
+        height, width = processor_size(height, width, self._cell, *self._bounds)
         return width, height
 
     def _capped(self, width: int, height: int) -> tuple[int, int]:

@@ -2,65 +2,49 @@
 
 import re
 
-from open_r1.rewards.equivalence import NUMBER_PATTERN, same_answer
+from open_r1.rewards.blocks import answer_blocks, boxes, outside_thinking
+from open_r1.rewards.equivalence import agree
+from open_r1.rewards.notation import plain
+from open_r1.rewards.solutions import LONGEST_ANSWER, Kind
+from open_r1.rewards.statements import conclusion, has_value, last_clause, sentences, split_label, stated_letters
 
-_TAG = re.compile(r"(</?(?:think|answer)>)")
-_WELL_FORMED = ["<think>", "</think>", "<answer>", "</answer>"]
-_BOX = "\\boxed{"
-_SHORT_ANSWER_WORDS = 3
-
-
-def is_well_formed(completion: str) -> bool:
-    """Whether it is one `<think>` block and then one `<answer>` block, with only whitespace around them."""
-    pieces = _TAG.split(completion)
-    return pieces[1::2] == _WELL_FORMED and not "".join(pieces[0::4]).strip()
+_MOST_SPELLINGS = 4  # of one answer, in several blocks or boxes
+_CHANGED_MIND = re.compile(r"\banswer(?: is| should be| ?:)", re.I)
+_YES_OR_NO = re.compile(r"(?:yes|no)\s*[,.!]", re.I)
 
 
-def extract_answer(completion: str) -> str | None:
-    """What the `<answer>` block says; with no block, the last `\\boxed{}` or what the text ends on.
+def extract_answer(completion: str, kind: Kind = Kind.NUMBER) -> str | None:
+    """What the `<answer>` block says or, with no block, the answer of that kind that the text ends on.
 
-    None if there is no answer, or if blocks disagree. Nothing inside `<think>` counts.
+    None if there is no answer, or if blocks or boxes disagree. Nothing that stands only in `<think>` counts.
     """
-    pieces = _TAG.split(completion)
-    tags = pieces[1::2]
-    blocks = [pieces[2 * i + 2].strip() for i in range(len(tags)) if tags[i : i + 2] == ["<answer>", "</answer>"]]
-    if blocks:
-        first, *others = dict.fromkeys(candidate for block in blocks for candidate in _candidates(block))
-        return first if first and all(same_answer(other, first) for other in others) else None
-    if tags and tags[-1] != "</think>":  # cut off inside a block
-        return None
-    return _last_box(pieces[-1]) or _closing_answer(pieces[-1].strip())
+    if blocks := answer_blocks(completion):
+        return _the_one([candidate for block in blocks if block for candidate in boxes(block) or [block]], kind)
+    text = outside_thinking(completion)
+    if found := boxes(text):
+        before, _, after = text.rpartition("\\boxed")
+        if not _CHANGED_MIND.search(after):
+            # Earlier sentences may box their steps.
+            last_sentence = re.split(r"[.!?]\s|\n", before[-LONGEST_ANSWER:])[-1]
+            return _the_one([*boxes(last_sentence), found[-1]], kind)
+    return _closing_answer(plain(text[-LONGEST_ANSWER:]), kind) or None
 
 
-def solution_text(solution: object) -> str:
-    """A solution as text. R1-V's datasets wrap it in `<answer>` tags."""
-    text = str(solution).strip()
-    return (extract_answer(text) or "") if "<answer>" in text else _last_box(text) or text
+def _the_one(candidates: list[str], kind: Kind) -> str | None:
+    first, *others = dict.fromkeys(candidates or [""])
+    return first if first and len(others) < _MOST_SPELLINGS and all(agree(o, first, kind) for o in others) else None
 
 
-def _last_box(text: str) -> str | None:
-    return _box_content(text.rpartition(_BOX)[2]) if _BOX in text else None
-
-
-def _candidates(block: str) -> list[str]:
-    """Everything that a block puts forward: each of its boxes or, with none, its whole text."""
-    return [_box_content(rest) or "" for rest in block.split(_BOX)[1:]] or [block]
-
-
-def _box_content(after_opening: str) -> str | None:
-    depth = 1
-    for place, character in enumerate(after_opening):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if depth == 0:
-            return after_opening[:place].strip()
-    return None
-
-
-def _closing_answer(text: str) -> str | None:
-    """A short reply as it stands, or else the last number of its last line."""
-    last_line = text.rpartition("\n")[2]
-    if len(last_line.split()) <= _SHORT_ANSWER_WORDS or " or " in last_line:
-        return last_line or None
-    numbers = NUMBER_PATTERN.findall(last_line)
-    in_digits = [number for number in numbers if not number[0].isalpha()]  # "3 cubes in one row" answers 3
-    return (in_digits or numbers or [last_line])[-1]
+def _closing_answer(text: str, kind: Kind) -> str:
+    if kind is Kind.TEXT and _YES_OR_NO.match(text) and not _CHANGED_MIND.search(text):
+        return text
+    concluded = conclusion(text)
+    if split_label(concluded)[0] or not (closing := sentences(concluded)):
+        return concluded
+    # A finished reply may sign off after its answer. One that was cut off has no answer further back.
+    candidates = closing[::-1] if text.endswith((".", "!", "?")) else closing[-1:]
+    if kind is Kind.NUMBER:
+        return next((last_clause(sentence) for sentence in candidates if has_value(sentence)), closing[-1])
+    if kind is Kind.CHOICE:
+        return next((sentence for sentence in candidates if stated_letters(sentence)), closing[-1])
+    return closing[-1]

@@ -1,79 +1,121 @@
-"""Whether two short answers say the same thing."""
+"""Whether an answer says what the solution does."""
 
-import functools
 import math
 import re
 
-_ONES = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
-    "seventeen eighteen nineteen"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_WORD_VALUES = {word: value for value, word in enumerate(_ONES.split())}
-_WORD_VALUES |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
+from open_r1.rewards.arithmetic import same_value, value_of
+from open_r1.rewards.notation import in_symbols, plain
+from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, Solution, read_solution
+from open_r1.rewards.statements import conclusion, split_label, stated_letters, stated_values
+from open_r1.rewards.symbolic import same_formula
 
-_DIGITS = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
-_WORDS = rf"(?:{'|'.join(_TENS.split())})[- ](?:{'|'.join(_ONES.split()[1:10])})|{'|'.join(_WORD_VALUES)}"
-NUMBER_PATTERN = re.compile(rf"(?<![\d.a-z_])(?:{_DIGITS})|\b(?:{_WORDS})\b", re.IGNORECASE)
-
-_DECORATION = re.compile(r"\*\*|\$|\\[()\[\]]|\\[,;! ]|\\left|\\right|°|\^\{?\\circ\}?|\\?%")
-_TEXT_COMMAND = re.compile(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}")
-_NAME_EQUALS = re.compile(r"^[^<>!,;]*= ?")  # "x = 2 + 3 = ", but never past a comma or an inequality
-_UNIT = re.compile(r"(?<=[\d}π\s])(?:[kcdm]?m(?:\^?\{?[23]\}?|[²³])?|degrees?|units?|percent)$")
-_SYMBOLIC = re.compile(r"\\sqrt|\\d?frac|\\pi|[√π/]")
-# What math-verify is given: short, and with no power or factorial, so that it needs no timeout.
-_SAFE_FORMULA = re.compile(r"(?:\\sqrt|\\d?frac|\\pi|\\times|\\cdot|[\d.+\-*/(){} ]){1,60}")
-_NOT_ONE_NUMBER = re.compile(r"[\\^+*<>=≠≤≥²³]|\d[a-z]|\b(?:not|or|than|least|most|hundred|thousand|million)\b")
-_LONGEST_ANSWER = 1000
+_LONGEST_FORMULA = 300
+_FUNCTION = re.compile(r"\\(?:sin|cos|tan|log|ln|binom)|\d!|\|")
+_NOT_ONE_VALUE = re.compile(r"[<>≠≤≥±]|\\pm|(?<!_)[\d.] [\d.]")
+_CLOCK = re.compile(r"\d\d?:\d\d")
+_LEAD_IN = re.compile(r"^.*\b(?:is|are|it's|be)\b:? ", re.I | re.S)
+_ALTERNATIVES = re.compile(r"\b(?:or|and|not|maybe|either|neither)\b|n't", re.I)
+_YES_OR_NO = re.compile(r"(yes|no)\s*[,.!](?!.*\b(?:yes|maybe|no(?! [a-z]))\b)", re.S)
+_SYNONYMS = {"true": "yes", "false": "no", "grey": "gray"}
+_LATEX = str.maketrans({"≠": "\\neq ", "≤": "\\leq ", "≥": "\\geq ", "±": "\\pm ", "∞": "\\infty ", "\n": " "})
 
 
 def same_answer(answer: str, solution: str) -> bool:
-    """Numbers and formulas by value, whatever their units; anything else as text, whatever its case."""
-    if max(len(answer), len(solution)) > _LONGEST_ANSWER:
-        return answer == solution
-    answer, solution = _bare(answer), _bare(solution)
-    if not answer or not solution:
+    """Numbers and formulas by value, whatever their units; options by letter; anything else as text.
+
+    Asks math-verify at most once, and raises `CheckStopped` if that runs over.
+    """
+    return _matches(answer, read_solution(solution), symbolic=True)
+
+
+def agree(one: str, other: str, kind: Kind) -> bool:
+    """Whether two answers to a question of that kind plainly say the same. Never asks math-verify."""
+    if one == other or max(len(one), len(other)) > LONGEST_ANSWER:
+        return one == other
+    return _matches(one, read_solution(_core(other, kind)), symbolic=False)
+
+
+def _core(answer: str, kind: Kind) -> str:
+    """An answer without the sentence around it, if it states one thing."""
+    text = conclusion(plain(answer))
+    if kind is Kind.NUMBER and len(values := stated_values(split_label(text)[1])) == 1:
+        return values[0][0]
+    if kind is Kind.CHOICE and len(letters := stated_letters(text)) == 1:
+        return letters.pop()
+    return _without_lead_in(text)
+
+
+def _matches(answer: str, solution: Solution, symbolic: bool) -> bool:
+    if len(answer) > LONGEST_ANSWER:
+        answer = " ".join(answer.split())
+    if max(len(answer), len(solution.text)) > LONGEST_ANSWER or not (answer := plain(answer)):
         return False
-    if answer == solution:
+    if _words(answer) == _words(plain(solution.text)):
         return True
-    if _SYMBOLIC.search(answer) or _SYMBOLIC.search(solution):
-        return _same_formula(_as_latex(answer), _as_latex(solution))
-    if not NUMBER_PATTERN.fullmatch(solution):
+    answer = conclusion(answer)
+    if solution.kind is Kind.CHOICE:
+        return _same_choice(answer, solution, symbolic)
+    label, rest = split_label(answer)
+    answer = rest if label and rest else answer
+    if solution.kind is Kind.NUMBER:
+        return _same_number(answer, solution, symbolic)
+    if solution.kind is Kind.FORMULA:
+        return _same_formula(in_symbols(_without_lead_in(answer)).rstrip(". "), solution.formula, symbolic)
+    return _same_text(answer, plain(solution.text))
+
+
+def _same_number(answer: str, solution: Solution, symbolic: bool) -> bool:
+    if _CLOCK.fullmatch(solution.formula) and _CLOCK.search(answer):
+        return [time.zfill(5) for time in _CLOCK.findall(answer)] == [solution.formula.zfill(5)]
+    names_a_thing = solution.counted and re.search(r"\d [a-z]{2}", in_symbols(answer).lower())
+    if names_a_thing and str(solution.counted).lower().removesuffix("s") not in answer.lower():
         return False
-    # A sentence counts if it states exactly one number.
-    numbers = NUMBER_PATTERN.findall(answer)
-    if len(numbers) != 1 or _NOT_ONE_NUMBER.search(answer):
+    values = stated_values(answer)
+    symbolic = symbolic and len(values) == 1 and len(values[0]) == 1
+    return bool(values) and all(any(_is_value(form, solution, symbolic) for form in forms) for forms in values)
+
+
+def _is_value(formula: str, solution: Solution, symbolic: bool) -> bool:
+    value = value_of(formula.removesuffix("%"))
+    if value is None:
+        is_function = _FUNCTION.search(formula) and not _NOT_ONE_VALUE.search(formula)
+        return bool(is_function) and _same_formula(formula, solution.formula, symbolic)
+    # A percent sign is a unit like any other, but 50% is also 0.5.
+    percent = formula.endswith("%") - solution.formula.endswith("%")
+    scaled = value / 100 if percent > 0 else value * 100 if percent < 0 else value
+    return not math.isnan(value) and (same_value(value, solution.value) or same_value(scaled, solution.value))
+
+
+def _same_choice(answer: str, solution: Solution, symbolic: bool) -> bool:
+    if letters := stated_letters(answer):
+        return letters == {solution.formula}
+    label, option_text = split_label(plain(solution.text))
+    return bool(label and option_text) and _matches(answer, read_solution(option_text), symbolic)
+
+
+def _same_formula(answer: str, solution: str, symbolic: bool) -> bool:
+    if answer.replace(" ", "") == solution.replace(" ", ""):
+        return True
+    if not symbolic or not answer or max(len(answer), len(solution)) > _LONGEST_FORMULA:
         return False
-    return math.isclose(_value(numbers[0]), _value(solution), rel_tol=1e-12)
+    return same_formula(answer.translate(_LATEX), solution.translate(_LATEX))
 
 
-def _bare(text: str) -> str:
-    text = _DECORATION.sub("", _TEXT_COMMAND.sub(r" \1", text.replace("−", "-")))
-    text = " ".join(text.lower().split()).strip(" 。").rstrip(".")
-    text = text if re.search(" (or|and) ", text) else _NAME_EQUALS.sub("", text)
-    return re.sub(r"^\((\w)\)$", r"\1", _UNIT.sub("", text).strip())
+def _same_text(answer: str, solution: str) -> bool:
+    verdict = _YES_OR_NO.match(answer.lower())
+    readings = [answer, _without_lead_in(answer), *(verdict.groups() if verdict else ())]
+    return _words(solution) in map(_words, readings) or _words(in_symbols(solution)) == _words(in_symbols(answer))
 
 
-def _value(number: str) -> float:
-    if number[0].isalpha():
-        return sum(_WORD_VALUES[word] for word in re.split("[- ]", number))
-    return float(number.replace(",", ""))
+def _without_lead_in(answer: str) -> str:
+    """The "a cube" of "The shape is a cube"."""
+    lead_in = _LEAD_IN.match(answer)
+    return answer[lead_in.end() :] if lead_in and not _ALTERNATIVES.search(lead_in[0]) else answer
 
 
-def _as_latex(text: str) -> str:
-    # math-verify would read GeoQA's `2√{3}` as 2.
-    return re.sub(r"√\s*([\d.]+)", r"√{\1}", text).replace("√", "\\sqrt").replace("π", "\\pi ")
-
-
-@functools.lru_cache(maxsize=4096)
-def _same_formula(answer: str, solution: str) -> bool:
-    if "**" in (answer + solution).replace(" ", "") or not all(map(_SAFE_FORMULA.fullmatch, (answer, solution))):
-        return False
-    import math_verify  # it loads sympy, which plain numbers never need
-
-    # Its timeouts use signals, which work on the main thread only.
-    parsed = [
-        math_verify.parse(f"${text}$", [math_verify.LatexExtractionConfig()], parsing_timeout=None)
-        for text in (solution, answer)
-    ]
-    return math_verify.verify(*parsed, timeout_seconds=None)
+def _words(text: str) -> str:
+    """Without case, spacing, an article, or the quotes and punctuation around it."""
+    words = " ".join(text.casefold().split())
+    words = re.sub(r"^(?:an?|the) (?=[a-z]{2})(?!or\b|and\b)", "", words.lstrip("\"'“”‘’").rstrip(" .\"'“”‘’") or words)
+    words = re.sub(r"(?<=[a-z])!$", "", words) if len(words) > 2 else words
+    return _SYNONYMS.get(words, words)

@@ -1,11 +1,13 @@
 """The sampling settings in force. The checkpoint's own generation config never adds to them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
+
+Seeds = Sequence[int] | None  # one for each prompt; None draws from the global generator
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.rollout.cache import GroupCache
-from open_r1.rollout.settings import SamplingSettings
+from open_r1.rollout.settings import SamplingSettings, Seeds
 from open_r1.sharing.attention import hidden_states
 from open_r1.sharing.head import finish_logits
 from open_r1.sharing.packing import pack
@@ -24,6 +24,7 @@ def sample_shared(
     settings: SamplingSettings,
     path: SharedPath,
     in_lockstep: bool,
+    seeds: Seeds = None,
 ) -> list[Group]:
     cache = GroupCache([len(prompt) for prompt in prompts], count)
     hidden, positions = _prefill(model, prompts, path, cache)
@@ -36,12 +37,15 @@ def sample_shared(
     tokens = _prompt_tokens(prompts, count).to(device)  # (prompts * count, tokens so far)
     prompt_width = tokens.size(1)
     finished = torch.zeros(len(tokens), dtype=torch.bool, device=device)
+    generators = [torch.Generator(device).manual_seed(seed) for seed in seeds or ()]
     for step in range(settings.max_new_tokens):
         logits = finish_logits(model.get_output_embeddings()(hidden).flatten(0, 1).float(), config)
         if step < settings.min_new_tokens:
             logits[:, end_tokens] = -torch.inf
         logits = processors(tokens, logits)
-        chosen = logits.softmax(dim=-1).multinomial(1) if settings.do_sample else logits.argmax(dim=-1, keepdim=True)
+        chosen = (
+            _draw(logits.softmax(dim=-1), generators) if settings.do_sample else logits.argmax(dim=-1, keepdim=True)
+        )
         tokens = torch.cat([tokens, chosen], dim=1)
         finished |= torch.isin(chosen[:, 0], end_tokens)
         if step + 1 == settings.max_new_tokens or _all_finished(finished, in_lockstep):
@@ -56,6 +60,13 @@ def sample_shared(
         Group(prompt, [settings.through_end_token(row) for row in rows])
         for prompt, rows in zip(prompts, sampled, strict=True)
     ]
+
+
+def _draw(probabilities: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    if not generators:
+        return probabilities.multinomial(1)
+    groups = probabilities.chunk(len(generators))
+    return torch.cat([group.multinomial(1, generator=own) for group, own in zip(groups, generators, strict=True)])
 
 
 def _prefill(

@@ -12,6 +12,7 @@ from typing import Any
 from open_r1.errors import UsageError
 
 FORMAT_VERSION = 1
+PROMPT_SETTINGS_FILE = "prompt_settings.json"
 _NOT_SETTINGS = ("format_version", "versions", "summary")
 _PACKAGES = ("open-r1", "torch", "transformers", "trl", "accelerate", "datasets", "peft", "math-verify", "pillow")
 _MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safetensors")
@@ -30,6 +31,8 @@ class RunFolder:
         self.eval_metrics = self.path / "eval_metrics.jsonl"
         self.prompts = self.path / "prompts" / "train.jsonl"
         self.rollouts = self.path / "rollouts" / "train.jsonl"
+        self.skipped_rows = self.path / "skipped_rows.jsonl"
+        self.validation = self.path / "validation"
         self._described_rows: set[int] = set()
 
     def holds_a_run(self) -> bool:
@@ -39,21 +42,24 @@ class RunFolder:
     def clear(self) -> None:
         """Remove a run's records, model and checkpoints, which would otherwise pass for the next run's."""
         model_files = [file for pattern in _MODEL_FILES for file in self.path.glob(pattern)]
-        for file in (self.metrics, self.eval_metrics, self.prompts, self.rollouts, *model_files):
+        for file in (self.metrics, self.eval_metrics, self.prompts, self.rollouts, self.skipped_rows, *model_files):
             file.unlink(missing_ok=True)
-        for checkpoint in self.path.glob("checkpoint-*"):
-            shutil.rmtree(checkpoint)
+        for folder in (*self.path.glob("checkpoint-*"), *self.validation.glob("step-*")):
+            shutil.rmtree(folder)
 
-    def begin(self, settings: Record, summary: Record, step: int) -> None:
+    def begin(self, settings: Record, summary: Record, skipped_rows: Iterable[Record], step: int) -> None:
         """Start recording after `step`. Later records belong to steps that are about to be taken again."""
         write_json(
             self.run, {"format_version": FORMAT_VERSION, **settings, "summary": summary, "versions": package_versions()}
         )
         for file in (self.metrics, self.eval_metrics, self.rollouts):
             _keep(file, lambda record: record["step"] <= step)
-        sampled = {record["row"] for record in _read(self.rollouts)}
+        # Those with a step were found only when they were sampled.
+        _keep(self.skipped_rows, lambda record: 0 < record.get("step", 0) <= step)
+        append_records(self.skipped_rows, skipped_rows)
+        sampled = {record["row"] for record in read_whole_records(self.rollouts)}
         _keep(self.prompts, lambda record: record["row"] in sampled)
-        self._described_rows = {record["row"] for record in _read(self.prompts)}
+        self._described_rows = {record["row"] for record in read_whole_records(self.prompts)}
 
     def add_prompts(self, records: Iterable[Record]) -> None:
         new = {record["row"]: record for record in records if record["row"] not in self._described_rows}
@@ -97,7 +103,7 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
         file.write("".join(_to_json(record) + "\n" for record in records))
 
 
-def _read(path: Path) -> Iterable[Record]:
+def read_whole_records(path: Path) -> Iterable[Record]:
     if path.exists():
         with path.open(encoding="utf-8") as file:
             # A line without its end is one that a killed run was writing.
@@ -106,7 +112,7 @@ def _read(path: Path) -> Iterable[Record]:
 
 def _keep(path: Path, wanted: Callable[[Record], bool]) -> None:
     if path.exists():
-        write_records(path, filter(wanted, _read(path)))
+        write_records(path, filter(wanted, read_whole_records(path)))
 
 
 def _replace(path: Path, lines: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from transformers import ProgressCallback, TrainerState
 
 _SHOWN = {
+    "accuracy": "accuracy",
     "reward": "reward",
     "frac_reward_zero_std": "groups with no signal",
     "completions/mean_length": "length",
@@ -34,9 +35,9 @@ class ProgressLines(Progress):
 
 
 def print_metrics(state: TrainerState, logs: Mapping[str, Any]) -> None:
-    for prefix, title in (("", "step"), ("eval_", "evaluation at step")):
+    for prefix, title in (("", "step"), ("eval_", "validation at step")):
         shown = [
             f"{label} {logs[prefix + key]:.3g}" for key, label in _SHOWN.items() if logs.get(prefix + key) is not None
         ]
-        if f"{prefix}loss" in logs and state.is_world_process_zero:
+        if shown and (prefix or "loss" in logs) and state.is_world_process_zero:
             tqdm.write(f"{title} {state.global_step}: {', '.join(shown)}", file=sys.stderr)

@@ -10,7 +10,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerState
 
-from open_r1.data.example import Example
+from open_r1.data.example import Example, Problem
 from open_r1.errors import UsageError
 from open_r1.runs.folder import Record, RunFolder, append_records
 from open_r1.runs.summary import RunSummary
@@ -42,21 +42,29 @@ def debug_log_path(output_dir: str) -> Path | None:
 
 
 class RunRecorder(TrainerCallback):
-    def __init__(self, output_dir: str, settings: Record, summary: RunSummary, debug_log: Path | None) -> None:
+    def __init__(
+        self, output_dir: str, settings: Record, summary: RunSummary, skipped: Sequence[Problem], debug_log: Path | None
+    ) -> None:
         self._folder = RunFolder(output_dir)
         self._settings = settings
         self._summary = summary
+        self._skipped = [problem.record() for problem in skipped]
         self._debug_log = debug_log
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
             print(self._summary.text(state.max_steps), file=sys.stderr)
-            self._folder.begin(self._settings, self._summary.record(state.max_steps), state.global_step)
+            self._folder.begin(self._settings, self._summary.record(state.max_steps), self._skipped, state.global_step)
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: Record, **kwargs: Any) -> None:
-        for key, file in (("loss", self._folder.metrics), ("eval_loss", self._folder.eval_metrics)):
-            if key in logs and state.is_world_process_zero:
-                append_records(file, [{"step": state.global_step, **logs}])
+        is_validation = any(key.startswith("eval_") for key in logs)
+        if (is_validation or "loss" in logs) and state.is_world_process_zero:
+            file = self._folder.eval_metrics if is_validation else self._folder.metrics
+            append_records(file, [{"step": state.global_step, **logs}])
+
+    def add_skipped(self, state: TrainerState, problems: Sequence[Problem]) -> None:
+        if problems and state.is_world_process_zero:
+            append_records(self._folder.skipped_rows, ({"step": state.global_step + 1} | p.record() for p in problems))
 
     def add_rollouts(self, state: TrainerState, rollouts: Sequence[Rollout]) -> None:
         """Record what feeds the step in progress. Every rank must call this."""

@@ -11,7 +11,7 @@ class RunSummary:
     trainable_parameters: int
     parameters: int
     rows: int
-    skipped_rows: list[dict[str, Any]]
+    skipped_rows: int
     rows_left_over_per_epoch: int
     prompts_per_step: float
     completions_per_step: int
@@ -28,7 +28,7 @@ class RunSummary:
     def text(self, steps: int) -> str:
         rows = f"{self.rows:,} to train on"
         if self.skipped_rows:
-            rows += f"; {len(self.skipped_rows):,} skipped as too long (listed in run.json)"
+            rows += f"; {self.skipped_rows:,} skipped (listed in skipped_rows.jsonl)"
         if self.rows_left_over_per_epoch:
             rows += f"; {self.rows_left_over_per_epoch:,} left over at the end of each epoch, too few to fill a batch"
         lines = {

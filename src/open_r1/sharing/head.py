@@ -52,7 +52,9 @@ def token_scores(
         return head(hidden)
 
 
-def project(head: nn.Linear, hidden: Tensor, fp32: bool) -> Tensor:
+def project(head: Any, hidden: Tensor, fp32: bool) -> Tensor:
+    if not isinstance(head, nn.Linear):  # it has an adapter
+        return type(head).forward(head, hidden)
     if not fp32:
         return nn.functional.linear(hidden, head.weight, head.bias)
     with torch.autocast(hidden.device.type, enabled=False):

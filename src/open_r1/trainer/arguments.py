@@ -9,15 +9,13 @@ from typing import Any
 import trl
 from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
-from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
-from open_r1.data.sources import open_sources
+from open_r1.data.options import DataOptions
 from open_r1.errors import UsageError, first_line
-from open_r1.flags import Parser
+from open_r1.flags import Parser, build, flag
 from open_r1.modeling.parameters import DEFAULT_LORA_TARGETS
-from open_r1.trainer.config import flag
+from open_r1.rewards.lookup import REWARD_FUNCS_HELP
 
-_NEEDED = ("model_name_or_path", "dataset_name")
 _UNSUPPORTED = {
     "dataset_streaming": "every row is checked before training starts",
     "ignore_bias_buffers": "no supported model has such buffers",
@@ -27,32 +25,21 @@ _UNSUPPORTED = {
 
 
 @dataclass
-class ScriptArguments(trl.ScriptArguments):
-    dataset_name: str | None = flag(None, "A Hub name, a JSONL, JSON or parquet file, a folder or a data_config YAML.")
-    eval_dataset_name: str | None = flag(None, "Rows to evaluate on. Default: --dataset_test_split of --dataset_name.")
-    image_folder: str | None = flag(None, "Where relative image paths start. Default: beside the data file.")
-    question_template: str = flag("think", f"A preset ({', '.join(PRESETS)}), or text that contains {{question}}.")
-    system_prompt: str | None = flag(None, "A system message for every prompt. Default: none is added.")
+class ScriptArguments(DataOptions, trl.ScriptArguments):
+    eval_dataset_name: str | None = flag(None, "Rows to validate on. Default: --dataset_test_split of --dataset_name.")
     reward_funcs: list[str] = field(
-        default_factory=lambda: ["accuracy", "format"],
-        metadata={"help": "accuracy, format, path/to/file.py:function or package.module:function."},
+        default_factory=lambda: ["accuracy", "format"], metadata={"help": REWARD_FUNCS_HELP}
     )
     overwrite_output_dir: bool = flag(False, "Replace the run in --output_dir, its checkpoints included.")
 
     def open_data(self, needs_solution: bool, with_eval: bool) -> tuple[Examples, Examples | None]:
-        template = Template(self.question_template, self.system_prompt)
-
-        def examples(name: Any, *splits: str) -> Examples:
-            config = self.dataset_config if name == self.dataset_name else None
-            return Examples(open_sources(name, splits, config, self.image_folder), template, needs_solution)
-
-        train = examples(self.dataset_name, self.dataset_train_split)
+        train = self.examples([self.dataset_train_split], needs_solution)
         if self.eval_dataset_name is not None and not with_eval:
             raise UsageError("--eval_dataset_name would not be used. Add --eval_strategy steps, or --do_eval.")
         if self.eval_dataset_name is not None:
-            return train, examples(self.eval_dataset_name, self.dataset_test_split, "train")
+            return train, self.examples([self.dataset_test_split, "train"], needs_solution, self.eval_dataset_name)
         try:
-            return train, examples(self.dataset_name, self.dataset_test_split) if with_eval else None
+            return train, self.examples([self.dataset_test_split], needs_solution) if with_eval else None
         except UsageError as error:
             raise UsageError(f"{error} To evaluate, set --dataset_test_split or --eval_dataset_name.") from error
 
@@ -89,9 +76,8 @@ class _Parser(Parser, HfArgumentParser):
 def parse_arguments(argv: Sequence[str], config_class: Any, prog: str) -> Arguments:
     parser = _Parser(dataclass_types=[ScriptArguments, ModelArguments, config_class], prog=prog, usage=f"{prog} FLAGS")
     flags = parser.parse_flags_and_config(argv)
-    for name in _NEEDED:
-        if not getattr(flags, name):
-            raise UsageError(f"--{name} is required. See {prog} --help.")
+    if not flags.model_name_or_path:
+        raise UsageError(f"--model_name_or_path is required. See {prog} --help.")
     for name, reason in _UNSUPPORTED.items():
         if getattr(flags, name):
             raise UsageError(f"--{name} cannot be honoured: {reason}. Leave it out.")
@@ -119,7 +105,7 @@ def _check_json(name: str, value: Any) -> None:
 
 def _build(kind: type, flags: argparse.Namespace) -> Any:
     try:
-        return kind(**{f.name: getattr(flags, f.name) for f in fields(kind) if f.init})
+        return build(kind, flags)
     except UsageError:
         raise
     except ValueError as error:  # TRL's and transformers' own checks, which name the field

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.rows import LoadedRow
 from open_r1.runs.recorder import Rollout
-from open_r1.trainer.rows import LoadedRow
 
 Batch = dict[str, Any]
 
@@ -70,8 +70,3 @@ def to_rollouts(generation: Generation, advantages: Tensor, reward_names: list[s
 
 def _is_per_completion(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0)
-
-
-def distinct_names(names: Sequence[str]) -> list[str]:
-    """Two lambdas would otherwise be logged as one reward."""
-    return [f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)]

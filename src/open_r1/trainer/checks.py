@@ -1,14 +1,10 @@
 """Refusing what cannot work, by name, before any weights load. TRL finds some of these only at the first step."""
 
 import importlib.util
-import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import trl
-from torch import nn
 from transformers.integrations import get_available_reporting_integrations
-from trl.trainer.utils import get_callable_name
 
 from open_r1.errors import UsageError
 from open_r1.trainer.config import PromptOptions
@@ -31,7 +27,6 @@ _UNSUPPORTED = {
     "dataloader_in_order": ((True,), "a batch of rollouts is reused over consecutive batches of rows"),
     "do_predict": ((False,), "use open-r1 eval"),
 }
-_REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _RANGES = {
     "temperature": (lambda value: value > 0, "above 0: a group needs different completions"),
     "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
@@ -82,7 +77,7 @@ def check_arguments(
     if (args.eval_on_start or args.eval_strategy != "no") and not has_eval_rows:
         raise UsageError("--eval_strategy and --eval_on_start need an `eval_dataset`.")
     if args.save_strategy == "best" and args.metric_for_best_model is None:
-        raise UsageError("--save_strategy best needs --metric_for_best_model, such as reward.")
+        raise UsageError("--save_strategy best needs --metric_for_best_model, such as accuracy.")
     for name in {"offload", "every_n_layers"} & (args.gradient_checkpointing_kwargs or {}).keys():
         raise UsageError(f"--gradient_checkpointing_kwargs cannot set {name}: TRL fails on it after sampling.")
 
@@ -96,27 +91,11 @@ def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
             )
 
 
-def check_reward_signatures(rewards: Sequence[Any], column_names: Sequence[str]) -> None:
-    """A reward that asks for a column which the data lacks would fail only after the first rollout."""
-    for name in {"prompts", "completions"}.intersection(column_names):
-        raise UsageError(f"The data has a column {name}, which reward functions already get as an argument. Rename it.")
-    given = [*_REWARD_ARGUMENTS, *(name for name in column_names if name not in ("prompt", "completion"))]
-    for reward in rewards:
-        if callable(reward) and not isinstance(reward, nn.Module):
-            try:
-                inspect.signature(reward).bind(**dict.fromkeys(given))
-            except TypeError as error:
-                raise UsageError(
-                    f"The reward function {get_callable_name(reward)} cannot be called: {error}. It is given "
-                    f"{', '.join(given)}, and should take those that it does not use as **kwargs."
-                ) from error
-
-
 def check_enough_rows(args: trl.GRPOConfig, usable_rows: int, skipped_rows: int) -> None:
     completions_per_step = args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
     needed = max(args.generation_batch_size, completions_per_step // args.num_iterations) // args.num_generations
     if usable_rows < needed:
-        skipped = f" ({skipped_rows} more are longer than --max_prompt_length)" if skipped_rows else ""
+        skipped = f" ({skipped_rows} more are skipped)" if skipped_rows else ""
         raise UsageError(
             f"The dataset has {usable_rows} usable rows{skipped}, and one step needs {needed}. Add rows, or lower "
             "--per_device_train_batch_size, --gradient_accumulation_steps or the number of processes."

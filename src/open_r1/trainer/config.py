@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import os
 import warnings
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,10 @@ import trl
 
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
+from open_r1.flags import flag
+from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
-
-
-def flag(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
 
 
 @dataclass
@@ -29,6 +27,7 @@ class PromptOptions:
     max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
     min_pixels: int | None = flag(None, "The smallest area of an image as the model sees it.")
     max_prompt_length: int | None = flag(None, "Skip and report rows with more prompt tokens. Nothing is ever cut.")
+    max_bad_rows: float = flag(MAX_BAD_ROWS, MAX_BAD_ROWS_HELP)
     logit_computation_mini_batch_size: int = flag(0, "How many completions' logits exist at once. 0 chooses by itself.")
     freeze_vision: bool = flag(False, "Train the language model only.")
 
@@ -38,7 +37,7 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
     """Batch sizes are given in prompts. Once built, their attributes hold completions, which is what TRL reads."""
 
     per_device_train_batch_size: int = flag(1, "Prompts on each device at once. Each brings its whole group.")
-    per_device_eval_batch_size: int = flag(1, "Prompts on each device at once, in evaluation.")
+    per_device_eval_batch_size: int = flag(8, "Prompts on each device at once, in validation.")
     generation_batch_size: int | None = flag(None, "Prompts sampled together, over all devices. Default: one step's.")
     loss_type: str = flag("grpo", "grpo, dapo, dr_grpo, bnpo, cispo, sapo, luspo or vespo, as in TRL.")
     beta: float = flag(0.04, "The weight of the KL penalty. With 0, no reference model is loaded.")
@@ -51,6 +50,8 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
         self._check_counts()
         self._check_deepspeed()
         self._choose_device()
+        if self.load_best_model_at_end and self.metric_for_best_model is None:
+            self.metric_for_best_model: str | None = "reward"  # transformers would take the loss, which says little
         self.per_device_train_batch_size *= self.num_generations
         self.per_device_eval_batch_size *= self.num_generations_eval or self.num_generations
         if self.generation_batch_size is not None:

@@ -28,7 +28,7 @@ def describe_run(trainer: trl.GRPOTrainer, rows: ScreenedRows, sampler: Sampler)
         trainable_parameters=trainable,
         parameters=total,
         rows=len(rows.usable),
-        skipped_rows=[{**asdict(place), "prompt_tokens": length} for place, length in rows.too_long.items()],
+        skipped_rows=len(rows.problems),
         rows_left_over_per_epoch=len(rows.usable) % (args.generation_batch_size // args.num_generations),
         prompts_per_step=completions_per_step / args.num_generations,
         completions_per_step=completions_per_step,

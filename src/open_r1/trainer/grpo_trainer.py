@@ -9,8 +9,9 @@ TRL keeps the rewards, advantages, losses and logging. We replace what touches t
     _compute_loss                         the policy, on a packed row
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -21,11 +22,18 @@ from transformers import PreTrainedModel, PrinterCallback, ProgressCallback
 from trl.extras.profiling import profiling_context
 from trl.models import unwrap_model_for_generation
 
+from open_r1.data.chats import Template
 from open_r1.errors import UsageError
+from open_r1.evaluation.answering import Answerer
+from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.prompt import Prompt
-from open_r1.rewards.lookup import needs_solution
+from open_r1.modeling.screening import Screen
+from open_r1.processes import Processes
+from open_r1.rewards.guards import check_signatures, distinct, guarded
+from open_r1.rewards.lookup import solution_check
 from open_r1.rollout.sampler import Sampler
+from open_r1.runs.folder import RunFolder
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder, debug_log_path
 from open_r1.sharing.head import HeadSettings
@@ -34,12 +42,13 @@ from open_r1.sharing.scoring import Scores, score
 from open_r1.trainer import batches
 from open_r1.trainer.batches import PROMPTS, ROLLOUTS, Batch, Generation
 from open_r1.trainer.checkpoints import saving_under_live_names
-from open_r1.trainer.checks import check_arguments, check_enough_rows, check_reward_signatures, refuse_multi_turn
+from open_r1.trainer.checks import check_arguments, check_enough_rows, refuse_multi_turn
 from open_r1.trainer.config import GRPOConfig, PromptOptions, given_settings, options_of
 from open_r1.trainer.describe import describe_run
 from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, samples_sharded, set_up_model
-from open_r1.trainer.rows import EpochSampler, Handle, Rows, RowStore
+from open_r1.trainer.rows import EpochSampler, Handle, Rows, RowStore, key_of
 from open_r1.trainer.sampling import requested_sampling, with_end_tokens
+from open_r1.trainer.validation import Validation, also_samples_groups, check_best_metric, is_function
 
 # The KL estimate holds exp(reference - policy), which overflows once the two drift far apart.
 MAX_KL_LOG_RATIO = 20.0
@@ -53,6 +62,7 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
     `run_settings` are added to those in `run.json`.
     """
 
+    reward_funcs: list[Any]
     _step: int
     _buffered_inputs: list[Batch] | None
 
@@ -83,16 +93,19 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
         # Whatever can be refused is refused here, before any weights load.
         refuse_multi_turn(trl_arguments)
         check_arguments(args, options, len(rewards), uses_peft, has_eval_rows=eval_dataset is not None)
+        check_best_metric(args, rewards, several_datasets=isinstance(eval_dataset, Mapping))
         debug_log = debug_log_path(args.output_dir)
         setup = set_up_model(model, processing_class, args, options, attn_implementation, uses_peft)
         sampling = requested_sampling(args, setup.encoder)
-        self._rows = RowStore(setup.encoder, options.max_prompt_length, needs_solution(rewards))
+        self._processes = Processes(args.process_index, args.world_size)
+        screen = Screen(setup.encoder, options.max_prompt_length, solution_check(rewards), options.max_bad_rows)
+        self._rows = RowStore(setup.encoder, screen, self._processes)
         train_handles = self._rows.handles(train_dataset, "train_dataset")
         train_rows = self._rows.screened[0]
-        check_enough_rows(args, len(train_rows.usable), len(train_rows.too_long))
+        check_enough_rows(args, len(train_rows.usable), len(train_rows.problems))
         eval_handles = None if eval_dataset is None else self._rows.handles(eval_dataset, "eval_dataset")
         for rows in self._rows.screened:
-            check_reward_signatures(rewards, rows.column_names)
+            check_signatures(list(filter(is_function, rewards)), rows.column_names)
         if any(rows.mixes_text_and_images for rows in self._rows.screened):
             setup = for_mixed_rows(setup, args, sampling)
 
@@ -115,12 +128,21 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
             args.temperature, options.logit_computation_mini_batch_size, fp32_head, self._entropy_bonus_enabled
         )
         self._generation = Generation([])
-        self.reward_func_names: list[str] = batches.distinct_names(self.reward_func_names)
+        self.reward_func_names: list[str] = distinct(self.reward_func_names)
+        template = train_rows.examples.template or Template()
+        self._prompt_settings = PromptSettings(
+            template.question,
+            template.system_prompt,
+            args.chat_template_kwargs,
+            sampling.max_new_tokens,
+            options.min_pixels,
+            options.max_pixels,
+        )
 
         settings = {"model_name_or_path": setup.config.name_or_path, **(run_settings or {}), **given_settings(args)}
         settings |= overrides | ({"attn_implementation": attn_implementation} if attn_implementation else {})
         summary = describe_run(self, train_rows, self._sampler)
-        self._recorder = RunRecorder(args.output_dir, settings, summary, debug_log)
+        self._recorder = RunRecorder(args.output_dir, settings, summary, train_rows.problems, debug_log)
         self.add_callback(self._recorder)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         self.add_callback(ProgressLines if args.disable_tqdm else Progress)
@@ -146,9 +168,10 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
     def _get_train_sampler(self, dataset: Any = None) -> EpochSampler:
         trls = super()._get_train_sampler(dataset)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return EpochSampler(
+        self._order = EpochSampler(
             trls.data_source, trls.mini_repeat_count, trls.batch_size, trls.repeat_count, trls.shuffle, seed
         )
+        return self._order
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and not isinstance(eval_dataset, str):
@@ -171,6 +194,9 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
 
     def _roll_out(self, handles: list[Handle]) -> Batch:
         generation = self._generation = Generation(self._rows.load(handles))
+        if self.model.training:
+            self._rows.load_ahead(self._order.following([key_of(handle)[1] for handle in handles]))
+            self._recorder.add_skipped(self.state, self._rows.newly_skipped())
         # TRL sees no image, or it would preprocess one for every completion.
         batch = self._generate_and_score_completions([{"prompt": row.example.prompt} for row in generation.rows])
         if self.log_completions and self.log_multimodal:
@@ -180,18 +206,22 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
 
     # Sampling and rewards
 
+    @contextmanager
+    def _model_for_sampling(self) -> Iterator[nn.Module]:
+        gather, checkpointing = self.args.ds3_gather_for_generation, self.args.gradient_checkpointing_kwargs
+        with (
+            unwrap_model_for_generation(self.model_wrapped, self.accelerator, gather, None, checkpointing) as model,
+            self._dist.summon_full_params(self.model_wrapped, recurse=False),
+            self.accelerator.autocast(),
+        ):
+            yield model
+
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [prompt.token_ids.tolist() for prompt in self._generation.prompts], None, {}
 
     def _generate_single_turn(self, *trl_inputs: Any, **trl_options: Any) -> tuple[list[list[int]], None, None]:
         prompts, counts = zip(*batches.runs_of(self._generation.prompts), strict=True)
-        gather, checkpointing = self.args.ds3_gather_for_generation, self.args.gradient_checkpointing_kwargs
-        with (
-            profiling_context(self, "generate"),
-            unwrap_model_for_generation(self.model_wrapped, self.accelerator, gather, None, checkpointing) as model,
-            self._dist.summon_full_params(self.model_wrapped, recurse=False),
-            self.accelerator.autocast(),
-        ):
+        with profiling_context(self, "generate"), self._model_for_sampling() as model:
             groups = self._sampler.sample(model, prompts, max(counts))
         # Counts differ only under a plain TRL config, whose batches can end in the middle of a group.
         self._generation.completion_ids = [
@@ -201,8 +231,15 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any) -> Tensor:
         rows = self._generation.rows
-        columns, prompts = [row.reward_columns() for row in rows], [row.reward_prompt() for row in rows]
-        rewards = super()._calculate_rewards(columns, prompts, completions, completion_ids)  # of all ranks
+        columns, prompts = [row.reward_columns for row in rows], [row.reward_prompt for row in rows]
+        functions, places = self.reward_funcs, [row.example.place for row in rows]
+        named = zip(functions, self.reward_func_names, strict=True)
+        self.reward_funcs = [guarded(reward, name, places) if is_function(reward) else reward for reward, name in named]
+        try:
+            rewards = super()._calculate_rewards(columns, prompts, completions, completion_ids)  # of all ranks
+        finally:
+            self.reward_funcs = functions
+        self._log_metric("rewards/unscored_ratio", rewards.isnan().all(dim=1).float().mean().item())
         self._generation.rewards = rewards.split(len(rows))[self.accelerator.process_index].tolist()
         return rewards
 
@@ -248,6 +285,44 @@ class Qwen2VLGRPOTrainer(trl.GRPOTrainer):
             mode = "train" if self.model.training else "eval"
             self._metrics[mode]["kl/clipped_ratio"].append(clipped / max(tokens, 1))
         return super()._compute_loss(model, inputs)
+
+    # Validation
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        answerer = Answerer(self._sampler, self._tokenizer)
+        self._validation = Validation(answerer, self.reward_funcs, self.reward_weights.tolist(), self.state)
+        device = self.accelerator.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]):  # validating must not change the run
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        rows, step = self._rows.screened[key_of(dataloader.dataset[0])[0]], self.state.global_step
+        folder = RunFolder(self.args.output_dir).validation / f"step-{step}{metric_key_prefix.removeprefix('eval')}"
+        settings = asdict(self._prompt_settings) | {"step": step, "skipped_rows": [p.record() for p in rows.problems]}
+        metrics = self._validation.finish(folder, settings, self._processes)
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
+        with self._model_for_sampling() as unwrapped:
+            self._validation.answer(unwrapped, list(dict.fromkeys(self._rows.load(handles))))
+        if also_samples_groups(self.args, self.reward_funcs):
+            return super().prediction_step(model, handles, *trl_inputs, **trl_options)
+        return None, None, None
+
+    # Saving
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save:  # first, since saving may push the folder to the Hub
+            self._prompt_settings.save(output_dir or self.args.output_dir)
+        super().save_model(output_dir, _internal_call)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         with saving_under_live_names(self._bare(self.model)):

@@ -1,0 +1,107 @@
+"""`open-r1 check`: read the data as training would, and say what is wrong with it."""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from open_r1.data.example import Example
+from open_r1.data.images import load_image
+from open_r1.data.options import DataOptions
+from open_r1.errors import UsageError
+from open_r1.flags import Parser, build
+from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP, Screen, ScreenedRows
+from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.lookup import REWARD_FUNCS_HELP, find_rewards, needs_solution, solution_check
+from open_r1.rewards.solutions import as_text
+
+if TYPE_CHECKING:
+    from open_r1.modeling.encoding import PromptEncoder
+
+_SAMPLES = 5
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def main(argv: Sequence[str]) -> str:
+    flags = _parse(argv)
+    data = build(DataOptions, flags)
+    rewards = find_rewards(flags.reward_funcs, flags.max_completion_length)
+    examples = data.examples([flags.dataset_train_split], needs_solution(rewards))
+    encoder = _encoder(flags)
+    screen = Screen(encoder, flags.max_prompt_length, solution_check(rewards), flags.max_bad_rows)
+    rows = replace(screen, decodes_images=True, measures_prompts=True).survey(examples)
+    if rows.usable:
+        check_signatures(rewards, rows.column_names)
+    report = _report(rows, encoder)
+    return json.dumps(report) if flags.json else _as_text(report, len(examples))
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="open-r1 check", description="List the rows that training would skip. Loads no weights.")
+    parser.add_fields(DataOptions)
+    add = parser.add_argument
+    add("--dataset_train_split", "--dataset_split", default="train")
+    add("--reward_funcs", nargs="+", default=["accuracy", "format"], help=REWARD_FUNCS_HELP)
+    add("--model_name_or_path", help="also measure the prompts with this model's processor")
+    add("--max_prompt_length", type=int)
+    add("--max_completion_length", type=int, default=512, help="for the length reward")
+    add("--max_pixels", type=int)
+    add("--min_pixels", type=int)
+    add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
+    add("--json", action="store_true", help="print one JSON object")
+    return parser.parse_flags_and_config(argv, is_training_config=True)
+
+
+def _encoder(flags: argparse.Namespace) -> "PromptEncoder | None":
+    if flags.model_name_or_path is None:
+        for name in ("max_prompt_length", "max_pixels", "min_pixels"):
+            if getattr(flags, name) is not None:
+                raise UsageError(f"--{name} needs --model_name_or_path, whose processor makes the tokens.")
+        return None
+    from open_r1.modeling.checkpoint import find_checkpoint  # it loads torch
+
+    return find_checkpoint(flags.model_name_or_path).encoder(flags.min_pixels, flags.max_pixels)
+
+
+def _report(rows: ScreenedRows, encoder: "PromptEncoder | None") -> dict[str, Any]:
+    samples = [rows.examples[row] for row in rows.usable[:_SAMPLES]]
+    report = {
+        "rows": len(rows.usable),
+        "problems": [problem.record() for problem in rows.problems],
+        "samples": [_sample(example) for example in samples],
+        "refusal": rows.refusal(),
+    }
+    if lengths := rows.prompt_lengths:
+        report["prompt_tokens"] = {
+            name: lengths[max(math.ceil(len(lengths) * percent / 100) - 1, 0)] for name, percent in _PERCENTILES.items()
+        }
+    if encoder is not None and samples:
+        images = [load_image(image) for image in samples[0].images]
+        report["prompt"] = encoder.shown(encoder.encode(samples[0].prompt, images))
+    return report
+
+
+def _sample(example: Example) -> dict[str, Any]:
+    return {
+        "problem": example.question,
+        "solution": "" if example.solution is None else as_text(example.solution),
+        "images": [list(load_image(image).size) for image in example.images],
+    }
+
+
+def _as_text(report: dict[str, Any], total: int) -> str:
+    lines = [f"{report['rows']:,} of {total:,} rows are usable."]
+    lines += [f"  row {p['source_row']} of {p['source']}: {p['reason']}" for p in report["problems"]]
+    if report["refusal"]:
+        lines.append(f"Training would not start. {report['refusal'].partition('. ')[0]}.")
+    for sample in report["samples"][:1]:
+        sizes = ", ".join(f"{width}×{height}" for width, height in sample["images"]) or "none"
+        lines += ["", "The first usable row:", f"  question  {sample['problem']!r}"]
+        lines += [f"  solution  {sample['solution']!r}", f"  images    {sizes}"]
+    if "prompt_tokens" in report:
+        lines += ["", "Prompt tokens: " + ", ".join(f"{name} {n}" for name, n in report["prompt_tokens"].items())]
+    if "prompt" in report:
+        lines += ["", "That row's prompt, as the model sees it:", report["prompt"]]
+    return "\n".join(lines)

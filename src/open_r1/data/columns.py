@@ -1,0 +1,108 @@
+"""Finding the question, the solution and the images among a row's columns. Each is recognised by itself."""
+
+import ast
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from open_r1.errors import UsageError
+
+# Each is in order of preference. A row with a ready `prompt` keeps it, as in TRL.
+DIALOGUE_COLUMNS = ("conversations", "messages")
+QUESTION_COLUMNS = ("prompt", "problem", "question", *DIALOGUE_COLUMNS)
+SOLUTION_COLUMNS = ("solution", "ground_truth", "reward_model.ground_truth", "answer")
+IMAGE_COLUMNS = ("images", "image", "image_path", "image_paths", "file_name")
+
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+
+
+@dataclass(frozen=True)
+class ColumnNames:
+    """Names that the user chose, in place of those that are recognised. A dot reaches into a nested object."""
+
+    question_column: str | None = None
+    solution_column: str | None = None
+    image_column: str | None = None
+
+    @property
+    def question(self) -> Sequence[str]:
+        return [self.question_column] if self.question_column else QUESTION_COLUMNS
+
+    @property
+    def solution(self) -> Sequence[str]:
+        return [self.solution_column] if self.solution_column else SOLUTION_COLUMNS
+
+    @property
+    def images(self) -> Sequence[str]:
+        return [self.image_column] if self.image_column else IMAGE_COLUMNS
+
+    @property
+    def known(self) -> set[str]:
+        return {name.lower() for name in (*self.question, *self.solution, *self.images)}
+
+
+class Cells:
+    """A row whose columns are looked up in any case."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self.row = row
+        self._cells = {name.strip().lower(): value for name, value in row.items()}
+
+    def has(self, names: Sequence[str]) -> bool:
+        return any(name.lower() in self._cells or name.lower().partition(".")[0] in self._cells for name in names)
+
+    def filled(self, names: Sequence[str]) -> dict[str, Any]:
+        """Those of `names` that have a value, in order."""
+        return {name: value for name in names if not _is_blank(value := self._get(name))}
+
+    def first(self, names: Sequence[str]) -> tuple[str | None, Any]:
+        return next(iter(self.filled(names).items()), (None, None))
+
+    def refuse_unrecognised_images(self, names: ColumnNames) -> None:
+        """A misnamed image column would otherwise train the model blind, without a word."""
+        if self.has(names.images):
+            return
+        for column, value in self._cells.items():
+            first = value[0] if isinstance(value, list) and value else value
+            is_path = isinstance(first, str) and first.lower().endswith(_IMAGE_SUFFIXES)
+            is_image = hasattr(first, "getpixel") or (isinstance(first, dict) and "bytes" in first)
+            if column in ("video", "videos") and not _is_blank(value):
+                raise UsageError("it has a video, and only images are supported")
+            if (is_path or is_image) and column not in names.known:
+                raise UsageError(
+                    f"its column {column!r} holds an image, but images are read from {' or '.join(names.images)}. "
+                    f"Pass --image_column {column}, or add an empty `image` column if the model should not see it"
+                )
+
+    def _get(self, name: str) -> Any:
+        key = name.lower()
+        if key not in self._cells:
+            outer, dot, inner = key.partition(".")
+            nested = unpacked(self._cells.get(outer)) if dot else None
+            return Cells(nested)._get(inner) if isinstance(nested, Mapping) else None
+        if len(self._cells) < len(self.row):
+            twins = [column for column in self.row if column.strip().lower() == key]
+            if name in twins and name != key:
+                return self.row[name]
+            if len(twins) > 1:
+                raise UsageError(f"it has columns named {' and '.join(map(repr, twins))}. Rename one of them")
+        return self._cells[key]
+
+
+def unpacked(cell: Any) -> Any:
+    """A list or an object that was saved as text, as JSON or as pandas writes it. Anything else stays as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(cell.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError):
+                continue
+    return cell
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list) and not value) or (isinstance(value, float) and math.isnan(value))

@@ -1,0 +1,88 @@
+"""A `data_config` YAML: VLM-R1's list of datasets, each with a share of its rows."""
+
+import logging
+import math
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from open_r1.data.columns import ColumnNames
+from open_r1.data.sources import Request, Source, is_hub_name, open_sources
+from open_r1.data.textfiles import read_mapping
+from open_r1.errors import UsageError, suggestion
+
+logger = logging.getLogger(__name__)
+
+_COLUMN_KEYS = [field.name for field in fields(ColumnNames)]
+_KEYS = ["json_path", "image_folder", "sampling_strategy", "config", "split", *_COLUMN_KEYS]
+_STRATEGY = re.compile(r"(first|end|random) ?: ?(?:(\d+)|(\d+(?:\.\d+)?) ?%)")
+
+
+def is_mix(name: str) -> bool:
+    return Path(name).suffix.lower() in (".yaml", ".yml")
+
+
+def open_mix(path: Path, request: Request) -> list[Source]:
+    """An entry's own settings win over those in `request`."""
+    mix = read_mapping(path)
+    if list(mix) != ["datasets"] or not isinstance(mix["datasets"], list):
+        raise UsageError(f"{path} must hold one key, `datasets`, with a list of entries that each have a `json_path`.")
+    return [source for entry in mix["datasets"] for source in _open_entry(_checked(entry, path), path, request)]
+
+
+def _checked(entry: Any, path: Path) -> dict[str, str]:
+    if not isinstance(entry, dict) or not entry.get("json_path"):
+        raise UsageError(f"{path}: every entry needs a `json_path`, and this one has none: {entry}.")
+    for key in entry.keys() - _KEYS:
+        raise UsageError(f"{path}: unknown key {key}.{suggestion(str(key), _KEYS)} An entry takes {', '.join(_KEYS)}.")
+    return {key: str(value).strip() for key, value in entry.items() if value is not None}
+
+
+def _open_entry(entry: dict[str, str], path: Path, request: Request) -> list[Source]:
+    def beside_the_mix(name: str) -> Path:
+        return path.parent / Path(name.replace("\\", "/")).expanduser()
+
+    name, local = entry["json_path"], beside_the_mix(entry["json_path"])
+    if is_mix(name):
+        raise UsageError(f"{path}: {name} is another mix. List its entries here.")
+    if "split" in entry and "train" not in request.splits and entry["split"] not in request.splits:
+        raise UsageError(
+            f"{path} fixes the split of {name} at {entry['split']}, so it has no {request.splits[0]} split."
+        )
+    own = Request(
+        [entry["split"]] if "split" in entry else request.splits,
+        entry.get("config", request.config),
+        str(beside_the_mix(entry["image_folder"])) if "image_folder" in entry else request.image_folder,
+        replace(request.columns, **{key: entry[key] for key in _COLUMN_KEYS if key in entry}),
+    )
+    sources = open_sources(name if is_hub_name(name) and not local.exists() else str(local), own)
+    strategy = entry.get("sampling_strategy", "all").lower()
+    if strategy == "all":
+        return sources
+    chosen = _sample(strategy, sum(len(source.rows) for source in sources), f"{path}: {name}")
+    start = 0
+    for index, source in enumerate(sources):
+        end = start + len(source.rows)
+        sources[index] = replace(source, selected=[row - start for row in chosen if start <= row < end])
+        start = end
+    return sources
+
+
+def _sample(strategy: str, rows: int, entry: str) -> Sequence[int]:
+    parsed = _STRATEGY.fullmatch(strategy)
+    if parsed is None or not float(parsed[2] or parsed[3]):
+        raise UsageError(
+            f"{entry} has the sampling_strategy {strategy}. Use all, first:N, end:N or random:N, "
+            "where N is a number of rows or a percentage above 0."
+        )
+    count = int(parsed[2]) if parsed[2] else math.ceil(rows * Fraction(parsed[3]) / 100)
+    if count > rows:
+        logger.warning(f"{entry} has {rows} rows, fewer than {strategy} asks for. Taking them all.")
+        count = rows
+    if parsed[1] == "random":  # a fixed seed, so that every rank, run and check sees the same rows
+        return sorted(random.Random(0).sample(range(rows), count))
+    return range(count) if parsed[1] == "first" else range(rows - count, rows)

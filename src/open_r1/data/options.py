@@ -1,0 +1,77 @@
+"""The flags that say which rows to read and how to ask them. Training, `eval` and `check` all take these."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from open_r1.data.chats import PRESETS, Template, template_text
+from open_r1.data.columns import ColumnNames
+from open_r1.data.examples import Examples
+from open_r1.data.mixes import is_mix, open_mix
+from open_r1.data.sources import Request, Source, open_sources
+from open_r1.errors import UsageError
+from open_r1.flags import flag
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class DataOptions:
+    dataset_name: str | None = flag(None, "A Hub name, a data file, a folder or a data_config YAML.")
+    dataset_config: str | None = flag(None, "A subset of a Hub dataset, or of a clone of one.")
+    data_file_paths: str | None = flag(None, "Data files with colons between them, in place of --dataset_name.")
+    image_folders: str | None = flag(None, "The image folder of each of --data_file_paths, with colons between them.")
+    image_folder: str | None = field(
+        default=None,
+        metadata={
+            "help": "Where relative image paths start. Default: beside the data file.",
+            "aliases": ["--image_root"],
+        },
+    )
+    question_column: str | None = flag(None, "The column with the question, if its name is not recognised.")
+    solution_column: str | None = flag(None, "The column with the solution, if its name is not recognised.")
+    image_column: str | None = flag(None, "The column with the images, if its name is not recognised.")
+    question_template: str | None = flag(
+        None, f"A preset ({', '.join(PRESETS)}), text that contains {{question}}, or a .txt file of it. Default: think."
+    )
+    system_prompt: str | None = flag(None, "A system message for every prompt. Default: none is added.")
+
+    def __post_init__(self) -> None:
+        self.question_template = self.question_template and template_text(self.question_template)
+        if not self.dataset_name and not self.data_file_paths:
+            raise UsageError("--dataset_name is required: a Hub name, a data file, a folder or a data_config YAML.")
+        if self.image_folders and not self.data_file_paths:
+            raise UsageError("--image_folders goes with --data_file_paths. With --dataset_name, use --image_folder.")
+        if self.dataset_name and self.data_file_paths:
+            if Path(self.dataset_name).exists():
+                raise UsageError("--dataset_name and --data_file_paths both name data. Give one of them.")
+            # VLM-R1's scripts pass a made-up name beside their files.
+            logger.warning(f"Reading --data_file_paths, and not --dataset_name {self.dataset_name}.")
+
+    @property
+    def template(self) -> Template:
+        return Template(self.question_template, self.system_prompt or None)
+
+    def examples(self, splits: Sequence[str], needs_solution: bool, name: str | None = None) -> Examples:
+        """The rows of the first of `splits` that the data has. `name` replaces the data that the flags name."""
+        return Examples(self.sources(splits, name), self.template, needs_solution)
+
+    def sources(self, splits: Sequence[str], name: str | None = None) -> list[Source]:
+        columns = ColumnNames(self.question_column, self.solution_column, self.image_column)
+        config = self.dataset_config if name in (None, self.dataset_name) else None
+        request = Request(splits, config, self.image_folder, columns)
+        if name is not None or not self.data_file_paths:
+            return _open(name or str(self.dataset_name), request)
+        files = self.data_file_paths.split(":")
+        folders = self.image_folders.split(":") if self.image_folders else [""] * len(files)
+        if len(folders) != len(files):
+            raise UsageError(f"--image_folders names {len(folders)} folder(s) for {len(files)} --data_file_paths.")
+        if not all(files):
+            raise UsageError(f"--data_file_paths {self.data_file_paths} has an empty entry.")
+        requests = [replace(request, image_folder=folder or self.image_folder) for folder in folders]
+        return [source for file, own in zip(files, requests, strict=True) for source in _open(file, own)]
+
+
+def _open(name: str, request: Request) -> list[Source]:
+    return open_mix(Path(name).expanduser(), request) if is_mix(name) else open_sources(name, request)

@@ -1,0 +1,167 @@
+"""The rows of a file or a `datasets.Dataset`. A row that cannot be read raises when it is asked for."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any, Protocol
+
+import datasets
+
+from open_r1.data.textfiles import read_text
+from open_r1.errors import UsageError, first_line
+
+Record = dict[str, Any]
+
+SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 10  # how far down a CSV file's header may stand
+
+
+class Table(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Record: ...
+
+
+class ArrowTable:
+    """Memory-mapped, with its images left undecoded."""
+
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        image_columns = [name for name, feature in dataset.features.items() if _holds_images(feature)]
+        self._dataset, self._images = dataset, None
+        # A transform expects the row as `datasets` decodes it.
+        if image_columns and dataset.format["type"] != "custom":
+            self._images = dataset.select_columns(image_columns).with_format("arrow")
+            self._dataset = dataset.remove_columns(image_columns)
+
+    def __len__(self) -> int:
+        return len(self._images or self._dataset)
+
+    def __getitem__(self, index: int) -> Record:
+        images = self._images[index].to_pylist()[0] if self._images is not None else {}
+        return (self._dataset[index] if self._dataset.column_names else {}) | images
+
+
+class JsonTable:
+    """One object to a line, one list of objects, or indented objects one after another."""
+
+    def __init__(self, path: Path) -> None:
+        text = read_text(path)
+        self._items: list[Any] = []
+        # Not splitlines(): it also breaks at characters that JSON allows inside strings.
+        self._lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+        first = self._lines[0][1].strip() if self._lines else ""
+        if first.startswith("[") or first == "{" or (len(self._lines) == 1 and path.suffix.lower() == ".json"):
+            self._items, self._lines = _json_items(text, path), []
+
+    def __len__(self) -> int:
+        return len(self._lines or self._items)
+
+    def __getitem__(self, index: int) -> Record:
+        if self._lines:
+            number, line = self._lines[index]
+            try:
+                item = json.loads(line.lstrip("\ufeff"))  # files that were joined with `cat` keep their marks
+            except json.JSONDecodeError as error:
+                raise UsageError(f"line {number} is not valid JSON ({error.msg})") from error
+        else:
+            item = self._items[index]
+        if not isinstance(item, dict):
+            raise UsageError(f"it must be a JSON object, not {item!r:.60}")
+        return item
+
+
+class CsvTable:
+    """Every cell is text. The header is the first line that names a column in `known_columns`."""
+
+    def __init__(self, path: Path, known_columns: set[str]) -> None:
+        lines = read_text(path).split("\n")
+        start, self.delimiter = _find_header(lines, known_columns)
+        csv.field_size_limit(2**31 - 1)
+        reader = csv.reader(
+            io.StringIO("\n".join(lines[start:])), delimiter=self.delimiter, skipinitialspace=True, strict=True
+        )
+        rows, last_line = [], start
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    rows.append(cells)
+                last_line = start + reader.line_num
+        except csv.Error as error:
+            raise UsageError(
+                f"{path}, line {last_line + 1}: not valid CSV ({error}). A cell that holds a quotation mark must be "
+                "in quotation marks itself, with the inner ones doubled."
+            ) from error
+        self._names, *self._rows = [[name.strip() for name in rows[0]], *rows[1:]] if rows else [[]]
+        named = [name.lower() for name in self._names if name]
+        for name in {name for name in named if named.count(name) > 1}:
+            raise UsageError(f"{path} has two columns named {name}. Rename one of them.")
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Record:
+        cells = self._rows[index]
+        width = max(place for place, name in enumerate(self._names) if name) + 1
+        if any(cell.strip() for cell in cells[width:]):
+            raise UsageError(
+                f"it has {len(cells)} cells under {width} column names. "
+                f"A cell that holds a {self.delimiter!r} must be in quotation marks"
+            )
+        values = [cell.strip() or None for cell in cells] + [None] * width
+        return {name: value for name, value in zip(self._names, values, strict=False) if name}
+
+
+def open_table(path: Path, known_columns: set[str]) -> Table:
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UsageError(f"Cannot read {path} as data. Data files end in {', '.join(SUFFIXES)}.")
+    _refuse_lfs_pointer(path)
+    if suffix in (".csv", ".tsv"):
+        return CsvTable(path, known_columns)
+    if suffix != ".parquet":
+        return JsonTable(path)
+    try:
+        return ArrowTable(datasets.Dataset.from_parquet(str(path)))
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        raise UsageError(f"Cannot read {path} as parquet: {first_line(error.__cause__ or error)}") from error
+
+
+def _holds_images(feature: Any) -> bool:
+    return isinstance(feature, datasets.Image) or (hasattr(feature, "feature") and _holds_images(feature.feature))
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    if path.stat().st_size < 200 and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+
+
+def _json_items(text: str, path: Path) -> list[Any]:
+    decoder, documents, place = json.JSONDecoder(), [], 0
+    try:
+        while (place := json.decoder.WHITESPACE.match(text, place).end()) < len(text):  # type: ignore[attr-defined]
+            document, place = decoder.raw_decode(text, place)
+            documents.append(document)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). "
+            "The file must hold one JSON object on each line, or one list of objects."
+        ) from error
+    if len(documents) == 1 and isinstance(documents[0], dict) and len(documents[0]) == 1:
+        (wrapped,) = documents[0].values()  # {"data": [...]}
+        if isinstance(wrapped, list) and all(isinstance(item, dict) and "role" not in item for item in wrapped):
+            return wrapped
+    return documents[0] if len(documents) == 1 and isinstance(documents[0], list) else documents
+
+
+def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
+    """The header's line and the delimiter. Failing that the first line, so that errors can list its columns."""
+
+    def known(line: str, delimiter: str) -> int:
+        return len({cell.strip(' "').lower() for cell in line.split(delimiter)} & known_columns)
+
+    top = list(enumerate(lines[:_TITLE_LINES]))
+    start = next((place for place, line in top if any(known(line, mark) for mark in _DELIMITERS)), None)
+    start = next((place for place, line in top if line.strip()), 0) if start is None else start
+    return start, max(_DELIMITERS, key=lambda mark: (known(lines[start], mark), lines[start].count(mark)))

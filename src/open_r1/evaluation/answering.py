@@ -1,0 +1,54 @@
+"""A model's replies to loaded rows. `open-r1 eval` and validation during training both get theirs here."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from open_r1.data.chats import texts
+from open_r1.evaluation.predictions import AnsweredRow, Reply
+from open_r1.modeling.rows import LoadedRow
+from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
+
+Tokens = list[list[int]]  # one row's greedy completion, then its samples
+
+
+@dataclass(frozen=True)
+class Answerer:
+    sampler: Sampler  # its settings are those of the samples
+    tokenizer: Any
+    samples: int = 0
+    seed: int = 0
+
+    def generate(self, model: nn.Module, rows: Sequence[LoadedRow]) -> list[Tokens]:
+        prompts, asked = [row.prompt for row in rows], self.sampler.settings
+        greedy = SamplingSettings(asked.max_new_tokens, asked.eos_token_id, asked.suppress_tokens, do_sample=False)
+        rounds = [replace(self.sampler, settings=greedy).sample(model, prompts, count=1)]
+        if self.samples:
+            rounds.append(self.sampler.sample(model, prompts, self.samples, [self._seed(row) for row in rows]))
+        return [[list(ids) for group in groups for ids in group.completions] for groups in zip(*rounds, strict=True)]
+
+    def answered(self, row: LoadedRow, tokens: Tokens) -> AnsweredRow:
+        end_tokens, example = self.sampler.settings.eos_token_id, row.example
+        replies = [
+            Reply(self.tokenizer.decode(ids, skip_special_tokens=True), ids, cut_off=ids[-1] not in end_tokens)
+            for ids in tokens
+        ]
+        asked = example.prompt if isinstance(example.prompt, str) else "".join(texts(example.prompt))
+        asks_for_tags = "<think>" in asked and "<answer>" in asked
+        return AnsweredRow(
+            example.place,
+            example.question,
+            example.solution,
+            asks_for_tags,
+            row.reward_prompt,
+            row.reward_columns,
+            replies,
+        )
+
+    def _seed(self, row: LoadedRow) -> int:
+        """Each row has its own, so that its samples do not depend on the rows around it."""
+        return int.from_bytes(hashlib.sha256(f"{self.seed}/{row.example.place.row}".encode()).digest()[:7])

@@ -1,0 +1,68 @@
+"""The flags of `open-r1 eval`."""
+
+import argparse
+from collections.abc import Sequence
+
+from transformers.hf_argparser import string_to_bool
+
+from open_r1.data.chats import PRESETS
+from open_r1.data.options import DataOptions
+from open_r1.errors import UsageError
+from open_r1.flags import Parser
+from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.rewards.lookup import REWARD_FUNCS_HELP
+
+_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_LEAST = {"batch_size": 1, "max_completion_length": 1, "num_generations": 0, "top_k": 0}
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="open-r1 eval", description="Score checkpoints with training's own prompts and grader.")
+    add = parser.add_argument
+    add("--model_name_or_path", nargs="+", required=True, help="models or LoRA adapters; several are compared")
+    add("--base_model_name_or_path", help="for an adapter whose base model has moved")
+    add("--output_dir", required=True, help="where results.json and predictions.jsonl go")
+    parser.add_fields(DataOptions, without=("question_template", "system_prompt"))
+    add("--dataset_split", "--dataset_test_split", help="default: test, validation or train, the first that exists")
+    templates = f"{', '.join(PRESETS)}, text that contains {{question}}, or a .txt file"
+    add(
+        "--question_template", nargs="+", help=f"{templates}; several are compared. Default: the checkpoint's, or think"
+    )
+    add("--system_prompt", help='default: the checkpoint\'s; "" for none')
+    add("--max_pixels", type=int, help="default: the checkpoint's")
+    add("--min_pixels", type=int, help="default: the checkpoint's")
+    add("--max_completion_length", type=int, help="default: the checkpoint's, or 512")
+    add("--max_prompt_length", type=int, help="skip and report rows with more prompt tokens")
+    add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
+    add(
+        "--reward_funcs",
+        nargs="+",
+        default=["accuracy"],
+        help=f"the first decides what is correct. {REWARD_FUNCS_HELP}",
+    )
+    add("--correct_threshold", type=float, default=0.5, help="what the first reward must pay for a correct answer")
+    add(
+        "--num_generations",
+        "--num_samples",
+        type=int,
+        default=0,
+        help="samples of each row, for pass@k and majority vote",
+    )
+    for name, default in _SAMPLING_DEFAULTS.items():
+        add(f"--{name}", type=type(default), default=default, help="for those samples")
+    add("--seed", type=int, default=0, help="for those samples")
+    add("--batch_size", type=int, default=8, help="rows at once on each device")
+    add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], default="float32")
+    add("--attn_implementation")
+    add("--share_prompt", type=string_to_bool, nargs="?", const=True, default=True, help="false uses `generate`")
+    flags = parser.parse_flags(argv)
+
+    for name, least in _LEAST.items():
+        if getattr(flags, name) is not None and getattr(flags, name) < least:
+            raise UsageError(f"--{name} must be at least {least}, not {getattr(flags, name)}.")
+    if not (flags.temperature > 0 and 0 < flags.top_p <= 1):
+        raise UsageError("--temperature must be above 0, and --top_p above 0 and at most 1. Accuracy is always greedy.")
+    for name, default in _SAMPLING_DEFAULTS.items():
+        if getattr(flags, name) != default and not flags.num_generations:
+            raise UsageError(f"--{name} applies to samples, and accuracy is greedy. Add --num_generations 8, say.")
+    return flags

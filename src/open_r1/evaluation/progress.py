@@ -1,0 +1,51 @@
+"""What an evaluation has generated so far, so that an interrupted one picks up where it stopped."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from open_r1.evaluation.answering import Tokens
+from open_r1.modeling.rows import LoadedRow
+from open_r1.runs.folder import append_records, read_whole_records
+
+
+class SavedProgress:
+    """Tokens are filed under the settings and the exact prompt, so changed weights or data are never mixed in."""
+
+    def __init__(self, output_dir: Path, settings: Any) -> None:
+        digest = hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()
+        self._folder = output_dir / f"unfinished-{digest[:12]}"
+        # A file for each process and attempt, so that nothing is appended to a half-written line.
+        self._own_file = self._folder / f"{uuid.uuid4().hex}.jsonl"
+        self._saved = {r["key"]: r["tokens"] for file in self._folder.glob("*.jsonl") for r in read_whole_records(file)}
+
+    def __len__(self) -> int:
+        return len(self._saved)
+
+    def find(self, rows: Sequence[LoadedRow]) -> list[Tokens] | None:
+        keys = [_key(row) for row in rows] if self._saved else [None]
+        return [self._saved[key] for key in keys] if all(key in self._saved for key in keys) else None
+
+    def add(self, rows: Sequence[LoadedRow], tokens: Sequence[Tokens]) -> None:
+        append_records(
+            self._own_file, ({"key": _key(row), "tokens": own} for row, own in zip(rows, tokens, strict=True))
+        )
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder)
+
+
+def _key(row: LoadedRow) -> str:
+    digest = hashlib.sha256()
+    for value in (row.prompt.token_ids, *row.prompt.image_inputs.values()):
+        is_tensor = isinstance(value, torch.Tensor)
+        digest.update(
+            value.contiguous().flatten().view(torch.uint8).numpy().data if is_tensor else repr(value).encode()
+        )
+    return f"{row.example.place.row}-{digest.hexdigest()[:16]}"

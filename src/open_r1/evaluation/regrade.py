@@ -1,0 +1,67 @@
+"""`open-r1 regrade`: grade saved predictions again, without a model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from open_r1.data.example import Place
+from open_r1.errors import UsageError
+from open_r1.evaluation import results
+from open_r1.evaluation.predictions import SIZE_COLUMNS, AnsweredRow, Grader, Prediction, Reply
+from open_r1.flags import Parser
+from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.lookup import BUILT_IN, REWARD_FUNCS_HELP, find_rewards
+from open_r1.runs.folder import make_output_dir
+
+_OLD_TALLY = ("best_constant_answer", "best_constant_accuracy", "pass_at_k", "majority_accuracy")
+
+
+def main(argv: Sequence[str]) -> str:
+    parser = Parser(prog="open-r1 regrade", description="Grade saved predictions again, without a model.")
+    add = parser.add_argument
+    add(
+        "predictions",
+        type=Path,
+        help="a folder that open-r1 eval wrote, or a JSONL file of `completion` and `solution`",
+    )
+    add("--output_dir", type=Path, help="where the new results go; without it, they are only printed")
+    add("--reward_funcs", nargs="+", help=f"the first decides what is correct; default: as before. {REWARD_FUNCS_HELP}")
+    add("--correct_threshold", type=float, help="default: as before")
+    flags = parser.parse_flags(argv)
+    saved, settings = results.load(flags.predictions)
+    names = flags.reward_funcs or settings.get("reward_funcs", ["accuracy"])
+    if not flags.reward_funcs and not all(name in BUILT_IN or name.partition(":")[0] == "length" for name in names):
+        # A results file may come from someone else, so it does not get to choose which code runs.
+        raise UsageError(
+            f"These predictions were graded with {' '.join(names)}. Pass --reward_funcs to load that code."
+        )
+    threshold = settings.get("correct_threshold", 0.5) if flags.correct_threshold is None else flags.correct_threshold
+    rewards = find_rewards(names, settings.get("max_completion_length"))
+    rows = [_answered(prediction, flags.predictions) for prediction in saved]
+    check_signatures(rewards, list(rows[0].columns))
+
+    predictions = Grader(rewards, threshold).predictions(rows)
+    settings = {name: value for name, value in settings.items() if name not in _OLD_TALLY}
+    settings |= {"reward_funcs": names, "correct_threshold": threshold, "regraded_from": str(flags.predictions)}
+    if flags.output_dir is not None:
+        make_output_dir(flags.output_dir)
+        results.save(flags.output_dir, predictions, settings)
+    changed = sum(
+        "correct" in old and old["correct"] != new["correct"] for old, new in zip(saved, predictions, strict=True)
+    )
+    return f"{results.describe(settings | results.tally(predictions))}\n{changed} verdicts changed"
+
+
+def _answered(saved: Prediction, file: Path) -> AnsweredRow:
+    question = saved.get("question", "")
+    return AnsweredRow(
+        Place(saved["row"], saved.get("source", str(file)), saved["source_row" if "source_row" in saved else "row"]),
+        question,
+        saved["solution"],
+        saved.get("asks_for_tags", False),
+        prompt=[{"role": "user", "content": question}],
+        columns={"solution": saved["solution"]} | {name: saved.get(name, []) for name in SIZE_COLUMNS},
+        replies=[
+            Reply(reply["completion"], reply.get("completion_ids", []), reply.get("cut_off", False))
+            for reply in (saved, *saved.get("samples", ()))
+        ],
+    )

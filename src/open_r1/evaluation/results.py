@@ -1,0 +1,117 @@
+"""What predictions add up to, and the two files that hold an evaluation."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from open_r1.data.tables import JsonTable
+from open_r1.data.textfiles import read_mapping
+from open_r1.errors import UsageError
+from open_r1.evaluation.predictions import Prediction
+from open_r1.evaluation.stats import pass_at, wilson_interval
+from open_r1.rewards.equivalence import agree
+from open_r1.rewards.solutions import read_solution, solution_text
+from open_r1.runs.folder import FORMAT_VERSION, package_versions, settings_of, write_json, write_records
+
+Results = dict[str, Any]
+
+
+def tally(predictions: Sequence[Prediction]) -> Results:
+    """Rows that the deciding reward does not apply to stay out of the accuracy, and are counted."""
+    judged = [prediction for prediction in predictions if prediction["correct"] is not None]
+    correct = sum(prediction["correct"] for prediction in judged)
+    results: Results = {
+        "accuracy": correct / len(judged) if judged else None,
+        "interval": wilson_interval(correct, len(judged)) if judged else None,
+        "correct": correct,
+        "total": len(judged),
+        "unscored": len(predictions) - len(judged),
+        "format_failures": sum(not p["well_formed"] and not p["cut_off"] for p in predictions),
+        "cut_off": sum(p["cut_off"] for p in predictions),
+        "unanswered": sum(p["answer"] is None for p in predictions),
+        "stopped": sum(reply["stopped"] for p in predictions for reply in (p, *p.get("samples", ()))),
+        "rewards": {name: _mean([p["rewards"][name] for p in predictions]) for name in predictions[0]["rewards"]},
+    }
+    if judged and next(iter(results["rewards"])) == "accuracy_reward":
+        ((commonest, count),) = Counter(solution_text(p["solution"]) for p in judged).most_common(1)
+        results |= {"best_constant_answer": commonest, "best_constant_accuracy": count / len(judged)}
+    if judged and "samples" in judged[0]:
+        drawn = len(judged[0]["samples"])
+        right = [sum(bool(sample["correct"]) for sample in p["samples"]) for p in judged]
+        ks = sorted({2**power for power in range(drawn.bit_length())} | {drawn})
+        results["pass_at_k"] = {str(k): _mean([pass_at(k, count, drawn) for count in right]) for k in ks}
+        results["majority_accuracy"] = _mean([_majority_is_right(prediction) for prediction in judged])
+    return results
+
+
+def save(folder: Path, predictions: Sequence[Prediction], settings: Mapping[str, Any]) -> Results:
+    results = tally(predictions)
+    results |= {name: value for name, value in settings.items() if name not in results}
+    write_records(folder / "predictions.jsonl", predictions)
+    write_json(folder / "results.json", {"format_version": FORMAT_VERSION, **results, "versions": package_versions()})
+    return results
+
+
+def load(path: Path) -> tuple[list[Prediction], Results]:
+    """The predictions in an evaluation's folder or file, and its results if they stand beside them."""
+    file = path / "predictions.jsonl" if path.is_dir() else path
+    if not file.is_file():
+        inside = [str(found.parent) for found in sorted(path.glob("*/predictions.jsonl"))] if path.is_dir() else []
+        advice = f"Name one of {', '.join(inside)}." if inside else "Name a folder that open-r1 eval wrote."
+        raise UsageError(f"{file} does not exist. {advice}")
+    table, predictions = JsonTable(file), []
+    for index in range(len(table)):
+        try:
+            predictions.append({"row": index} | table[index])
+        except UsageError as error:
+            raise UsageError(f"{file}: {error}.") from error
+        if not isinstance(predictions[-1].get("completion"), str) or "solution" not in predictions[-1]:
+            raise UsageError(f"{file}: record {index} needs a `completion` and a `solution`.")
+    if not predictions:
+        raise UsageError(f"{file} holds no predictions.")
+    beside = file.with_name("results.json")
+    return predictions, settings_of(read_mapping(beside), beside) if beside.is_file() else {}
+
+
+def describe(results: Results) -> str:
+    lines = []
+    if results["total"]:
+        low, high = results["interval"]
+        counted = f"{results['correct']} of {results['total']}"
+        lines.append(f"accuracy {results['accuracy']:.1%} ({counted}), 95% interval {low:.1%} to {high:.1%}")
+    counts = [f"{results['format_failures']} format failures", f"{results['cut_off']} cut off"]
+    rare = {
+        "checks stopped": results["stopped"],
+        "rows unscored": results["unscored"],
+        "bad rows skipped": len(results.get("skipped_rows", ())),
+    }
+    lines.append(", ".join(counts + [f"{count} {what}" for what, count in rare.items() if count]))
+    if "best_constant_accuracy" in results:
+        lines.append(f"the best constant answer scores {results['best_constant_accuracy']:.1%}")
+    if "pass_at_k" in results:
+        passes = [f"pass@{k} {share:.1%}" for k, share in results["pass_at_k"].items()]
+        lines.append(f"sampled: {', '.join(passes)}, majority vote {results['majority_accuracy']:.1%}")
+    means = {name: mean for name, mean in results["rewards"].items() if name != "accuracy_reward" and mean is not None}
+    lines += [f"mean {name} {mean:.4g}" for name, mean in means.items()]
+    return "\n".join(lines)
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _majority_is_right(prediction: Prediction) -> bool:
+    """Equal answers vote together however they are written. A tie goes to the one that was drawn first."""
+    kind = read_solution(solution_text(prediction["solution"])).kind
+    camps: list[list[Prediction]] = []
+    for sample in prediction["samples"]:
+        if sample["answer"] is not None:
+            camp = next((camp for camp in camps if agree(sample["answer"], camp[0]["answer"], kind)), None)
+            if camp is None:
+                camps.append([sample])
+            else:
+                camp.append(sample)
+    return bool(camps and max(camps, key=len)[0]["correct"])

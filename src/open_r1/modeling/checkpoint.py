@@ -1,0 +1,112 @@
+"""A saved model or LoRA adapter, with the prompt settings that it was trained with."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from open_r1.data.chats import Template, template_text
+from open_r1.data.textfiles import read_mapping
+from open_r1.errors import UsageError
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.loading import load_config, load_model, load_processor
+from open_r1.runs.folder import FORMAT_VERSION, PROMPT_SETTINGS_FILE, settings_of, write_json
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    """Saved beside the weights, so that a checkpoint is scored as it was trained wherever it is copied."""
+
+    question_template: str | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    max_completion_length: int | None = None
+    # For the record. The processor that is saved with the weights already holds them.
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+    def save(self, folder: str | Path) -> None:
+        write_json(Path(folder, PROMPT_SETTINGS_FILE), {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    def template(self, question: str | None = None, system_prompt: str | None = None) -> Template:
+        """The trained template, except for what is given. An empty system prompt means none."""
+        return Template(
+            self.question_template if question is None else template_text(question),
+            (self.system_prompt if system_prompt is None else system_prompt) or None,
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    base: str | None  # the model under it, if it is an adapter
+    config: PreTrainedConfig
+    trained_with: PromptSettings
+
+    def encoder(self, min_pixels: int | None = None, max_pixels: int | None = None) -> PromptEncoder:
+        has_own = self.base is None or _file(self.name, "tokenizer_config.json")
+        processor = load_processor(self.name if has_own else str(self.base), self.config)
+        return PromptEncoder(processor, self.config, min_pixels, max_pixels, self.trained_with.chat_template_kwargs)
+
+    def load(self, **options: Any) -> PreTrainedModel:
+        model = load_model(self.base or self.name, self.config, **options)
+        if self.base is None:
+            return model
+        from peft import PeftModel
+
+        # Not merged: 16-bit weights would round a small update away.
+        return PeftModel.from_pretrained(model, self.name).get_base_model()
+
+    def fingerprint(self) -> list[Any]:
+        """Changes when the weights do."""
+        folders = [config.parent for name in (self.name, self.base) if name and (config := _any_config(name))]
+        files = sorted(
+            file for folder in folders for file in folder.iterdir() if file.suffix in (".safetensors", ".bin")
+        )
+        # A Hub model's folder is named after its commit, and holds no weights until they are first loaded.
+        stamps = [
+            (f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.parent.parent.name != "snapshots"
+        ]
+        return [[str(folder.resolve()) for folder in folders], stamps]
+
+
+def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
+    """Loads no weights. `base` replaces the base model that an adapter names."""
+    adapter = None if _file(name, "config.json") else _file(name, "adapter_config.json")
+    if adapter is None:
+        base, config = None, load_config(name)
+    else:
+        base = base or str(read_mapping(adapter).get("base_model_name_or_path"))
+        try:
+            config = load_config(base)
+        except UsageError as error:
+            raise UsageError(
+                f"{name} is an adapter of {base}, which cannot be loaded. "
+                f"Say where it is with --base_model_name_or_path. ({error})"
+            ) from error
+    saved = _file(name, PROMPT_SETTINGS_FILE)
+    settings = settings_of(read_mapping(saved), saved) if saved else {}
+    trained_with = PromptSettings(**{f.name: settings[f.name] for f in fields(PromptSettings) if f.name in settings})
+    return Checkpoint(name, base, config, trained_with)
+
+
+def _any_config(name: str) -> Path | None:
+    return _file(name, "config.json") or _file(name, "adapter_config.json")
+
+
+def _file(name: str, file_name: str) -> Path | None:
+    """A model's file, from its folder or the Hub, or None. `load_config` says what is wrong with a name."""
+    if Path(name).exists() or name.startswith((".", "/")):
+        return path if (path := Path(name, file_name)).is_file() else None
+    try:
+        found = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        logger.debug(f"{name} did not serve {file_name}: {error}")
+        return None
+    return Path(found) if found else None

@@ -1,0 +1,41 @@
+"""A row with its images decoded and its prompt encoded. Training and evaluation both load rows here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from open_r1.data.chats import with_images
+from open_r1.data.example import Example
+from open_r1.data.images import load_image
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.prompt import Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedRow:
+    example: Example
+    images: list[Image.Image]
+    prompt: Prompt
+    reward_columns: dict[str, Any]  # the row as reward functions get it
+
+    @property
+    def reward_prompt(self) -> Any:
+        return with_images(self.example.prompt, self.images)
+
+
+def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[str]) -> LoadedRow:
+    """`column_names` are the whole dataset's, since a row of a JSONL file can leave some out."""
+    with example.place.named_in_errors():
+        images = [load_image(image) for image in example.images]
+        prompt = encoder.encode(example.prompt, images)
+    columns = {name: example.columns.get(name) for name in column_names}
+    if "image" in columns:
+        columns["image"] = images if isinstance(columns["image"], list) else next(iter(images), None)
+    columns |= {
+        "images": images,
+        "original_image_sizes": [image.size for image in images],
+        "seen_image_sizes": [encoder.seen_size(image.size) for image in images],
+    }
+    return LoadedRow(example, images, prompt, columns)

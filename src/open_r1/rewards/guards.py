@@ -1,0 +1,111 @@
+"""Calling a reward function so that its mistakes stop the run with its name and the row."""
+
+import asyncio
+import functools
+import inspect
+import itertools
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from open_r1.errors import UsageError, describe_failure
+from open_r1.rewards.lookup import Reward
+
+_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_IMAGE_ARGUMENTS = ("images", "original_image_sizes", "seen_image_sizes")
+_LARGEST = 1e18  # rewards are squared in float32
+
+
+def reward_names(rewards: Iterable[Any]) -> list[str]:
+    """As TRL names them, and distinct."""
+    return distinct([getattr(_unwrapped(reward), "__name__", type(_unwrapped(reward)).__name__) for reward in rewards])
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Two lambdas would otherwise be logged as one reward."""
+    return [f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)]
+
+
+def check_signatures(rewards: Sequence[Reward], column_names: Sequence[str]) -> None:
+    """A reward that asks for a column which the data lacks would fail only after the first rollout."""
+    for name in {"prompts", "completions"}.intersection(column_names):
+        raise UsageError(f"The data has a column {name}, which reward functions already get as an argument. Rename it.")
+    columns = [name for name in column_names if name not in ("prompt", "completion")]
+    given = dict.fromkeys([*_ARGUMENTS, *_IMAGE_ARGUMENTS, *columns])
+    for reward, name in zip(rewards, reward_names(rewards), strict=True):
+        try:
+            inspect.signature(reward).bind(**given)
+        except TypeError as error:
+            raise UsageError(
+                f"The reward function {name} cannot be called: {error}. It is given {', '.join(given)}, "
+                "and should take those that it does not use as **kwargs."
+            ) from error
+
+
+def guarded(reward: Reward, name: str, rows: Sequence[object]) -> Reward:
+    """`reward`, for one call. `rows` names each completion's row. An async function stays one."""
+
+    def call(**arguments: Any) -> list[float | None]:
+        try:
+            values = reward(**arguments)
+            values = list(values) if inspect.isgenerator(values) else values
+        except Exception as error:
+            raise _failure(reward, name, rows, arguments, error) from error
+        return _checked(values, name, rows)
+
+    async def call_async(**arguments: Any) -> list[float | None]:
+        loop = asyncio.get_running_loop()
+
+        def blocking(**some: Any) -> Any:
+            return asyncio.run_coroutine_threadsafe(reward(**some), loop).result()
+
+        try:
+            values = await reward(**arguments)
+        except Exception as error:
+            raise await asyncio.to_thread(_failure, blocking, name, rows, arguments, error) from error
+        return _checked(values, name, rows)
+
+    function: Any = _unwrapped(reward)
+    return call_async if any(map(inspect.iscoroutinefunction, (function, function.__call__))) else call
+
+
+def _unwrapped(reward: Reward) -> Reward:
+    return _unwrapped(reward.func) if isinstance(reward, functools.partial) else reward
+
+
+def _failure(
+    reward: Reward, name: str, rows: Sequence[object], arguments: Mapping[str, Any], error: Exception
+) -> UsageError:
+    """A function is called with many rows at once, so find the one at fault by calling it with each."""
+    start = 0
+    for row, completions in itertools.groupby(rows):
+        own = slice(start, start := start + len(list(completions)))
+        try:
+            reward(**{key: value[own] if isinstance(value, list) else value for key, value in arguments.items()})
+        except Exception as alone:  # noqa: BLE001 (it is compared, and the first error is raised either way)
+            if type(alone) is type(error):
+                return UsageError(f"The reward function {name} failed on {row}: {describe_failure(alone)}")
+    return UsageError(f"The reward function {name} failed on {_all_of(rows)}: {describe_failure(error)}")
+
+
+def _checked(values: Any, name: str, rows: Sequence[object]) -> list[float | None]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or len(values) != len(rows):
+        returned = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
+        raise UsageError(
+            f"The reward function {name} returned {returned} for {len(rows)} completions ({_all_of(rows)}). "
+            "It must return a list with a number or None for each."
+        )
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    for value, row in zip(values, rows, strict=True):
+        if value is not None and not (isinstance(value, numbers.Real) and abs(float(value)) < _LARGEST):
+            raise UsageError(
+                f"The reward function {name} returned {value!r:.60} for {row}. "
+                "It must return a finite number, or None where it does not apply."
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+def _all_of(rows: Sequence[object]) -> str:
+    named = list(dict.fromkeys(map(str, rows)))
+    return "; ".join(named[:4]) + (f" and {len(named) - 4} more rows" if len(named) > 4 else "")

@@ -1,0 +1,142 @@
+"""One spelling for the many ways to write a value: Unicode, LaTeX, markdown, number words and units."""
+
+import re
+import unicodedata
+
+_ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+_ONES += "seventeen eighteen nineteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_SMALL = {word: value for value, word in enumerate(_ONES.split())}
+_SMALL |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_PARTS = {"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8}
+
+_BELOW_100 = rf"(?:(?:{'|'.join(_TENS.split())})[- ](?:{'|'.join(_ONES.split()[1:10])})|{'|'.join(_SMALL)})\b"
+_SCALE = rf"(?:{'|'.join(_SCALES)})\b"
+_NUMBER_WORDS = re.compile(rf"\b(?:{_BELOW_100}|a(?= {_SCALE}))(?: {_SCALE}(?:(?: and)? {_BELOW_100})?)*", re.I)
+# "the red one" and "one of them" count nothing.
+_PRONOUN = re.compile(r"\bone(?= of\b| another\b)|(?<=[\w,] )one\b(?![- ](?:hundred|thousand|million|point))", re.I)
+_BEFORE_A_COUNT = re.compile(
+    r"(?:\b(?:is|are|was|be|only|just|exactly|or|and|of|see|has|have|shows|contains|minus|negative|plus|than|not|"
+    r"equals|answer|maybe|hundred|thousand|" + "|".join(_TENS.split()) + r")|,) $",
+    re.I,
+)
+_CHINESE_DIGITS = {character: value for value, character in enumerate("零一二三四五六七八九")} | {"两": 2}
+_CHINESE_NUMBER = re.compile(
+    r"(?<![第百千万])(?:(?P<tens>[一二三四五六七八九])?(?P<ten>十))?(?P<ones>[零一二两三四五六七八九])?"
+    r"(?<=[零一二两三四五六七八九十])(?=[个度只辆件条米]|\W|$)"
+)
+
+_LENGTH = r"[kcdm]?m|(?:kilo|centi|milli|deci)?met(?:er|re)s?|inch(?:es)?|ft|feet|foot|yards?|miles?|units?"
+_OTHER_UNITS = r"deg(?:rees?)?|rad(?:ians?)?|[km]?g|m?[lL]|km/h|m/s|mph|min|sec|hrs?"
+_POWER = r"(?: ?\^ ?\{?[23]\}?\^?| squared| cubed)?"
+_UNIT = re.compile(
+    rf"(?:(?<=[\d}})])|(?<=\\pi)) ?(?:(?:square|sq\.?|cubic|nautical) )?(?:{_LENGTH}|{_OTHER_UNITS}){_POWER}"
+    r"(?![a-zA-Z\d^_(]| ?[-+*/] ?[\d(\\])"
+    r"|(?<=\d) [shNJVW](?=$|[.,])|(?<=\d)(?:st|nd|rd|th)\b"
+)
+_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!,?\d)")
+_SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
+_BRACED = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
+
+Rewrite = tuple[re.Pattern[str], str]
+
+
+def _rewrites(*pairs: tuple[str, str]) -> list[Rewrite]:
+    return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
+
+
+# Unicode normalisation would turn these into plain digits and letters.
+_BEFORE_NFKC = _rewrites(
+    (f"[{_SUPERSCRIPTS}]+", r"^{\g<0>}"),
+    ("[¼-¾⅐-⅞]", r" \g<0>"),
+    ("[º˚℃]", "°"),
+    ("。", ". "),
+    ("[，、]", ", "),
+)
+_MARKUP = _rewrites(
+    ("[−–—]", "-"),
+    (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
+    (r"\*\*|__|`|\\?\$|\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\!|[\u200b\ufeff]", ""),
+    (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
+    (r"\\[,;: ]|\\q?quad|~(?=\D)", " "),
+    (rf"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox) ?{_BRACED}", r" \1"),
+    (r"\^ ?\{? ?\\circ(?:\}|\b)|\\circ\b|\\degree\b", "°"),
+    (r"\\%| ?\bper ?cent\b", "%"),
+    (r"[^\S\n]+", " "),
+)
+_SYMBOLS = _rewrites(
+    (r"(?<![\d.])(\d+)° ?(\d+) ?['′]", r"(\1+\2/60)"),
+    (r" ?°(?:[CF]\b)?|[€£¥]", ""),
+    (r"[×·•∙⋅]|\\times|\\cdot(?!s)", "*"),
+    (r"[÷⁄]|\\div\b", "/"),
+    (r"\\approx", "≈"),
+    (r"\\neq?(?![a-z])|!=", "≠"),
+    (r"\\leq?(?![a-z])|<=", "≤"),
+    (r"\\geq?(?![a-z])|>=", "≥"),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"π|(?<![a-zA-Z\\])[Pp]i(?![a-zA-Z])", r"\\pi "),
+    (r"√|(?<![a-zA-Z\\])sqrt|\b(?:the )?square root of |根号", r"\\sqrt"),
+    ("∛", r"\\sqrt[3]"),
+    (r"(\\sqrt(?:\[\d\])?) ?(\d+(?:\.\d+)?)", r"\1{\2}"),
+    (r"(\\sqrt(?:\[\d\])?) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}"),
+    (r"(?<![a-zA-Z\\])(sin|cos|tan|log|ln)(?![a-z])", r"\\\1"),
+    (" +", " "),
+)
+_OPERATOR_WORDS = _rewrites(
+    (r"(?<=\d) point (?=\d)", "."),
+    (r"(?<=\d) and a half\b", " 1/2"),
+    (r"(?i)\b(?:minus|negative) (?=[\d\\])|负(?=\d)", "-"),
+    *((rf"(?<=[\d}}]) {word} (?=[\d\\])", sign) for word, sign in (("plus", "+"), ("times", "*"), ("divided by", "/"))),
+    (r"(?<=\d) squared\b", "^2"),
+    (r"(?<=\d) cubed\b", "^3"),
+    *((rf"(?<=\d) {word}\b", f"*{value}") for word, value in _SCALES.items()),
+    *((f"(?<=\\d){sign}", f"*{value}") for sign, value in (("万", 10**4), ("亿", 10**8))),
+    *((rf"(?:(?<=\d)|\b[Aa])[- ]{word}s?\b", f"/{value}") for word, value in _PARTS.items()),
+    (r"(?<![\w})\]] )(?<![\w})\]])/(?=\d)", "1/"),
+)
+
+
+def plain(text: str) -> str:
+    """The text without markdown, LaTeX's decoration or full-width forms."""
+    text = unicodedata.normalize("NFKC", _rewrite(text, _BEFORE_NFKC))
+    return _rewrite(text, _MARKUP).strip()
+
+
+def in_symbols(text: str) -> str:
+    """`plain` text with its numbers in digits, its roots and π in LaTeX, and no units."""
+    text = _PRONOUN.sub(lambda one: one[0] if _is_count(one) else "it", text)
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    text = _CHINESE_NUMBER.sub(_chinese_value, _NUMBER_WORDS.sub(_english_value, text))
+    return _rewrite(_UNIT.sub("", _rewrite(text, _SYMBOLS)), _OPERATOR_WORDS).strip()
+
+
+def _rewrite(text: str, rewrites: list[Rewrite]) -> str:
+    for pattern, replacement in rewrites:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _is_count(one: re.Match[str]) -> bool:
+    before, after = one.string[max(one.start() - 12, 0) : one.start()], one.string[one.end() :]
+    return bool(_BEFORE_A_COUNT.search(before)) and not after.startswith((" of", " another"))
+
+
+def _english_value(words: re.Match[str]) -> str:
+    total = current = 0
+    for word in re.split("[- ]", words[0].casefold()):
+        if _SCALES.get(word, 0) >= 1000:
+            total, current = total + max(current, 1) * _SCALES[word], 0
+        elif word in _SCALES:
+            current = max(current, 1) * _SCALES[word]
+        else:
+            current += _SMALL.get(word, 0)
+    return str(total + current)
+
+
+def _chinese_value(number: re.Match[str]) -> str:
+    if not number[0]:
+        return ""
+    tens = _CHINESE_DIGITS.get(number["tens"], 1) if number["ten"] else 0
+    return str(10 * tens + _CHINESE_DIGITS.get(number["ones"], 0))

@@ -1,0 +1,39 @@
+"""The worked example of a new task, run as docs/rewards.md shows it."""
+
+import json
+import runpy
+
+import pytest
+
+from open_r1.cli import main
+from open_r1.rewards.lookup import find_rewards
+from tests.support import data
+from tests.support.training import rollouts
+
+REWARD = "examples/clock/reward.py:clock_reward"
+
+
+@pytest.fixture(autouse=True)
+def in_the_projects_root(monkeypatch):
+    monkeypatch.chdir(data.ROOT)
+
+
+def test_the_clock_reward_gives_partial_credit():
+    times = ["12:10", "11:55", "6:10", "12:10</answer><answer>1:00", "noon"]
+    (reward,) = find_rewards([REWARD])
+    assert reward([f"<answer>{time}</answer>" for time in times], minutes=[10] * 5) == [1, 0.75, 0, 0, 0]
+
+
+def test_the_clock_task_is_checked_trained_and_scored(checkpoint, tmp_path, capsys):
+    runpy.run_path("examples/clock/draw.py")["main"](tmp_path / "data")
+    given = ["--dataset_name", str(tmp_path / "data"), "--model_name_or_path", checkpoint()]
+    config = ["--config", "examples/clock/config.yaml"]
+    assert main(["check", *config, *given]) == 0
+    assert "620 of 620 rows are usable" in capsys.readouterr().out
+    small = ["--max_steps=1", "--max_completion_length=4", f"--output_dir={tmp_path / 'run'}"]
+    assert main(["grpo", *config, *given, *small]) == 0
+    assert list(rollouts(tmp_path / "run")[0]["rewards"]) == ["clock_reward", "format_reward", "length_reward"]
+    scoring = ["--model_name_or_path", str(tmp_path / "run"), "--output_dir", str(tmp_path), "--reward_funcs", REWARD]
+    assert main(["eval", *given, *scoring, "--correct_threshold=0.9"]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["total"] == 100 and "H:MM" in results["prompt"] and list(results["rewards"]) == ["clock_reward"]

@@ -1,0 +1,273 @@
+"""The `accuracy` and `format` rewards."""
+
+import multiprocessing
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from open_r1.rewards import accuracy_reward, format_reward, grade, symbolic
+from open_r1.rewards.arithmetic import same_value, value_of
+from open_r1.rewards.solutions import flaw_of
+from tests.support.data import SHARED_DATA, needs_shared_data, read_jsonl
+
+# solution: (answers that are right, answers that are wrong)
+ANSWERS = {
+    "3": (
+        '3 | 3. | 3.0 | +3 | 03 | three | Three. | **3** | *3* | $3$ | (3) | "3" | ３ | 3个 | 三 | 三个 | '
+        "答案是3 | x = 3 | 1 + 2 = 3 | 6/2 | \\boxed{3} | \\text{3} | 3 (three) | 3 cubes | C. 3 | (C) 3 | "
+        "There are 3 red cubes. | There are three objects in the 3D scene. | 3 cubes are larger than the red one | "
+        "about 3 | Answer: 3 | The total is\n3 | 2 cubes and 1 ball, so 3 | 3 is the count | \\log_2 8 | "
+        "\\sqrt[3]{27} | 3rd | 3 objects, all red",
+        "13 | 33 | -3 | 0.3 | 3.1 | thirteen | thirty | three hundred | 3 million | 3万 | 3 or 4 | 4 or 3 | "
+        "3 or four | 3, 4 | 3 4 | 1 2 | 2 or 3 | 3-4 | 4-1 | 3 to 4 | 3/4 | x=4 or x=3 | a=1, b=2, c=3 | x != 3 | "
+        "x > 3 | ≥3 | 3+ | not 3 | It isn't 3 | more than 3 | at least 3 | 3 or more | 3x | 3xy | 3² | 3π | "
+        "√3 | 3 + x | 3 squared | minus 3 | 3 and a half | three quarters | ±3 | \\boxed{1} \\boxed{3} | "
+        "3, maybe 4 | 3 cubes and 2 balls | A. 3 B. 4 | the answer is 4 or the answer is 3 | [3, 4] | "
+        "square root of 3 | . | ",
+    ),
+    "1": ("one | One. | There is one cube. | only one | 1.0", "twenty-one | the red one | one hundred | none | 1 or 2"),
+    "0": ("0 | zero | -0 | 0.0", "10 | 0.01 | 1e-20"),
+    "121": ("one hundred and twenty-one | 11^2 | 11**2 | 1.21e2 | 1.21×10²", "one hundred | 12 1"),
+    "1,200": ("1200 | 1{,}200 | 1\\,200 | $1,200.00 | twelve hundred", "1.2 | 1,2 | 1, 200"),
+    "40°": (
+        "40 | 40.0 | 40º | 40 degrees | 40 deg | 40度 | 40^\\circ | 40^{\\circ} | \\(40^\\circ\\) | "
+        "∠1 = 40° | angle 2 is 40 degrees | \\angle ABC = 40° | 90° - 50° = 40° | B. 40° | "
+        "The measure of angle 1 is 40°.",
+        "140° | 4° | 40.1 | 40° or 140° | 40°30′ | B",
+    ),
+    "36.5°": ("36°30′ | 36°30' | 73/2", "36°50′ | 36"),
+    "27cm^{2}": (
+        "27 | 27 cm² | 27cm^2 | 27 \\text{ cm}^2 | 27\\,\\mathrm{cm}^{2} | 27 square units | 27平方厘米",
+        "729 | 2 | 27^2",
+    ),
+    "5cm^2^": ("5 | 5 cm^2", "25"),
+    "4.40米": ("4.4 | 4.4m | 4.4 meters | 22/5", "44 | 4"),
+    "2√{3}": (
+        "2√3 | 2\\sqrt{3} | 2\\sqrt3 | 2sqrt(3) | 2*sqrt(3) | 2 × √3 | √12 | 2√(3) cm | 2√3 ≈ 3.46 | "
+        "\\frac{6}{\\sqrt{3}} | The length of AB is $2\\sqrt{3}$ cm. | 2根号3 | 2 times the square root of 3",
+        "2 | 3 | 23 | 3.46 | 3√2 | 2√3 + 1 | 2√3 or 2 | 2√3x",
+    ),
+    "(√{3}+1)小时": ("1 + √3 | √3+1 hours", "√3 | 1 | 2"),
+    "\\frac{10√{3}}{3}m": ("10√3/3 | 10/√3 | \\dfrac{10\\sqrt{3}}{3} m", "10√3 | 10/3"),
+    "9πcm^{2}": ("9π | 9pi | 9\\pi | 9 * pi | 9π cm² | 9\\pi \\text{ cm}^2", "9 | π | 28.27"),
+    "\\frac{1}{4}": (
+        "1/4 | 0.25 | .25 | 1:4 | ¼ | \\frac14 | 25% | one quarter | a quarter | 2^{-2}",
+        "1 | 4 | 14 | 4:1 | 0.3",
+    ),
+    "2.5": ("2\\frac{1}{2} | 2 1/2 | 2½ | two and a half | 5/2 | two point five", "2 | 1 | 25 | 2,5 | 21/2"),
+    "\\frac{1}{3}": ("1/3 | 0.3333333333333333 | one third", "0.33 | sqrt(1/3) | 1/0"),
+    "25%": ("25 | 25 percent | 25\\% | 0.25", "52% | 2.5%"),
+    "-5": ("−5 | -5.0 | negative five | －５ | x = -5", "5 | --5"),
+    "12345678901234567890": ("12345678901234567890", "12345678901234567891"),
+    "3:30": ("3:30 | 03:30 | It is 3:30.", "1:10"),
+    "1990-1995": ("1990-1995", "2000-2005 | -5"),
+    "2 left": ("2 | 2 left | two left", "2 right | 3 left"),
+    "B": (
+        "B | b | (B) | B. | B) | **B** | \\text{B} | B. 40° | (B) point A | B: a cube | Option B | "
+        "The answer is B. | 答案：B | 选B | I think B is right",
+        "A | AB | A, B | A, B, C, D | B or C | (B) or (C) | B. 3\nC. 4 | B, C | not B | Because | 40° | B+1",
+    ),
+    "A": ("A | A. 8 | The answer is A", "A cube is here | B. A cube | A or B | an"),
+    "C. 40°": ("C | C. 40° | 40", "B | B. 40° | 50"),
+    "yes": (
+        "Yes | YES. | yes! | True | Yes, there is a cube. | The answer is yes",
+        "no | yes or no | yes, no | not yes | eyes | yes no",
+    ),
+    "no": ("No. | No, there is no cube.", "not | no idea | No, yes | on | none"),
+    "cylinder": (
+        'Cylinder. | a cylinder | **cylinder** | "cylinder" | The shape is a cylinder. | \\text{cylinder}',
+        "cylinders and cubes | red cylinder | cube or cylinder | It is not a cylinder | cube, cylinder | cyl",
+    ),
+    "2 red cubes": ("two red cubes", "2 blue balls | 3 red cubes"),
+    "x^2+2x+1": ("(x+1)^2 | (x+1)² | 1 + 2x + x^{2}", "x^2 | x^2+2x | 1"),
+    "y=2x+1": ("y = 1 + 2x", "y = 2x | 1"),
+    "(3, 4)": ("(3,4) | \\left(3, \\frac{8}{2}\\right)", "(4, 3) | 3 | 4"),
+    "x≥2": ("x \\geq 2 | x >= 2 | 2 ≤ x", "x > 2 | 2"),
+    "3h+1": ("1+3h", "4"),
+}
+
+
+@pytest.mark.parametrize("solution", ANSWERS)
+def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution):
+    right, wrong = (answers.split(" | ") for answers in ANSWERS[solution])
+    paid = [a for a in right + wrong if grade(f"<think>{solution}</think><answer> {a} </answer>", solution).correct]
+    assert paid == right
+    assert flaw_of(solution) is None and grade(f"<answer>{solution}</answer>", solution).correct
+
+
+@pytest.mark.parametrize(
+    ("completion", "solution", "correct"),
+    [
+        ("<answer>0</answer>", 0, True),
+        ("<answer>3</answer>", 3.0, True),
+        ("<answer>3</answer>", ["3"], True),
+        ("<answer>yes</answer>", True, True),
+        ("<answer>3</answer>", "<think>4</think><answer> 3 </answer>", True),
+        ("<answer>3</answer>", "First 2, then \\boxed{3}.", True),
+        ("<answer>3</answer><answer>three cubes</answer>", "3", True),
+        ("<answer>3</answer><answer>4</answer>", "3", False),
+        ("<answer>4</answer><answer>3</answer>", "3", False),
+        ("<answer>4</answer> so 3", "3", False),
+        ("<think>3</think>", "3", False),
+        ("<think>so \\boxed{3}", "3", False),
+        ("3 so far</think>", "3", False),
+        ("<think>4</think><answer>3", "3", True),
+        ("<think>4</think> It is 3.", "3", True),
+        (" 7.", "7", True),
+        ("There are 3 red cubes in one row.", "3", True),
+        ("There are seven cubes in the picture. They are shiny.", "7", True),
+        ("There are 7 cubes. They are shiny and they are", "7", False),
+        ("I see 2 cubes and 3 balls, so 5 in total.", "5", True),
+        ("I see 2 cubes and 3 balls.", "3", False),
+        ("It could be 3 or 4.", "4", False),
+        ("1, 2, 3, 4", "4", False),
+        ("1 2 3 4", "4", False),
+        ("Since angle 1 is 35°, angle 2 is 90° - 35° = 55°.", "55°", True),
+        ("Since angle 1 is 35°, angle 2 is 90° - 35° = 55°.", "35°", False),
+        ("Angle B is half of 110, which is 55 degrees.", "55", True),
+        ("Therefore, the measure of angle 2 is 55°.", "55", True),
+        ("Thus the area of the 2 triangles is 12.", "12", True),
+        ("We get:\n\\[\nBC = \\frac{15}{2} = 7.5\n\\]", "7.5", True),
+        ("AB = 6, so the length is 2√3.", "2√{3}", True),
+        ("AB = 6, so the length is 2√3.", "3", False),
+        ("所以∠A的度数为40°。", "40°", True),
+        ("First \\boxed{2}. So it is \\boxed{\\frac{1}{2}}.", "0.5", True),
+        ("\\boxed{3} or \\boxed{4}", "4", False),
+        ("\\boxed{4}. No, the answer is 5.", "5", True),
+        ("A is too small. The answer is C.", "C", True),
+        ("B. 40°", "B", True),
+        ("A. 3\nB. 4", "B", False),
+        ("Yes, there are 3 cubes.", "yes", True),
+        ("It has no corners. The shape is a sphere.", "sphere", True),
+        ("", "3", False),
+    ],
+)
+def test_where_the_answer_is_found(completion, solution, correct):
+    assert accuracy_reward(completions=[completion], solution=[solution]) == [correct]
+    assert accuracy_reward([[{"role": "assistant", "content": completion}]], [solution]) == [correct]
+
+
+def test_a_row_without_a_solution_is_not_graded():
+    assert accuracy_reward(completions=["None"], solution=[None]) == [None]
+
+
+@pytest.mark.parametrize(
+    "solution",
+    [
+        "<answer> </answer>",
+        "<answer>1</answer><answer>2</answer>",
+        "<answer>3",
+        "\\frac{1}{",
+        "\\frac{1}",
+        "$$",
+        "a " * 2000,
+    ],
+)
+def test_a_solution_that_cannot_be_graded_has_a_flaw(solution):
+    assert flaw_of(solution)
+
+
+@given(st.integers(-(10**20), 10**20), st.integers(-(10**20), 10**20))
+def test_integers_are_right_only_when_equal(answer, other):
+    assert accuracy_reward([f"<answer>{answer:,}</answer>"] * 2, [answer, other]) == [1, answer == other]
+
+
+fragments = "<think> </think> <answer> </answer> \\boxed{ { } ( ) 3 0 . √ π \\frac / ^ - , = ≈ % : one or is A B. \n"
+noise = st.lists(st.sampled_from(fragments.split(" ")) | st.just(" ") | st.text(max_size=3), max_size=14).map("".join)
+
+
+@given(noise, noise)
+@settings(max_examples=1000)
+def test_any_text_gets_a_verdict_and_a_sound_solution_matches_itself(completion, solution):
+    assert {*accuracy_reward([completion], [solution]), *format_reward([completion])} <= {0.0, 1.0}
+    if flaw_of(solution) is None and "<" not in solution:
+        assert grade(f"<answer>{solution}</answer>", solution).correct
+
+
+@given(noise)
+@settings(max_examples=500)
+def test_no_completion_is_paid_for_two_numbers(completion):
+    assert sum(accuracy_reward([completion] * 4, ["0", "1", "3", "-3"])) <= 1
+
+
+constants = st.recursive(
+    st.sampled_from(["1", "2", "3", "4", "12", "0.5", "\\pi "]),
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(["({}+{})", "({}*{})", "(\\frac{{{}}}{{{}}})", "(\\sqrt{{{}}}*{})", "({})^{{2}}"]),
+        inner,
+        inner,
+    ),
+    max_leaves=3,
+)
+
+
+@given(constants, constants)
+def test_quick_arithmetic_agrees_with_math_verify(one, other):
+    for answer, solution in ((one, other), (f"{one}-{other}", f"-{other}+{one}"), (f"2*{one}", f"{one}+{one}")):
+        if value_of(answer) is not None and value_of(solution) is not None:
+            assert same_value(value_of(answer), value_of(solution)) == symbolic._verify(answer, solution)
+
+
+def test_numbers_need_neither_math_verify_nor_torch():
+    program = (
+        "import sys, psutil; from open_r1.rewards import accuracy_reward as reward;"
+        "assert reward(['<answer>√12</answer>', '9^9^9^9', '1E999999999'], ['2√3', 4, 4]) == [1, 0, 0];"
+        "assert not {'torch', 'sympy'} & sys.modules.keys() and not psutil.Process().children()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_endless_check_is_stopped_and_counted_in_any_thread():
+    def check(answer):
+        logged = {}
+        rewards = accuracy_reward([f"<answer>{answer}</answer>"], ["2y+2"], log_metric=logged.__setitem__)
+        return rewards, logged["rewards/stopped_ratio"]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(check, ["2(y+1)", "y+9^{9^{9^9}}", "2y+3"])) == [([1], 0), ([0], 1), ([0], 0)]
+    assert check("2(1+y)") == ([1], 0)
+    (server,) = [child for child in psutil.Process().children() if symbolic.__file__ in child.cmdline()]
+    _, still_alive = psutil.wait_procs([w for w in server.children() if w.status() == psutil.STATUS_RUNNING], 5)
+    assert all(worker.status() != psutil.STATUS_RUNNING for worker in still_alive)
+
+
+def test_formulas_are_graded_in_a_forked_process_too():
+    assert grade("<answer>2(z+1)</answer>", "2z+2").correct
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(grade, ("<answer>3(z+1)</answer>", "3z+3")).correct
+
+
+@pytest.mark.parametrize(
+    ("completion", "reward"),
+    [
+        ("<think>a</think><answer>b</answer>", 1),
+        (" <think>a\nb < c</think>\n\n<answer>\nb\n</answer>\n", 1),
+        ("<think>a</think><answer>b</answer> so", 0),
+        ("<think>a</think> so <answer>b</answer>", 0),
+        ("<think>a</think><answer>b</answer><answer>b</answer>", 0),
+        ("<think>a</think><answer>b", 0),
+        ("<answer>b</answer>", 0),
+    ],
+)
+def test_format(completion, reward):
+    assert format_reward(completions=[completion]) == [reward]
+
+
+@needs_shared_data
+@pytest.mark.parametrize(("name", "allowed"), [("real_outputs", 3), ("cases", 1), ("slow_cases", 0)])
+def test_the_model_labelled_verdicts(name, allowed):
+    cases = read_jsonl(SHARED_DATA / "grading" / f"{name}.jsonl")
+    misgraded = [case["id"] for case in cases if grade(case["completion"], case["solution"]).correct != case["correct"]]
+    assert len(misgraded) <= allowed, misgraded
+
+
+@needs_shared_data
+def test_the_model_labelled_format_cases():
+    cases = read_jsonl(SHARED_DATA / "grading" / "format_cases.jsonl")
+    assert format_reward([case["completion"] for case in cases]) == [case["ok"] for case in cases]
