@@ -212,7 +212,7 @@ def test_csv_reads_the_same_however_it_was_saved(tmp_path_factory, rows, delimit
 
 
 def test_a_decimal_comma_between_semicolons_is_a_point(tmp_path):
-    (tmp_path / "rows.csv").write_text("problem;solution\na;2,5\nb;0,125 m\nc;007\n")
+    (tmp_path / "rows.csv").write_text("problem;solution\na;2,5\nproblem;solution\nb;0,125 m\nc;007\n")
     assert [solution for _, _, solution, _ in read(tmp_path / "rows.csv")] == ["2.5", "0.125 m", "007"]
 
 

@@ -80,6 +80,11 @@ def test_a_truncated_file_is_found_before_training(kind):
         image_size(file[: len(file) // 2])
 
 
+def test_an_accented_name_is_found_in_either_unicode_form(tmp_path):
+    data.picture((3, 2)).save(tmp_path / "caf\u00e9.png")
+    assert [image_size(source) for source in image_sources("cafe\u0301.png", tmp_path)] == [(3, 2)]
+
+
 EXTREME_SIZES = [(1, 1), (3, 2), (5000, 1), (1, 5000), (27, 6000), (400000, 3)]
 
 

@@ -2,8 +2,10 @@
 
 import base64
 import io
+import os
 import re
 import struct
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,7 +75,11 @@ def _named(name: str, folder: Path) -> Path | bytes:
         parts = name.lstrip("/").split("/")
         tails = (folder.joinpath(*parts[start:]) for start in range(1, len(parts)))
         return next((path for path in tails if path.is_file()), Path(name))
-    return Path(name).expanduser() if name.startswith("~/") else folder / name
+    path = Path(name).expanduser() if name.startswith("~/") else folder / name
+    if name.isascii():
+        return path
+    spellings = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))  # macOS splits accents off
+    return next((spelling for spelling in (path, *spellings) if os.access(spelling, os.F_OK)), path)
 
 
 @contextmanager

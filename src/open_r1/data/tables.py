@@ -85,7 +85,7 @@ class CsvTable:
         rows, last_line = [], start
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells):
+                if any(cell.strip() for cell in cells) and [cells] != rows[:1]:  # joined files repeat the header
                     rows.append(cells)
                 last_line = start + reader.line_num
         except csv.Error as error:
