@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # GRPO for Qwen2-VL on GeoQA geometry. Arguments are passed on as flags.
-# Environment: MODEL, DATASET, NPROC_PER_NODE, OUTPUT_DIR, DEEPSPEED (empty for DDP), REPORT_TO, MASTER_PORT.
+# Environment: MODEL, DATASET, NPROC_PER_NODE, OUTPUT_DIR, DEEPSPEED (empty for DDP), FSDP, REPORT_TO, MASTER_PORT.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 

@@ -3,7 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 cd "$ROOT"
-install_project dev,deepspeed
+install_project dev,deepspeed,bitsandbytes
 
 ruff check .
 ruff format --check .

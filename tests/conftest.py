@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -25,6 +26,7 @@ def seeded_and_logged(caplog):
     logger = logging.getLogger("open_r1")
     logger.handlers, logger.propagate = [], True  # a command run in this process takes the logger over
     caplog.set_level(logging.INFO, logger="open_r1")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a run that was stopped ignores it, and children inherit that
 
 
 @pytest.fixture(scope="session")

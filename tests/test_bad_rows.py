@@ -1,6 +1,7 @@
 """`open-r1 check`, and training on data with bad rows."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -28,8 +29,7 @@ BAD = [
 
 def write_rows(folder, changes, good_rows=GOOD_ROWS):
     file = data.write_r1v_file(folder, [[(56, 56 + 28 * row)] for row in range(good_rows)])
-    whole = (folder / "0-0.png").read_bytes()
-    (folder / "damaged.png").write_bytes(whole[:100] + bytes(len(whole) - 200) + whole[-100:])  # only decoding shows it
+    data.damage(shutil.copy(folder / "0-0.png", folder / "damaged.png"))
     records = data.read_jsonl(file)
     return data.write_jsonl(folder / "train.jsonl", [*records, *(records[0] | change for change in changes)])
 

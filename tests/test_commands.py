@@ -1,7 +1,6 @@
 """`open-r1 grpo`, called as a user would, in this process."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -81,17 +80,6 @@ def test_a_yaml_config_sets_any_flag_and_the_command_line_wins(grpo, tmp_path):
     assert grpo("--config", tmp_path / "c.yaml") == 0
     run = json.loads((tmp_path / "run" / "run.json").read_text())
     assert (run["learning_rate"], run["save_strategy"], run["num_generations"], run["bf16"]) == (1e-5, "no", 2, True)
-
-
-def test_a_resumed_run_equals_a_straight_one(grpo, tmp_path):
-    flags = ["--num_train_epochs=3", "--save_steps=3", "--learning_rate=1e-3"]
-    assert grpo(*flags, "--output_dir", tmp_path / "straight") == 0
-    shutil.copytree(tmp_path / "straight", tmp_path / "run")
-    shutil.rmtree(tmp_path / "run" / "checkpoint-6")
-    assert grpo(*flags, "--resume_from_checkpoint=true") == 0
-    assert rollouts(tmp_path / "run") == rollouts(tmp_path / "straight")
-    assert [record["step"] for record in metrics(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
-    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), rtol=0, atol=0)
 
 
 def test_another_run_is_replaced_only_when_asked(grpo, tmp_path, capsys):

@@ -168,10 +168,7 @@ def test_a_lora_adapter_is_scored_with_its_base_model(checkpoint, grpo, evaluate
     base = shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path / "base")
     assert grpo("--model_name_or_path", base, "--use_peft", "--question_template={question}", *targets) == 0
     model, processor = load(base)
-    rows = [
-        {"prompt": data.chat(f"Row {row}?", len(sizes)), "images": [data.picture(size, seed=row) for size in sizes]}
-        for row, sizes in enumerate(SIZES)
-    ]
+    rows = data.r1v_rows(SIZES)
     untrained = plain_completions(model, processor, rows)
     expected = plain_completions(peft.PeftModel.from_pretrained(model, tmp_path / "run"), processor, rows)
     flags = ["--model_name_or_path", tmp_path / "run"]

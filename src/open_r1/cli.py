@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from open_r1.errors import UsageError, suggestion
+from open_r1.errors import Terminated, UsageError, suggestion
 
 # Imported only when chosen: most of them load torch.
 COMMANDS = {
@@ -16,6 +16,7 @@ COMMANDS = {
     "eval": ("open_r1.evaluation.command", "score checkpoints"),
     "compare": ("open_r1.evaluation.compare", "compare evaluations with a paired test"),
     "regrade": ("open_r1.evaluation.regrade", "grade saved predictions again"),
+    "merge": ("open_r1.merge", "fold a LoRA adapter into its base model"),
     "scenes": ("open_r1.data.scenes", "draw counting scenes to train on"),
 }
 
@@ -31,6 +32,10 @@ def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) ->
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except Terminated as stop:
+        if is_main_process:
+            print(stop, file=sys.stderr)
+        return 143
     if is_main_process:
         print(result)
     return 0

@@ -1,4 +1,4 @@
-"""The one error that a user can mend."""
+"""The ways that a command ends without a traceback."""
 
 import difflib
 import sysconfig
@@ -8,6 +8,10 @@ from collections.abc import Iterable
 
 class UsageError(ValueError):
     """A wrong flag, file or row. Commands print its message without a traceback and exit with status 2."""
+
+
+class Terminated(BaseException):
+    """A run got SIGTERM, and has saved a checkpoint. Commands exit with status 143, as if the signal had ended them."""
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

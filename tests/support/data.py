@@ -64,3 +64,17 @@ def write_r1v_file(folder, sizes):
         image = names[0] if len(names) == 1 else names or None
         records.append({"image": image, "problem": f"Row {row}?", "solution": f"<answer> {row} </answer>"})
     return write_jsonl(folder / "train.jsonl", records)
+
+
+def r1v_rows(sizes):
+    """What `write_r1v_file` holds, with TRL's columns, for the template `{question}`."""
+    return [
+        {"prompt": chat(f"Row {row}?", len(own)), "images": [picture(size, seed=row) for size in own]}
+        for row, own in enumerate(sizes)
+    ]
+
+
+def damage(image):
+    """Wreck a PNG's pixels, but neither its header nor its ending."""
+    whole = image.read_bytes()
+    image.write_bytes(whole[:100] + bytes(len(whole) - 200) + whole[-100:])

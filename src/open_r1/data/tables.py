@@ -1,12 +1,14 @@
 """The rows of a file or a `datasets.Dataset`. A row that cannot be read raises when it is asked for."""
 
 import csv
+import glob
 import io
 import json
 from pathlib import Path
 from typing import Any, Protocol
 
 import datasets
+from pyarrow.dataset import ParquetFragmentScanOptions
 
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError, first_line
@@ -28,6 +30,8 @@ class ArrowTable:
     """Memory-mapped, with its images left undecoded."""
 
     def __init__(self, dataset: datasets.Dataset) -> None:
+        if dataset.format["type"] not in (None, "custom"):  # such as pandas, which `save_to_disk` remembers
+            dataset = dataset.with_format(None)
         image_columns = [name for name, feature in dataset.features.items() if _holds_images(feature)]
         self._dataset, self._images = dataset, None
         # A transform expects the row as `datasets` decodes it.
@@ -82,7 +86,8 @@ class CsvTable:
         reader = csv.reader(
             io.StringIO("\n".join(lines[start:])), delimiter=self.delimiter, skipinitialspace=True, strict=True
         )
-        rows, last_line = [], start
+        rows: list[list[str]] = []
+        last_line = start
         try:
             for cells in reader:
                 if any(cell.strip() for cell in cells) and [cells] != rows[:1]:  # joined files repeat the header
@@ -123,7 +128,10 @@ def open_table(path: Path, known_columns: set[str]) -> Table:
     if suffix != ".parquet":
         return JsonTable(path)
     try:
-        return ArrowTable(datasets.Dataset.from_parquet(str(path)))
+        # By default pyarrow would read far ahead, and hold that many images.
+        scanning = ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True)
+        name = glob.escape(str(path))
+        return ArrowTable(datasets.Dataset.from_parquet(name, batch_size=100, fragment_scan_options=scanning))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise UsageError(f"Cannot read {path} as parquet: {first_line(error.__cause__ or error)}") from error
 

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
+from open_r1.engines.failures import failing_together
 from open_r1.errors import UsageError
 from open_r1.evaluation import compare, results
 from open_r1.evaluation.answering import Answerer
@@ -86,7 +87,8 @@ def _launched_processes() -> Iterator[tuple[Processes, torch.device]]:
         torch.accelerator.set_device_index(device.index)
     # Only Python objects are exchanged, and one process may finish long before another.
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(days=1))
-    yield Processes(torch.distributed.get_rank(), torch.distributed.get_world_size()), device
+    with failing_together():
+        yield Processes(torch.distributed.get_rank(), torch.distributed.get_world_size()), device
     torch.distributed.destroy_process_group()
 
 

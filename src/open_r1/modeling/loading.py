@@ -30,7 +30,11 @@ def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
     folder = Path(name)
     if folder.is_dir() and not (folder / "config.json").exists():
         is_adapter = (folder / "adapter_config.json").exists()
-        advice = "It is a LoRA adapter: merge it with peft to train on." if is_adapter else "Name a model's own folder."
+        advice = (
+            "It is a LoRA adapter: fold it in with open-r1 merge, or use --resume_from_checkpoint."
+            if is_adapter
+            else "Name a model's own folder."
+        )
         raise UsageError(f"--model_name_or_path {name} has no config.json. {advice}")
     if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
         raise UsageError(f"--model_name_or_path {name} holds no weights (*.safetensors).")

@@ -3,9 +3,6 @@
 from torch import nn
 from transformers import PreTrainedModel
 
-# The language model's linear layers, and none of the vision tower's, which can have the same last names.
-DEFAULT_LORA_TARGETS = r"(?!.*(visual|vision|connector)).*\.(q|k|v|o|gate|up|down)_proj"
-
 
 def freeze_vision(model: PreTrainedModel) -> None:
     """Leave only the language model trainable: the tower and its projector are frozen."""

@@ -23,6 +23,10 @@ class Sampler:
     in_lockstep: bool = False  # weights are sharded, so every rank decodes until all have finished
     fp32_head: bool = False
 
+    @property
+    def shares_prompts(self) -> bool:
+        return self.path is not None and not self.settings.generate_options
+
     @torch.no_grad()
     def sample(self, model: nn.Module, prompts: Sequence[Prompt], count: int, seeds: Seeds = None) -> list[Group]:
         """`count` completions of each prompt, from a model that went through `prepare_model`.
@@ -39,6 +43,6 @@ class Sampler:
     def _sample(self, model: PreTrainedModel, prompts: Sequence[Prompt], count: int, seeds: Seeds) -> list[Group]:
         head = model.get_output_embeddings()
         with replaced_forward(head, partial(project, head, fp32=self.fp32_head)):
-            if self.path is None or self.settings.generate_options:
+            if self.path is None or not self.shares_prompts:
                 return sample_unshared(model, prompts, count, self.settings, self.in_lockstep, seeds)
             return sample_shared(model, prompts, count, self.settings, self.path, self.in_lockstep, seeds)

@@ -37,7 +37,16 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         has_steps = any(file.exists() and file.stat().st_size for file in (self.metrics, self.rollouts))
-        return has_steps or any(self.path.glob("checkpoint-*")) or any(self.path.glob("*.safetensors"))
+        return has_steps or self.holds_weights()
+
+    def holds_weights(self) -> bool:
+        return any(self.path.glob("checkpoint-*")) or any(self.path.glob("*.safetensors"))
+
+    def take_records_from(self, other: "RunFolder") -> None:
+        """For a run that continues another folder's checkpoint. `begin` then drops the later steps."""
+        for name in ("metrics", "eval_metrics", "prompts", "rollouts", "skipped_rows"):
+            if other.path.resolve() != self.path.resolve() and getattr(other, name).exists():
+                write_records(getattr(self, name), read_whole_records(getattr(other, name)))
 
     def clear(self) -> None:
         """Remove a run's records, model and checkpoints, which would otherwise pass for the next run's."""

@@ -15,6 +15,7 @@ _SHOWN = {
     "kl": "kl",
     "loss": "loss",
     "grad_norm": "grad norm",
+    "seconds/step": "seconds",
 }
 
 

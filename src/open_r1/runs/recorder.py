@@ -50,10 +50,13 @@ class RunRecorder(TrainerCallback):
         self._summary = summary
         self._skipped = [problem.record() for problem in skipped]
         self._debug_log = debug_log
+        self.resumed_from: Path | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
             print(self._summary.text(state.max_steps), file=sys.stderr)
+            if self.resumed_from is not None:
+                self._folder.take_records_from(RunFolder(self.resumed_from.parent))
             self._folder.begin(self._settings, self._summary.record(state.max_steps), self._skipped, state.global_step)
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: Record, **kwargs: Any) -> None:

@@ -19,6 +19,7 @@ class RunSummary:
     processes: int
     engine: str
     precision: str
+    reference: str
     attention: str
     sampling: dict[str, Any]
 
@@ -37,6 +38,7 @@ class RunSummary:
             "rows": rows,
             "steps": f"{steps:,}, each of {self.prompts_per_step:g} prompts, {self.completions_per_step} completions",
             "device": f"{self.processes} × {self.device}, {self.engine}, {self.precision}",
+            "reference": self.reference,
             "attention": self.attention,
             "sampling": ", ".join(f"{name} {value}" for name, value in self.sampling.items()),
         }

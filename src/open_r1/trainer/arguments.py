@@ -13,14 +13,13 @@ from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
 from open_r1.errors import UsageError, first_line
 from open_r1.flags import Parser, build, flag
-from open_r1.modeling.parameters import DEFAULT_LORA_TARGETS
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
 from open_r1.rewards.lookup import REWARD_FUNCS_HELP
+from open_r1.trainer.checks import require
 
 _UNSUPPORTED = {
     "dataset_streaming": "every row is checked before training starts",
     "ignore_bias_buffers": "no supported model has such buffers",
-    "load_in_4bit": "quantized weights are not supported",
-    "load_in_8bit": "quantized weights are not supported",
 }
 
 
@@ -50,7 +49,26 @@ class ModelArguments(trl.ModelConfig):
         config = trl.get_peft_config(self)
         if config is not None and config.target_modules is None and config.target_parameters is None:
             config.target_modules = DEFAULT_LORA_TARGETS
+        if config is not None and isinstance(config.target_modules, str) and config.target_modules.isidentifier():
+            config.target_modules = {config.target_modules}  # TRL would hand one name over as a pattern
         return config
+
+    def quantization_config(self, bf16: bool) -> Any:
+        if not (self.load_in_4bit or self.load_in_8bit):
+            return None
+        name = "--load_in_4bit" if self.load_in_4bit else "--load_in_8bit"
+        if self.load_in_4bit and self.load_in_8bit:
+            raise UsageError("--load_in_4bit and --load_in_8bit exclude each other.")
+        if not self.use_peft:
+            raise UsageError(f"{name} needs --use_peft: quantized weights cannot be trained themselves.")
+        require("bitsandbytes", name)
+        return quantization(
+            4 if self.load_in_4bit else 8,
+            "bfloat16" if bf16 else "float32" if self.dtype in (None, "auto") else self.dtype,
+            bnb_4bit_quant_type=self.bnb_4bit_quant_type,
+            bnb_4bit_use_double_quant=self.use_bnb_nested_quant,
+            bnb_4bit_quant_storage=self.bnb_4bit_quant_storage,
+        )
 
     def init_kwargs(self) -> dict[str, Any]:
         named = {"revision": self.model_revision, "dtype": self.dtype, "attn_implementation": self.attn_implementation}
@@ -85,6 +103,8 @@ def parse_arguments(argv: Sequence[str], config_class: Any, prog: str) -> Argume
         is_lora_flag = option.name.startswith("lora_") or option.name in ("use_rslora", "use_dora")
         if is_lora_flag and not flags.use_peft and getattr(flags, option.name) != option.default:
             raise UsageError(f"--{option.name} has no effect without --use_peft, and every weight would be trained.")
+        if "bnb" in option.name and not flags.load_in_4bit and getattr(flags, option.name) != option.default:
+            raise UsageError(f"--{option.name} has no effect without --load_in_4bit.")
     for name in config_class._VALID_DICT_FIELDS:
         _check_json(name, getattr(flags, name, None))
     script, model, training = (_build(kind, flags) for kind in (ScriptArguments, ModelArguments, config_class))

@@ -26,6 +26,11 @@ class Generation:
     rows: list[LoadedRow]
     completion_ids: list[list[int]] = field(default_factory=list)
     rewards: list[list[float]] = field(default_factory=list)
+    tensors: Batch = field(default_factory=dict)  # what TRL made of them: masks, advantages, log-probs
+
+    def saved(self) -> dict[str, Any]:
+        """All but the rows, which the data loader gives again."""
+        return {"completion_ids": self.completion_ids, "rewards": self.rewards, "tensors": self.tensors}
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -57,7 +62,12 @@ def split_batch(batch: Batch, parts: int) -> list[Batch]:
     ]
 
 
-def to_rollouts(generation: Generation, advantages: Tensor, reward_names: list[str], tokenizer: Any) -> list[Rollout]:
+def to_batch(generation: Generation, reward_names: list[str], tokenizer: Any) -> Batch:
+    return generation.tensors | {PROMPTS: generation.prompts, ROLLOUTS: _rollouts(generation, reward_names, tokenizer)}
+
+
+def _rollouts(generation: Generation, reward_names: list[str], tokenizer: Any) -> list[Rollout]:
+    advantages = generation.tensors["advantages"]
     texts = tokenizer.batch_decode(generation.completion_ids, skip_special_tokens=True)
     graded = zip(
         generation.rows, texts, generation.completion_ids, generation.rewards, advantages.tolist(), strict=True

@@ -6,6 +6,7 @@ from typing import Any
 import trl
 from transformers.integrations import get_available_reporting_integrations
 
+from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.trainer.config import PromptOptions
 
@@ -25,6 +26,7 @@ _UNSUPPORTED = {
     "train_sampling_strategy": (("random",), "rows come in groups; use --shuffle_dataset false for the file's order"),
     "torch_compile": ((False,), "every packed row has another shape"),
     "dataloader_in_order": ((True,), "a batch of rollouts is reused over consecutive batches of rows"),
+    "auto_find_batch_size": ((False,), "it would split groups and change the size of a step"),
     "do_predict": ((False,), "use open-r1 eval"),
 }
 _RANGES = {
@@ -38,6 +40,9 @@ _RANGES = {
     "beta": (lambda value: value >= 0, "0 or more"),
     "learning_rate": (lambda value: value >= 0, "0 or more"),
     "max_prompt_length": (lambda value: value is None or value >= 1, "at least 1"),
+    "ref_model_mixup_alpha": (lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "ref_model_sync_steps": (lambda value: value >= 1, "at least 1"),
+    "peak_tflops": (lambda value: value is None or value > 0, "above 0"),
     "logit_computation_mini_batch_size": (lambda value: value >= 0, "0, to choose by itself, or more"),
 }
 
@@ -68,9 +73,8 @@ def check_arguments(
             "or choose one GPU with CUDA_VISIBLE_DEVICES."
         )
     if args.use_liger_kernel:
-        _require("liger_kernel", "--use_liger_kernel")
-    if any(word in args.optim for word in ("8bit", "32bit")) and "torch" not in args.optim:
-        _require("bitsandbytes", f"--optim {args.optim.value}")
+        require("liger_kernel", "--use_liger_kernel")
+    _check_optimizer(args, options, uses_peft)
     for name in args.report_to:
         if name not in (installed := get_available_reporting_integrations()):
             raise UsageError(f"--report_to {name} is unknown or not installed. Use {', '.join(installed)} or none.")
@@ -80,6 +84,22 @@ def check_arguments(
         raise UsageError("--save_strategy best needs --metric_for_best_model, such as accuracy.")
     for name in {"offload", "every_n_layers"} & (args.gradient_checkpointing_kwargs or {}).keys():
         raise UsageError(f"--gradient_checkpointing_kwargs cannot set {name}: TRL fails on it after sampling.")
+
+
+def _check_optimizer(args: trl.GRPOConfig, options: PromptOptions, uses_peft: bool) -> None:
+    engine, optimizer = Engine.of(args), f"--optim {args.optim.value}"
+    if args.optim.endswith("bit"):
+        require("torchao" if "torch" in args.optim else "bitsandbytes", optimizer)
+        if engine.fsdp and "torch" not in args.optim:
+            raise UsageError(f"{optimizer} cannot step FSDP's shards. Use --optim adamw_torch_8bit, or DeepSpeed.")
+    obstacles = {
+        "DeepSpeed keeps fp32 master weights": engine.zero_stage is not None,
+        "an adapter is small, and stays in fp32": uses_peft,
+        "--fp16 is another precision": args.fp16,
+        f"it brings its own AdamW, in place of {optimizer}": args.optim not in ("adamw_torch", "adamw_torch_fused"),
+    }
+    for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies and options.pure_bf16):
+        raise UsageError(f"--pure_bf16 cannot be honoured: {obstacle}.")
 
 
 def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
@@ -102,6 +122,6 @@ def check_enough_rows(args: trl.GRPOConfig, usable_rows: int, skipped_rows: int)
         )
 
 
-def _require(package: str, flag: str) -> None:
+def require(package: str, flag: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise UsageError(f"{flag} needs the {package} package, which is not installed.")
+        raise UsageError(f"{flag} needs the {package} package, which is not installed: pip install {package}")

@@ -1,17 +1,14 @@
 """TRL's `GRPOConfig`, with batch sizes that count prompts and with our own options."""
 
 import copy
-import importlib.util
 import os
 import warnings
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
-import torch
 import trl
 
-from open_r1.data.textfiles import read_mapping
+from open_r1.engines.settings import settle_engine
 from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
@@ -21,7 +18,7 @@ _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "ge
 
 @dataclass
 class PromptOptions:
-    """How prompts are built and computed, in any trainer."""
+    """Our options, in any trainer."""
 
     share_prompt: bool = flag(True, "Compute each prompt once. false computes it again for every completion.")
     max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
@@ -30,6 +27,9 @@ class PromptOptions:
     max_bad_rows: float = flag(MAX_BAD_ROWS, MAX_BAD_ROWS_HELP)
     logit_computation_mini_batch_size: int = flag(0, "How many completions' logits exist at once. 0 chooses by itself.")
     freeze_vision: bool = flag(False, "Train the language model only.")
+    offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
+    pure_bf16: bool = flag(False, "Keep weights and AdamW's state in bf16, with compensated updates.")
+    peak_tflops: float | None = flag(None, "One device's peak, for the mfu metric. Default: known for common GPUs.")
 
 
 @dataclass
@@ -48,8 +48,7 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
     def __post_init__(self) -> None:
         self._given = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self) if f.init}
         self._check_counts()
-        self._check_deepspeed()
-        self._choose_device()
+        settle_engine(self)
         if self.load_best_model_at_end and self.metric_for_best_model is None:
             self.metric_for_best_model: str | None = "reward"  # transformers would take the loss, which says little
         self.per_device_train_batch_size *= self.num_generations
@@ -80,34 +79,6 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
                 f"--generation_batch_size {self.generation_batch_size} must be a multiple of {at_once}, "
                 "the number of prompts that all devices hold at once."
             )
-
-    def _check_deepspeed(self) -> None:
-        if not self.deepspeed:
-            return
-        if isinstance(self.deepspeed, str) and not self.deepspeed.startswith("{"):
-            if not Path(self.deepspeed).is_file():
-                raise UsageError(f"--deepspeed {self.deepspeed} does not exist. See local_scripts/ for configs.")
-            read_mapping(Path(self.deepspeed))
-        if importlib.util.find_spec("deepspeed") is None:
-            raise UsageError('--deepspeed needs DeepSpeed. Install it with: pip install ".[deepspeed]"')
-
-    def _choose_device(self) -> None:
-        has_accelerator = torch.accelerator.is_available()
-        if (self.use_cpu or not has_accelerator) and self.bf16 is None:
-            self.bf16: bool | None = False
-        # Whoever names a device to accelerate has arranged its back end too.
-        self.use_cpu: bool = self.use_cpu or not (has_accelerator or "ACCELERATE_TORCH_DEVICE" in os.environ)
-        if self.use_cpu and self.fsdp:
-            raise UsageError("--fsdp needs GPUs: on a CPU, accelerate would run plain DDP in its place.")
-        if self.use_cpu and self.fp16:
-            raise UsageError("--fp16 needs a GPU. On a CPU use --bf16, or leave it out for fp32.")
-        if self.deepspeed and "LOCAL_RANK" not in os.environ:
-            raise UsageError("--deepspeed needs a launcher. Start the run with: torchrun --nproc_per_node=N …")
-        if self.use_cpu and self.deepspeed:
-            import deepspeed
-
-            # accelerate does this only for GPUs. Without it, ZeRO-3 would see a world of one process.
-            deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
 
 def options_of(args: trl.GRPOConfig) -> PromptOptions:

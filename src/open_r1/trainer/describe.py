@@ -5,11 +5,13 @@ from dataclasses import asdict
 import torch
 import trl
 
+from open_r1.engines.engine import Engine
 from open_r1.modeling.parameters import count_parameters
 from open_r1.modeling.screening import ScreenedRows
 from open_r1.rollout.sampler import Sampler
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.attention import flash_segments
+from open_r1.trainer.config import options_of
 
 
 def describe_run(trainer: trl.GRPOTrainer, rows: ScreenedRows, sampler: Sampler) -> RunSummary:
@@ -34,22 +36,30 @@ def describe_run(trainer: trl.GRPOTrainer, rows: ScreenedRows, sampler: Sampler)
         completions_per_step=completions_per_step,
         device=torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device.type,
         processes=args.world_size,
-        engine=_engine(trainer),
+        engine=Engine.of(args).name,
+        reference=_reference(trainer),
         precision=_precision(trainer),
         attention=attention,
         sampling=sampling.pop("generate_options") | sampling,
     )
 
 
-def _engine(trainer: trl.GRPOTrainer) -> str:
-    if trainer.is_deepspeed_enabled:
-        return f"DeepSpeed ZeRO-{trainer.accelerator.state.deepspeed_plugin.zero_stage}"
-    if trainer.is_fsdp_enabled:
-        return "FSDP"
-    return "DDP" if trainer.args.world_size > 1 else "one process"
+def _reference(trainer: trl.GRPOTrainer) -> str:
+    if trainer.beta == 0:
+        return "none"
+    if trainer.ref_model is None:
+        return "the policy with its adapter switched off"
+    if Engine.of(trainer.args).shards_weights:
+        return "a second model, sharded"
+    return "a second model" + (", on the CPU between uses" if options_of(trainer.args).offload_ref_model else "")
 
 
 def _precision(trainer: trl.GRPOTrainer) -> str:
+    bits = next(
+        (f", {n}-bit base weights" for n in (4, 8) if getattr(trainer.model, f"is_loaded_in_{n}bit", False)), ""
+    )
+    if options_of(trainer.args).pure_bf16:
+        return "pure bf16 with compensated updates"
     if trainer.args.bf16 or trainer.args.fp16:
-        return f"{'bf16' if trainer.args.bf16 else 'fp16'} with fp32 master weights"
-    return str(trainer.model.dtype).removeprefix("torch.")
+        return f"{'bf16' if trainer.args.bf16 else 'fp16'} with fp32 master weights{bits}"
+    return str(trainer.model.dtype).removeprefix("torch.") + bits

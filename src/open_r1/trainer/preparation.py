@@ -1,7 +1,6 @@
 """Everything that is settled about a model before its weights load."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +8,9 @@ import torch
 import trl
 from transformers import PreTrainedConfig
 
+from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
+from open_r1.modeling.adapters import check_lora_targets
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import import_model_code, load_config, load_processor, usable_attention
 from open_r1.rollout.settings import SamplingSettings
@@ -18,67 +19,79 @@ from open_r1.trainer.config import PromptOptions
 
 logger = logging.getLogger(__name__)
 
-_HALF = (torch.bfloat16, torch.float16, "bfloat16", "float16", "auto")
-
 
 @dataclass(frozen=True)
 class ModelSetup:
     config: PreTrainedConfig
     encoder: PromptEncoder
     path: SharedPath | None
-    init_kwargs: dict[str, Any] | None  # for TRL to load the policy and the reference with
+    attention: str | None
+    init_kwargs: dict[str, Any] | None  # to load the policy and the reference with
+    dtype: torch.dtype | None  # of the weights in training; None for that of their file
 
 
 def set_up_model(
-    model: Any, processor: Any, args: trl.GRPOConfig, options: PromptOptions, attention: str | None, uses_peft: bool
+    model: Any, processor: Any, args: trl.GRPOConfig, options: PromptOptions, attention: str | None, peft: Any
 ) -> ModelSetup:
-    """`model` is a name or a loaded model. A loaded one may be cast to fp32, in place."""
-    init_kwargs = dict(args.model_init_kwargs or {})
+    """`model` is a name, or a loaded model, which may be cast in place. `peft` is its adapter's config, if any."""
+    init_kwargs, engine = dict(args.model_init_kwargs or {}), Engine.of(args)
     hub_options = {name: init_kwargs[name] for name in ("revision", "token", "cache_dir") if name in init_kwargs}
     hub_options["trust_remote_code"] = init_kwargs.get("trust_remote_code", args.trust_remote_code)
-    is_mixed = args.bf16 or args.fp16
-    dtype = init_kwargs.get("dtype", "float32") if isinstance(model, str) else model.dtype
+    given = init_kwargs.get("dtype", "float32") if isinstance(model, str) else model.dtype
     # DeepSpeed keeps master weights of its own, and peft keeps adapters in fp32.
-    needs_master_weights = dtype in _HALF and not uses_peft and args.deepspeed_plugin is None
-    if needs_master_weights and is_mixed:
-        logger.info(f"Keeping fp32 master weights in place of {dtype}, which would round small updates away.")
-    elif needs_master_weights:
-        logger.warning(
-            f"Training {dtype} weights directly rounds small updates away. --bf16 keeps fp32 master weights."
-        )
+    dtype = _training_dtype(given, args, options, has_master_weights=peft is not None or engine.zero_stage is not None)
 
     if isinstance(model, str):
         config = load_config(model, **hub_options)
         import_model_code(config)
+        check_lora_targets(peft, config)
         requested = attention or init_kwargs.get("attn_implementation")
-        attention = usable_attention(requested, args.device, half_precision=is_mixed or dtype in _HALF)
+        is_half = args.bf16 or args.fp16 or dtype != torch.float32
+        attention = usable_attention(requested, args.device, half_precision=is_half)
         init_kwargs |= {"attn_implementation": attention} if attention else {}
-        init_kwargs |= {"dtype": "float32"} if needs_master_weights and is_mixed else {}
+        init_kwargs["dtype"] = dtype or "auto"
+        if engine.fsdp:  # mapped from the file as they are, to be cast once they are sharded
+            init_kwargs |= {"dtype": "auto", "device_map": None}
     else:
         config = model.config
         if attention not in (None, config._attn_implementation):
             raise UsageError("`attn_implementation` cannot change a model that is already loaded. Pass its name.")
         attention = config._attn_implementation
-        if needs_master_weights and is_mixed:
-            model.float()
+        for parameter in model.parameters() if dtype != given else ():
+            parameter.data = parameter.data.to(dtype)
 
     if args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
         raise UsageError(f"--router_aux_loss_coef cannot be honoured: {config.model_type} is not a mixture of experts.")
     if processor is None:
         processor = load_processor(model if isinstance(model, str) else config.name_or_path, config, **hub_options)
     encoder = PromptEncoder(processor, config, options.min_pixels, options.max_pixels, args.chat_template_kwargs)
-    return ModelSetup(config, encoder, _choose_path(config, args, options, attention), init_kwargs or None)
+    path = _choose_path(config, args, options, attention)
+    return ModelSetup(config, encoder, path, attention, init_kwargs or None, dtype)
+
+
+def _training_dtype(
+    given: Any, args: trl.GRPOConfig, options: PromptOptions, has_master_weights: bool
+) -> torch.dtype | None:
+    dtype = None if given in ("auto", None) else getattr(torch, given) if isinstance(given, str) else given
+    if options.pure_bf16:
+        return torch.bfloat16
+    if dtype == torch.float32 or has_master_weights:
+        return dtype
+    if args.bf16 or args.fp16:
+        logger.info(f"Keeping fp32 master weights in place of {given}, which would round small updates away.")
+        return torch.float32
+    logger.warning(f"Training {given} weights directly rounds small updates away. Use --bf16 or --pure_bf16.")
+    return dtype
 
 
 def samples_sharded(args: trl.GRPOConfig) -> bool:
     """Whether the weights stay sharded while sampling, so that every rank must make the same calls."""
-    is_zero3 = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
-    return _uses_fsdp(args) or (is_zero3 and not args.ds3_gather_for_generation)
+    return Engine.of(args).shards_weights and not args.ds3_gather_for_generation
 
 
 def for_mixed_rows(setup: ModelSetup, args: trl.GRPOConfig, sampling: SamplingSettings) -> ModelSetup:
     """Keep ranks in step when one may get only text while another gets images. DDP needs no help."""
-    if args.world_size == 1 or not (args.deepspeed_plugin is not None or _uses_fsdp(args)):
+    if args.world_size == 1 or Engine.of(args).is_plain:
         return setup
     if setup.path is None or (sampling.generate_options and samples_sharded(args)):
         raise UsageError(
@@ -86,10 +99,6 @@ def for_mixed_rows(setup: ModelSetup, args: trl.GRPOConfig, sampling: SamplingSe
             "wait for each other for ever. Use plain DDP, or rows of one kind."
         )
     return replace(setup, path=replace(setup.path, filler=setup.encoder.smallest_image_prompt()))
-
-
-def _uses_fsdp(args: trl.GRPOConfig) -> bool:
-    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"  # set by accelerate launch
 
 
 def _choose_path(

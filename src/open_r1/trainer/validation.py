@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 import trl
 from torch import nn
 
@@ -17,7 +19,9 @@ from open_r1.processes import Processes
 from open_r1.rewards.builtin import accuracy_reward
 from open_r1.rewards.guards import reward_names
 from open_r1.rewards.lookup import BOX_REWARDS, Reward
+from open_r1.runs.folder import RunFolder
 from open_r1.trainer.config import GRPOConfig
+from open_r1.trainer.rows import Handle, key_of
 
 _METRICS = ("accuracy", "reward", "format_failure_ratio", "cut_off_ratio")
 
@@ -79,3 +83,36 @@ class Validation:
             **{f"rewards/{name}/mean": summed["rewards"][name] for name, _ in self._weights},
         }
         return {name: value for name, value in metrics.items() if value is not None}
+
+
+class Validating(trl.GRPOTrainer):
+    """The hooks that put `Validation` into the evaluation loop. A base of `Qwen2VLGRPOTrainer`."""
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        answerer = Answerer(self._sampler, self._tokenizer)
+        self._validation = Validation(answerer, self.reward_funcs, self.reward_weights.tolist(), self.state)
+        device = self.accelerator.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]):  # validating must not change the run
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        rows, step = self._rows.screened[key_of(dataloader.dataset[0])[0]], self.state.global_step
+        folder = RunFolder(self.args.output_dir).validation / f"step-{step}{metric_key_prefix.removeprefix('eval')}"
+        settings = asdict(self._prompt_settings) | {"step": step, "skipped_rows": [p.record() for p in rows.problems]}
+        metrics = self._validation.finish(folder, settings, self._processes)
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
+        with self._model_for_sampling() as unwrapped:
+            self._validation.answer(unwrapped, list(dict.fromkeys(self._rows.load(handles))))
+        if also_samples_groups(self.args, self.reward_funcs):
+            return super().prediction_step(model, handles, *trl_inputs, **trl_options)
+        return None, None, None

@@ -1,0 +1,46 @@
+"""`open-r1 merge`: fold a LoRA adapter into its base model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+
+from open_r1.errors import UsageError
+from open_r1.flags import Parser
+from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.modeling.loading import load_model
+from open_r1.runs.folder import RunFolder, make_output_dir
+
+
+def main(argv: Sequence[str]) -> str:
+    parser = Parser(prog="open-r1 merge", description="Write a LoRA adapter and its base model as one plain model.")
+    add = parser.add_argument
+    add("--model_name_or_path", "--adapter", required=True, help="the adapter: a run's folder or a checkpoint")
+    add("--base_model_name_or_path", help="if the base model has moved")
+    add("--output_dir", required=True)
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="16 bits round small updates away",
+    )
+    flags = parser.parse_flags(argv)
+    adapter = find_checkpoint(flags.model_name_or_path, flags.base_model_name_or_path)
+    if adapter.base is None:
+        raise UsageError(f"--model_name_or_path {adapter.name} is a whole model, not a LoRA adapter.")
+    if RunFolder(flags.output_dir).holds_a_run():
+        raise UsageError(f"--output_dir {flags.output_dir} already holds a model or a run. Choose another folder.")
+    encoder = adapter.encoder()
+    make_output_dir(flags.output_dir)
+
+    base = load_model(adapter.base, adapter.config, dtype="float32")
+    model = PeftModel.from_pretrained(base, adapter.name).merge_and_unload(safe_merge=True)
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        # --lora_modules_to_save may have trained a head that used to be tied, and loading must not tie it again.
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.generation_config.eos_token_id = list(encoder.end_token_ids(model.generation_config))
+    model.to(getattr(torch, flags.dtype)).save_pretrained(flags.output_dir)
+    encoder.processor.save_pretrained(flags.output_dir)
+    adapter.trained_with.save(Path(flags.output_dir))
+    return f"Merged {adapter.name} into {adapter.base}. The model is in {flags.output_dir}"

@@ -1,0 +1,60 @@
+"""LoRA: which layers get an adapter, and the quantized weights under them."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from peft.tuners.tuners_utils import check_target_module_exists
+from transformers import BitsAndBytesConfig, PreTrainedConfig
+
+from open_r1.errors import UsageError, suggestion
+
+# The language model's linear layers, and none of the vision tower's, which can have the same last names.
+DEFAULT_LORA_TARGETS = r"(?!.*(visual|vision|connector)).*\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj"
+# Small, and the most sensitive to rounding.
+_NOT_QUANTIZED = ["lm_head", "visual", "vision_model", "vision_tower", "connector", "multi_modal_projector"]
+
+
+def check_lora_targets(peft_config: Any, config: PreTrainedConfig) -> None:
+    """peft finds this out only after the weights load, and passes over a mistyped name if another one matches."""
+    targets = getattr(peft_config, "target_modules", None)
+    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    if (
+        not targets
+        or targets == "all-linear"
+        or architecture is None
+        or getattr(config.get_text_config(), "num_experts", 0)
+    ):
+        return
+    with torch.device("meta"):
+        layers = [name for name, _ in architecture(copy.deepcopy(config)).named_modules()]
+    one_target = copy.copy(peft_config)
+    for target in [targets] if isinstance(targets, str) else sorted(targets):
+        one_target.target_modules = target if isinstance(targets, str) else {target}
+        matched = [name for name in layers if check_target_module_exists(one_target, name)]
+        if "lm_head" in matched:
+            raise UsageError("--lora_target_modules cannot hold lm_head. Train it whole with --lora_modules_to_save.")
+        if not matched:
+            known = {name.rpartition(".")[2] for name in layers}
+            raise UsageError(
+                f"--lora_target_modules: {config.model_type} has no layer {target}.{suggestion(target, known)}"
+            )
+
+
+def quantization(bits: int, compute_dtype: str, **four_bit_options: Any) -> BitsAndBytesConfig:
+    skipped = [*_NOT_QUANTIZED, *(f"model.{name}" for name in _NOT_QUANTIZED)]
+    if bits == 8:
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, llm_int8_skip_modules=skipped, bnb_4bit_compute_dtype=compute_dtype, **four_bit_options
+    )
+
+
+def prepare_quantized(model: torch.nn.Module) -> None:
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # TRL casts the adapter to bf16, which rounds small updates away
+            parameter.data = parameter.data.float()
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # sampling would repack its weight, past training on
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

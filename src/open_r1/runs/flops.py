@@ -1,0 +1,90 @@
+"""The arithmetic that a pass needs, and what a device can do: the two sides of MFU."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from open_r1.modeling.prompt import Group, Prompt
+
+# Dense 16-bit TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H800 PCIe": 756,
+    "H200": 989,
+    "H100": 989,
+    "H800": 989,
+    "A100": 312,
+    "A800": 312,
+    "L40S": 362,
+    "RTX A6000": 155,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
+
+
+def peak_tflops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Multiply-adds for each token or patch, and how many of them have a weight that trains."""
+
+    total: int
+    trained: int
+
+    @classmethod
+    def of(cls, modules: Sequence[nn.Module]) -> "_Cost":
+        weights = [module.weight for module in modules if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d)]
+        # A 4-bit weight and one under ZeRO-3 keep their true shape aside.
+        shapes = [
+            getattr(getattr(w, "quant_state", None), "shape", None) or getattr(w, "ds_shape", w.shape) for w in weights
+        ]
+        sizes = [math.prod(shape) for shape in shapes]
+        return cls(sum(sizes), sum(size for size, weight in zip(sizes, weights, strict=True) if weight.requires_grad))
+
+    def flops(self, count: int, backward: bool) -> int:
+        return 2 * count * (self.total + (self.total + self.trained if backward else 0))
+
+
+class FlopCounter:
+    """Linear layers and the language model's attention. Recomputation and the vision tower's attention are left out."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        text, vision = model.config.get_text_config(), model.config.vision_config
+        decoder, head = list(model.get_decoder().modules()), model.get_output_embeddings()
+        language = {id(module) for module in (*decoder, *head.modules())}
+        others = {name: module for name, module in model.named_modules() if id(module) not in language}
+        on_tokens = {name for name in others if "merger" in name or "connector" in name}
+        self._decoder, self._head = _Cost.of(decoder), _Cost.of(list(head.modules()))
+        self._projector = _Cost.of([others[name] for name in on_tokens])
+        self._tower = _Cost.of([module for name, module in others.items() if name not in on_tokens])
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        self._for_each_key = 4 * text.num_hidden_layers * text.num_attention_heads * head_size
+        self._values_in_a_patch = 3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
+        self._image_token = model.config.image_token_id
+
+    def flops(self, group: Group, backward: bool) -> int:
+        trunk, lengths = len(group.prompt) - 1, [len(completion) for completion in group.completions]
+        keys = trunk * (trunk + 1) // 2 + sum(n * trunk + n * (n + 1) // 2 for n in lengths)
+        return (
+            self._decoder.flops(trunk + sum(lengths), backward)
+            + self._head.flops(sum(lengths), backward)
+            + self._for_each_key * keys * (3 if backward else 1)
+            + self._vision_flops(group.prompt, backward and self._tower.trained + self._projector.trained > 0)
+        )
+
+    def _vision_flops(self, prompt: Prompt, backward: bool) -> int:
+        if not prompt.image_inputs:
+            return 0
+        patches = prompt.image_inputs["pixel_values"].numel() // self._values_in_a_patch
+        image_tokens = int((prompt.token_ids == self._image_token).sum())
+        return self._tower.flops(patches, backward) + self._projector.flops(image_tokens, backward)

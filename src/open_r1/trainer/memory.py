@@ -1,0 +1,52 @@
+"""Turning an out-of-memory error into the flags that would help."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from open_r1.engines.engine import Engine
+from open_r1.errors import UsageError, first_line
+
+
+@contextmanager
+def advising_on_memory(args: Any, uses_peft: bool, phase: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not (is_memory or "can't allocate memory" in str(error) or "out of memory" in str(error)):
+            raise
+        advice = "".join(f"\n  {line}" for line in _advice(args, uses_peft, phase()))
+        raise UsageError(
+            f"Ran out of memory in {phase()} ({first_line(error):.200}). These would help:{advice}"
+        ) from error
+
+
+def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
+    """The cheapest first, and none that is already in force."""
+    engine, prompts = Engine.of(args), args.per_device_train_batch_size // args.num_generations
+    is_sampling, is_running = phase == "sampling", phase != "start-up"
+    candidates = {
+        f"--per_device_train_batch_size 1 --gradient_accumulation_steps {prompts * args.gradient_accumulation_steps}: "
+        "the same step in smaller parts": is_running and not is_sampling and prompts > 1,
+        "--steps_per_generation 1: sample fewer prompts at once": is_sampling and args.steps_per_generation > 1,
+        "--ds3_gather_for_generation false: keep the weights sharded while sampling, which is slow": (
+            is_sampling and engine.shards_weights and args.ds3_gather_for_generation
+        ),
+        "--share_prompt true": not args.share_prompt,
+        "--gradient_checkpointing true": phase == "update" and not args.gradient_checkpointing,
+        "--logit_computation_mini_batch_size 0": is_running and args.logit_computation_mini_batch_size > 1,
+        "--bf16": not (args.bf16 or args.fp16 or args.pure_bf16),
+        f"--max_pixels {(args.max_pixels or 2 * 401408) // 2}: fewer image tokens": is_running,
+        f"--max_completion_length {max(args.max_completion_length // 2, 1)}": is_running,
+        "--deepspeed local_scripts/zero3.json: shard weights and optimizer among the GPUs": not engine.shards_weights,
+        "--deepspeed local_scripts/zero3_offload.json: keep them in CPU memory": not engine.fsdp,
+        "--fsdp_config local_scripts/fsdp2_offload.json: keep weights and optimizer in CPU memory": engine.fsdp,
+        "--freeze_vision": not (args.freeze_vision or uses_peft),
+        "--use_peft --dtype bfloat16: train an adapter, with no second model as the reference": not uses_peft,
+        "--load_in_4bit": uses_peft and not engine.shards_weights,
+        "--beta 0: no reference model": args.beta != 0 and not uses_peft,
+    }
+    return [line for line, applies in candidates.items() if applies]

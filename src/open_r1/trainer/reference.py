@@ -1,0 +1,100 @@
+"""The reference model: sharded as the policy is, or else kept on the CPU between uses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import nn
+from transformers import TrainerCallback, TrainerState
+from trl.models import prepare_deepspeed
+from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
+
+from open_r1.engines import fsdp
+from open_r1.engines.engine import Engine, own_part
+from open_r1.sharing.path import prepare_model
+from open_r1.trainer.preparation import ModelSetup
+
+_FOLDER = "reference"
+
+
+class Reference(TrainerCallback):
+    """As a callback, it follows the policy under `--sync_ref_model`."""
+
+    def __init__(self, name: str, policy: Any, setup: ModelSetup, args: Any, accelerator: Any, offload: bool) -> None:
+        self.name = name
+        self._engine = Engine.of(args)
+        self._accelerator = accelerator
+        self._policy = policy
+        self._has_moved = False
+        defaults = {"dtype": setup.dtype or policy.dtype, "attn_implementation": setup.attention}
+        options = defaults | (setup.init_kwargs or {}) | {"device_map": None}
+        if self._engine.zero_stage and (args.bf16 or args.fp16):  # as DeepSpeed casts the policy
+            options["dtype"] = torch.bfloat16 if args.bf16 else torch.float16
+        self._bare = create_model_from_path(name, **{"trust_remote_code": args.trust_remote_code} | options)
+        self._bare.requires_grad_(False).eval()
+        disable_dropout_in_model(self._bare)
+        prepare_model(self._bare, setup.path)
+
+        self.model = self._bare
+        self._rests_on_cpu = offload and not self._engine.shards_weights
+        if self._engine.zero_stage == 3:
+            self.model = prepare_deepspeed(self._bare, accelerator)
+        elif self._engine.fsdp:
+            fsdp.shard(self._bare, accelerator, setup.dtype)
+        elif self._engine.zero_stage:  # DeepSpeed casts the policy's buffers too
+            self._bare.to(self._bare.dtype)
+        if not self._engine.shards_weights and not offload:
+            self._bare.to(accelerator.device)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with visiting(self._bare if self._rests_on_cpu else nn.Module(), self._accelerator.device):
+            yield
+        fsdp.reshard(self._bare)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if args.sync_ref_model and state.global_step % args.ref_model_sync_steps == 0:
+            # Both are sharded alike, so no weights are gathered.
+            for ours, theirs in zip(self._parts().values(), map(own_part, self._policy.parameters()), strict=True):
+                ours.lerp_(theirs.to(ours), args.ref_model_mixup_alpha)
+            self._has_moved = True
+
+    def save(self, checkpoint: Path, is_saving_process: bool) -> None:
+        """A reference that never moved is loaded again by its name."""
+        if self._has_moved and (self._engine.shards_weights or is_saving_process):
+            (checkpoint / _FOLDER).mkdir(parents=True, exist_ok=True)
+            save_file({name: part.to("cpu", copy=True) for name, part in self._parts().items()}, self._file(checkpoint))
+
+    def restore(self, checkpoint: Path) -> None:
+        if (checkpoint / _FOLDER).is_dir():
+            with safe_open(self._file(checkpoint), "pt") as saved:
+                for name, part in self._parts().items():
+                    part.copy_(saved.get_tensor(name))
+            self._has_moved = True
+
+    def _file(self, checkpoint: Path) -> Path:
+        rank = self._accelerator.process_index if self._engine.shards_weights else 0
+        return checkpoint / _FOLDER / f"rank{rank}.safetensors"
+
+    def _parts(self) -> dict[str, torch.Tensor]:
+        if self._engine.zero_stage == 3:  # it keeps whole copies of small parameters, which would go stale
+            self.model.empty_partition_cache()
+        return {name: own_part(parameter) for name, parameter in self._bare.named_parameters()}
+
+
+@contextmanager
+def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Compute on the device, then drop the copies there. Nothing changes them, so nothing is copied back."""
+    tensors = [*model.parameters(), *model.buffers()]
+    at_home = [tensor.data for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.data = tensor.data.to(device)
+        yield
+    finally:
+        for tensor, data in zip(tensors, at_home, strict=True):
+            tensor.data = data

@@ -1,0 +1,95 @@
+"""`grpo.py` with faults to order, after which each rank reports the engine that it really used.
+
+FAULT=NAME:STEP:RANK strikes in that step on that rank. FSDP_ON_CPU=1 lets accelerate run FSDP over gloo.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+from accelerate import DistributedType, PartialState
+from torch.distributed.tensor import DTensor
+
+from open_r1 import grpo
+from open_r1.cli import run_command
+
+
+def own_bytes():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+class ReportingTrainer(grpo.Qwen2VLGRPOTrainer):
+    def __init__(self, **options):
+        samples, is_loaded = [own_bytes()], threading.Event()
+
+        def watch():
+            while not is_loaded.wait(0.005):
+                samples.append(own_bytes())
+
+        threading.Thread(target=watch, daemon=True).start()
+        super().__init__(**options)
+        is_loaded.set()
+        self.loading_bytes = max(*samples, own_bytes()) - samples[0]
+
+    def strikes(self, name, step=None):
+        step = self.state.global_step + 1 if step is None else step
+        return f"{name}:{step}:{self.args.process_index}" in os.environ.get("FAULT", "").split()
+
+    def _generate_single_turn(self, *args, **options):
+        if self.strikes("ends_at_once"):
+            self._sampler = replace(
+                self._sampler, settings=replace(self._sampler.settings, eos_token_id=(*range(263),))
+            )
+        return super()._generate_single_turn(*args, **options)
+
+    def _compute_loss(self, model, inputs):
+        for name in ("SIGKILL", "SIGTERM"):
+            if self.strikes(name):
+                os.kill(os.getpid(), getattr(signal, name))
+        if self.strikes("raises"):
+            raise KeyError("the first cause")
+        return super()._compute_loss(model, inputs) * (torch.nan if self.strikes("nan") else 1)
+
+    def _save_rng_state(self, output_dir):
+        if self.strikes("killed_while_saving", self.state.global_step):
+            os.kill(os.getpid(), signal.SIGKILL)
+        super()._save_rng_state(output_dir)
+
+    def train(self, **options):
+        super().train(**options)
+
+        def sharded(model):
+            return sum(p.numel() == 0 or isinstance(p, DTensor) for p in model.parameters())
+
+        first = next(self.model.parameters())
+        engine = self.model_wrapped
+        report = {
+            "engine": type(engine).__name__,
+            "zero": self.is_deepspeed_enabled and int(engine.zero_optimization_stage()),
+            "offload": bool(self.is_deepspeed_enabled and engine.zero_offload_optimizer())
+            or (
+                self.is_fsdp_enabled
+                and "CPU" in type(engine._get_fsdp_state()._fsdp_param_group.offload_policy).__name__
+            ),
+            "mesh": list(first.device_mesh.shape) if isinstance(first, DTensor) else None,
+            "sharded": sharded(self.model),
+            "reference_sharded": self.ref_model and sharded(self.ref_model),
+            "loading_bytes": self.loading_bytes,
+        }
+        Path(self.args.output_dir, f"rank{self.args.process_index}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    if os.environ.get("FSDP_ON_CPU"):
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        torch.distributed.init_process_group("gloo")
+        PartialState._prepare_backend = lambda *args, **options: ("gloo", DistributedType.MULTI_GPU)
+    grpo.Qwen2VLGRPOTrainer = ReportingTrainer
+    sys.exit(run_command(grpo.main, sys.argv[1:]))

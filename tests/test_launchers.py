@@ -1,0 +1,102 @@
+"""The command lines and scripts that start a run, on two real processes."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import data
+from tests.support.checkpoints import load
+from tests.support.launching import SCRIPT, SMALL_RUN, case, free_port, needs_deepspeed, run, torchrun
+from tests.support.training import metrics, rollouts
+
+R1V_FLAGS = (
+    "--deepspeed local_scripts/zero3.json --output_dir={O} --model_name_or_path={M} --dataset_name={D} "
+    "--max_prompt_length 8192 --per_device_train_batch_size 1 --gradient_accumulation_steps 8 --num_generations 8 "
+    "--logging_steps 1 --bf16 --report_to wandb --gradient_checkpointing false "
+    "--attn_implementation flash_attention_2 --max_pixels 2359296 --save_total_limit 8 --num_train_epochs 10 "
+    "--run_name X --save_steps 100 --save_only_model true --logit_computation_mini_batch_size 1"
+)
+
+
+@needs_deepspeed
+def test_r1vs_command_line_runs_unchanged(checkpoint, tmp_path):
+    rows = data.write_r1v_file(tmp_path / "data", data.ONE_IMAGE_EACH * 4)
+    flags = R1V_FLAGS.format(O=tmp_path / "run", M=checkpoint(), D=rows).split()
+    wandb = {"WANDB_MODE": "offline", "WANDB_DIR": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
+    out, err = torchrun("src/open_r1/grpo.py", *flags, **wandb)
+
+    assert out.endswith(f"Trained for 10 steps. The model is in {tmp_path / 'run'}\n")
+    assert "2 × cpu, DeepSpeed ZeRO-3, bf16" in err and err.count("flash_attention_2 cannot run") == 1
+    assert [record["step"] for record in metrics(tmp_path / "run")] == list(range(1, 11))
+    assert len(rollouts(tmp_path / "run")) == 10 * 16 * 8
+    (offline_run,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"frac_reward_zero_std" in offline_run.read_bytes()
+    start, saved = load(checkpoint())[0], load(tmp_path / "run", dtype="float32")[0]
+    torch.testing.assert_close(saved.state_dict(), start.state_dict(), rtol=0.01, atol=1e-4)
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize(("recipe", "environment"), [("clevr", {}), ("geoqa", {"DEEPSPEED": ""}), ("lora", {})])
+def test_the_recipes_run(checkpoint, tmp_path, recipe, environment):
+    rows = data.write_r1v_file(tmp_path / "data", data.ONE_IMAGE_EACH)
+    given = {"MODEL": checkpoint(), "DATASET": rows, "NPROC_PER_NODE": "2", "OUTPUT_DIR": str(tmp_path / "a run")}
+    _, err = run(
+        ["bash", f"run_scripts/grpo_{recipe}.sh", "--max_steps=1"], MASTER_PORT=free_port(), **given | environment
+    )
+    assert ("ZeRO-3" if recipe == "clevr" else "DDP") in err
+    assert len(rollouts(tmp_path / "a run")) == 4 * 8
+
+
+FAKE_SLURM = {
+    "scontrol": "printf '127.0.0.1\\nsecond\\n'",
+    "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+}
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_the_slurm_script_joins_two_torchrun_launches_as_two_nodes(checkpoint, tmp_path):
+    """Slurm's two commands are stand-ins. Everything that they start is real."""
+    for name, script in FAKE_SLURM.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    rows = data.write_r1v_file(tmp_path / "data", data.MIXED_SIZES)
+    given = {"MODEL": checkpoint(), "DATASET": rows, "NPROC_PER_NODE": "1", "OUTPUT_DIR": str(tmp_path / "a run")}
+    given |= {"SLURM_JOB_NODELIST": "nodes", "SLURM_JOB_NUM_NODES": "2", "MASTER_PORT": free_port()}
+    with_slurm = ["bash", "-c", 'PATH=$0:$PATH bash run_scripts/grpo_slurm.sh "$@"', tmp_path]
+    _, err = run([*with_slurm, "--max_steps=2", "--max_completion_length=6"], **given)
+    assert "2 × cpu, DeepSpeed ZeRO-3" in err and len(rollouts(tmp_path / "a run")) == 2 * 4 * 8
+    load(tmp_path / "a run")
+
+
+@pytest.mark.parametrize("engine", [case("ddp"), case("zero3"), case("fsdp")])
+def test_accelerate_launch(checkpoint, tmp_path, engine):
+    chosen = {
+        "ddp": ["--multi_gpu"],
+        "zero3": ["--use_deepspeed", "--zero_stage=3", "--zero3_init_flag=true", "--zero3_save_16bit_model=true"],
+        "fsdp": ["--use_fsdp", "--fsdp_version=2", "--fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP"],
+    }[engine]
+    launcher = ["accelerate", "launch", "--num_processes=2", f"--main_process_port={free_port()}", *chosen]
+    rows = data.write_r1v_file(tmp_path / "data", data.MIXED_SIZES)
+    given = [f"--model_name_or_path={checkpoint()}", f"--dataset_name={rows}", f"--output_dir={tmp_path / 'run'}"]
+    environment = {"FSDP_ON_CPU": "1"} if engine == "fsdp" else {}
+    _, err = run([*launcher, "--mixed_precision=bf16", SCRIPT, *given, *SMALL_RUN, "--max_steps=2"], **environment)
+    name = {"ddp": "DDP", "zero3": "DeepSpeed ZeRO-3", "fsdp": "FSDP2"}[engine]
+    assert f"2 × cpu, {name}, bf16" in err
+    assert len(rollouts(tmp_path / "run")) == 16 and all(
+        record["grad_norm"] > 0 for record in metrics(tmp_path / "run")
+    )
+    load(tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_the_quickstart_runs_on_the_real_model(tmp_path):
+    """Two steps only. What a whole run learns is measured in docs/performance.md."""
+    out, _ = run(["bash", "run_scripts/quickstart.sh"], OUTPUT_DIR=str(tmp_path), STEPS="2", TEST_ROWS="5")
+    for name, line in zip(("before", "after"), out.splitlines(), strict=False):
+        results = json.loads((tmp_path / name / "results.json").read_text())
+        assert line.startswith(name) and f"({results['correct']} of 5 held-out scenes" in line
+    assert "best constant answer  20.0%" in out
+    assert len(rollouts(tmp_path / "run")) == 2 * 32
