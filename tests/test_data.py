@@ -45,11 +45,11 @@ def table():
 
 
 def test_every_kind_of_source_gives_the_same_rows(tmp_path, jsonl, table):
-    table.to_parquet(tmp_path / "one.parquet")
+    table.to_parquet(tmp_path / "v[1].parquet")
     for shard in range(2):
         table.select([shard]).to_parquet(tmp_path / "clone" / "data" / f"train-0000{shard}-of-00002.parquet")
     table.select([0]).to_parquet(tmp_path / "clone" / "data" / "test-00000-of-00001.parquet")
-    table.save_to_disk(tmp_path / "saved")
+    table.with_format("pandas").save_to_disk(tmp_path / "saved")
     datasets.DatasetDict(train=table).save_to_disk(tmp_path / "splits")
     records, folder = data.read_jsonl(jsonl), tmp_path / "jsonl"
     (folder / "list.json").write_text(json.dumps(records, indent=1))
@@ -59,9 +59,16 @@ def test_every_kind_of_source_gives_the_same_rows(tmp_path, jsonl, table):
     datasets.Dataset.from_list(records).to_csv(folder / "rows.tsv", sep="\t", index=True)
     (tmp_path / "mix.yaml").write_text("datasets:\n  - json_path: jsonl\\train.jsonl\n")
     files = [f"jsonl/{name}" for name in ("list.json", "wrapped.json", "indented.json", "rows.csv", "rows.tsv")]
-    for name in (jsonl, "jsonl", *files, "one.parquet", "clone", "saved", "splits", "mix.yaml"):
+    for name in (jsonl, "jsonl", *files, "v[1].parquet", "clone", "saved", "splits", "mix.yaml"):
         assert read(tmp_path / name) == EXPECTED, name
     assert read(tmp_path / "clone", split="test") == EXPECTED[:1]
+
+
+def test_files_that_may_be_held_out_are_not_trained_on(tmp_path, jsonl, caplog):
+    for name in ("eval", "testing", "refcoco_testA", "mine"):
+        data.write_jsonl(tmp_path / "jsonl" / f"{name}.jsonl", data.read_jsonl(jsonl)[:1])
+    assert read(tmp_path / "jsonl") == EXPECTED and "Leaving out mine.jsonl" in caplog.text
+    assert read(tmp_path / "jsonl", split="test") == EXPECTED[:1]
 
 
 def test_a_cloned_dataset_is_read_as_its_card_describes_it(tmp_path, table):
@@ -135,6 +142,7 @@ LAYOUTS = {
     "EasyR1": {"images": ["0-0.png"], "problem": "<image>Q?", "answer": "7"},
     "LLaVA": {"image": "0-0.png", "conversations": LLAVA},
     "VLM-R1": {"image": ["0-0.png"], "conversations": [LLAVA[0], {"from": "gpt", "value": 7}]},
+    "LLaVA as text": {"image": "0-0.png", "conversations": json.dumps(LLAVA)},
     "messages": {"images": ["0-0.png"], "messages": [*user("<image>Q?"), {"role": "assistant", "content": "7"}]},
     "verl": {"images": [{"path": "0-0.png"}], "prompt": user("<image>Q?"), "reward_model": {"ground_truth": "7"}},
     "TRL": {"image": "0-0.png", "prompt": user("Q?"), "solution": "7"},
@@ -230,7 +238,8 @@ def test_a_decimal_comma_between_semicolons_is_a_point(tmp_path):
         ("jsonl", '{"problem": "a", "solution": NaN}', "its solution is empty"),
         ("jsonl", '{"problem": "a", "answer": 1, "Answer": 2}', "columns named 'answer' and 'Answer'"),
         ("jsonl", '{"problem": "a", "solution": 1, "img": "a.png"}', "column 'img' holds an image"),
-        ("jsonl", '{"problem": "a", "solution": 1, "video": "a.mp4"}', "it has a video"),
+        ("jsonl", '{"problem": "\\ud83d", "solution": 1}', "half of a character"),
+        ("jsonl", '{"problem": "a", "solution": 1, "image": null, "video": "a.mp4"}', "it has a video"),
         ("jsonl", '{"problem": "a<image><image>", "solution": 1, "image": "a.png"}', "places for 2 image"),
         ("jsonl", '{"problem": "a", "solution": 1, "image": 5}', "an image must be a path"),
         ("jsonl", '{"problem": "a", "solution": 1, "image": "a.png"}', r"a\.png does not exist"),

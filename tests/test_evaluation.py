@@ -269,6 +269,26 @@ def test_compare_tests_each_evaluation_against_the_first(tmp_path, capsys):
     assert "not scored on the same rows (row 0 differs)" in capsys.readouterr().err
 
 
+def test_compare_notices_other_images(evaluate, tmp_path, capsys):
+    first = evaluate("first")
+    data.picture(SIZES[2][0], seed=99).save(tmp_path / "data" / "2-0.png")
+    assert main(["compare", str(first), str(evaluate("second"))]) == 2
+    assert "row 2 differs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", [{"row": 0}, {"row": "1"}, {"samples": ["3"]}, {"completion": None}], ids=str)
+def test_malformed_predictions_are_refused(tmp_path, change):
+    good = {"completion": "3", "solution": 3}
+    assert main(["regrade", data.write_jsonl(tmp_path / "saved.jsonl", [good, good | change])]) == 2
+
+
+def test_cut_off_weights_are_named(checkpoint, evaluate, tmp_path, capsys):
+    weights = shutil.copytree(checkpoint(), tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    evaluate("out", "--model_name_or_path", weights.parent, status=2)
+    assert "model.safetensors is damaged or cut off" in capsys.readouterr().err
+
+
 @given(st.integers(1, 500).flatmap(lambda total: st.tuples(st.integers(0, total), st.just(total))))
 def test_the_interval_ends_where_the_score_test_rejects(counts):
     correct, total = counts

@@ -92,11 +92,43 @@ ANSWERS = {
 }
 
 
-@pytest.mark.parametrize("solution", ANSWERS)
-def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution):
-    right, wrong = (answers.split(" | ") for answers in ANSWERS[solution])
+IN_SENTENCES = {
+    "3": (
+        "There are 3 objects: 2 cubes and 1 sphere. | After removing 2 cubes, 3 objects remain. | - 3 cubes | "
+        "The answer is 3 because there are 2 cubes and 1 ball. | There are 3, so the count is complete. | "
+        "Subtracting 2 from 5 leaves 3. | The answer is 3. Final answer: 3 | $\\boxed{3}$ cubes | 1 + 2 = \\boxed{3}",
+        "\\boxed{3} or 4 | 4 or \\boxed{3} | not \\boxed{3} | \\boxed{3}+1 | -\\boxed{3} | "
+        "\\boxed{3}\\pi | 2, \\boxed{3} | "
+        "x = - 3 | 1 : 3 | 3-α | 3θ | 3∠A | 3-AB | Answer: 2\nAnswer: 3 | 3 or none | "
+        "3 is wrong | anything but 3 | 300% | "
+        "three tenths | 3千 | 4<answer>3 | There are 5 objects, including 3 cubes. | 3 because I guess, or 4",
+    ),
+    "1": ("There's one cube. | I count one cube | The answer is one.", "the big red one | one of them"),
+    "0": ("None | No objects | There are no red cubes.", "no idea | There is no answer | none or 2"),
+    "40°": ("40° (B) | B 40° | 40^o | 40{}^\\circ | ∠B = 40° because ∠A = 50°.", "∠A = 50° because ∠B = 40°."),
+    "1/2": ("1 : 2 | AD:DB = 1 : 2", "2 : 1"),
+    "24cm2": ("24 | 24cm2", "242"),
+    "2√3": ("2√3 (approximately 3.46)", "2√3 (or 3)"),
+    "B": (
+        "b) cube | B. Both A and C | Answer: B\nOption C is too large.",
+        "The answer is A. The answer is B | B. Or C is possible | B) or C | B or C/D | B. B, C, D are all possible",
+    ),
+    "A": ("Option A matches | The answer is A because it is red", "Look at point A. | A 3D render"),
+    "yes": (
+        "Yes it is | Yes\n\nThe cube is red. | Yes, it is larger, so it would not fit.",
+        "The answer is no. The answer is yes",
+    ),
+    "red": ("Color: red", "Color: blue"),
+}
+
+
+@pytest.mark.parametrize(
+    ("solution", "answers"), [*ANSWERS.items(), *IN_SENTENCES.items()], ids=lambda v: v if isinstance(v, str) else ""
+)
+def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution, answers):
+    right, wrong = (listed.split(" | ") for listed in answers)
     paid = [a for a in right + wrong if grade(f"<think>{solution}</think><answer> {a} </answer>", solution).correct]
-    assert paid == right
+    assert not set(paid) ^ set(right)
     assert flaw_of(solution) is None and grade(f"<answer>{solution}</answer>", solution).correct
 
 
@@ -144,6 +176,19 @@ def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution
         ("A. 3\nB. 4", "B", False),
         ("Yes, there are 3 cubes.", "yes", True),
         ("It has no corners. The shape is a sphere.", "sphere", True),
+        ("<think><answer>3</answer></think>", "3", False),
+        ("<think>Write <answer>3</answer></think><answer>4</answer>", "4", True),
+        ("<think>It is 3. <answer>3</answer>", "3", True),
+        ("\\boxed{3} or 4", "3", False),
+        ("\\boxed{4}\nor\n\\boxed{3}", "3", False),
+        ("\\boxed{3}\nActually, I recount: there are 4 objects.", "4", True),
+        ("Therefore, angle 2 is 40° since angle 1 is 50°.", "40", True),
+        ("There are 5 objects, 3 of which are red.", "5", True),
+        ("There are 5 objects:\n- 2 cubes\n- 3 balls", "5", True),
+        ("Given that ∠A = 50°, we need to find", "50", False),
+        ("### Step 3: Count the", "3", False),
+        ("B\n\nThe cube at point A is larger.", "B", True),
+        ("<answer>3</answer>", "['3']", True),
         ("", "3", False),
     ],
 )
@@ -165,6 +210,7 @@ def test_a_row_without_a_solution_is_not_graded():
         "\\frac{1}{",
         "\\frac{1}",
         "$$",
+        ["3", "three"],
         "a " * 2000,
     ],
 )

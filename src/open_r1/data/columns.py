@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -68,8 +69,6 @@ class Cells:
             first = value[0] if isinstance(value, list) and value else value
             is_path = isinstance(first, str) and first.lower().endswith(_IMAGE_SUFFIXES)
             is_image = hasattr(first, "getpixel") or (isinstance(first, dict) and "bytes" in first)
-            if column in ("video", "videos") and not _is_blank(value):
-                raise UsageError("it has a video, and only images are supported")
             if (is_path or is_image) and column not in names.known:
                 raise UsageError(
                     f"its column {column!r} holds an image, but images are read from {' or '.join(names.images)}. "
@@ -94,6 +93,7 @@ class Cells:
 def unpacked(cell: Any) -> Any:
     """A list or an object that was saved as text, as JSON or as pandas writes it. Anything else stays as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        cell = re.sub(r"'\s+'", "', '", cell) if cell.startswith("['") else cell  # numpy writes no commas
         for parse in (json.loads, ast.literal_eval):
             try:
                 return parse(cell.strip())

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,8 @@ from open_r1.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _ROWS_TO_FIND_A_COLUMN = 1000
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"(-?\d+),(\d+)(\D*)")
 
 
@@ -68,9 +71,16 @@ class Examples:
         solution = cells.first(names.solution)[1]
         images = image_sources(unpacked(cells.first(names.images)[1]), source.image_folder)
         template = self.template or Template()
-        if isinstance(source.rows, CsvTable):
-            asked = unpacked(asked) if re.match(r"\[\s*\{", asked) else asked
-            solution = _with_decimal_point(solution) if source.rows.delimiter == ";" else solution
+        if cells.filled(("video", "videos")):
+            raise UsageError("it has a video, and only images are supported")
+        if isinstance(asked, str) and _CHAT_AS_TEXT.match(asked):
+            asked = unpacked(asked)
+        if isinstance(source.rows, CsvTable) and source.rows.delimiter == ";":
+            solution = _with_decimal_point(solution)
+        if _HALF_A_CHARACTER.search(
+            asked if isinstance(asked, str) else json.dumps(asked, ensure_ascii=False, default=str)
+        ):
+            raise UsageError("its question holds half of a character, such as an emoji that was cut in two")
 
         prompt: Chat | str
         if isinstance(asked, list | dict):

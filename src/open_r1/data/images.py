@@ -74,7 +74,7 @@ def _named(name: str, folder: Path) -> Path | bytes:
     if re.match("/?[A-Za-z]:/", name):  # from Windows: the longest end of the path that exists here
         parts = name.lstrip("/").split("/")
         tails = (folder.joinpath(*parts[start:]) for start in range(1, len(parts)))
-        return next((path for path in tails if path.is_file()), Path(name))
+        return next((path for path in tails if os.access(path, os.F_OK)), Path(name))
     path = Path(name).expanduser() if name.startswith("~/") else folder / name
     if name.isascii():
         return path

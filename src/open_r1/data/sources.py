@@ -16,7 +16,7 @@ from open_r1.errors import UsageError, first_line
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SPLIT_NAMES = {"train", "test", "validation", "valid", "val", "dev", "testmini"}
+_SPLIT_NAME = re.compile("(train|test)ing|(train|test[ab]?|testmini|validation|valid|val|dev|eval|evaluation|holdout)")
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
 _LOADING_ERRORS = (OSError, ValueError, datasets.exceptions.DatasetsError)
 
@@ -109,9 +109,14 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
     for file in sorted(file for file in folder.rglob("*") if file.suffix.lower() in SUFFIXES):
         inside = file.relative_to(folder)
         if file.name not in _NOT_DATA and not any(part.startswith((".", "__MACOSX")) for part in inside.parts):
-            words = reversed(re.findall("[a-z]+", str(inside).lower()))
-            by_split.setdefault(next((word for word in words if word in _SPLIT_NAMES), "train"), []).append(file)
-    return by_split or {"train": []}
+            names = filter(None, map(_SPLIT_NAME.fullmatch, reversed(re.findall("[a-z]+", str(inside).lower()))))
+            by_split.setdefault(next((name[1] or name[2] for name in names), ""), []).append(file)
+    unnamed = by_split.pop("", [])
+    if unnamed and "train" in by_split:  # they may well be held out
+        logger.warning(
+            f"Leaving out {', '.join(file.name for file in unnamed[:5])} in {folder}: no split is in the name."
+        )
+    return ({"train": unnamed} if unnamed or not by_split else {}) | by_split
 
 
 def _of_one_kind(files: list[Path], folder: Path) -> list[Path]:

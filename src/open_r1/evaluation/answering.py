@@ -47,6 +47,7 @@ class Answerer:
             row.reward_prompt,
             row.reward_columns,
             replies,
+            hashlib.sha256(b"".join(image.tobytes() for image in row.images)).hexdigest()[:12],
         )
 
     def _seed(self, row: LoadedRow) -> int:

@@ -73,6 +73,8 @@ def main(argv: Sequence[str]) -> str:
             scored += _run_checkpoint(list(own_jobs), flags, attention, device, processes)
     if len(jobs) == 1:
         return results.describe(scored[0][1])
+    for name in ("results.json", "predictions.jsonl"):  # an earlier evaluation's would pass for this one's
+        Path(flags.output_dir, name).unlink(missing_ok=True)
     return compare.table([(job.label, predictions) for job, (predictions, _) in zip(jobs, scored, strict=True)])
 
 

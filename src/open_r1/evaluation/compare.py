@@ -67,7 +67,11 @@ def _check_same_rows(
     first_label: str, first: Mapping[int, Prediction], label: str, own: Mapping[int, Prediction]
 ) -> None:
     def identity(prediction: Prediction | None) -> object:
-        return prediction and (prediction.get("question"), solution_text(prediction["solution"]))
+        return prediction and (
+            prediction.get("question"),
+            prediction.get("image_digest"),
+            solution_text(prediction["solution"]),
+        )
 
     for row in sorted(first.keys() | own.keys()):
         if identity(first.get(row)) != identity(own.get(row)):

@@ -34,6 +34,7 @@ class AnsweredRow:
     prompt: Any  # as reward functions get it
     columns: Mapping[str, Any]  # likewise
     replies: Sequence[Reply]  # the greedy one, then any samples
+    image_digest: str | None = None  # tells apart datasets that ask the same of other images
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Grader:
         for row in rows:
             greedy, *samples = (self._graded(row, reply, next(paid)) for reply in row.replies)
             about = {"question": row.question, "solution": row.solution, "asks_for_tags": row.asks_for_tags}
+            about["image_digest"] = row.image_digest
             sizes = {name: row.columns[name] for name in SIZE_COLUMNS if name in row.columns}
             predictions.append(asdict(row.place) | about | greedy | sizes | ({"samples": samples} if samples else {}))
         return predictions

@@ -64,4 +64,5 @@ def _answered(saved: Prediction, file: Path) -> AnsweredRow:
             Reply(reply["completion"], reply.get("completion_ids", []), reply.get("cut_off", False))
             for reply in (saved, *saved.get("samples", ()))
         ],
+        image_digest=saved.get("image_digest"),
     )

@@ -67,8 +67,14 @@ def load(path: Path) -> tuple[list[Prediction], Results]:
             predictions.append({"row": index} | table[index])
         except UsageError as error:
             raise UsageError(f"{file}: {error}.") from error
-        if not isinstance(predictions[-1].get("completion"), str) or "solution" not in predictions[-1]:
-            raise UsageError(f"{file}: record {index} needs a `completion` and a `solution`.")
+        if not _is_prediction(predictions[-1]):
+            raise UsageError(
+                f"{file}: record {index} needs a `completion` and a `solution`. Its `row`, if any, must be a whole "
+                "number, and each of its `samples` an object with a `completion`."
+            )
+    for row, count in Counter(prediction["row"] for prediction in predictions).items():
+        if count > 1:
+            raise UsageError(f"{file} holds row {row} {count} times.")
     if not predictions:
         raise UsageError(f"{file} holds no predictions.")
     beside = file.with_name("results.json")
@@ -96,6 +102,13 @@ def describe(results: Results) -> str:
     means = {name: mean for name, mean in results["rewards"].items() if name != "accuracy_reward" and mean is not None}
     lines += [f"mean {name} {mean:.4g}" for name, mean in means.items()]
     return "\n".join(lines)
+
+
+def _is_prediction(record: Prediction) -> bool:
+    samples = record.get("samples", [])
+    replies = [record, *samples] if isinstance(samples, list) else [None]
+    has_text = all(isinstance(reply, dict) and isinstance(reply.get("completion"), str) for reply in replies)
+    return has_text and "solution" in record and isinstance(record["row"], int)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

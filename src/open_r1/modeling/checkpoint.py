@@ -13,7 +13,7 @@ from open_r1.data.chats import Template, template_text
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import load_config, load_model, load_processor
+from open_r1.modeling.loading import check_weight_files, load_config, load_model, load_processor
 from open_r1.runs.folder import FORMAT_VERSION, PROMPT_SETTINGS_FILE, settings_of, write_json
 
 logger = logging.getLogger(__name__)
@@ -82,6 +82,9 @@ def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
     if adapter is None:
         base, config = None, load_config(name)
     else:
+        if Path(name).is_dir() and not any(Path(name).glob("adapter_model.*")):
+            raise UsageError(f"--model_name_or_path {name} holds no weights (adapter_model.safetensors).")
+        check_weight_files(name)
         base = base or str(read_mapping(adapter).get("base_model_name_or_path"))
         try:
             config = load_config(base)

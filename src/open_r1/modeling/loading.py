@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_MAPPING,
@@ -38,12 +39,23 @@ def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
         raise UsageError(f"--model_name_or_path {name} has no config.json. {advice}")
     if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
         raise UsageError(f"--model_name_or_path {name} holds no weights (*.safetensors).")
+    check_weight_files(name)
     if not folder.is_dir() and (folder.exists() or name.startswith((".", "/")) or name.count("/") > 1):
         raise UsageError(f"--model_name_or_path {name} is not a folder. Give a model's folder or its Hub name.")
     try:
         return AutoConfig.from_pretrained(name, **hub_options)
     except (OSError, ValueError) as error:
         raise UsageError(f"--model_name_or_path {name} cannot be loaded: {first_line(error)}") from error
+
+
+def check_weight_files(name: str) -> None:
+    """A download or a copy that was cut off shows in the files' headers."""
+    for file in Path(name).glob("*.safetensors") if Path(name).is_dir() else ():
+        try:
+            with safe_open(file, "pt"):
+                pass
+        except (SafetensorError, OSError) as error:
+            raise UsageError(f"--model_name_or_path: {file} is damaged or cut off ({first_line(error)}).") from error
 
 
 def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> Any:

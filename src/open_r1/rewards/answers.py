@@ -2,15 +2,20 @@
 
 import re
 
-from open_r1.rewards.blocks import answer_blocks, boxes, outside_thinking
+from open_r1.rewards.blocks import answer_blocks, boxes, outside_thinking, unboxed
 from open_r1.rewards.equivalence import agree
+from open_r1.rewards.letters import leads_with_letter, split_label
 from open_r1.rewards.notation import plain
 from open_r1.rewards.solutions import LONGEST_ANSWER, Kind
-from open_r1.rewards.statements import conclusion, has_value, last_clause, sentences, split_label, stated_letters
+from open_r1.rewards.statements import announced, conclusion, has_answer, sentences
+from open_r1.rewards.values import last_clause
 
 _MOST_SPELLINGS = 4  # of one answer, in several blocks or boxes
-_CHANGED_MIND = re.compile(r"\banswer(?: is| should be| ?:)", re.I)
-_YES_OR_NO = re.compile(r"(?:yes|no)\s*[,.!]", re.I)
+_CHANGED_MIND = re.compile(r"\b(?:answer(?: is| should be| ?:)|actually|wait|correction)", re.I)
+_YES_OR_NO = re.compile(r"(?:yes|no)\s*[,.!\n]", re.I)
+# What makes a box only a part of the answer: "-□", "4 or □", "30, □", "□ + 1", "□\pi", "□ or 4".
+_BEFORE_A_PART = re.compile(r"(?:[-+*/^\d]|\bor|\bnot|\d°?,|\\sqrt\{?)\s*$")
+_AFTER_A_PART = re.compile(r"\s*(?:[-+*/] ?[\d\\]|\\(?:pi|sqrt)|[π√]|\^\{?\d|,? ?or\b|, ?\d)|\d")
 
 
 def extract_answer(completion: str, kind: Kind = Kind.NUMBER) -> str | None:
@@ -19,15 +24,37 @@ def extract_answer(completion: str, kind: Kind = Kind.NUMBER) -> str | None:
     None if there is no answer, or if blocks or boxes disagree. Nothing that stands only in `<think>` counts.
     """
     if blocks := answer_blocks(completion):
-        return _the_one([candidate for block in blocks if block for candidate in boxes(block) or [block]], kind)
-    text = outside_thinking(completion)
-    if found := boxes(text):
-        before, _, after = text.rpartition("\\boxed")
-        if not _CHANGED_MIND.search(after):
-            # Earlier sentences may box their steps.
-            last_sentence = re.split(r"[.!?]\s|\n", before[-LONGEST_ANSWER:])[-1]
-            return _the_one([*boxes(last_sentence), found[-1]], kind)
-    return _closing_answer(plain(text[-LONGEST_ANSWER:]), kind) or None
+        return _the_one([candidate for block in blocks if block for candidate in _candidates(block)], kind)
+    text = outside_thinking(completion)[-LONGEST_ANSWER:]
+    after_last_box = text.rpartition("\\boxed")[2]
+    if boxes(text) and not (
+        _CHANGED_MIND.search(after_last_box) and has_answer(after_last_box.partition("}")[2], kind)
+    ):
+        # Earlier sentences may box their steps.
+        start = max(
+            (end.end() for end in re.finditer(r"[.!?]\s|(?<!\bor)\n(?!or\b)", text[: -len(after_last_box)])), default=0
+        )
+        return _the_one(_boxed_candidates(text[start:]) or boxes(text)[-1:], kind)
+    return _closing_answer(plain(text), kind) or None
+
+
+def _candidates(block: str) -> list[str]:
+    if boxed := _boxed_candidates(block):
+        return boxed
+    return several if len(several := announced(block[:LONGEST_ANSWER])) > 1 else [block]
+
+
+def _boxed_candidates(text: str) -> list[str]:
+    found = boxes(text)
+    if len(found) != 1:
+        return found
+    before, after = (plain(part) for part in unboxed(text))
+    before, after = before[-200:].rpartition("\n")[2], after[:200]
+    return (
+        [f"{before} {found[0]} {after}".strip()]
+        if _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(after)
+        else found
+    )
 
 
 def _the_one(candidates: list[str], kind: Kind) -> str | None:
@@ -38,13 +65,19 @@ def _the_one(candidates: list[str], kind: Kind) -> str | None:
 def _closing_answer(text: str, kind: Kind) -> str:
     if kind is Kind.TEXT and _YES_OR_NO.match(text) and not _CHANGED_MIND.search(text):
         return text
-    concluded = conclusion(text)
-    if split_label(concluded)[0] or not (closing := sentences(concluded)):
+    concluded = conclusion(text, kind)
+    is_an_option = leads_with_letter(concluded) if kind is Kind.CHOICE else split_label(concluded)[0]
+    if is_an_option or not (closing := sentences(concluded)):
         return concluded
     # A finished reply may sign off after its answer. One that was cut off has no answer further back.
     candidates = closing[::-1] if text.endswith((".", "!", "?")) else closing[-1:]
-    if kind is Kind.NUMBER:
-        return next((last_clause(sentence) for sentence in candidates if has_value(sentence)), closing[-1])
-    if kind is Kind.CHOICE:
-        return next((sentence for sentence in candidates if stated_letters(sentence)), closing[-1])
-    return closing[-1]
+    answer = next((sentence for sentence in candidates if has_answer(sentence, kind)), closing[-1])
+    if kind is Kind.NUMBER and re.match(r"\s*- \d", answer) and (total := _total_above(closing, answer)):
+        return last_clause(total)
+    return last_clause(answer) if kind is Kind.NUMBER else answer
+
+
+def _total_above(lines: list[str], item: str) -> str | None:
+    """The "There are 3 objects:" over a list of them."""
+    above = [line for line in lines[: lines.index(item)] if not line.lstrip().startswith("- ")]
+    return above[-1] if above and above[-1].endswith(":") and has_answer(above[-1], Kind.NUMBER) else None

@@ -4,18 +4,20 @@ import math
 import re
 
 from open_r1.rewards.arithmetic import same_value, value_of
+from open_r1.rewards.letters import split_label, stated_letters, without_label
 from open_r1.rewards.notation import in_symbols, plain
 from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, Solution, read_solution
-from open_r1.rewards.statements import conclusion, split_label, stated_letters, stated_values
+from open_r1.rewards.statements import conclusion
 from open_r1.rewards.symbolic import same_formula
+from open_r1.rewards.values import stated_values
 
 _LONGEST_FORMULA = 300
 _FUNCTION = re.compile(r"\\(?:sin|cos|tan|log|ln|binom)|\d!|\|")
 _NOT_ONE_VALUE = re.compile(r"[<>≠≤≥±]|\\pm|(?<!_)[\d.] [\d.]")
 _CLOCK = re.compile(r"\d\d?:\d\d")
-_LEAD_IN = re.compile(r"^.*\b(?:is|are|it's|be)\b:? ", re.I | re.S)
+_LEAD_IN = re.compile(r"^.*(?:\b(?:is|are|it's|be)\b:?|[a-z]:) ", re.I | re.S)
 _ALTERNATIVES = re.compile(r"\b(?:or|and|not|maybe|either|neither)\b|n't", re.I)
-_YES_OR_NO = re.compile(r"(yes|no)\s*[,.!](?!.*\b(?:yes|maybe|no(?! [a-z]))\b)", re.S)
+_YES_OR_NO = re.compile(r"(yes|no)(?:\s*[,.!\n]| (?:it|there|they)\b)(?!.*\b(?:yes|maybe|no(?! [a-z]))\b)", re.S)
 _SYNONYMS = {"true": "yes", "false": "no", "grey": "gray"}
 _LATEX = str.maketrans({"≠": "\\neq ", "≤": "\\leq ", "≥": "\\geq ", "±": "\\pm ", "∞": "\\infty ", "\n": " "})
 
@@ -37,8 +39,8 @@ def agree(one: str, other: str, kind: Kind) -> bool:
 
 def _core(answer: str, kind: Kind) -> str:
     """An answer without the sentence around it, if it states one thing."""
-    text = conclusion(plain(answer))
-    if kind is Kind.NUMBER and len(values := stated_values(split_label(text)[1])) == 1:
+    text = conclusion(plain(answer), kind)
+    if kind is Kind.NUMBER and len(values := stated_values(without_label(text))) == 1:
         return values[0][0]
     if kind is Kind.CHOICE and len(letters := stated_letters(text)) == 1:
         return letters.pop()
@@ -52,11 +54,10 @@ def _matches(answer: str, solution: Solution, symbolic: bool) -> bool:
         return False
     if _words(answer) == _words(plain(solution.text)):
         return True
-    answer = conclusion(answer)
+    answer = conclusion(answer, solution.kind)
     if solution.kind is Kind.CHOICE:
         return _same_choice(answer, solution, symbolic)
-    label, rest = split_label(answer)
-    answer = rest if label and rest else answer
+    answer = without_label(answer)
     if solution.kind is Kind.NUMBER:
         return _same_number(answer, solution, symbolic)
     if solution.kind is Kind.FORMULA:
@@ -82,6 +83,7 @@ def _is_value(formula: str, solution: Solution, symbolic: bool) -> bool:
         return bool(is_function) and _same_formula(formula, solution.formula, symbolic)
     # A percent sign is a unit like any other, but 50% is also 0.5.
     percent = formula.endswith("%") - solution.formula.endswith("%")
+    percent *= abs(min(value, solution.value, key=abs)) < 2  # 300% is no way to write a count of 3
     scaled = value / 100 if percent > 0 else value * 100 if percent < 0 else value
     return not math.isnan(value) and (same_value(value, solution.value) or same_value(scaled, solution.value))
 

@@ -9,16 +9,16 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _SMALL = {word: value for value, word in enumerate(_ONES.split())}
 _SMALL |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_PARTS = {"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8}
+_PARTS = {"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6}
+_PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100}
 
 _BELOW_100 = rf"(?:(?:{'|'.join(_TENS.split())})[- ](?:{'|'.join(_ONES.split()[1:10])})|{'|'.join(_SMALL)})\b"
 _SCALE = rf"(?:{'|'.join(_SCALES)})\b"
 _NUMBER_WORDS = re.compile(rf"\b(?:{_BELOW_100}|a(?= {_SCALE}))(?: {_SCALE}(?:(?: and)? {_BELOW_100})?)*", re.I)
 # "the red one" and "one of them" count nothing.
-_PRONOUN = re.compile(r"\bone(?= of\b| another\b)|(?<=[\w,] )one\b(?![- ](?:hundred|thousand|million|point))", re.I)
-_BEFORE_A_COUNT = re.compile(
-    r"(?:\b(?:is|are|was|be|only|just|exactly|or|and|of|see|has|have|shows|contains|minus|negative|plus|than|not|"
-    r"equals|answer|maybe|hundred|thousand|" + "|".join(_TENS.split()) + r")|,) $",
+_PRONOUN = re.compile(
+    r"\b((?:the|this|that|each|every|another|any|which|no|an?|in) (?:(?!is |are |of )[a-z]+ ){0,2})one\b"
+    r"(?! (?:hundred|thousand|million|point))|\bone(?= of\b| another\b)",
     re.I,
 )
 _CHINESE_DIGITS = {character: value for value, character in enumerate("零一二三四五六七八九")} | {"两": 2}
@@ -29,7 +29,7 @@ _CHINESE_NUMBER = re.compile(
 
 _LENGTH = r"[kcdm]?m|(?:kilo|centi|milli|deci)?met(?:er|re)s?|inch(?:es)?|ft|feet|foot|yards?|miles?|units?"
 _OTHER_UNITS = r"deg(?:rees?)?|rad(?:ians?)?|[km]?g|m?[lL]|km/h|m/s|mph|min|sec|hrs?"
-_POWER = r"(?: ?\^ ?\{?[23]\}?\^?| squared| cubed)?"
+_POWER = r"(?: ?\^ ?\{?[23]\}?\^?|(?<=m)[23]| squared| cubed)?"
 _UNIT = re.compile(
     rf"(?:(?<=[\d}})])|(?<=\\pi)) ?(?:(?:square|sq\.?|cubic|nautical) )?(?:{_LENGTH}|{_OTHER_UNITS}){_POWER}"
     r"(?![a-zA-Z\d^_(]| ?[-+*/] ?[\d(\\])"
@@ -61,7 +61,7 @@ _MARKUP = _rewrites(
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
     (r"\\[,;: ]|\\q?quad|~(?=\D)", " "),
     (rf"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox) ?{_BRACED}", r" \1"),
-    (r"\^ ?\{? ?\\circ(?:\}|\b)|\\circ\b|\\degree\b", "°"),
+    (r"(?:\{\})?\^ ?\{? ?(?:\\circ|o)(?:\}|\b)|\\circ\b|\\degree\b", "°"),
     (r"\\%| ?\bper ?cent\b", "%"),
     (r"[^\S\n]+", " "),
 )
@@ -92,7 +92,7 @@ _OPERATOR_WORDS = _rewrites(
     (r"(?<=\d) squared\b", "^2"),
     (r"(?<=\d) cubed\b", "^3"),
     *((rf"(?<=\d) {word}\b", f"*{value}") for word, value in _SCALES.items()),
-    *((f"(?<=\\d){sign}", f"*{value}") for sign, value in (("万", 10**4), ("亿", 10**8))),
+    *((f"(?<=\\d){sign}", f"*{value}") for sign, value in (("百", 100), ("千", 1000), ("万", 10**4), ("亿", 10**8))),
     *((rf"(?:(?<=\d)|\b[Aa])[- ]{word}s?\b", f"/{value}") for word, value in _PARTS.items()),
     (r"(?<![\w})\]] )(?<![\w})\]])/(?=\d)", "1/"),
 )
@@ -106,7 +106,7 @@ def plain(text: str) -> str:
 
 def in_symbols(text: str) -> str:
     """`plain` text with its numbers in digits, its roots and π in LaTeX, and no units."""
-    text = _PRONOUN.sub(lambda one: one[0] if _is_count(one) else "it", text)
+    text = _PRONOUN.sub(r"\1it", text)
     text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
     text = _CHINESE_NUMBER.sub(_chinese_value, _NUMBER_WORDS.sub(_english_value, text))
     return _rewrite(_UNIT.sub("", _rewrite(text, _SYMBOLS)), _OPERATOR_WORDS).strip()
@@ -116,11 +116,6 @@ def _rewrite(text: str, rewrites: list[Rewrite]) -> str:
     for pattern, replacement in rewrites:
         text = pattern.sub(replacement, text)
     return text
-
-
-def _is_count(one: re.Match[str]) -> bool:
-    before, after = one.string[max(one.start() - 12, 0) : one.start()], one.string[one.end() :]
-    return bool(_BEFORE_A_COUNT.search(before)) and not after.startswith((" of", " another"))
 
 
 def _english_value(words: re.Match[str]) -> str:

@@ -9,8 +9,8 @@ from enum import Enum, auto
 
 from open_r1.rewards.arithmetic import Value, value_of
 from open_r1.rewards.blocks import answer_blocks, boxes
+from open_r1.rewards.letters import split_label
 from open_r1.rewards.notation import in_symbols, plain
-from open_r1.rewards.statements import split_label
 
 LONGEST_ANSWER = 2000  # characters
 
@@ -41,7 +41,7 @@ def solution_text(solution: object) -> str:
     """A solution as text, without the `<answer>` tags or the `\\boxed{}` that datasets put around it."""
     if isinstance(solution, list | tuple) and len(solution) == 1:
         solution = solution[0]
-    text = as_text(solution)
+    text = re.sub(r"""^\[(['"])([^'"]*)\1\]$""", r"\2", as_text(solution))  # a list of one, saved as text
     if blocks := answer_blocks(text):
         text = blocks[-1] if len(set(blocks)) == 1 else ""
     return (boxes(text) or [text])[-1]
@@ -60,7 +60,7 @@ def read_solution(text: str) -> Solution:
     if letter := re.fullmatch(r"\(?([a-zA-Z])[).]?", bare):
         return Solution(text, Kind.CHOICE, letter[1].upper())
     label, _ = split_label(bare)
-    if label and label <= "J":
+    if label and label <= "J" and not bare.startswith(label.lower()):
         return Solution(text, Kind.CHOICE, label)
     formula = in_symbols(bare).rstrip(". ")
     constant = _NAME_EQUALS.sub("", formula)
@@ -76,6 +76,8 @@ def read_solution(text: str) -> Solution:
 def flaw_of(solution: object) -> str | None:
     """Why no answer could match a solution in the way that it was meant to, if that is so."""
     text = solution_text(solution)
+    if isinstance(solution, list) and len(solution) > 1 and all(isinstance(item, str) for item in solution):
+        return "it is a list of several answers, and a row has one"
     if not plain(text[:LONGEST_ANSWER]):
         return "it is empty, or its <answer> blocks disagree"
     if len(text) > LONGEST_ANSWER:

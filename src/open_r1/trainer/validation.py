@@ -18,7 +18,7 @@ from open_r1.modeling.rows import LoadedRow
 from open_r1.processes import Processes
 from open_r1.rewards.builtin import accuracy_reward
 from open_r1.rewards.guards import reward_names
-from open_r1.rewards.lookup import BOX_REWARDS, Reward
+from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, Reward
 from open_r1.runs.folder import RunFolder
 from open_r1.trainer.config import GRPOConfig
 from open_r1.trainer.rows import Handle, key_of
@@ -70,6 +70,12 @@ class Validation:
         # The data loader repeats rows to give every process the same number of batches.
         by_row = {p["row"]: p for p in itertools.chain(*processes.gather(self._predictions))}
         predictions = [by_row[row] for row in sorted(by_row)]
+        built_in = {reward: name for name, reward in BUILT_IN.items()}
+        named = zip(self._grader.rewards, reward_names(self._grader.rewards), strict=True)
+        settings = {
+            **settings,
+            "reward_funcs": [next((n for r, n in built_in.items() if r is own), name) for own, name in named],
+        }
         summed = results.save(folder, predictions, settings) if processes.rank == 0 else results.tally(predictions)
         paid = [
             [p["rewards"][name] * w for name, w in self._weights if p["rewards"][name] is not None] for p in predictions
@@ -105,7 +111,13 @@ class Validating(trl.GRPOTrainer):
             )
         rows, step = self._rows.screened[key_of(dataloader.dataset[0])[0]], self.state.global_step
         folder = RunFolder(self.args.output_dir).validation / f"step-{step}{metric_key_prefix.removeprefix('eval')}"
-        settings = asdict(self._prompt_settings) | {"step": step, "skipped_rows": [p.record() for p in rows.problems]}
+        settings = asdict(self._prompt_settings) | {
+            "model_name_or_path": self.args.output_dir,
+            "step": step,
+            "sources": [source.name for source in rows.examples.sources],
+            "skipped_rows": [problem.record() for problem in rows.problems],
+            "prompt": self._setup.encoder.shown(self._rows.load([dataloader.dataset[0]])[0].prompt),
+        }
         metrics = self._validation.finish(folder, settings, self._processes)
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output
