@@ -189,6 +189,13 @@ def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution
         ("### Step 3: Count the", "3", False),
         ("B\n\nThe cube at point A is larger.", "B", True),
         ("<answer>3</answer>", "['3']", True),
+        ("There are 3 objects:\n1. A cube\n2. A ball", "3", True),
+        ("There are 5 objects. 3 of them are red.", "5", True),
+        ("The answer is 3.\n\nExplanation: there are 2 cubes and 1 ball.", "3", True),
+        ("The answer is B because A is red.", "B", True),
+        ("So it's 40°, not 50°.", "40", True),
+        ("It is 2. Or 3.", "3", False),
+        ("1\n2\n3", "3", False),
         ("", "3", False),
     ],
 )

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import transformers.training_args
 from accelerate import DistributedType, PartialState
 from torch.distributed.tensor import DTensor
 
@@ -90,6 +91,7 @@ if __name__ == "__main__":
     if os.environ.get("FSDP_ON_CPU"):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         torch.distributed.init_process_group("gloo")
+        transformers.training_args.is_torch_bf16_gpu_available = lambda: True
         PartialState._prepare_backend = lambda *args, **options: ("gloo", DistributedType.MULTI_GPU)
     grpo.Qwen2VLGRPOTrainer = ReportingTrainer
     sys.exit(run_command(grpo.main, sys.argv[1:]))

@@ -1,14 +1,16 @@
 """The rows of a file or a `datasets.Dataset`. A row that cannot be read raises when it is asked for."""
 
 import csv
-import glob
+import hashlib
 import io
 import json
 from pathlib import Path
 from typing import Any, Protocol
 
 import datasets
-from pyarrow.dataset import ParquetFragmentScanOptions
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
 
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError, first_line
@@ -128,12 +130,32 @@ def open_table(path: Path, known_columns: set[str]) -> Table:
     if suffix != ".parquet":
         return JsonTable(path)
     try:
-        # By default pyarrow would read far ahead, and hold that many images.
-        scanning = ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True)
-        name = glob.escape(str(path))
-        return ArrowTable(datasets.Dataset.from_parquet(name, batch_size=100, fragment_scan_options=scanning))
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UsageError(f"Cannot read {path} as parquet: {first_line(error.__cause__ or error)}") from error
+        return ArrowTable(datasets.Dataset.from_file(str(_as_arrow(path))))
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise UsageError(f"Cannot read {path} as parquet: {first_line(error)}") from error
+
+
+def _as_arrow(parquet: Path) -> Path:
+    """A copy in the datasets cache, whose rows can be read in any order.
+
+    `Dataset.from_parquet` makes one too, but its reader runs far ahead of its writer, and holds those images.
+    """
+    stamp = f"{parquet.resolve()} {parquet.stat().st_size} {parquet.stat().st_mtime_ns}"
+    copy = Path(
+        datasets.config.HF_DATASETS_CACHE, "open_r1", f"{hashlib.sha256(stamp.encode()).hexdigest()[:24]}.arrow"
+    )
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(copy.with_suffix(".lock")):
+        if not copy.exists():
+            draft = copy.with_suffix(".draft")
+            with (
+                pq.ParquetFile(parquet, pre_buffer=False, buffer_size=1 << 20) as reader,
+                pa.ipc.new_stream(str(draft), reader.schema_arrow) as writer,
+            ):
+                for batch in reader.iter_batches(batch_size=100, use_threads=False):
+                    writer.write_batch(batch)
+            draft.replace(copy)
+    return copy
 
 
 def _holds_images(feature: Any) -> bool:

@@ -13,6 +13,9 @@ from open_r1.rewards.values import last_clause
 _MOST_SPELLINGS = 4  # of one answer, in several blocks or boxes
 _CHANGED_MIND = re.compile(r"\b(?:answer(?: is| should be| ?:)|actually|wait|correction)", re.I)
 _YES_OR_NO = re.compile(r"(?:yes|no)\s*[,.!\n]", re.I)
+_BARE_NUMBER = re.compile(r"[\d.]+")
+_DETAIL = re.compile(r"\s*(?:- \w|\d+\. [A-Z]|\w+ of (?:them|these)\b|One is\b)")
+_TOTAL = re.compile(r"\b(?:there are|in total|a total of|I see|shows|contains)\b", re.I)
 # What makes a box only a part of the answer: "-□", "4 or □", "30, □", "□ + 1", "□\pi", "□ or 4".
 _BEFORE_A_PART = re.compile(r"(?:[-+*/^\d]|\bor|\bnot|\d°?,|\\sqrt\{?)\s*$")
 _AFTER_A_PART = re.compile(r"\s*(?:[-+*/] ?[\d\\]|\\(?:pi|sqrt)|[π√]|\^\{?\d|,? ?or\b|, ?\d)|\d")
@@ -69,15 +72,17 @@ def _closing_answer(text: str, kind: Kind) -> str:
     is_an_option = leads_with_letter(concluded) if kind is Kind.CHOICE else split_label(concluded)[0]
     if is_an_option or not (closing := sentences(concluded)):
         return concluded
+    if announced(text) and has_answer(closing[0], kind) and not _CHANGED_MIND.search(concluded):
+        closing = closing[:1]  # what follows "The answer is 3." only explains it
     # A finished reply may sign off after its answer. One that was cut off has no answer further back.
     candidates = closing[::-1] if text.endswith((".", "!", "?")) else closing[-1:]
     answer = next((sentence for sentence in candidates if has_answer(sentence, kind)), closing[-1])
-    if kind is Kind.NUMBER and re.match(r"\s*- \d", answer) and (total := _total_above(closing, answer)):
-        return last_clause(total)
-    return last_clause(answer) if kind is Kind.NUMBER else answer
-
-
-def _total_above(lines: list[str], item: str) -> str | None:
-    """The "There are 3 objects:" over a list of them."""
-    above = [line for line in lines[: lines.index(item)] if not line.lstrip().startswith("- ")]
-    return above[-1] if above and above[-1].endswith(":") and has_answer(above[-1], Kind.NUMBER) else None
+    if kind is not Kind.NUMBER:
+        return answer
+    above = closing[: len(closing) - 1 - closing[::-1].index(answer)]
+    if above and _BARE_NUMBER.fullmatch(answer) and _BARE_NUMBER.fullmatch(above[-1]):  # a column of guesses
+        return f"{above[-1]}, {answer}"
+    if _DETAIL.match(answer):  # of the total that came before it
+        totals = (line for line in reversed(above) if not _DETAIL.match(line))
+        answer = total if has_answer(total := next(totals, ""), kind) and _TOTAL.search(total) else answer
+    return last_clause(answer)

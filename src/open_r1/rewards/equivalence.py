@@ -16,8 +16,10 @@ _FUNCTION = re.compile(r"\\(?:sin|cos|tan|log|ln|binom)|\d!|\|")
 _NOT_ONE_VALUE = re.compile(r"[<>≠≤≥±]|\\pm|(?<!_)[\d.] [\d.]")
 _CLOCK = re.compile(r"\d\d?:\d\d")
 _LEAD_IN = re.compile(r"^.*(?:\b(?:is|are|it's|be)\b:?|[a-z]:) ", re.I | re.S)
-_ALTERNATIVES = re.compile(r"\b(?:or|and|not|maybe|either|neither)\b|n't", re.I)
-_YES_OR_NO = re.compile(r"(yes|no)(?:\s*[,.!\n]| (?:it|there|they)\b)(?!.*\b(?:yes|maybe|no(?! [a-z]))\b)", re.S)
+_ALTERNATIVES = re.compile(r"\b(?:or|and|not|no|yes|maybe|either|neither)\b|n't", re.I)
+_YES_OR_NO = re.compile(
+    r"(yes|no)(?:\s*[,.!\n]| (?:it|there|they)\b)(?!.*\b(?:yes|maybe|actually|no(?! [a-z]))\b)", re.S
+)
 _SYNONYMS = {"true": "yes", "false": "no", "grey": "gray"}
 _LATEX = str.maketrans({"≠": "\\neq ", "≤": "\\leq ", "≥": "\\geq ", "±": "\\pm ", "∞": "\\infty ", "\n": " "})
 

@@ -37,6 +37,7 @@ def stated_letters(text: str) -> set[str]:
     label, rest = split_label(re.sub(r"^([A-Z])\n", r"\1. ", text))
     if label and not _ANOTHER_OPTION.search(rest):  # the rest is the option's text, or a reason
         return {label}
+    text = re.split(r"(?<=\b[A-Z]),? (?:because|since)\b", text)[0]
     if _DENIED.search(text):
         return set()
     return set(_LETTER.findall(_NAMED_THING.sub("", text))) | ({label} if label else set())

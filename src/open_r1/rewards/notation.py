@@ -57,7 +57,7 @@ _BEFORE_NFKC = _rewrites(
 _MARKUP = _rewrites(
     ("[−–—]", "-"),
     (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
-    (r"\*\*|__|`|\\?\$|\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\!|[\u200b\ufeff]", ""),
+    (r"\*\*|__|`|\\?\$|\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\!|<\|\w+\|>|[\u200b\ufeff]", ""),
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
     (r"\\[,;: ]|\\q?quad|~(?=\D)", " "),
     (rf"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox) ?{_BRACED}", r" \1"),

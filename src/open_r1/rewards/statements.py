@@ -12,7 +12,7 @@ _CUE = re.compile(
     re.I,
 )
 _CONCLUSION = re.compile(r"\b(?:therefore|thus|hence|so)\b,?|所以|因此|∴", re.I)
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<!\bor)\n+(?!or\b)")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\n\d\.)\s+(?![Oo]r\b)|(?<!\bor)\n+(?![Oo]r\b)")
 _YES_OR_NO = re.compile(r"(?:yes|no)\b", re.I)
 
 

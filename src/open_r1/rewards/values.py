@@ -8,7 +8,7 @@ _VALUE = re.compile(r"\d|\\pi")
 # Digits that are part of a name, as in "angle 2 is 55°".
 _NAME = re.compile(r"(?:∠|\\angle ?|\b[Aa]ngle )\d(?![\d.])(?= ?(?:[=+-]|is\b|and\b))|\b[23]D\b|\b[Ss]tep \d+\b")
 _CLAUSE_END = re.compile(
-    r"([,;]? (?:or|and|but)\b|[,;] ?(?:maybe|perhaps|possibly)\b|或者?|和|[,;]|[.!?](?:\s|$)|\n"
+    r"([,;.]? (?:or|and|but)\b|[,;] ?(?:maybe|perhaps|possibly)\b|或者?|和|[,;]|[.!?](?:\s|$)|\n"
     r"|(?<=\d) (?=\([\d.]+\)))",
     re.I,
 )
@@ -36,7 +36,9 @@ _NOTHING = re.compile(
 # A reason or a detail, which is not the answer: "Since AB = 6, …", "… because ∠A = 50°", "3 objects: 2 cubes and …".
 _LEADING_REASON = re.compile(r"^(?:since|because|after|given|if|when)\b[^,]*(?:, |$)", re.I)
 _TRAILING_REASON = re.compile(
-    r",? \b(?:since|because|including|after|given)\b|, (?:as|of which|\d+ of (?:which|them))\b|(?<=[a-z]s):(?=\s)", re.I
+    r",? \b(?:since|because|including|after|given|when)\b"
+    r"|, (?:as|not|of which|\d+ of (?:which|them))\b|(?<=[a-z]s):(?=\s)",
+    re.I,
 )
 
 

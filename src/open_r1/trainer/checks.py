@@ -90,8 +90,8 @@ def _check_optimizer(args: trl.GRPOConfig, options: PromptOptions, uses_peft: bo
     engine, optimizer = Engine.of(args), f"--optim {args.optim.value}"
     if args.optim.endswith("bit"):
         require("torchao" if "torch" in args.optim else "bitsandbytes", optimizer)
-        if engine.fsdp and "torch" not in args.optim:
-            raise UsageError(f"{optimizer} cannot step FSDP's shards. Use --optim adamw_torch_8bit, or DeepSpeed.")
+        if engine.fsdp:
+            raise UsageError(f"{optimizer} cannot step FSDP's shards. Use --pure_bf16, DDP or DeepSpeed.")
     obstacles = {
         "DeepSpeed keeps fp32 master weights": engine.zero_stage is not None,
         "an adapter is small, and stays in fp32": uses_peft,
