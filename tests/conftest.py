@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ import transformers
 from tests.support.checkpoints import save_checkpoint
 
 os.environ.update(WANDB_MODE="disabled", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -18,6 +20,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
+        pytest.skip("needs vLLM")
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +36,9 @@ def seeded_and_logged(caplog):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a family's tiny checkpoint. Its name says nothing about the model."""
-    return functools.cache(lambda family="qwen2_vl": save_checkpoint(family, tmp_path_factory.mktemp("model")))
+    return functools.cache(
+        lambda family="qwen2_vl", wide=False: save_checkpoint(family, tmp_path_factory.mktemp("model"), wide)
+    )
 
 
 @pytest.fixture

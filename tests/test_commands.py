@@ -132,7 +132,6 @@ def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
         ("--max_bad_rows 5", "a share from 0 to 1"),
         ("--report_to wandbb", "--report_to"),
         ("--question_template {q}", "--question_template"),
-        ("--use_vllm true", "--use_vllm cannot be honoured"),
         ("--dataset_streaming", "--dataset_streaming cannot be honoured"),
         ("--sync_ref_model --beta 0", "--sync_ref_model needs a reference model"),
         ("--deepspeed absent.json", "--deepspeed absent.json does not exist"),

@@ -156,7 +156,17 @@ def test_no_rank_holds_the_whole_model_while_loading(checkpoint, tmp_path, engin
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder := shutil.copytree(checkpoint(), tmp_path / "large"))
     rows = data.write_r1v_file(tmp_path / "data", [[], []])
-    train_under(engine, folder, rows, tmp_path / "run", "--max_steps=1", "--beta=0", "--save_strategy=no")
+    # The threshold makes glibc return freed tensors to the system at once.
+    train_under(
+        engine,
+        folder,
+        rows,
+        tmp_path / "run",
+        "--max_steps=1",
+        "--beta=0",
+        "--save_strategy=no",
+        MALLOC_MMAP_THRESHOLD_="65536",
+    )
     assert all(report["loading_bytes"] < 0.85 * 4 * model.num_parameters() for report in reports(tmp_path / "run"))
 
 

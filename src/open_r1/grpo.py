@@ -8,7 +8,7 @@ from open_r1.engines.failures import failing_together
 from open_r1.rewards.lookup import find_rewards, needs_solution
 from open_r1.runs.checkpoints import find_checkpoint
 from open_r1.runs.folder import RunFolder
-from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer, Qwen2VLGRPOVLLMTrainer
 from open_r1.trainer.arguments import Arguments, parse_arguments
 from open_r1.trainer.memory import advising_on_memory
 from open_r1.trainer.resuming import replaces_a_run
@@ -38,14 +38,14 @@ def _train(given: Arguments) -> Qwen2VLGRPOTrainer:
     )
 
     with advising_on_memory(training, model.use_peft, phase=lambda: "start-up"):
-        trainer = Qwen2VLGRPOTrainer(
+        trainer = (Qwen2VLGRPOVLLMTrainer if training.use_vllm else Qwen2VLGRPOTrainer)(
             model=model.model_name_or_path,
             reward_funcs=rewards,
             args=training,
             train_dataset=train_rows,
             eval_dataset=eval_rows,
             peft_config=model.peft_config(),
-            quantization_config=model.quantization_config(training.bf16),
+            quantization_config=model.quantization_config(training.bf16, training.use_vllm),
             run_settings=given.settings,
         )
     if overwrites and training.should_save:  # only now, when nothing is left to refuse

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from peft import PeftModel
 
 from open_r1.errors import UsageError
 from open_r1.flags import Parser
 from open_r1.modeling.checkpoint import find_checkpoint
-from open_r1.modeling.loading import load_model
 from open_r1.runs.folder import RunFolder, make_output_dir
 
 
@@ -34,8 +32,7 @@ def main(argv: Sequence[str]) -> str:
     encoder = adapter.encoder()
     make_output_dir(flags.output_dir)
 
-    base = load_model(adapter.base, adapter.config, dtype="float32")
-    model = PeftModel.from_pretrained(base, adapter.name).merge_and_unload(safe_merge=True)
+    model = adapter.merged()
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         # --lora_modules_to_save may have trained a head that used to be tied, and loading must not tie it again.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -142,8 +142,22 @@ def _gemma2(family):
 _BUILDERS = {"idefics3": _idefics, "smolvlm": _idefics, "llava": _llava, "gemma2": _gemma2}
 
 
-def save_checkpoint(family, folder):
+def _widen(config):
+    """vLLM's kernels take no head of fewer than 32 values."""
+    text, vision = config.text_config, config.vision_config
+    text.hidden_size, text.head_dim = 128, 32
+    if "mrope_section" in text.rope_parameters:
+        text.rope_parameters["mrope_section"] = [8, 4, 4]
+    if config.model_type == "qwen2_vl":
+        vision.embed_dim, vision.hidden_size = 64, 128
+    else:
+        vision.hidden_size, vision.out_hidden_size = 64, 128
+
+
+def save_checkpoint(family, folder, wide=False):
     config, processor = _BUILDERS.get(family, _qwen)(family)
+    if wide:
+        _widen(config)
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     # At its usual initialisation a tiny model is nearly uniform, and wrong positions or pixels would not show.

@@ -32,10 +32,18 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
-def run(command, fails=False, **environment):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    given = {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": f"{data.ROOT}{os.pathsep}{data.ROOT / 'src'}"}
-    environment = os.environ | given | {"OMP_NUM_THREADS": "1"} | environment
+def environment_with(EXTRA_PATH=None, **variables):
+    """This environment's programs and this checkout's code, on the CPU unless the variables say otherwise."""
+    python_path = [data.ROOT, data.ROOT / "src", *([data.ROOT / EXTRA_PATH] if EXTRA_PATH else [])]
+    given = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(map(str, python_path)),
+    }
+    return os.environ | given | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | variables
+
+
+def run(command, fails=False, **variables):
+    environment = environment_with(**variables)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with psutil.Popen(list(map(str, command)), cwd=data.ROOT, env=environment, **pipes) as process:
         try:

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from open_r1 import grpo
 from open_r1.cli import run_command
+from open_r1.trainer.overrides import replaced
 
 
 def own_bytes():
@@ -26,7 +27,7 @@ def own_bytes():
     return memory.rss - memory.shared
 
 
-class ReportingTrainer(grpo.Qwen2VLGRPOTrainer):
+class Reporting:
     def __init__(self, **options):
         samples, is_loaded = [own_bytes()], threading.Event()
 
@@ -48,6 +49,9 @@ class ReportingTrainer(grpo.Qwen2VLGRPOTrainer):
             self._sampler = replace(
                 self._sampler, settings=replace(self._sampler.settings, eos_token_id=(*range(263),))
             )
+        if self.strikes("stale_images"):
+            with replaced(self._backend.llm.llm_engine, reset_encoder_cache=lambda: None):
+                return super()._generate_single_turn(*args, **options)
         return super()._generate_single_turn(*args, **options)
 
     def _compute_loss(self, model, inputs):
@@ -88,10 +92,11 @@ class ReportingTrainer(grpo.Qwen2VLGRPOTrainer):
 
 
 if __name__ == "__main__":
-    if os.environ.get("FSDP_ON_CPU"):
+    if os.environ.get("FSDP_ON_CPU") and not torch.cuda.is_available():
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         torch.distributed.init_process_group("gloo")
         transformers.training_args.is_torch_bf16_gpu_available = lambda: True
         PartialState._prepare_backend = lambda *args, **options: ("gloo", DistributedType.MULTI_GPU)
-    grpo.Qwen2VLGRPOTrainer = ReportingTrainer
+    for name in ("Qwen2VLGRPOTrainer", "Qwen2VLGRPOVLLMTrainer"):
+        setattr(grpo, name, type(name, (Reporting, getattr(grpo, name)), {}))
     sys.exit(run_command(grpo.main, sys.argv[1:]))

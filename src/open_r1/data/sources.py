@@ -26,7 +26,7 @@ class Source:
     name: str
     rows: Table
     image_folder: Path
-    columns: ColumnNames = ColumnNames()  # noqa: RUF009 (it is frozen)
+    columns: ColumnNames = ColumnNames()
     selected: Sequence[int] | None = None  # the rows that a mix samples; None for all
 
 
@@ -37,7 +37,7 @@ class Request:
     splits: Sequence[str] = ("train",)  # the first that exists
     config: str | None = None
     image_folder: str | None = None
-    columns: ColumnNames = ColumnNames()  # noqa: RUF009
+    columns: ColumnNames = ColumnNames()
 
 
 def dataset_source(dataset: datasets.Dataset, name: str, image_folder: Path = Path()) -> Source:

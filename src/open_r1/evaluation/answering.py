@@ -12,13 +12,14 @@ from open_r1.evaluation.predictions import AnsweredRow, Reply
 from open_r1.modeling.rows import LoadedRow
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
+from open_r1.rollout.vllm_requests import VLLMSampler
 
 Tokens = list[list[int]]  # one row's greedy completion, then its samples
 
 
 @dataclass(frozen=True)
 class Answerer:
-    sampler: Sampler  # its settings are those of the samples
+    sampler: Sampler | VLLMSampler  # its settings are those of the samples
     tokenizer: Any
     samples: int = 0
     seed: int = 0

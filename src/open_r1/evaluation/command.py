@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import PreTrainedModel
 
 from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
@@ -25,6 +24,7 @@ from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.flags import parse
 from open_r1.evaluation.predictions import Grader, Prediction
 from open_r1.evaluation.progress import SavedProgress
+from open_r1.evaluation.samplers import Loaded, with_transformers, with_vllm
 from open_r1.flags import build
 from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
 from open_r1.modeling.encoding import PromptEncoder
@@ -34,10 +34,8 @@ from open_r1.modeling.screening import Screen, ScreenedRows
 from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.lookup import find_rewards, needs_solution, solution_check
-from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.runs.folder import make_output_dir
-from open_r1.sharing.path import SharedPath, prepare_model, shared_path
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +104,12 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
         rewards = find_rewards(flags.reward_funcs, length)
         screen = Screen(
-            encoder, flags.max_prompt_length, solution_check(rewards), flags.max_bad_rows, decodes_images=True
+            encoder,
+            flags.max_prompt_length,
+            solution_check(rewards),
+            flags.max_bad_rows,
+            decodes_images=True,
+            measures_prompts=flags.use_vllm,
         )
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)
@@ -127,26 +130,36 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
 def _run_checkpoint(
     jobs: Sequence[Job], flags: argparse.Namespace, attention: str | None, device: torch.device, processes: Processes
 ) -> list[tuple[list[Prediction], results.Results]]:
-    checkpoint = jobs[0].checkpoint
-    path = shared_path(checkpoint.config, attention) if flags.share_prompt else None
-    model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
-    prepare_model(model, path)
-    return [_run(job, model, path, flags, processes) for job in jobs]
+    first = jobs[0]
+    if flags.use_vllm:
+        rows, length = [job.rows for job in jobs], first.max_completion_length
+        loading = with_vllm(first.checkpoint, first.encoder, rows, length, flags, device, processes)
+    else:
+        loading = with_transformers(first.checkpoint, flags, attention, device)
+    with loading as loaded:
+        return [_run(job, loaded, flags, processes) for job in jobs]
 
 
 def _run(
-    job: Job, model: PreTrainedModel, path: SharedPath | None, flags: argparse.Namespace, processes: Processes
+    job: Job, loaded: Loaded, flags: argparse.Namespace, processes: Processes
 ) -> tuple[list[Prediction], results.Results]:
     sampling = SamplingSettings(
         job.max_completion_length,
-        job.encoder.end_token_ids(model.generation_config),
+        job.encoder.end_token_ids(loaded.generation_config),
         job.encoder.placeholder_ids,
         temperature=flags.temperature,
         top_k=flags.top_k,
         top_p=flags.top_p,
     )
-    answerer = Answerer(Sampler(sampling, path), job.encoder.tokenizer, flags.num_generations, flags.seed)
-    deciding = [job.checkpoint.fingerprint(), asdict(sampling), flags.dtype, flags.num_generations, flags.seed]
+    answerer = Answerer(loaded.sampler(sampling), job.encoder.tokenizer, flags.num_generations, flags.seed)
+    deciding = [
+        job.checkpoint.fingerprint(),
+        asdict(sampling),
+        flags.dtype,
+        flags.use_vllm,
+        flags.num_generations,
+        flags.seed,
+    ]
     saved = SavedProgress(job.folder, deciding)
     if saved:
         logger.info(f"Picking up an interrupted evaluation, which had answered {len(saved)} rows.")
@@ -160,7 +173,7 @@ def _run(
         for batch in batches:
             rows = [job.load(row) for row in batch]
             if (tokens := saved.find(rows)) is None:
-                saved.add(rows, tokens := answerer.generate(model, rows))
+                saved.add(rows, tokens := answerer.generate(loaded.model, rows))
             mine += job.grader.predictions(list(map(answerer.answered, rows, tokens)))
             bar.update(len(rows))
 

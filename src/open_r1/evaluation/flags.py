@@ -1,6 +1,7 @@
 """The flags of `open-r1 eval`."""
 
 import argparse
+import json
 from collections.abc import Sequence
 
 from transformers.hf_argparser import string_to_bool
@@ -11,6 +12,7 @@ from open_r1.errors import UsageError
 from open_r1.flags import Parser
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.rewards.lookup import REWARD_FUNCS_HELP
+from open_r1.rollout.vllm_requests import require_vllm
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 _LEAST = {"batch_size": 1, "max_completion_length": 1, "num_generations": 0, "top_k": 0}
@@ -51,11 +53,21 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, default in _SAMPLING_DEFAULTS.items():
         add(f"--{name}", type=type(default), default=default, help="for those samples")
     add("--seed", type=int, default=0, help="for those samples")
-    add("--batch_size", type=int, default=8, help="rows at once on each device")
+    add("--batch_size", type=int, help="rows at once on each device; default: 8, or 256 with vLLM")
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], default="float32")
     add("--attn_implementation")
     add("--share_prompt", type=string_to_bool, nargs="?", const=True, default=True, help="false uses `generate`")
+    add("--use_vllm", type=string_to_bool, nargs="?", const=True, default=False, help="sample with vLLM")
+    add("--vllm_gpu_memory_utilization", type=float, default=0.8)
+    add("--vllm_engine_kwargs", type=json.loads, help="other arguments of vllm.LLM, as a JSON object")
     flags = parser.parse_flags(argv)
+    flags.batch_size = (256 if flags.use_vllm else 8) if flags.batch_size is None else flags.batch_size
+    if flags.use_vllm:
+        if flags.attn_implementation or not flags.share_prompt:
+            raise UsageError("--attn_implementation and --share_prompt have no effect with --use_vllm.")
+        require_vllm()
+    elif flags.vllm_engine_kwargs:
+        raise UsageError("--vllm_engine_kwargs has no effect without --use_vllm.")
 
     for name, least in _LEAST.items():
         if getattr(flags, name) is not None and getattr(flags, name) < least:

@@ -7,6 +7,7 @@ import torch
 import transformers
 from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers.modeling_utils import set_zero3_state
 
 from open_r1.errors import UsageError, suggestion
 
@@ -27,7 +28,7 @@ def check_lora_targets(peft_config: Any, config: PreTrainedConfig) -> None:
         or getattr(config.get_text_config(), "num_experts", 0)
     ):
         return
-    with torch.device("meta"):
+    with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would start to build its parts for real
         layers = [name for name, _ in architecture(copy.deepcopy(config)).named_modules()]
     one_target = copy.copy(peft_config)
     for target in [targets] if isinstance(targets, str) else sorted(targets):

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from huggingface_hub import snapshot_download
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from open_r1.data.chats import Template, template_text
@@ -63,6 +64,18 @@ class Checkpoint:
         # Not merged: 16-bit weights would round a small update away.
         return PeftModel.from_pretrained(model, self.name).get_base_model()
 
+    def merged(self) -> PreTrainedModel:
+        """An adapter folded into its base model, in fp32 on the CPU."""
+        from peft import PeftModel
+
+        base = load_model(str(self.base), self.config, dtype="float32")
+        return PeftModel.from_pretrained(base, self.name).merge_and_unload(safe_merge=True)
+
+    def generation_config(self) -> GenerationConfig:
+        name = self.base or self.name
+        has_one = _file(name, "generation_config.json")
+        return GenerationConfig.from_pretrained(name) if has_one else GenerationConfig.from_model_config(self.config)
+
     def fingerprint(self) -> list[Any]:
         """Changes when the weights do."""
         folders = [config.parent for name in (self.name, self.base) if name and (config := _any_config(name))]
@@ -97,6 +110,15 @@ def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
     settings = settings_of(read_mapping(saved), saved) if saved else {}
     trained_with = PromptSettings(**{f.name: settings[f.name] for f in fields(PromptSettings) if f.name in settings})
     return Checkpoint(name, base, config, trained_with)
+
+
+def weight_files(name: str, revision: str | None = None) -> list[Path]:
+    """A model's safetensors, if it has any."""
+    patterns = ["model*.safetensors", "model.safetensors.index.json"]
+    if not Path(name).is_dir() and not _file(name, "config.json"):
+        return []
+    folder = name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=patterns)
+    return [file for pattern in patterns for file in Path(folder).glob(pattern)]
 
 
 def _any_config(name: str) -> Path | None:

@@ -11,7 +11,7 @@ from open_r1.data.chats import as_parts
 from open_r1.data.example import Chat
 from open_r1.errors import UsageError
 from open_r1.modeling.literals import Literals
-from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.prompt import Prompt, Unprocessed
 from open_r1.modeling.sizing import sizing_for, within_aspect
 
 _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
@@ -43,14 +43,17 @@ class PromptEncoder:
     def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = ()) -> Prompt:
         text, add_special_tokens = self._render(prompt)
         options: dict[str, Any] = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
+        unprocessed = None
         if images:
             fitted, image_options = self._sizing.fit([image.resize(within_aspect(*image.size)) for image in images])
+            unexpanded = self._literals.restored(Prompt(self.tokenizer([text], **options)["input_ids"][0]), text)
+            unprocessed = Unprocessed(unexpanded.token_ids.tolist(), fitted, image_options)
             options |= {"images": [fitted], **image_options}
         inputs = dict(self.processor(text=[text], **options))
         inputs.pop("attention_mask", None)
         token_ids = inputs.pop("input_ids")[0]
         token_inputs = {name: inputs.pop(name)[0] for name in _TOKEN_INPUTS if name in inputs}
-        return self._literals.restored(Prompt(token_ids, token_inputs, inputs if images else {}), text)
+        return self._literals.restored(Prompt(token_ids, token_inputs, inputs if images else {}, unprocessed), text)
 
     def shown(self, prompt: Prompt) -> str:
         """A prompt's tokens as text, with each run of placeholders counted."""
@@ -61,6 +64,10 @@ class PromptEncoder:
                 f"{self.tokenizer.decode(ids[:1])}×{len(ids)}" if is_placeholder else self.tokenizer.decode(ids)
             )
         return "".join(pieces)
+
+    def image_limits(self) -> dict[str, Any]:
+        """The options that make another copy of the checkpoint's processor size images as this one does."""
+        return self._sizing.options()
 
     def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return self._sizing.seen_size(*within_aspect(*size)) or size

@@ -9,6 +9,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class Literals:
             token_ids += ids
             origins += places
         token_inputs = {name: marks[origins] for name, marks in prompt.token_inputs.items()}
-        return Prompt(torch.tensor(token_ids), token_inputs, prompt.image_inputs)
+        return replace(prompt, token_ids=torch.tensor(token_ids), token_inputs=token_inputs)
 
     def _as_text(self, text: str) -> list[int]:
         def encode(piece: str) -> list[int]:

@@ -8,12 +8,22 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
+class Unprocessed:
+    """What the processor was given, for an engine that runs a processor of its own."""
+
+    token_ids: list[int]  # with one placeholder for each image
+    images: Sequence[Any]
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """The processor's output for one row. It stays on the CPU, and is equal only to itself."""
 
     token_ids: Tensor  # (tokens,), image tokens included
     token_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # each (tokens,), such as modality markers
     image_inputs: Mapping[str, Any] = field(default_factory=dict)  # as for a batch of one; empty without images
+    unprocessed: Unprocessed | None = None  # None without images
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -23,6 +33,7 @@ class Prompt:
 class Group:
     prompt: Prompt
     completions: Sequence[Sequence[int]]  # each runs through its end token, without padding
+    log_probs: Sequence[Sequence[float]] | None = None  # as an outside engine that sampled them gives them
 
     def __post_init__(self) -> None:
         if not self.completions or not all(self.completions):

@@ -58,6 +58,7 @@ class Screen:
             problems=sorted((p for share in shares for p in share.problems), key=lambda problem: problem.place.row),
             prompt_lengths=sorted(length for share in shares for length in share.prompt_lengths),
             rows_with_images=sum(share.rows_with_images for share in shares),
+            most_images=max(share.most_images for share in shares),
             column_names=list({name: None for share in shares for name in share.column_names}),
         )
 
@@ -90,6 +91,7 @@ class Screen:
             raise BadRow(Problem(example.place, reason, length))
         findings.usable.append(example.place.row)
         findings.rows_with_images += bool(sizes)
+        findings.most_images = max(findings.most_images, len(sizes))
         findings.column_names |= dict.fromkeys(example.columns)
 
 
@@ -99,6 +101,7 @@ class _Findings:
     problems: list[Problem] = field(default_factory=list)
     prompt_lengths: list[int] = field(default_factory=list)
     rows_with_images: int = 0
+    most_images: int = 0
     column_names: dict[str, None] = field(default_factory=dict)
 
 
@@ -110,11 +113,17 @@ class ScreenedRows:
     problems: list[Problem]  # training adds those that only decoding shows
     prompt_lengths: list[int]  # sorted, with those that are too long; empty unless they were measured
     rows_with_images: int
+    most_images: int  # in one row
     column_names: list[str]  # every column that any usable row has
 
     @property
     def mixes_text_and_images(self) -> bool:
         return 0 < self.rows_with_images < len(self.usable)
+
+    @property
+    def longest_prompt(self) -> int:
+        """Among the usable rows, if prompts were measured."""
+        return self.prompt_lengths[len(self.usable) - 1]
 
     @property
     def too_long(self) -> list[Problem]:

@@ -48,6 +48,10 @@ class Sizing:
         """Images of one class always add the same number of tokens to a prompt. None if that is not known."""
         return None
 
+    def options(self) -> dict[str, Any]:
+        """The limits, as options of a call to the processor."""
+        return {}
+
     def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
         """The size in whose pixels the model gives coordinates, if resizing changes that."""
         return None
@@ -79,6 +83,9 @@ class PatchGridSizing(Sizing):
 
     def size_class(self, width: int, height: int) -> Hashable:
         return math.prod(self._capped(width, height))
+
+    def options(self) -> dict[str, Any]:
+        return dict(zip(("min_pixels", "max_pixels"), self._bounds, strict=True))
 
     def seen_size(self, width: int, height: int) -> tuple[int, int]:
         return self._capped(width, height)

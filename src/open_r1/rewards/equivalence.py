@@ -85,7 +85,7 @@ def _is_value(formula: str, solution: Solution, symbolic: bool) -> bool:
         return bool(is_function) and _same_formula(formula, solution.formula, symbolic)
     # A percent sign is a unit like any other, but 50% is also 0.5.
     percent = formula.endswith("%") - solution.formula.endswith("%")
-    percent *= abs(min(value, solution.value, key=abs)) < 2  # 300% is no way to write a count of 3
+    percent *= -2 < value < 2 or -2 < solution.value < 2  # 300% is no way to write a count of 3
     scaled = value / 100 if percent > 0 else value * 100 if percent < 0 else value
     return not math.isnan(value) and (same_value(value, solution.value) or same_value(scaled, solution.value))
 

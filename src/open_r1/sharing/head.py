@@ -19,33 +19,38 @@ class HeadSettings:
     mini_batch_size: int = 0  # completions whose logits exist at once; 0 counts tokens instead
     fp32: bool = False  # project in fp32 even under mixed precision
     entropy_gradient: bool = False  # only an entropy bonus needs it, and it costs memory
+    suppressed: tuple[int, ...] = ()  # tokens whose probability `kept_log_mass` leaves out
 
 
 def token_scores(
     model: PreTrainedModel, hidden: Tensor, completions: Sequence[Sequence[int]], settings: HeadSettings
-) -> tuple[Tensor, Tensor]:
-    """Log-probs and entropies, each (tokens,). `hidden` is (tokens, width): the state that predicts each token."""
+) -> tuple[Tensor, ...]:
+    """Log-probs, entropies and kept log-masses, each (tokens,).
+
+    `hidden` is (tokens, width): the state that predicts each token.
+    """
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     targets = torch.tensor([token for completion in completions for token in completion], device=hidden.device)
     sizes: int | list[int] = _TOKENS_AT_ONCE
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
 
-    def score_mini_batch(states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def score_mini_batch(states: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
         logits = finish_logits(project(head, states, settings.fp32).float(), config)
         log_probs = (logits / settings.temperature).log_softmax(dim=-1)
         chosen = log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+        kept = torch.log1p(-log_probs.detach()[:, list(settings.suppressed)].exp().sum(dim=-1))
         if not settings.entropy_gradient:
             log_probs = log_probs.detach()
-        return chosen, -(log_probs.exp() * log_probs).sum(dim=-1)
+        return chosen, -(log_probs.exp() * log_probs).sum(dim=-1), kept
 
-    def score_all(states: Tensor) -> tuple[Tensor, Tensor]:
+    def score_all(states: Tensor) -> tuple[Tensor, ...]:
         # Checkpointing keeps no logits: the backward pass projects each mini-batch again, one at a time.
         scores = [
             checkpoint(score_mini_batch, *mini_batch, use_reentrant=False, preserve_rng_state=False)
             for mini_batch in zip(states.split(sizes), targets.split(sizes), strict=True)
         ]
-        return torch.cat([chosen for chosen, _ in scores]), torch.cat([entropy for _, entropy in scores])
+        return tuple(map(torch.cat, zip(*scores, strict=True)))
 
     # One call of the module, however many mini-batches: ZeRO-3 and FSDP gather its weight in hooks, on all ranks.
     with replaced_forward(head, score_all):

@@ -20,6 +20,7 @@ class Scores(NamedTuple):
     log_probs: Tensor  # (completions, longest completion), 0 after a completion's end
     entropies: Tensor  # the same shape
     router_loss: Tensor  # a mixture of experts' load-balancing loss, if asked for; otherwise 0
+    kept_log_mass: Tensor  # as `log_probs`: the log of the probability that is left after `HeadSettings.suppressed`
 
 
 def score(
@@ -36,11 +37,11 @@ def score(
         else:
             hidden = _shared_states(model, groups, path)[: sum(lengths)]  # a filler's state is last
             loss = hidden.new_zeros(())
-        log_probs, entropies = (
+        log_probs, entropies, kept = (
             pad_sequence(list(flat.split(lengths)), batch_first=True)
             for flat in token_scores(model, hidden, completions, head)
         )
-        return Scores(log_probs, entropies, loss)
+        return Scores(log_probs, entropies, loss, kept)
 
     return run_in_forward(wrapped, computation)
 

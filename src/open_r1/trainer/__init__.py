@@ -2,5 +2,6 @@
 
 from open_r1.trainer.config import GRPOConfig
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
+from open_r1.trainer.vllm_trainer import Qwen2VLGRPOVLLMTrainer
 
-__all__ = ["GRPOConfig", "Qwen2VLGRPOTrainer"]
+__all__ = ["GRPOConfig", "Qwen2VLGRPOTrainer", "Qwen2VLGRPOVLLMTrainer"]

@@ -53,12 +53,14 @@ class ModelArguments(trl.ModelConfig):
             config.target_modules = {config.target_modules}  # TRL would hand one name over as a pattern
         return config
 
-    def quantization_config(self, bf16: bool) -> Any:
+    def quantization_config(self, bf16: bool, uses_vllm: bool) -> Any:
         if not (self.load_in_4bit or self.load_in_8bit):
             return None
         name = "--load_in_4bit" if self.load_in_4bit else "--load_in_8bit"
         if self.load_in_4bit and self.load_in_8bit:
             raise UsageError("--load_in_4bit and --load_in_8bit exclude each other.")
+        if self.load_in_8bit and uses_vllm:
+            raise UsageError("--use_vllm cannot take 8-bit weights. Use --load_in_4bit.")
         if not self.use_peft:
             raise UsageError(f"{name} needs --use_peft: quantized weights cannot be trained themselves.")
         require("bitsandbytes", name)

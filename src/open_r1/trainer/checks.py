@@ -18,7 +18,6 @@ _CHOICES = {
 }
 # name: (the values that leave it switched off, why it cannot be honoured)
 _UNSUPPORTED = {
-    "use_vllm": ((False,), "completions are sampled by the model that is being trained"),
     "use_transformers_continuous_batching": ((False,), "it takes no images, and shares no prompt"),
     "pad_to_multiple_of": ((None, "auto"), "packed rows have no padding"),
     "remove_unused_columns": ((False, None), "every column goes to the reward functions"),

@@ -12,6 +12,7 @@ from open_r1.engines.settings import settle_engine
 from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.trainer.overrides import replaced
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
 
@@ -43,7 +44,10 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
     beta: float = flag(0.04, "The weight of the KL penalty. With 0, no reference model is loaded.")
     use_bias_correction_kl: bool = flag(False, "Weigh the KL penalty by the importance ratio.")
     use_cache: bool = flag(True, "Whether saved models use their KV cache.")
-    vllm_device: str | None = flag(None, "Accepted from R1-V's scripts.")
+    vllm_device: str | None = flag(None, "Accepted from R1-V's scripts. vLLM runs on the training devices.")
+    vllm_engine_kwargs: dict[str, Any] | str | None = flag(None, "Other arguments of vllm.LLM, as a JSON object.")
+
+    _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "vllm_engine_kwargs"]  # noqa: RUF012
 
     def __post_init__(self) -> None:
         self._given = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self) if f.init}
@@ -58,7 +62,9 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
         with warnings.catch_warnings():
             # The newer name does not exist in every transformers release that we support.
             warnings.filterwarnings("ignore", "`gradient_checkpointing.*` is deprecated", FutureWarning)
-            super().__post_init__()
+            # TRL's rules for top-p and the repetition penalty under vLLM are about its own way of correcting.
+            with replaced(self, use_vllm=False):
+                super().__post_init__()
 
     def to_dict(self) -> dict[str, Any]:
         """What wandb shows: batch sizes as they were given."""

@@ -8,22 +8,25 @@ import trl
 from open_r1.engines.engine import Engine
 from open_r1.modeling.parameters import count_parameters
 from open_r1.modeling.screening import ScreenedRows
-from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.attention import flash_segments
+from open_r1.sharing.path import SharedPath
 from open_r1.trainer.config import options_of
 
 
-def describe_run(trainer: trl.GRPOTrainer, rows: ScreenedRows, sampler: Sampler) -> RunSummary:
+def describe_run(
+    trainer: trl.GRPOTrainer, rows: ScreenedRows, path: SharedPath | None, settings: SamplingSettings
+) -> RunSummary:
     args, config = trainer.args, trainer.model.config
     trainable, total = count_parameters(trainer.model)
     completions_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-    if sampler.path is None:
+    if path is None:
         attention = f"unshared: each completion computes its own prompt, on {config._attn_implementation}"
     else:
-        kernel = "flash-attn" if sampler.path.kernel is flash_segments else "SDPA"
+        kernel = "flash-attn" if path.kernel is flash_segments else "SDPA"
         attention = f"shared prompt: packed rows on {kernel}"
-    sampling = asdict(sampler.settings)
+    sampling = asdict(settings)
     return RunSummary(
         model=config.name_or_path,
         model_type=config.model_type,
@@ -40,7 +43,9 @@ def describe_run(trainer: trl.GRPOTrainer, rows: ScreenedRows, sampler: Sampler)
         reference=_reference(trainer),
         precision=_precision(trainer),
         attention=attention,
-        sampling=sampling.pop("generate_options") | sampling,
+        sampling={"engine": "vLLM" if trainer.use_vllm else "transformers"}
+        | sampling.pop("generate_options")
+        | sampling,
     )
 
 

@@ -40,6 +40,7 @@ from open_r1.processes import Processes
 from open_r1.rewards.guards import check_signatures, distinct, guarded
 from open_r1.rewards.lookup import solution_check
 from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
 from open_r1.runs.checkpoints import find_checkpoint, manifest
 from open_r1.runs.flops import FlopCounter, peak_tflops
 from open_r1.runs.meter import StepMeter
@@ -53,12 +54,13 @@ from open_r1.trainer.batches import PROMPTS, ROLLOUTS, Batch, Generation
 from open_r1.trainer.checks import check_arguments, check_enough_rows, refuse_multi_turn
 from open_r1.trainer.config import GRPOConfig, given_settings, options_of
 from open_r1.trainer.describe import describe_run
-from open_r1.trainer.preparation import for_mixed_rows, samples_sharded, set_up_model
+from open_r1.trainer.overrides import replaced
+from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, samples_sharded, set_up_model
 from open_r1.trainer.reference import Reference
 from open_r1.trainer.resuming import check_layout, describe_layout
 from open_r1.trainer.rows import EpochSampler, Handle, Rows, RowStore, key_of
 from open_r1.trainer.sampling import requested_sampling, with_end_tokens
-from open_r1.trainer.survival import Surviving, replaced
+from open_r1.trainer.survival import Surviving
 from open_r1.trainer.validation import Validating, check_best_metric, is_function
 
 logger = logging.getLogger(__name__)
@@ -115,8 +117,8 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         setup = set_up_model(model, processing_class, args, options, attn_implementation, peft_config)
         sampling = requested_sampling(args, setup.encoder)
         self._processes = Processes(args.process_index, args.world_size)
-        screen = Screen(setup.encoder, options.max_prompt_length, solution_check(rewards), options.max_bad_rows)
-        self._rows = RowStore(setup.encoder, screen, self._processes)
+        self._options = options
+        self._rows = RowStore(setup.encoder, self._screen(setup, rewards), self._processes)
         train_handles = self._rows.handles(train_dataset, "train_dataset")
         train_rows = self._rows.screened[0]
         check_enough_rows(args, len(train_rows.usable), len(train_rows.problems))
@@ -128,17 +130,17 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         self._layout = describe_layout(args, train_rows, uses_peft)
         if checkpoint := find_checkpoint(args.resume_from_checkpoint, args.output_dir):
             check_layout(checkpoint, self._layout, args.ignore_data_skip)
-        if samples_sharded(args):
-            logger.warning("With --ds3_gather_for_generation false, every token gathers the weights again: it is slow.")
+        self._check_backend(args, setup, sampling)
 
         args.model_init_kwargs, args.pad_to_multiple_of = setup.init_kwargs, None
-        # The head's casting and the reference model are ours, so TRL is told of neither. An adapter's is TRL's.
-        with replaced(args, cast_lm_head_to_fp32=False, beta=args.beta if uses_peft else 0.0, sync_ref_model=False):
+        # The head, vLLM and a reference that is a second model are ours to set up, so TRL is told of none of them.
+        ours = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False}
+        with replaced(args, **ours, beta=args.beta if uses_peft else 0.0):
             super().__init__(
                 model, rewards, args, train_handles, eval_handles, setup.encoder.processor, **trl_arguments
             )
         self.beta, fp32_head = args.beta, args.cast_lm_head_to_fp32
-        self._setup, self._options = setup, options
+        self._setup = setup
         self._prepare_policy()
         if args.beta != 0 and not uses_peft:
             self._load_reference(setup.config.name_or_path)
@@ -146,10 +148,10 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         sampling = with_end_tokens(sampling, setup.encoder, self.model.generation_config)
         # TRL counts cut-off completions by this list, and saved models must stop where training did.
         self.eos_token_ids = self.model.generation_config.eos_token_id = list(sampling.eos_token_id)
-        self._sampler = Sampler(sampling, setup.path, in_lockstep=samples_sharded(args), fp32_head=fp32_head)
         self._head = HeadSettings(
             args.temperature, options.logit_computation_mini_batch_size, fp32_head, self._entropy_bonus_enabled
         )
+        self._sampler = self._make_sampler(sampling)
         self._generation = self._in_training = Generation([])
         self.reward_func_names: list[str] = distinct(self.reward_func_names)
         template = train_rows.examples.template or Template()
@@ -164,7 +166,7 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
 
         settings = {"model_name_or_path": setup.config.name_or_path, **(run_settings or {}), **given_settings(args)}
         settings |= overrides | ({"attn_implementation": attn_implementation} if attn_implementation else {})
-        summary = describe_run(self, train_rows, self._sampler)
+        summary = describe_run(self, train_rows, setup.path, sampling)
         self._recorder = RunRecorder(args.output_dir, settings, summary, train_rows.problems, debug_log)
         self.add_callback(self._recorder)
         flop_counter = FlopCounter(self._bare(self.model)) if setup.config.model_type in FAMILIES else None
@@ -174,6 +176,20 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         self.add_callback(self.meter)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         self.add_callback(ProgressLines if args.disable_tqdm else Progress)
+
+    def _screen(self, setup: ModelSetup, rewards: list[Any]) -> Screen:
+        return Screen(
+            setup.encoder, self._options.max_prompt_length, solution_check(rewards), self._options.max_bad_rows
+        )
+
+    def _check_backend(self, args: trl.GRPOConfig, setup: ModelSetup, sampling: SamplingSettings) -> None:
+        if args.use_vllm:
+            raise UsageError("`use_vllm` needs Qwen2VLGRPOVLLMTrainer.")
+        if samples_sharded(args):
+            logger.warning("With --ds3_gather_for_generation false, every token gathers the weights again: it is slow.")
+
+    def _make_sampler(self, sampling: SamplingSettings) -> Any:
+        return Sampler(sampling, self._setup.path, samples_sharded(self.args), self.args.cast_lm_head_to_fp32)
 
     def _prepare_policy(self) -> None:
         if is_peft_model(self.model) and self.model.active_peft_config.is_prompt_learning:
@@ -261,7 +277,7 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
     # Sampling and rewards
 
     @contextmanager
-    def _model_for_sampling(self) -> Iterator[nn.Module]:
+    def _model_for_sampling(self) -> Iterator[Any]:
         gather, checkpointing = self.args.ds3_gather_for_generation, self.args.gradient_checkpointing_kwargs
         gathers_fsdp = self.is_fsdp_enabled and gather
         with (
@@ -275,7 +291,7 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [prompt.token_ids.tolist() for prompt in self._generation.prompts], None, {}
 
-    def _generate_single_turn(self, *trl_inputs: Any, **trl_options: Any) -> tuple[list[list[int]], None, None]:
+    def _generate_single_turn(self, *trl_inputs: Any, **trl_options: Any) -> tuple[list[list[int]], Any, None]:
         prompts, counts = zip(*batches.runs_of(self._generation.prompts), strict=True)
         with self.meter.phase("sampling"), self._model_for_sampling() as model:
             groups = self._sampler.sample(model, prompts, max(counts))
@@ -284,7 +300,10 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         self._generation.completion_ids = [
             list(ids) for group, count in zip(groups, counts, strict=True) for ids in group.completions[:count]
         ]
-        return self._generation.completion_ids, None, None
+        log_probs = [
+            own for group, count in zip(groups, counts, strict=True) for own in (group.log_probs or ())[:count]
+        ]
+        return self._generation.completion_ids, log_probs or None, None
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any) -> Tensor:
         rows = self._generation.rows
@@ -303,13 +322,10 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         self, model: nn.Module, prompts: list[Prompt], ids: Tensor, mask: Tensor, router_loss: bool = False
     ) -> Scores:
         groups = batches.to_groups(prompts, ids, mask)
-        self.meter.count(groups, is_shared=self._sampler.path is not None, backward=torch.is_grad_enabled())
+        self.meter.count(groups, is_shared=self._setup.path is not None, backward=torch.is_grad_enabled())
         with self.accelerator.autocast():
-            scores = score(model, groups, self._sampler.path, self._head, router_loss)
-        width = ids.size(1)
-        return Scores(
-            batches.widen(scores.log_probs, width), batches.widen(scores.entropies, width), scores.router_loss
-        )
+            scores = score(model, groups, self._setup.path, self._head, router_loss)
+        return Scores(*(batches.widen(part, ids.size(1)) if part.dim() else part for part in scores))
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -322,7 +338,7 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         **trl_options: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if pixel_values is not None:  # the policy's, from `_compute_loss`
-            return pixel_values
+            return pixel_values.log_probs, pixel_values.entropies, pixel_values.router_loss
         prompts, size = self._generation.prompts, batch_size or len(input_ids)
         ids, mask = input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:]
         parts = [slice(start, start + size) for start in range(0, len(prompts), size)]
@@ -334,14 +350,17 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         mask = inputs["completion_mask"]
         scores = self._score(model, inputs[PROMPTS], inputs["completion_ids"], mask, self.aux_loss_enabled)
         # TRL asks for the log-probs itself, and passes on only a fixed list of keys. Ours travel in one of them.
-        inputs = inputs | {"pixel_values": scores}
-        if self.beta != 0.0:
-            reference, bound = inputs["ref_per_token_logps"], scores.log_probs.detach() + MAX_KL_LOG_RATIO
-            inputs["ref_per_token_logps"] = torch.minimum(reference, bound)
-            counts = torch.stack([((reference > bound) * mask).sum(), mask.sum()])
-            clipped, tokens = self.accelerator.reduce(counts, reduction="sum").tolist()
-            self._report("kl/clipped_ratio", clipped / max(tokens, 1))
-        return super()._compute_loss(model, inputs)
+        return super()._compute_loss(model, self._loss_inputs(inputs, scores) | {"pixel_values": scores})
+
+    def _loss_inputs(self, inputs: Batch, scores: Scores) -> Batch:
+        if self.beta == 0.0:
+            return inputs
+        reference, mask = inputs["ref_per_token_logps"], inputs["completion_mask"]
+        bound = scores.log_probs.detach() + MAX_KL_LOG_RATIO
+        counts = torch.stack([((reference > bound) * mask).sum(), mask.sum()])
+        clipped, tokens = self.accelerator.reduce(counts, reduction="sum").tolist()
+        self._report("kl/clipped_ratio", clipped / max(tokens, 1))
+        return inputs | {"ref_per_token_logps": torch.minimum(reference, bound)}
 
     # Saving and resuming
 

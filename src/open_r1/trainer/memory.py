@@ -28,6 +28,7 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
     """The cheapest first, and none that is already in force."""
     engine, prompts = Engine.of(args), args.per_device_train_batch_size // args.num_generations
     is_sampling, is_running = phase == "sampling", phase != "start-up"
+    is_colocated = args.use_vllm and args.vllm_mode == "colocate"
     candidates = {
         f"--per_device_train_batch_size 1 --gradient_accumulation_steps {prompts * args.gradient_accumulation_steps}: "
         "the same step in smaller parts": is_running and not is_sampling and prompts > 1,
@@ -35,6 +36,9 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         "--ds3_gather_for_generation false: keep the weights sharded while sampling, which is slow": (
             is_sampling and engine.shards_weights and args.ds3_gather_for_generation
         ),
+        "--vllm_enable_sleep_mode: free vLLM's memory between rollouts": is_colocated
+        and not args.vllm_enable_sleep_mode,
+        f"--vllm_gpu_memory_utilization {args.vllm_gpu_memory_utilization / 2:g}": is_colocated,
         "--share_prompt true": not args.share_prompt,
         "--gradient_checkpointing true": phase == "update" and not args.gradient_checkpointing,
         "--logit_computation_mini_batch_size 0": is_running and args.logit_computation_mini_batch_size > 1,

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import StateDictType
 from open_r1.errors import Terminated, UsageError, first_line
 from open_r1.processes import Processes
 from open_r1.runs import checkpoints
+from open_r1.trainer.overrides import replaced
 
 logger = logging.getLogger(__name__)
 
@@ -170,16 +171,3 @@ class Surviving(transformers.Trainer):
                 "Resume from a checkpoint with a lower --learning_rate."
             )
         return math.nan if is_skipped else norm
-
-
-@contextmanager
-def replaced(owner: object, **values: Any) -> Iterator[None]:
-    """Other values for some attributes, for a while."""
-    before = {name: getattr(owner, name) for name in values}
-    for name, value in values.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)

@@ -1,0 +1,67 @@
+"""Loading a checkpoint to sample from, with transformers or with vLLM."""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from open_r1.modeling.checkpoint import Checkpoint, weight_files
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.screening import ScreenedRows
+from open_r1.processes import Processes
+from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
+from open_r1.rollout.vllm_requests import VLLMSampler
+from open_r1.sharing.path import prepare_model, shared_path
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any  # None under vLLM
+    generation_config: GenerationConfig
+    sampler: Callable[[SamplingSettings], Sampler | VLLMSampler]
+
+
+@contextmanager
+def with_transformers(
+    checkpoint: Checkpoint, flags: argparse.Namespace, attention: str | None, device: torch.device
+) -> Iterator[Loaded]:
+    path = shared_path(checkpoint.config, attention) if flags.share_prompt else None
+    model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
+    prepare_model(model, path)
+    yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, path))
+
+
+@contextmanager
+def with_vllm(
+    checkpoint: Checkpoint,
+    encoder: PromptEncoder,
+    datasets: Sequence[ScreenedRows],
+    completion_length: int,
+    flags: argparse.Namespace,
+    device: torch.device,
+    processes: Processes,
+) -> Iterator[Loaded]:
+    """Each process has an engine of its own."""
+    dtype = checkpoint.config.dtype or torch.float32 if flags.dtype == "auto" else getattr(torch, flags.dtype)
+    settings = EngineSettings(
+        dtype,
+        context_length=max(rows.longest_prompt for rows in datasets) + completion_length,
+        most_images=max(rows.most_images for rows in datasets) or 1,
+        sequences=flags.batch_size * max(flags.num_generations, 1),
+        memory_share=flags.vllm_gpu_memory_utilization,
+        options=flags.vllm_engine_kwargs or {},
+    )
+    files = weight_files(checkpoint.base or checkpoint.name)
+    engine = ColocatedVLLM(checkpoint.config, encoder.processor, settings, device, processes, files)
+    if checkpoint.base:
+        engine.load_weights(checkpoint.merged().named_parameters)
+    elif not files:
+        engine.load_weights(checkpoint.load().named_parameters)
+    yield Loaded(None, checkpoint.generation_config(), lambda sampling: VLLMSampler(sampling, engine))
+    engine.close()

@@ -1,0 +1,180 @@
+"""vLLM inside each of our own processes."""
+
+import copy
+import dataclasses
+import os
+import socket
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from open_r1.errors import UsageError
+from open_r1.processes import Processes
+from open_r1.rollout.vllm_requests import Request, Response, Weights
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    dtype: torch.dtype
+    context_length: int  # the longest prompt and its completion
+    most_images: int  # in one prompt
+    sequences: int  # that one process samples at once
+    log_probs_mode: str = "raw_logprobs"
+    memory_share: float = 0.3
+    tensor_parallel_size: int = 1
+    sleeps: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # any other argument of `vllm.LLM`
+
+
+def engine_arguments(
+    settings: EngineSettings, config: PreTrainedConfig, device: torch.device, has_weights: bool
+) -> dict[str, Any]:
+    sequences = settings.sequences * settings.tensor_parallel_size
+    arguments: dict[str, Any] = {
+        "load_format": "auto" if has_weights else "dummy",
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "max_model_len": settings.context_length,
+        "max_num_seqs": sequences,
+        "max_num_batched_tokens": max(
+            settings.context_length, sequences, min(4096, sequences * settings.context_length)
+        ),
+        "gpu_memory_utilization": settings.memory_share,
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "enable_sleep_mode": settings.sleeps,
+        "enable_prefix_caching": True,  # how the n completions of a request share its prompt
+        "logprobs_mode": settings.log_probs_mode,
+        "generation_config": "vllm",
+        "distributed_executor_backend": "external_launcher",
+    }
+    if hasattr(config, "vision_config"):
+        arguments |= {"limit_mm_per_prompt": {"image": settings.most_images, "video": 0}}
+        # As in the trainer: a GPU resizes to slightly other pixels.
+        arguments |= {"mm_processor_device": "cpu", "mm_device_do_normalize": False}
+    if device.type == "cpu":  # where a share of the memory would be a share of the whole machine's
+        text = config.get_text_config()
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        for_each_token = 2 * text.num_hidden_layers * text.num_key_value_heads * head_size * settings.dtype.itemsize
+        cache = max(64 << 20, for_each_token * sequences * (settings.context_length + 128))
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache}
+    return arguments | dict(settings.options)
+
+
+class ColocatedVLLM:
+    """It reads a folder with our own processor, so that it prepares images exactly as the trainer does.
+
+    Without `weight_files` it starts on random weights and buffers, and `load_weights` replaces only the former.
+    """
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        processor: Any,
+        settings: EngineSettings,
+        device: torch.device,
+        processes: Processes,
+        weight_files: Sequence[Path] = (),
+    ) -> None:
+        import vllm
+
+        self._settings = settings
+        self._is_tied = config.tie_word_embeddings or getattr(config.get_text_config(), "tie_word_embeddings", False)
+        self._folder = tempfile.TemporaryDirectory(prefix="open-r1-vllm-")
+        unquantized = copy.deepcopy(config)
+        if not weight_files:  # they will arrive dequantized
+            vars(unquantized).pop("quantization_config", None)
+        unquantized.save_pretrained(self._folder.name)
+        processor.save_pretrained(self._folder.name)
+        for file in weight_files:
+            Path(self._folder.name, file.name).symlink_to(file.absolute())
+
+        self._group = None
+        if (size := settings.tensor_parallel_size) > 1:
+            self._group, _ = torch.distributed.new_subgroups(size)
+        _describe_launch(processes)
+        arguments = engine_arguments(settings, config, device, has_weights=bool(weight_files))
+        if any(option.name == "enable_extensible_kv_cache" for option in dataclasses.fields(vllm.EngineArgs)):
+            arguments.setdefault("enable_extensible_kv_cache", False)  # it would cap the trainer's allocator too
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]):  # it seeds every rank alike
+            self.llm = vllm.LLM(self._folder.name, **arguments)
+        self._is_asleep = False
+
+    def generate(self, requests: Sequence[Request]) -> list[Response]:
+        import vllm
+
+        shares: list[Any] = [list(requests)]
+        if self._group is not None:  # all ranks of one engine must be given the same requests
+            shares = [None] * self._group.size()
+            torch.distributed.all_gather_object(shares, list(requests), self._group)
+        everyones = [request for share in shares for request in share]
+        for request in everyones:
+            if (needed := len(request.expanded_ids) + request.sampling["max_tokens"]) > self._settings.context_length:
+                raise UsageError(
+                    f"A prompt and its completion need {needed} tokens. Set --vllm_max_model_length to that."
+                )
+        outputs = self.llm.generate(
+            [request.engine_prompt for request in everyones],
+            [vllm.SamplingParams(**request.sampling) for request in everyones],
+            use_tqdm=False,
+        )
+        start = 0 if self._group is None else sum(map(len, shares[: self._group.rank()]))
+        return [_response(output) for output in outputs[start : start + len(requests)]]
+
+    def load_weights(self, weights: Weights) -> None:
+        if self._is_asleep:
+            torch.accelerator.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        (model,) = self.llm.apply_model(lambda model: model)  # it is in this process
+        load_all(model, weights, self._is_tied)
+        if self._is_asleep:
+            self.llm.wake_up(tags=["kv_cache"])
+            self._is_asleep = False
+        if self.llm.reset_prefix_cache() is False:
+            raise RuntimeError("vLLM did not clear its prefix cache, so it would sample from old weights.")
+        self.llm.llm_engine.reset_encoder_cache()
+
+    def rest(self) -> None:
+        if self._settings.sleeps and not self._is_asleep:
+            self.llm.sleep(level=2)  # drops the weights, which the next rollout replaces anyway
+            self._is_asleep = True
+
+    def close(self) -> None:
+        self.llm.llm_engine.engine_core.shutdown()
+        del self.llm
+        self._folder.cleanup()
+
+
+def load_all(model: Any, weights: Weights, is_tied: bool) -> None:
+    """Load into vLLM's model, and make sure that every weight found a place and every place a weight."""
+    filled: set[str] = set()
+    for name, weight in weights():
+        places = model.load_weights([(name, weight)])
+        if not places and not (is_tied and name.startswith("lm_head.")):
+            raise RuntimeError(f"vLLM has no place for the weight {name}.")
+        filled |= places
+    if unfilled := sorted({name for name, _ in model.named_parameters()} - filled):
+        raise RuntimeError(f"No weight reached vLLM's {', '.join(unfilled[:5])}.")
+
+
+def _response(output: Any) -> Response:
+    completions = sorted(output.outputs, key=lambda completion: completion.index)
+    return Response(
+        list(output.prompt_token_ids),
+        [list(completion.token_ids) for completion in completions],
+        [[at[token].logprob for token, at in zip(c.token_ids, c.logprobs, strict=True)] for c in completions],
+    )
+
+
+def _describe_launch(processes: Processes) -> None:
+    """vLLM reads torchrun's variables, which a process that was started alone lacks."""
+    if "MASTER_PORT" not in os.environ:
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            os.environ["MASTER_PORT"] = str(listener.getsockname()[1])
+    launch = {"MASTER_ADDR": "127.0.0.1", "RANK": processes.rank, "LOCAL_RANK": 0, "WORLD_SIZE": processes.count}
+    os.environ.update({name: str(value) for name, value in launch.items() if name not in os.environ})
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

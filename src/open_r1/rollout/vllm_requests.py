@@ -1,0 +1,137 @@
+"""What we ask of vLLM, and what we check of its answers. Nothing here needs vLLM itself."""
+
+import importlib.util
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from open_r1.errors import UsageError
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.rollout.settings import SamplingSettings, Seeds
+
+# Yields every whole weight under its transformers name. It may gather, so every process must go through it.
+Weights = Callable[[], Iterable[tuple[str, Tensor]]]
+
+_NEVER = -100.0  # the lowest logit bias that vLLM's server takes
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt and its whole group."""
+
+    token_ids: list[int]  # with one placeholder for each image, which vLLM expands
+    images: Sequence[Image.Image]
+    image_options: dict[str, Any]
+    expanded_ids: list[int]  # what it must arrive at
+    sampling: dict[str, Any]  # vLLM's `SamplingParams`
+
+    @property
+    def engine_prompt(self) -> dict[str, Any]:
+        prompt: dict[str, Any] = {"prompt_token_ids": self.token_ids}
+        if self.images:
+            prompt |= {"multi_modal_data": {"image": list(self.images)}, "mm_processor_kwargs": self.image_options}
+        return prompt
+
+
+@dataclass(frozen=True)
+class Response:
+    prompt_ids: list[int]
+    completions: list[list[int]]
+    log_probs: list[list[float]]
+
+
+class Backend(Protocol):
+    """vLLM in this process, or behind a server."""
+
+    def generate(self, requests: Sequence[Request]) -> list[Response]: ...
+
+    def load_weights(self, weights: Weights) -> None:
+        """Replace every weight, and forget whatever was computed with the old ones."""
+
+    def rest(self) -> None:
+        """Sampling is over until the next `load_weights`."""
+
+
+@dataclass(frozen=True)
+class VLLMSampler:
+    """`Sampler`'s interface. Its groups carry vLLM's log-probs."""
+
+    settings: SamplingSettings
+    backend: Backend
+    shares_prompts = True
+
+    def sample(self, model: object, prompts: Sequence[Prompt], count: int, seeds: Seeds = None) -> list[Group]:
+        # From torch's generator, which differs by rank and is saved with a checkpoint. vLLM's own is neither.
+        seeds = seeds or (torch.randint(2**48, (len(prompts),)).tolist() if self.settings.do_sample else None)
+        requests = [
+            build_request(prompt, self.settings, count, seeds[index] if seeds else None)
+            for index, prompt in enumerate(prompts)
+        ]
+        answered = zip(prompts, requests, self.backend.generate(requests), strict=True)
+        return [self._group(prompt, request, response) for prompt, request, response in answered]
+
+    def _group(self, prompt: Prompt, request: Request, response: Response) -> Group:
+        if response.prompt_ids != request.expanded_ids:
+            raise UsageError(
+                f"vLLM made a prompt of {len(response.prompt_ids)} tokens that differs from the trainer's, of "
+                f"{len(prompt)}, so it would sample for another input. Its processor treats this model or these "
+                "pixel limits differently. Train with --use_vllm false."
+            )
+        if any(token in self.settings.suppress_tokens for ids in response.completions for token in ids):
+            raise UsageError("vLLM sampled a suppressed token, such as an image placeholder. Lower --temperature.")
+        return Group(prompt, response.completions, response.log_probs)
+
+
+def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: int | None) -> Request:
+    """Every setting is spelled out, or vLLM would take it from the checkpoint's generation config."""
+    sampling = {
+        "n": count,
+        "seed": seed,
+        "max_tokens": settings.max_new_tokens,
+        "min_tokens": settings.min_new_tokens,
+        "temperature": settings.temperature if settings.do_sample else 0.0,
+        "top_k": settings.top_k,
+        "top_p": settings.top_p,
+        "min_p": settings.min_p or 0.0,
+        "repetition_penalty": settings.repetition_penalty,
+        "stop_token_ids": list(settings.eos_token_id),
+        "logit_bias": dict.fromkeys(settings.suppress_tokens, _NEVER),
+        "logprobs": 0,  # of the sampled token alone
+        "detokenize": False,
+    }
+    expanded, given = prompt.token_ids.tolist(), prompt.unprocessed
+    if given is None:
+        return Request(expanded, (), {}, expanded, sampling)
+    return Request(given.token_ids, given.images, dict(given.options), expanded, sampling)
+
+
+def log_probs_mode(settings: SamplingSettings) -> str:
+    """Which of vLLM's log-probs mean what the trainer's do: over the whole vocabulary, at the temperature.
+
+    Its raw ones are those at temperature 1, whatever else shapes the sampling. Its processed ones have the
+    temperature, but also every filter, which the trainer can undo only for the suppressed tokens.
+    """
+    if settings.temperature == 1:
+        return "raw_logprobs"
+    filters = {
+        "--top_k": settings.top_k > 0,
+        "--top_p": settings.top_p < 1,
+        "--min_p": bool(settings.min_p),
+        "--repetition_penalty": settings.repetition_penalty != 1,
+        "min_new_tokens": settings.min_new_tokens > 0,
+    }
+    for name in (name for name, is_on in filters.items() if is_on):
+        raise UsageError(
+            f"--use_vllm cannot combine {name} with --temperature {settings.temperature}: vLLM's log-probs would "
+            "not be comparable with the trainer's, which would bias the importance correction. Use one of the two."
+        )
+    return "processed_logprobs"
+
+
+def require_vllm() -> None:
+    if importlib.util.find_spec("vllm") is None:
+        raise UsageError('--use_vllm needs vLLM. Install it with: pip install ".[vllm]"')

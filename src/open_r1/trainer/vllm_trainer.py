@@ -1,0 +1,193 @@
+"""The GRPO trainer with vLLM as its rollout back end. Scoring stays on the shared-prompt path."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor
+from trl.generation.vllm_generation import VLLMGeneration
+
+from open_r1.errors import UsageError, first_line
+from open_r1.modeling.checkpoint import weight_files
+from open_r1.modeling.screening import Screen
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
+from open_r1.rollout.vllm_requests import Backend, VLLMSampler, log_probs_mode, require_vllm
+from open_r1.sharing.scoring import Scores
+from open_r1.trainer.batches import Batch
+from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
+from open_r1.trainer.overrides import replaced
+from open_r1.trainer.preparation import ModelSetup
+from open_r1.trainer.vllm_server import ServedVLLM, server_url, wait_for_server
+
+logger = logging.getLogger(__name__)
+
+# Mean gaps in log-prob that rounding does not explain. A stale cache or another prompt gives 0.5 or more.
+_LARGEST_GAP_IN_FP32 = 1e-3
+_LARGEST_GAP_IN_16_BITS = 0.05
+
+
+class PolicyWeights(VLLMGeneration):
+    """TRL's way of gathering each weight, with its adapter merged into a copy. It starts no engine."""
+
+    def _init_vllm(self) -> None:
+        pass
+
+    def __call__(self) -> Iterator[tuple[str, Tensor]]:
+        with torch.no_grad():
+            yield from self._iter_named_params()
+
+
+class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
+    """Takes the arguments of `Qwen2VLGRPOTrainer`, and reads the config's `vllm_*` fields whatever `use_vllm` says."""
+
+    _is_holding_weights = False
+    _last_warned_step = -1
+
+    def _screen(self, setup: ModelSetup, rewards: list[Any]) -> Screen:
+        return replace(super()._screen(setup, rewards), measures_prompts=True)  # for the context length
+
+    def _check_backend(self, args: trl.GRPOConfig, setup: ModelSetup, sampling: SamplingSettings) -> None:
+        _check_options(args, sampling)
+        self._log_probs_mode = log_probs_mode(sampling)
+        needed = max(rows.longest_prompt for rows in self._rows.screened) + sampling.max_new_tokens
+        self._context_length = args.vllm_max_model_length or needed
+        if self._context_length < needed:
+            raise UsageError(
+                f"--vllm_max_model_length is {self._context_length}, and the longest prompt with its completion needs "
+                f"{needed}. Leave it out, or lower --max_prompt_length."
+            )
+        require_vllm()
+        if args.vllm_mode == "server":
+            wait_for_server(url := server_url(args), args.vllm_server_timeout)
+            image_token = getattr(setup.config, "image_token_id", None)
+            limits = setup.encoder.image_limits()
+            self._server = ServedVLLM(url, args.vllm_group_port, self._processes, image_token, limits)
+            self._server.check(self._log_probs_mode, needed)
+
+    def _make_sampler(self, sampling: SamplingSettings) -> VLLMSampler:
+        try:
+            self._weights = PolicyWeights(self.model, self.accelerator, self.processing_class)
+        except ValueError as error:  # an adapter that cannot be merged
+            raise UsageError(first_line(error)) from error
+        if getattr(self.model, "is_loaded_in_8bit", False):
+            raise UsageError("--use_vllm cannot take 8-bit weights. Use --load_in_4bit.")
+        self.use_vllm = True  # turns TRL's importance correction on
+        if self._log_probs_mode == "processed_logprobs":
+            self._head = replace(self._head, suppressed=sampling.suppress_tokens)
+        self._backend = self._connect() if self.args.vllm_mode == "server" else self._start()
+        return VLLMSampler(sampling, self._backend)
+
+    def _connect(self) -> Backend:
+        logger.info(f"vLLM runs on the server at {server_url(self.args)}.")
+        self._server.connect(self.accelerator.device)
+        return self._server
+
+    def _start(self) -> Backend:
+        args, ignored = self.args, getattr(self.args, "vllm_device", None)
+        logger.info(
+            f"vLLM runs beside the trainer on each of the {args.world_size} training device(s), in "
+            f"{args.vllm_gpu_memory_utilization:.0%} of a GPU's memory"
+            + (f"; --vllm_device {ignored} sets none aside." if ignored else ".")
+        )
+        own_options = {"model_impl": args.vllm_model_impl, "trust_remote_code": args.trust_remote_code}
+        settings = EngineSettings(
+            self._compute_dtype,
+            self._context_length,
+            most_images=max(rows.most_images for rows in self._rows.screened) or 1,
+            sequences=args.per_device_train_batch_size * args.steps_per_generation,
+            log_probs_mode=self._log_probs_mode,
+            memory_share=args.vllm_gpu_memory_utilization,
+            tensor_parallel_size=args.vllm_tensor_parallel_size,
+            sleeps=args.vllm_enable_sleep_mode,
+            options=own_options | (getattr(args, "vllm_engine_kwargs", None) or {}),
+        )
+        config, revision = self._setup.config, (self._setup.init_kwargs or {}).get("revision")
+        files = [] if hasattr(config, "quantization_config") else weight_files(config.name_or_path, revision)
+        engine = ColocatedVLLM(config, self.processing_class, settings, args.device, self._processes, files)
+        engine.rest()
+        return engine
+
+    @property
+    def _compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else self._bare(self.model).dtype
+
+    @contextmanager
+    def _model_for_sampling(self) -> Iterator[None]:
+        # Every time: the weights may have changed without a step, by resuming or by loading the best checkpoint.
+        if not self._is_holding_weights:
+            self._backend.load_weights(self._weights)
+        yield
+        if not self._is_holding_weights:
+            self._backend.rest()
+
+    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
+        """One sync for all of its batches."""
+        with self._model_for_sampling(), replaced(self, _is_holding_weights=True):
+            return super().evaluation_loop(*arguments, **options)
+
+    def _loss_inputs(self, inputs: Batch, scores: Scores) -> Batch:
+        """vLLM's log-probs on the trainer's terms, and their gap from those of the weights that it sampled with."""
+        theirs = inputs["sampling_per_token_logps"] + scores.kept_log_mass
+        ours, mask = inputs.get("old_per_token_logps", scores.log_probs.detach()), inputs["completion_mask"].bool()
+        gaps = (ours - theirs).abs().nan_to_num(nan=torch.inf)[mask]
+        shares = self._processes.gather((gaps.sum().item(), len(gaps), gaps.max().item() if len(gaps) else 0.0))
+        mean = sum(total for total, _, _ in shares) / max(sum(count for _, count, _ in shares), 1)
+        self._report("vllm/logprob_gap", mean)
+        self._report("vllm/logprob_gap_max", max(largest for _, _, largest in shares))
+        self._warn_of_gap(mean)
+        return super()._loss_inputs(inputs, scores) | {"sampling_per_token_logps": theirs}
+
+    def _warn_of_gap(self, gap: float) -> None:
+        limit = _LARGEST_GAP_IN_FP32 if self._compute_dtype == torch.float32 else _LARGEST_GAP_IN_16_BITS
+        if gap <= limit or self._last_warned_step == self.state.global_step:
+            return
+        self._last_warned_step = self.state.global_step
+        has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p > 0 for module in self.model.modules())
+        causes = {
+            "dropout in the trainer (set --lora_dropout 0 or --disable_dropout)": has_dropout,
+            "quantized weights, which vLLM gets dequantized": getattr(self.model, "is_quantized", False),
+            "a server with another model, dtype or processor": self.args.vllm_mode == "server",
+            "quantization in --vllm_engine_kwargs": bool(getattr(self.args, "vllm_engine_kwargs", None)),
+            "a vLLM release that computes this model or its images differently": True,
+        }
+        logger.warning(
+            f"Step {self.state.global_step + 1}: vLLM's log-probs are {gap:.2g} from the trainer's on average, and "
+            f"rounding explains up to {limit:g}. Likely causes: {'; '.join(c for c, holds in causes.items() if holds)}."
+        )
+
+
+def _check_options(args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
+    if args.vllm_mode not in ("colocate", "server"):
+        raise UsageError(f"--vllm_mode cannot be {args.vllm_mode}. Use colocate or server.")
+    modes = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+    if args.vllm_importance_sampling_mode not in modes:
+        raise UsageError(f"--vllm_importance_sampling_mode must be one of {', '.join(modes)}.")
+    if sampling.generate_options:
+        raise UsageError(
+            f"--use_vllm cannot honour {', '.join(sampling.generate_options)}, which is transformers' own."
+        )
+    if args.vllm_structured_outputs_regex is not None:
+        raise UsageError("--vllm_structured_outputs_regex cannot be honoured: samples would not follow the policy.")
+    if args.cast_lm_head_to_fp32:
+        raise UsageError("--cast_lm_head_to_fp32 cannot be honoured with --use_vllm: vLLM's head would differ.")
+    size = args.vllm_tensor_parallel_size
+    if args.vllm_mode == "server":
+        colocated_only = {
+            "--vllm_tensor_parallel_size": size != 1,
+            "--vllm_enable_sleep_mode": args.vllm_enable_sleep_mode,
+            "--vllm_engine_kwargs": getattr(args, "vllm_engine_kwargs", None),
+        }
+        for name in (name for name, is_given in colocated_only.items() if is_given):
+            raise UsageError(f"{name} has no effect with --vllm_mode server. Set it where the server is started.")
+    elif size < 1 or args.world_size % size:
+        sizes = [n for n in range(1, args.world_size + 1) if args.world_size % n == 0]
+        raise UsageError(f"--vllm_tensor_parallel_size must divide the number of processes: use one of {sizes}.")
+    elif args.vllm_enable_sleep_mode and args.device.type == "cpu":
+        raise UsageError("--vllm_enable_sleep_mode needs a GPU.")
+    if not 0 < args.vllm_gpu_memory_utilization <= 1:
+        raise UsageError(f"--vllm_gpu_memory_utilization is a share up to 1, not {args.vllm_gpu_memory_utilization}.")

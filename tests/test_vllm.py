@@ -1,0 +1,174 @@
+"""The real vLLM engine. It takes over its process, so each test starts its own."""
+
+import json
+import os
+import subprocess
+from contextlib import contextmanager
+
+import psutil
+import pytest
+import torch
+
+from open_r1.cli import main
+from open_r1.processes import ONE_PROCESS
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.rollout.vllm_requests import VLLMSampler
+from open_r1.trainer.vllm_server import ServedVLLM, wait_for_server
+from tests.support import data, plain
+from tests.support.checkpoints import load
+from tests.support.launching import SMALL_RUN, case, environment_with, free_port, run, train_under
+from tests.support.training import metrics, rollouts
+from tests.test_encoding import encoder_for
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+SIZES = [[(84, 56)], [], [(56, 112), (300, 200)], [(2000, 30)]]
+THREE_STEPS = ["--use_vllm=true", "--max_steps=3", "--learning_rate=1e-3", "--max_pixels=9000", "--bf16=false"]
+ON_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1", "EXTRA_PATH": "tests/support/vllm_on_cpu"}
+ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
+HERE = ON_GPU if torch.cuda.is_available() else ON_CPU
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return data.write_r1v_file(tmp_path / "data", SIZES)
+
+
+@pytest.mark.parametrize(
+    ("engine", "family", "flags"),
+    [
+        case("single", "qwen2_vl", "--vllm_device=cuda:7 --top_k=20 --top_p=0.9"),
+        case("single", "qwen2_5_vl", "--use_peft --lora_dropout=0 --temperature=0.7 --learning_rate=0.01"),
+        case("single", "qwen3_vl", "--do_eval --eval_dataset_name=ROWS"),
+        case("single", "idefics3", ""),
+        case("ddp", "qwen2_vl", ""),
+        case("zero3", "qwen2_vl", ""),
+        case("zero3", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
+        case("fsdp2_full_shard", "qwen2_vl", ""),
+        case("fsdp2_full_shard", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
+    ],
+)
+def test_vllm_follows_the_policy(checkpoint, rows, tmp_path, engine, family, flags):
+    """Every step sees the same images again, in mixed sizes, through a vision tower that is being trained."""
+    batch = f"--per_device_train_batch_size={4 if engine == 'single' else 2}"
+    given = [*THREE_STEPS, batch, *flags.replace("ROWS", rows).split()]
+    _, err = train_under(engine, checkpoint(family, wide=True), rows, tmp_path / "run", *given, **HERE)
+    logs = metrics(tmp_path / "run")
+    assert len(logs) == 3 and all(log["vllm/logprob_gap"] < 1e-4 for log in logs) and logs[2]["kl"] > 1e-3
+    assert all(log["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3) for log in logs)
+    assert err.count("vLLM runs beside the trainer") == 1 and "Likely causes" not in err
+    assert len({str(record["completion_ids"]) for record in rollouts(tmp_path / "run")}) > 20
+
+
+def test_a_stale_encoder_cache_would_show(checkpoint, rows, tmp_path):
+    given = [*THREE_STEPS, "--per_device_train_batch_size=4"]
+    _, err = train_under(
+        "single", checkpoint(wide=True), rows, tmp_path / "run", *given, FAULT="stale_images:2:0", **HERE
+    )
+    assert [log["vllm/logprob_gap"] > 1e-3 for log in metrics(tmp_path / "run")] == [False, True, False]
+    assert "Step 2: vLLM's log-probs are" in err
+
+
+def test_a_resumed_run_samples_what_a_straight_one_does(checkpoint, rows, tmp_path):
+    model, given = checkpoint(wide=True), [*THREE_STEPS, "--save_steps=1"]
+    train_under("single", model, rows, tmp_path / "straight", *given, **HERE)
+    resume = f"--resume_from_checkpoint={tmp_path / 'straight' / 'checkpoint-1'}"
+    train_under("single", model, rows, tmp_path / "run", *given, resume, **HERE)
+    assert rollouts(tmp_path / "run") == rollouts(tmp_path / "straight")
+
+
+def test_eval_gives_transformers_greedy_answers_for_a_model_and_an_adapter(checkpoint, rows, tmp_path):
+    model, adapter = checkpoint(wide=True), tmp_path / "adapter"
+    lora = [
+        f"--model_name_or_path={model}",
+        f"--output_dir={adapter}",
+        "--use_peft",
+        "--max_steps=2",
+        "--learning_rate=0.05",
+    ]
+    assert main(["grpo", f"--dataset_name={rows}", *lora, *SMALL_RUN]) == 0
+    given = ["eval", "--model_name_or_path", model, str(adapter), f"--dataset_name={rows}", "--max_pixels=9000"]
+    given += ["--max_completion_length=8", "--question_template=direct"]
+    assert main([*given, f"--output_dir={tmp_path / 'plain'}"]) == 0
+    out, _ = run(["python", "-m", "open_r1", *given, f"--output_dir={tmp_path / 'vllm'}", "--use_vllm", "true"], **HERE)
+    ours, theirs = (
+        [data.read_jsonl(f) for f in sorted(tmp_path.glob(f"{n}/*/predictions.jsonl"))] for n in ("plain", "vllm")
+    )
+    assert ours == theirs and ours[0] != ours[1] and all(line.startswith("|") for line in out.splitlines())
+
+
+@contextmanager
+def served(model, **environment):
+    port = free_port()
+    small = ["--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={64 << 20}", "--max-num-seqs=16"]
+    on_cpu = [] if torch.cuda.is_available() else ["--weight-transfer-config", "null"]
+    given = environment_with(MODEL=model, SERVER_PORT=port, CONTEXT_LENGTH="1024", **HERE | environment)
+    server = psutil.Popen(
+        ["bash", "run_scripts/vllm_server.sh", *small, *on_cpu], cwd=data.ROOT, env=given, stdout=subprocess.DEVNULL
+    )
+    try:
+        wait_for_server(f"http://127.0.0.1:{port}", 240)
+        yield port
+    finally:
+        for process in [*server.children(recursive=True), server]:
+            process.kill()
+
+
+def test_a_server_samples_from_the_trainers_prompts_and_pixels(checkpoint, monkeypatch):
+    from trl.generation import vllm_client
+
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)  # a CPU build has another package name
+    (model, _), encoder = load(folder := checkpoint(wide=True)), encoder_for(folder, max_pixels=9000)
+    rows = data.rows(SIZES[:3])
+    prompts = [encoder.encode(row["prompt"], row["images"]) for row in rows]
+    settings = SamplingSettings(6, encoder.end_token_ids(model.generation_config), encoder.placeholder_ids, top_k=20)
+    with served(folder) as port:
+        server = ServedVLLM(
+            f"http://127.0.0.1:{port}", 0, ONE_PROCESS, model.config.image_token_id, encoder.image_limits()
+        )
+        groups = VLLMSampler(settings, server).sample(None, prompts, count=3)
+        server.forget()
+        for needs, message in (
+            (("processed_logprobs", 10), "--logprobs-mode"),
+            (("raw_logprobs", 5000), "--max-model-len"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                server.check(*needs)
+    for row, group in zip(rows, groups, strict=True):
+        assert len(group.completions) == 3
+        for ids, log_probs in zip(group.completions, group.log_probs, strict=True):
+            assert log_probs == pytest.approx(plain.log_probs(model, encoder.processor, row, ids)[0].tolist(), abs=1e-4)
+
+
+def recipe(script, model, rows, folder, **environment):
+    given = {"MODEL": model, "DATASET": rows, "OUTPUT_DIR": str(folder), "MASTER_PORT": free_port(), "DEEPSPEED": ""}
+    flags = [*SMALL_RUN, *THREE_STEPS, "--attn_implementation=sdpa"]
+    run(["bash", f"run_scripts/{script}.sh", *flags], **given | HERE | {"NPROC_PER_NODE": "1"} | environment)
+    assert all(log["vllm/logprob_gap"] < 1e-3 for log in metrics(folder)) and metrics(folder)[2]["kl"] > 1e-3
+    return json.loads((folder / "run.json").read_text())
+
+
+def test_the_colocated_recipe(checkpoint, rows, tmp_path):
+    assert recipe("grpo_vllm", checkpoint(wide=True), rows, tmp_path / "run", SLEEP="false")["use_vllm"]
+
+
+@pytest.mark.gpu
+def test_an_engine_that_sleeps_wakes_with_the_current_weights(checkpoint, rows, tmp_path):
+    assert recipe("grpo_vllm", checkpoint(wide=True), rows, tmp_path / "run")["vllm_enable_sleep_mode"]
+
+
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@pytest.mark.gpu
+@needs_two_gpus
+def test_tensor_parallelism(checkpoint, rows, tmp_path):
+    recipe("grpo_vllm", checkpoint(wide=True), rows, tmp_path / "run", NPROC_PER_NODE="2", TENSOR_PARALLEL_SIZE="2")
+
+
+@pytest.mark.gpu
+@needs_two_gpus
+def test_a_server_follows_the_policy(checkpoint, rows, tmp_path):
+    first, second = ON_GPU["CUDA_VISIBLE_DEVICES"].split(",")[:2]
+    with served(model := checkpoint(wide=True), CUDA_VISIBLE_DEVICES=second) as port:
+        recipe("grpo_vllm_server", model, rows, tmp_path / "run", SERVER_PORT=port, CUDA_VISIBLE_DEVICES=first)
