@@ -399,4 +399,5 @@ class Qwen2VLGRPOTrainer(Surviving, Validating):
         self._step, self._buffered_inputs = 0 if self.args.ignore_data_skip else self._step, None
         file = checkpoint / _ROLLOUTS_IN_USE.format(self.args.process_index)
         if file.exists() and same_processes and not self.args.ignore_data_skip:
-            self._saved_generation = torch.load(file, map_location=self.accelerator.device, weights_only=True)
+            device = self.accelerator.device
+            self._saved_generation = torch.load(file, "cpu" if device.type == "cpu" else device, weights_only=True)

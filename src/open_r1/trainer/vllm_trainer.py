@@ -63,6 +63,8 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
             )
         require_vllm()
         if args.vllm_mode == "server":
+            if hasattr(setup.config, "vision_config") and not setup.encoder.image_limits():
+                raise UsageError(f"--vllm_mode server cannot size images for {setup.config.model_type}. Use colocate.")
             wait_for_server(url := server_url(args), args.vllm_server_timeout)
             image_token = getattr(setup.config, "image_token_id", None)
             limits = setup.encoder.image_limits()
