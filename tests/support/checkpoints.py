@@ -79,6 +79,7 @@ def _qwen(family):
         kind, vision = tf.Qwen2_5_VLConfig, vision | {"window_size": 56, "fullatt_block_indexes": [1]}
     else:
         kind, text = tf.Qwen3VLConfig, text | {"head_dim": 8}
+        rope["mrope_interleaved"] = True  # as in the real configs. transformers assumes it, and vLLM reads it
         vision |= {"patch_size": 16, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
         if family == "qwen3_vl_moe":
             kind = tf.Qwen3VLMoeConfig
