@@ -32,6 +32,7 @@ SHARDED = "--ds3_gather_for_generation=false"
         case("zero3_offload", "qwen2_vl", ""),
         case("fsdp2_offload", "qwen2_5_vl", ""),
         case("fsdp2_hybrid_shard", "qwen2_vl", "--gradient_accumulation_steps=1"),
+        case("zero2", "qwen2_vl", "--bf16"),
         case("zero3", "qwen2_vl", "--bf16"),
         case("fsdp2_full_shard", "qwen2_vl", "--bf16"),
         case("zero3", "qwen3_vl", f"{SHARDED} --logit_computation_mini_batch_size=1"),
@@ -56,6 +57,7 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
         == {1}
         != {len(r["completion_ids"]) for r in records}
     )
+    assert metrics(tmp_path / "run")[0]["kl"] < 1e-9  # the reference computes as the policy does
     assert ("it is slow" in err) == (SHARDED in flags)
 
     model, processor = load(checkpoint(family))

@@ -114,6 +114,14 @@ def test_true_means_the_newest_complete_checkpoint(grpo, tmp_path, capsys):
     assert_same_run(folder, tmp_path / "straight")
 
 
+def test_going_back_sets_later_checkpoints_aside(grpo, tmp_path):
+    run = tmp_path / "run"
+    assert grpo("run") == grpo("run", "--resume_from_checkpoint", run / "checkpoint-2", "--max_steps=3") == 0
+    assert checkpoints(run) == [2, 3] and checkpoints(*run.glob("abandoned/*")) == [4, 5]
+    assert grpo("run", "--resume_from_checkpoint=true", "--dataloader_num_workers=2") == 0
+    assert [record["step"] for record in metrics(run)] == [1, 2, 3, 4, 5]
+
+
 def test_auto_starts_afresh_or_continues(grpo, tmp_path):
     assert grpo("run", "--resume_from_checkpoint=true") == 2
     assert grpo("run", "--resume_from_checkpoint=auto", "--max_steps=2") == 0

@@ -1,9 +1,10 @@
 """The real vLLM engine. It takes over its process, so each test starts its own."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -101,23 +102,25 @@ def test_eval_gives_transformers_greedy_answers_for_a_model_and_an_adapter(check
 def served(model, **environment):
     port = free_port()
     small = ["--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={64 << 20}", "--max-num-seqs=16"]
-    on_cpu = [] if torch.cuda.is_available() else ["--weight-transfer-config", "null"]
-    given = environment_with(MODEL=model, SERVER_PORT=port, CONTEXT_LENGTH="1024", **HERE | environment)
+    on_cpu = {} if torch.cuda.is_available() else {"WEIGHT_TRANSFER": ""}
+    given = environment_with(MODEL=model, SERVER_PORT=port, CONTEXT_LENGTH="1024", **HERE | on_cpu | environment)
     server = psutil.Popen(
-        ["bash", "run_scripts/vllm_server.sh", *small, *on_cpu], cwd=data.ROOT, env=given, stdout=subprocess.DEVNULL
+        ["bash", "run_scripts/vllm_server.sh", *small], cwd=data.ROOT, env=given, stdout=subprocess.DEVNULL
     )
     try:
-        wait_for_server(f"http://127.0.0.1:{port}", 240)
+        for _ in range(60):
+            assert server.poll() is None, "the server has exited"
+            with suppress(ValueError):
+                wait_for_server(f"http://127.0.0.1:{port}", 4)
+                break
         yield port
     finally:
-        for process in [*server.children(recursive=True), server]:
+        for process in [*server.children(recursive=True), server] if server.poll() is None else ():
             process.kill()
 
 
-def test_a_server_samples_from_the_trainers_prompts_and_pixels(checkpoint, monkeypatch):
-    from trl.generation import vllm_client
-
-    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)  # a CPU build has another package name
+def test_a_server_samples_from_the_trainers_prompts_and_pixels(checkpoint):
+    assert importlib.metadata.version("vllm")  # the server and TRL look for it, and a CPU build may have another name
     (model, _), encoder = load(folder := checkpoint(wide=True)), encoder_for(folder, max_pixels=9000)
     rows = data.rows(SIZES[:3])
     prompts = [encoder.encode(row["prompt"], row["images"]) for row in rows]

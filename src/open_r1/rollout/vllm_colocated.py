@@ -3,19 +3,23 @@
 import copy
 import dataclasses
 import os
+import random
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig
+from transformers.modeling_utils import set_zero3_state
 
-from open_r1.errors import UsageError
+from open_r1.errors import UsageError, first_line
 from open_r1.processes import Processes
-from open_r1.rollout.vllm_requests import Request, Response, Weights
+from open_r1.rollout.vllm_requests import Request, Response, Weights, in_dtype
 
 
 @dataclass(frozen=True)
@@ -99,8 +103,17 @@ class ColocatedVLLM:
         arguments = engine_arguments(settings, config, device, has_weights=bool(weight_files))
         if any(option.name == "enable_extensible_kv_cache" for option in dataclasses.fields(vllm.EngineArgs)):
             arguments.setdefault("enable_extensible_kv_cache", False)  # it would cap the trainer's allocator too
-        with torch.random.fork_rng([] if device.type == "cpu" else [device]):  # it seeds every rank alike
-            self.llm = vllm.LLM(self._folder.name, **arguments)
+        try:
+            with _undisturbed(device):
+                self.llm = vllm.LLM(self._folder.name, **arguments)
+        except (ValueError, RuntimeError) as error:
+            if "memory" not in str(error).lower():
+                raise
+            raise UsageError(
+                f"vLLM cannot start in {settings.memory_share:.0%} of a GPU: {first_line(error)} If its weights and "
+                "cache do not fit, raise --vllm_gpu_memory_utilization or --vllm_tensor_parallel_size. If that "
+                "much is not free, lower the share, or shard the trainer."
+            ) from error
         self._is_asleep = False
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
@@ -129,7 +142,7 @@ class ColocatedVLLM:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["weights"])
         (model,) = self.llm.apply_model(lambda model: model)  # it is in this process
-        load_all(model, weights, self._is_tied)
+        load_all(model, in_dtype(weights, self._settings.dtype), self._is_tied)
         if self._is_asleep:
             self.llm.wake_up(tags=["kv_cache"])
             self._is_asleep = False
@@ -146,6 +159,19 @@ class ColocatedVLLM:
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
         self._folder.cleanup()
+
+
+@contextmanager
+def _undisturbed(device: torch.device) -> Iterator[None]:
+    """Starting vLLM seeds every rank alike and turns TF32 off. And ZeRO-3 would shard a model that it builds."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    precision = torch.backends.cuda.matmul.fp32_precision
+    with torch.random.fork_rng([] if device.type == "cpu" else [device]), set_zero3_state():
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    if torch.backends.cuda.matmul.fp32_precision == "ieee" and precision == "tf32":
+        torch.set_float32_matmul_precision("high")
 
 
 def load_all(model: Any, weights: Weights, is_tied: bool) -> None:

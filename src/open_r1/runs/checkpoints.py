@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def publish(draft: Path, run_folder: Path, about: Mapping[str, Any]) -> Path:
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
     folder = run_folder / draft.name
-    if folder.exists():  # from before the run went back to an earlier checkpoint
+    if folder.exists():  # this step was saved before, perhaps without its optimizer
         folder.rename(draft.with_name("replaced"))
     draft.rename(folder)
     shutil.rmtree(draft.parent)
@@ -41,6 +42,17 @@ def remove_old(newest: Path, limit: int | None, best: str | None) -> None:
     removable = [folder for folder in earlier if best is None or folder.resolve() != Path(best).resolve()]
     for folder in removable[: max(len(earlier) + 1 - limit, 0)] if limit and limit > 0 else ():
         shutil.rmtree(folder)
+
+
+def set_later_ones_aside(resumed: Path, run_folder: Path) -> None:
+    """When a run goes back, its later checkpoints belong to a past that must not be taken for the newest."""
+    own = {folder.resolve(): folder for folder in _by_step(run_folder)}
+    if resumed.resolve() in own and (later := [f for f in own.values() if _step(f) > _step(resumed.resolve())]):
+        (run_folder / "abandoned").mkdir(exist_ok=True)
+        aside = tempfile.mkdtemp(prefix=f"after-step-{_step(resumed.resolve())}-", dir=run_folder / "abandoned")
+        for folder in later:
+            folder.rename(Path(aside, folder.name))
+        logger.warning(f"Moved {', '.join(folder.name for folder in later)} to {aside}.")
 
 
 def manifest(folder: str | Path) -> dict[str, Any]:

@@ -102,6 +102,14 @@ class Assembled(Validating):
         self._check_backend(args, setup, sampling)
 
         args.model_init_kwargs, args.pad_to_multiple_of = setup.init_kwargs, None
+        # The loader carries only handles, and SIGTERM would kill its workers. A thread of ours decodes the rows.
+        if args.dataloader_num_workers:
+            logger.info("--dataloader_num_workers starts no workers: a thread decodes the next batch instead.")
+        args.dataloader_num_workers, args.dataloader_persistent_workers, args.dataloader_prefetch_factor = (
+            0,
+            False,
+            None,
+        )
         # The head, vLLM and a reference that is a second model are ours to set up, so TRL is told of none of them.
         ours = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False}
         with replaced(args, **ours, beta=args.beta if uses_peft else 0.0):

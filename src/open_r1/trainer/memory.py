@@ -34,7 +34,7 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         "the same step in smaller parts": is_running and not is_sampling and prompts > 1,
         "--steps_per_generation 1: sample fewer prompts at once": is_sampling and args.steps_per_generation > 1,
         "--ds3_gather_for_generation false: keep the weights sharded while sampling, which is slow": (
-            is_sampling and engine.shards_weights and args.ds3_gather_for_generation
+            is_sampling and engine.shards_weights and args.ds3_gather_for_generation and not args.use_vllm
         ),
         "--vllm_enable_sleep_mode: free vLLM's memory between rollouts": is_colocated
         and not args.vllm_enable_sleep_mode,

@@ -45,8 +45,6 @@ class Reference(TrainerCallback):
             self.model = prepare_deepspeed(self._bare, accelerator)
         elif self._engine.fsdp:
             fsdp.shard(self._bare, accelerator, setup.dtype)
-        elif self._engine.zero_stage:  # DeepSpeed casts the policy's buffers too
-            self._bare.to(self._bare.dtype)
         if not self._engine.shards_weights and not offload:
             self._bare.to(accelerator.device)
 

@@ -30,6 +30,7 @@ class Surviving(transformers.Trainer):
     """Goes before the TRL trainer among a class's bases."""
 
     _processes: Processes
+    _report: Any  # logs a metric by name and value
     _is_terminating = False
     _drafts: Path | None = None
     _last_saved_step = -1
@@ -46,14 +47,13 @@ class Surviving(transformers.Trainer):
     def _restore_own_state(self, checkpoint: Path) -> None:
         raise NotImplementedError
 
-    def _report(self, metric: str, value: float) -> None:
-        raise NotImplementedError
-
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
         """Raises `Terminated` after saving, if any process gets SIGTERM."""
         checkpoint = checkpoints.find_checkpoint(resume_from_checkpoint, self.args.output_dir)
         if checkpoint is not None:
             self._restore_own_state(Path(checkpoint))
+            if self.args.should_save:
+                checkpoints.set_later_ones_aside(Path(checkpoint), Path(self.args.output_dir))
         with self._catching_sigterm():
             return super().train(checkpoint, *args, **options)
 

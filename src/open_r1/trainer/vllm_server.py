@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import requests
+import torch
 import trl
+from PIL import Image
 from trl.generation.vllm_client import VLLMClient, to_openai_messages
 
 from open_r1.errors import UsageError, first_line
 from open_r1.processes import Processes
-from open_r1.rollout.vllm_requests import Request, Response, Weights
+from open_r1.rollout.vllm_requests import Request, Response, Weights, in_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +72,11 @@ class ServedVLLM:
             )
         if served["weight_transfer_config"] is None:
             raise UsageError(f"The vLLM server at {self._url} cannot receive weights. {_ADVICE}.")
+        if self._image_token is not None:  # a server can be set to refuse images, or our limits for them
+            self._render([Image.new("RGB", (56, 56))], {})
 
-    def connect(self, device: Any) -> None:
+    def connect(self, device: Any, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         if self._processes.rank == 0:
             self._client.init_communicator(device)
 
@@ -80,6 +85,7 @@ class ServedVLLM:
             return list(pool.map(self._generate, requests))
 
     def load_weights(self, weights: Weights) -> None:
+        weights = in_dtype(weights, self._dtype)
         self._processes.gather(None)  # nobody is still sampling
         self._shapes = self._shapes or [
             (name, str(weight.dtype).removeprefix("torch."), list(weight.shape)) for name, weight in weights()
@@ -107,19 +113,22 @@ class ServedVLLM:
 
     def _features(self, request: Request) -> dict[str, Any]:
         """The images as the server preprocesses them, placed on our own prompt's tokens."""
-        content = [{"type": "image", "image": image} for image in request.images]
+        features = self._render(request.images, request.image_options)
+        lengths = [span["length"] for span in features["mm_placeholders"]["image"]]
+        return features | {"mm_placeholders": {"image": image_spans(request.expanded_ids, self._image_token, lengths)}}
+
+    def _render(self, images: Sequence[Image.Image], options: dict[str, Any]) -> dict[str, Any]:
+        content = [{"type": "image", "image": image} for image in images]
         asked = {
             "model": self._client.model,
             "messages": to_openai_messages([{"role": "user", "content": content}]),
             "max_tokens": 1,
-            "mm_processor_kwargs": self._image_options | request.image_options,
+            "mm_processor_kwargs": self._image_options | options,
         }
         answer = self._client.session.post(f"{self._url}/v1/chat/completions/render", json=asked)
         if not answer.ok:
             raise UsageError(f"The vLLM server did not take an image ({answer.text:.300}). {_ADVICE}.")
-        features = answer.json()["features"]
-        lengths = [span["length"] for span in features["mm_placeholders"]["image"]]
-        return features | {"mm_placeholders": {"image": image_spans(request.expanded_ids, self._image_token, lengths)}}
+        return answer.json()["features"]
 
 
 def image_spans(token_ids: Sequence[int], image_token: int | None, lengths: Sequence[int]) -> list[dict[str, int]]:

@@ -86,7 +86,7 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
 
     def _connect(self) -> Backend:
         logger.info(f"vLLM runs on the server at {server_url(self.args)}.")
-        self._server.connect(self.accelerator.device)
+        self._server.connect(self.accelerator.device, self._compute_dtype)
         return self._server
 
     def _start(self) -> Backend:
@@ -175,6 +175,10 @@ def _check_options(args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
         )
     if args.vllm_structured_outputs_regex is not None:
         raise UsageError("--vllm_structured_outputs_regex cannot be honoured: samples would not follow the policy.")
+    if not args.ds3_gather_for_generation:
+        raise UsageError(
+            "--ds3_gather_for_generation false has no effect with --use_vllm, which holds its own weights."
+        )
     if args.cast_lm_head_to_fp32:
         raise UsageError("--cast_lm_head_to_fp32 cannot be honoured with --use_vllm: vLLM's head would differ.")
     size = args.vllm_tensor_parallel_size
