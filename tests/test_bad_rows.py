@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+import torch
 import yaml
 
 from open_r1.cli import main
@@ -123,15 +124,17 @@ def test_rows_found_bad_later_count_towards_the_share(grpo, tmp_path, capsys):
 @pytest.mark.parametrize("flags", [{}, {"gradient_accumulation_steps": 2, "num_iterations": 2}], ids=str)
 def test_each_row_is_decoded_once_and_a_step_ahead(checkpoint, tmp_path, monkeypatch, flags):
     decoded, ready, load_image = [], [], loading.load_image
-    changed = threading.Condition()
+    changed, threads = threading.Condition(), torch.get_num_threads()
 
     def counting(source):
         with changed:
             decoded.append(source)
+            assert torch.get_num_threads() == 1
             changed.notify()
         return load_image(source)
 
     def reward(completions, **columns):
+        assert torch.get_num_threads() == threads
         expected = min((len(ready) + 2) * len(completions) // 4, 12)
         with changed:
             ready.append(changed.wait_for(lambda: len(decoded) == expected, timeout=30))

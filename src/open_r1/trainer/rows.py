@@ -33,6 +33,15 @@ def key_of(handle: Handle) -> Key:
     return handle[_HANDLE_COLUMNS[0]], handle[_HANDLE_COLUMNS[1]]
 
 
+def _loading_thread() -> ThreadPoolExecutor:
+    """Its torch calls stay on one core. A second team of OpenMP threads slows every small operation of the first."""
+    threads, loader = torch.get_num_threads(), ThreadPoolExecutor(1, thread_name_prefix="rows")
+    loader.submit(torch.get_num_threads).result()  # a thread takes the process's setting at its first call
+    loader.submit(torch.set_num_threads, 1).result()
+    torch.set_num_threads(threads)
+    return loader
+
+
 class RowStore:
     """Screens each dataset once, and stands between it and TRL. The first is the training data."""
 
@@ -41,7 +50,7 @@ class RowStore:
         self._encoder = encoder
         self._screen = screen
         self._processes = processes
-        self._loader = ThreadPoolExecutor(1, thread_name_prefix="rows")
+        self._loader = _loading_thread()
         self._ahead: dict[Key, Future[tuple[LoadedRow, list[Problem]]]] = {}
         self._found_bad: list[Problem] = []
 
