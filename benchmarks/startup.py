@@ -27,7 +27,7 @@ from tests.support.data import picture
 KINDS = ("jsonl", "parquet")
 # (kind, rows, image side): more rows, then larger images.
 CASES = [("jsonl", 70_000, 64), ("jsonl", 700_000, 64), ("jsonl", 70_000, 512)]
-CASES += [("parquet", 70_000, 16), ("parquet", 700_000, 16), ("parquet", 70_000, 96)]
+CASES += [("parquet", 70_000, 16), ("parquet", 70_000, 96)]
 _DISTINCT_IMAGES = 500
 _ROW_GROUP = 100  # as `datasets` writes images
 

@@ -39,8 +39,8 @@ def table_row(name: str, workload: Workload, measurements: dict[str, list[Measur
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=2, help="processes for each side and workload")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps in each process, after one to warm up")
+    parser.add_argument("--rounds", type=int, default=1, help="processes for each side and workload")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in each process, after one to warm up")
     flags = parser.parse_args()
     if min(flags.rounds, flags.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
