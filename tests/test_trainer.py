@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from PIL import Image
 
-from open_r1.modeling.parameters import DEFAULT_LORA_TARGETS
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
 from tests.support.training import (
