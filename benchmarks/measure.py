@@ -3,39 +3,49 @@
 import contextlib
 import itertools
 import resource
+import statistics
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 import trl
 from transformers import TrainerCallback
 
-from benchmarks.workloads import GROUP_SIZE, Workload
-from open_r1.trainer import Qwen2VLGRPOTrainer
+from benchmarks.workloads import Workload, weights_dtype
+from open_r1.runs.meter import peak_bytes
+from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer.memory import is_out_of_memory
 
-TRAINERS = {"trl": trl.GRPOTrainer, "ours": Qwen2VLGRPOTrainer}
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass(frozen=True)
 class Measurement:
     step_seconds: list[float]
     peak_bytes: int
+    fixed_bytes: int  # libraries, weights, the reference, gradients and the optimizer's state
     prompt_tokens: int
+    completion_tokens: float
+    # From our own metrics, so not for TRL
+    phase_seconds: dict[str, float] | None = None
+    prompt_computations: float | None = None  # of each prompt in a step
+    share_of_matmul_rate: float | None = None
 
 
 class Clock(TrainerCallback):
     """From the end of one step to the end of the next, so that loading the row is counted too."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_seconds: float) -> None:
         self.step_ends: list[float] = []
+        self._most_seconds = most_seconds
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.step_ends.append(time.perf_counter())
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.step_ends.append(_now())
+        control.should_training_stop |= self.step_ends[-1] - self.step_ends[0] > self._most_seconds
 
 
 def varied_reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
@@ -43,38 +53,95 @@ def varied_reward(completion_ids: list[list[int]], **columns: Any) -> list[float
     return [sum(ids) % 101 / 101 for ids in completion_ids]
 
 
-def measure(side: str, model: str, workload: Workload, steps: int) -> Measurement:
-    """Both sides get the same `trl.GRPOConfig`. A first step warms up, and is not timed."""
-    clock = Clock()
+def measure_within_memory(*arguments: Any) -> Measurement | None:
+    """None if the machine's memory is not enough. Without a limit, the kernel might kill any process."""
+    if DEVICE.type == "cpu":
+        resource.setrlimit(resource.RLIMIT_DATA, (int(psutil.virtual_memory().available * 0.95),) * 2)
+    try:
+        return measure(*arguments)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def measure(side: str, model: str, workload: Workload, steps: int, most_seconds: float) -> Measurement:
+    """Up to `steps` steps, after one to warm up. It stops early once they have taken `most_seconds`."""
+    clock = Clock(most_seconds)
     with tempfile.TemporaryDirectory() as output_dir, contextlib.redirect_stdout(sys.stderr):
-        args = trl.GRPOConfig(
-            output_dir,
-            use_cpu=not torch.cuda.is_available(),
-            bf16=False,
-            gradient_checkpointing=False,
-            per_device_train_batch_size=GROUP_SIZE,
-            num_generations=GROUP_SIZE,
-            beta=0.04,
-            loss_type="grpo",
-            max_completion_length=workload.completion_tokens,
-            generation_kwargs={"min_new_tokens": workload.completion_tokens},
-            max_steps=steps + 1,
-            logging_steps=1,
-            save_strategy="no",
-            disable_tqdm=True,
+        kind, args = (
+            trl.GRPOTrainer if side == "trl" else Qwen2VLGRPOTrainer,
+            _config(side, workload, steps, output_dir),
         )
-        trainer = TRAINERS[side](model, [varied_reward], args, workload.dataset(steps + 1), callbacks=[clock])
+        trainer = kind(model, [varied_reward], args, workload.dataset(steps + 1), callbacks=[clock])
+        fixed_bytes = _fixed_bytes(trainer)
         trainer.train()
+    peak = peak_bytes(DEVICE)
 
-    logs = [log for log in trainer.state.log_history if "loss" in log]
-    if any(log["completions/min_length"] != workload.completion_tokens or not log["grad_norm"] > 0 for log in logs):
+    warm_up, *logs = (log for log in trainer.state.log_history if "loss" in log)
+    shortest = 1 if workload.mean_length else workload.completion_tokens
+    if any(log["completions/min_length"] < shortest or not log["grad_norm"] > 0 for log in logs):
         raise RuntimeError(f"{side} did not do the whole workload: {logs}")
-    return Measurement(
-        step_seconds=[end - start for start, end in itertools.pairwise(clock.step_ends)],
-        peak_bytes=torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _peak_resident_bytes(),
-        prompt_tokens=int(logs[0]["num_tokens"]) // GROUP_SIZE - workload.completion_tokens,
-    )
+
+    def mean(name: str) -> float:
+        return statistics.mean(log[name] for log in logs)
+
+    seconds = [end - start for start, end in itertools.pairwise(clock.step_ends)]
+    tokens = (logs[-1]["num_tokens"] - warm_up["num_tokens"]) / len(logs) / workload.group_size / workload.prompts
+    length = mean("completions/mean_length")
+    if side == "trl":
+        return Measurement(seconds, peak, fixed_bytes, round(tokens - length), length)
+    phases = {name: mean(f"seconds/{name}") for name in ("sampling", "reference", "update")}
+    computations = (1 - mean("prompt_work_saved")) * 3 * workload.group_size  # sampling, reference and training
+    share = mean("mfu") * 1e12 / matmul_rate(trainer.model.dtype)
+    return Measurement(seconds, peak, fixed_bytes, round(tokens - length), length, phases, computations, share)
 
 
-def _peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def matmul_rate(dtype: torch.dtype) -> float:
+    """FLOP/s in large square products."""
+    size = 2048 if DEVICE.type == "cpu" else 8192
+    matrix, ends = torch.randn(size, size, dtype=dtype, device=DEVICE), []
+    for _ in range(10):
+        torch.mm(matrix, matrix)
+        ends.append(_now())
+    return 2 * size**3 / statistics.median(end - start for start, end in itertools.pairwise(ends))
+
+
+def _config(side: str, workload: Workload, steps: int, output_dir: str) -> trl.GRPOConfig:
+    settings = {
+        "use_cpu": DEVICE.type == "cpu",
+        "bf16": False,
+        "model_init_kwargs": {"dtype": weights_dtype(workload)},
+        "gradient_checkpointing": workload.checkpointing,
+        "gradient_accumulation_steps": workload.prompts,
+        "num_generations": workload.group_size,
+        "beta": 0.04,
+        "loss_type": "grpo",
+        "use_bias_correction_kl": False,
+        "max_completion_length": workload.completion_tokens,
+        "generation_kwargs": None if workload.mean_length else {"min_new_tokens": workload.completion_tokens},
+        "max_steps": steps + 1,
+        "shuffle_dataset": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    if side == "trl":
+        return trl.GRPOConfig(output_dir, per_device_train_batch_size=workload.group_size, **settings)
+    ours = {"share_prompt": side == "ours", "logit_computation_mini_batch_size": workload.logit_mini_batch}
+    # The reference stays on the device, as TRL's does.
+    return GRPOConfig(output_dir, peak_tflops=1, offload_ref_model=False, **ours, **settings)
+
+
+def _fixed_bytes(trainer: trl.GRPOTrainer) -> int:
+    with torch.no_grad():
+        for weight in (*trainer.model.parameters(), *trainer.ref_model.parameters()):
+            weight.sum()  # a weight that is mapped from its file takes memory only once it is read
+    held = psutil.Process().memory_info().rss if DEVICE.type == "cpu" else torch.cuda.memory_allocated()
+    return held + 3 * sum(weight.nbytes for weight in trainer.model.parameters())  # a gradient and two moments
+
+
+def _now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,60 +1,56 @@
 """Times whole GRPO steps beside the unmodified `trl.GRPOTrainer`: `python -m benchmarks.step`."""
 
 import argparse
-import statistics
+import json
+import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
-
-from benchmarks.measure import TRAINERS, Measurement, measure
-from benchmarks.workloads import WORKLOADS, Workload, save_model
-from open_r1.runs.folder import package_versions
-
-
-def compare(model: str, workload: Workload, rounds: int, steps: int) -> dict[str, list[Measurement]]:
-    """The sides take turns, so that a noisy spell on the machine falls on both."""
-    measurements: dict[str, list[Measurement]] = {side: [] for side in TRAINERS}
-    for _ in range(rounds):
-        for side in TRAINERS:
-            with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
-                measurements[side].append(process.submit(measure, side, model, workload, steps).result())
-    return measurements
+from benchmarks import tables
+from benchmarks.measure import Measurement, measure_within_memory
+from benchmarks.processes import describe_machine, in_own_process
+from benchmarks.workloads import MAIN, SIDES, VARIANTS, WORKLOADS, Workload, save_model
 
 
-def table_row(name: str, workload: Workload, measurements: dict[str, list[Measurement]]) -> str:
-    # Unpacking fails unless both sides saw the same prompt.
-    (prompt_tokens,) = {run.prompt_tokens for runs in measurements.values() for run in runs}
-    cells, medians = [name, f"{prompt_tokens} + {workload.completion_tokens}"], {}
-    for side, runs in measurements.items():
-        seconds = [step for run in runs for step in run.step_seconds]
-        medians[side] = statistics.median(seconds)
-        cells.append(f"{medians[side]:.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
-        cells.append(f"{max(run.peak_bytes for run in runs) / 1e9:.1f} GB")
-    return f"| {' | '.join(cells)} | {medians['trl'] / medians['ours']:.1f}× |"
+def compare(workload: Workload, flags: argparse.Namespace) -> tables.Result:
+    """The sides take turns, so that a noisy spell on the machine falls on all of them."""
+    result: dict[str, list[Measurement | None]] = {side: [] for side in workload.sides if side in flags.sides}
+    with tempfile.TemporaryDirectory() as model:
+        save_model(Path(model), workload)
+        for _ in range(flags.rounds):
+            for side, runs in result.items():
+                if None not in runs:
+                    runs.append(
+                        in_own_process(measure_within_memory, side, model, workload, flags.steps, flags.seconds)
+                    )
+    return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=1, help="processes for each side and workload")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each process, after one to warm up")
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=[*WORKLOADS, "variants"], default=list(MAIN))
+    add("--sides", nargs="+", choices=SIDES, default=SIDES)
+    add("--rounds", type=int, default=2, help="processes for each side and workload")
+    add("--steps", type=int, default=4, help="timed steps in each process, after one to warm up")
+    add("--seconds", type=float, default=30, help="a process starts no step once its timed steps have taken this long")
+    add("--real_size", action="store_true", help="Qwen2-VL-2B's size in bf16, for a GPU")
+    add("--save", type=Path, help="a JSON file for every measurement, which benchmarks.plot draws")
     flags = parser.parse_args()
-    if min(flags.rounds, flags.steps) < 1:
-        parser.error("--rounds and --steps must be at least 1")
+    if min(flags.rounds, flags.steps) < 1 or flags.seconds <= 0:
+        parser.error("--rounds and --steps must be at least 1, and --seconds above 0")
 
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {torch.get_num_threads()} threads"
-    versions = package_versions()
-    print(f"{device}; {', '.join(f'{name} {versions[name]}' for name in ('torch', 'transformers', 'trl'))}\n")
-    print("| workload | prompt + completion tokens | stock TRL | its peak | ours | our peak | speed-up |")
-    print("| --- | --- | --- | --- | --- | --- | --- |", flush=True)
-    with tempfile.TemporaryDirectory() as model:
-        save_model(Path(model))
-        for name in flags.workloads:
-            measurements = compare(model, WORKLOADS[name], flags.rounds, flags.steps)
-            print(table_row(name, WORKLOADS[name], measurements), flush=True)
+    results: dict[str, tables.Result] = {}
+    for name in (own for given in flags.workloads for own in (VARIANTS if given == "variants" else [given])):
+        is_resized = flags.real_size and WORKLOADS[name].model != "smolvlm"
+        results[name] = compare(replace(WORKLOADS[name], model="2b") if is_resized else WORKLOADS[name], flags)
+        print(tables.time_table({name: results[name]}).splitlines()[-1], file=sys.stderr)
+        if flags.save:
+            flags.save.write_text(json.dumps(results, default=asdict, indent=1))
+    print(describe_machine())
+    for table in (tables.time_table, tables.memory_table, tables.profile_table):
+        print(f"\n{table(results)}")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
-"""The benchmark's model and its workloads."""
+"""The step benchmark's workloads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration
+from transformers import AutoModelForImageTextToText
 
+from benchmarks.models import QWEN_VOCABULARY, qwen2_vl
+from open_r1.modeling.checkpoint import find_checkpoint
 from tests.support.checkpoints import qwen_processor, qwen_token_ids
 from tests.support.data import chat, picture
 
+SIDES = ("trl", "unshared", "ours")
 VOCABULARY = 9504
-GROUP_SIZE = 8
 # The tokenizer has one token to a byte. This makes about as many text tokens as Qwen's does of a CLEVR prompt.
 QUESTION = "How many items are there?"
 
@@ -19,38 +21,58 @@ QUESTION = "How many items are there?"
 @dataclass(frozen=True)
 class Workload:
     image_size: tuple[int, int]
-    completion_tokens: int
+    completion_tokens: int  # the most, if `mean_length` is set
+    group_size: int = 8
+    prompts: int = 1  # in a step, each in a micro-batch of its own
+    mean_length: int | None = None  # each token ends a completion with a chance of one in this many
+    checkpointing: bool = False
+    model: str = "small"  # small, wide-vocabulary, 2b or smolvlm
+    logit_mini_batch: int = 0
+    sides: tuple[str, ...] = SIDES
 
-    def dataset(self, rows: int) -> Dataset:
+    def dataset(self, steps: int) -> Dataset:
+        """The first step only warms up, so its images are small."""
+        sizes = [(56, 56)] * self.prompts + [self.image_size] * (steps - 1) * self.prompts
         return Dataset.from_list(
-            [{"prompt": chat(QUESTION, 1), "image": picture(self.image_size, seed=row)} for row in range(rows)]
+            [{"prompt": chat(QUESTION, 1), "image": picture(size, seed=row)} for row, size in enumerate(sizes)]
         )
 
 
-WORKLOADS = {
-    "clevr": Workload((480, 320), 64),
+_CLEVR = Workload((480, 320), 64)
+_VOCABULARY = replace(_CLEVR, model="wide-vocabulary")
+MAIN = {
+    "clevr": _CLEVR,
     "large": Workload((784, 504), 64),
     "geoqa": Workload((252, 168), 224),
+    "long": Workload((1400, 1148), 32),
 }
+VARIANTS = {
+    **{f"G={size}": replace(_CLEVR, group_size=size) for size in (4, 8, 16, 64)},
+    "uneven": replace(MAIN["geoqa"], prompts=2, mean_length=64),
+    "checkpointing": replace(_CLEVR, checkpointing=True),
+    "smolvlm": Workload((480, 320), 32, model="smolvlm"),
+    "vocabulary": _VOCABULARY,
+    **{f"logits={size}": replace(_VOCABULARY, logit_mini_batch=size, sides=("ours",)) for size in (4, 1)},
+}
+WORKLOADS = MAIN | VARIANTS
 
 
-def save_model(folder: Path) -> None:
-    """A random Qwen2-VL with the 2B model's proportions, at a quarter of its width and depth."""
-    processor = qwen_processor(vocab_size=VOCABULARY)
-    text = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 384,
-        "num_hidden_layers": 7,
-        "intermediate_size": 2240,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 1,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]},
-        "bos_token_id": None,
-        "eos_token_id": processor.tokenizer.eos_token_id,
-    }
-    vision = {"embed_dim": 320, "depth": 8, "num_heads": 4, "hidden_size": 384}
-    token_ids = qwen_token_ids(processor.tokenizer)
-    config = Qwen2VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **token_ids)
-    torch.manual_seed(0)
-    Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+def save_model(folder: Path, workload: Workload) -> None:
+    if workload.model == "smolvlm":  # one tile of 512×512 for each image
+        checkpoint = find_checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
+        model, processor = checkpoint.load(dtype="float32"), checkpoint.encoder(max_pixels=512 * 512).processor
+    else:
+        vocabulary = VOCABULARY if workload.model == "small" else QWEN_VOCABULARY
+        processor = qwen_processor(vocab_size=vocabulary)
+        token_ids = qwen_token_ids(processor.tokenizer) | {"eos_token_id": processor.tokenizer.eos_token_id}
+        config = qwen2_vl(1 if workload.model == "2b" else 4, vocabulary, **token_ids)
+        torch.manual_seed(0)
+        model = AutoModelForImageTextToText.from_config(config, dtype=weights_dtype(workload))
+        if workload.mean_length:  # a random model is nearly uniform
+            model.generation_config.eos_token_id = list(range(256, 256 + vocabulary // workload.mean_length))
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
+
+
+def weights_dtype(workload: Workload) -> str:
+    return "bfloat16" if workload.model == "2b" else "float32"

@@ -9,7 +9,7 @@ from open_r1.evaluation import results
 from open_r1.evaluation.predictions import SIZE_COLUMNS, AnsweredRow, Grader, Prediction, Reply
 from open_r1.flags import Parser
 from open_r1.rewards.guards import check_signatures
-from open_r1.rewards.lookup import BUILT_IN, REWARD_FUNCS_HELP, find_rewards
+from open_r1.rewards.lookup import REWARD_FUNCS_HELP, find_rewards, is_built_in
 from open_r1.runs.folder import make_output_dir
 
 _OLD_TALLY = ("best_constant_answer", "best_constant_accuracy", "pass_at_k", "majority_accuracy")
@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> str:
     flags = parser.parse_flags(argv)
     saved, settings = results.load(flags.predictions)
     names = flags.reward_funcs or settings.get("reward_funcs", ["accuracy"])
-    if not flags.reward_funcs and not all(name in BUILT_IN or name.partition(":")[0] == "length" for name in names):
+    if not flags.reward_funcs and not all(map(is_built_in, names)):
         # A results file may come from someone else, so it does not get to choose which code runs.
         raise UsageError(
             f"These predictions were graded with {' '.join(names)}. Pass --reward_funcs to load that code."

@@ -4,16 +4,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 
+def vision_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """Those of the tower and its projector, by name."""
+    language = {id(p) for part in (model.get_decoder(), model.get_output_embeddings()) for p in part.parameters()}
+    return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in language}
+
+
 def freeze_vision(model: PreTrainedModel) -> None:
     """Leave only the language model trainable: the tower and its projector are frozen."""
-    language = {id(p) for part in (model.get_decoder(), model.get_output_embeddings()) for p in part.parameters()}
-    for parameter in model.parameters():
-        if id(parameter) not in language:
-            parameter.requires_grad_(False)
+    vision = {id(parameter.requires_grad_(False)) for parameter in vision_parameters(model).values()}
     # Gradient checkpointing makes every sub-model's input embeddings require a gradient, which would send the
     # backward pass through the whole frozen tower. It passes over a sub-model that has none.
     for part in model.modules():
-        if isinstance(part, PreTrainedModel) and not any(id(p) in language for p in part.parameters()):
+        if isinstance(part, PreTrainedModel) and all(id(p) in vision for p in part.parameters()):
             part.get_input_embeddings = lambda: None
 
 

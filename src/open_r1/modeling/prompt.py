@@ -24,6 +24,8 @@ class Prompt:
     token_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # each (tokens,), such as modality markers
     image_inputs: Mapping[str, Any] = field(default_factory=dict)  # as for a batch of one; empty without images
     unprocessed: Unprocessed | None = None  # None without images
+    # (levels, image tokens, width), from a frozen vision tower, which is then not called. Qwen3-VL has several levels.
+    image_features: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -34,7 +36,12 @@ class Group:
     prompt: Prompt
     completions: Sequence[Sequence[int]]  # each runs through its end token, without padding
     log_probs: Sequence[Sequence[float]] | None = None  # as an outside engine that sampled them gives them
+    entropies: Sequence[Sequence[float]] | None = None  # at each token, if the sampler was asked for them
 
     def __post_init__(self) -> None:
         if not self.completions or not all(self.completions):
             raise ValueError("A group needs at least one completion, and a completion at least one token.")
+
+    def distinct(self) -> "Group":
+        """With each completion once, in order."""
+        return Group(self.prompt, list(dict.fromkeys(map(tuple, self.completions))))

@@ -30,6 +30,12 @@ def find_rewards(names: Sequence[str], max_completion_length: int | None = None)
     return [_find(name, max_completion_length) for name in names]
 
 
+def is_built_in(name: str) -> bool:
+    """Whether finding this reward imports nobody's code."""
+    location, _, free_tokens = name.rpartition(":")
+    return name in (*BUILT_IN, "length", "length_penalty") or (location == "length" and free_tokens.isdecimal())
+
+
 def solution_check(rewards: Sequence[object]) -> Callable[[Any], str | None] | None:
     """A function that says why these rewards cannot grade a solution. None if no built-in one reads solutions."""
     if builtin.accuracy_reward in rewards:
@@ -47,7 +53,7 @@ def _find(name: str, max_completion_length: int | None) -> Reward:
     if name in BUILT_IN:
         return BUILT_IN[name]
     location, colon, function = name.rpartition(":")
-    if name in ("length", "length_penalty") or (location == "length" and function.isdecimal()):
+    if is_built_in(name):
         return _length_penalty(name, int(function) if colon else None, max_completion_length)
     if not colon or not location:
         raise UsageError(

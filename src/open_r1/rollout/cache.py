@@ -1,66 +1,126 @@
 """A key-value cache that holds each prompt once, however many completions continue it."""
 
+import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import pad
 
-_STEPS_PER_GROWTH = 64
+# Few completions run to a generous limit, so room beyond this many tokens is taken only when they get there.
+_FIRST_CAPACITY = 256
+_SHRINK_AT = 0.7  # of the seats: often enough to skip most idle work, seldom enough for the copying not to show
+
+
+class _Views(NamedTuple):
+    """One layer's, at one step. Keys are transposed."""
+
+    keys: Tensor
+    values: Tensor
+    newest_keys: Tensor
+    newest_values: Tensor
+    prompt_keys: Tensor
+    prompt_values: Tensor
+
+
+class _Queries:
+    """Query heads that share a key head stack into one block, so that keys are never repeated."""
+
+    def __init__(self, key_rows: Tensor, grid: torch.Size, stacked: int, head_size: int) -> None:
+        self.by_seat = torch.zeros(grid.numel(), stacked, head_size, device=key_rows.device)
+        self.by_group = self.by_seat.view(grid[0] * grid[1], -1, head_size)
+        self.flat = self.by_seat.view(-1, head_size)
+        self.zero = self.flat.new_zeros(())
+        within = torch.arange(stacked, device=key_rows.device).unsqueeze(1)
+        self.rows = (key_rows.unsqueeze(2) * stacked + within).flatten(1, 2)  # (1, heads, completions)
+        self.output_rows = self.rows.mT.contiguous()
 
 
 class GroupCache:
-    """One run of slots for each prompt: its own tokens, then one slot for each completion at each step.
+    """Each unfinished completion has a seat in a grid of (prompts, members).
 
-        prompt, padded | a0 b0 c0 | a1 b1 c1 | ...
-
-    A group's queries attend to that run together, so the prompt's keys are stored and read once. A mask hides
-    the padding and the other completions.
+    All of a group's queries meet its prompt's keys in one product, and each meets its own keys in another. Keys
+    and scores are fp32, as a fused kernel's scores are: Qwen's are too large for 16 bits.
     """
 
-    def __init__(self, prompt_lengths: Sequence[int], group_size: int) -> None:
-        self._prompt_lengths = list(prompt_lengths)
-        self._group_size = group_size
-        self._used = max(prompt_lengths)
-        self._keys: dict[int, Tensor] = {}  # by layer: (prompts, key heads, slots, head size)
-        self._values: dict[int, Tensor] = {}
-        self._mask: Tensor | None = None  # (prompts, 1, queries for each key head, slots)
-
-    def store_prompts(self, layer: int, key: Tensor, value: Tensor) -> None:
-        """Keep a layer's keys and values from a row that starts with the prompts, one after another."""
-        for store, row in ((self._keys, key), (self._values, value)):
-            by_token = row[0, :, : sum(self._prompt_lengths)].transpose(0, 1)
-            store[layer] = pad_sequence(list(by_token.split(self._prompt_lengths)), batch_first=True).transpose(1, 2)
+    def __init__(self, prompts: Sequence[Sequence[Tensor]], group_size: int, most_tokens: int) -> None:
+        """`prompts` has, for each prompt and layer, its keys and values as (2, key heads, tokens, head size)."""
+        first, lengths = prompts[0][0], [layers[0].size(2) for layers in prompts]
+        outer, head_size = (len(prompts[0]), len(prompts), first.size(1)), first.size(3)
+        self._most_tokens = most_tokens
+        self._length = 0
+        self._queries: _Queries | None = None
+        # (layers, prompts, key heads, tokens, head size)
+        self._prompt_keys = first.new_zeros((*outer, max(lengths), head_size), dtype=torch.float32)
+        self._prompt_values = torch.zeros_like(self._prompt_keys, dtype=first.dtype)
+        for prompt, layers in enumerate(prompts):
+            for layer, (keys, values) in enumerate(layers):
+                self._prompt_keys[layer, prompt, :, : lengths[prompt]] = keys
+                self._prompt_values[layer, prompt, :, : lengths[prompt]] = values
+        is_padding = torch.arange(max(lengths)) >= torch.tensor(lengths).view(-1, 1, 1)
+        self._mask = torch.where(is_padding, -torch.inf, 0.0).repeat_interleave(first.size(1), dim=0).to(first.device)
+        # (layers, prompts, key heads, members, tokens, head size)
+        shape = (*outer, group_size, min(most_tokens, _FIRST_CAPACITY), head_size)
+        self._keys, self._values = first.new_zeros(shape, dtype=torch.float32), first.new_zeros(shape)
+        self._seat(list(itertools.product(range(len(prompts)), range(group_size))))
 
     def advance(self) -> None:
         """Make room for one more token of every completion."""
-        self._used += self._group_size
-        if self._used > self._keys[0].size(2):
-            for store in (self._keys, self._values):
-                for layer in store:
-                    store[layer] = pad(store[layer], (0, 0, 0, _STEPS_PER_GROWTH * self._group_size)).contiguous()
-            self._mask = None
+        self._length += 1
+        if self._length > (capacity := self._keys.size(4)):
+            growth = (0, 0, 0, min(capacity, self._most_tokens - capacity))
+            self._keys, self._values = pad(self._keys, growth), pad(self._values, growth)
+        keys, values = (own.flatten(1, 3)[:, :, : self._length] for own in (self._keys, self._values))
+        prompts = self._prompt_keys.flatten(1, 2).mT, self._prompt_values.flatten(1, 2)
+        self._views = list(map(_Views, keys.mT, values, keys[:, :, -1], values[:, :, -1], *prompts))
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these of the current completions, which are given in order."""
+        seats = [self._seats[row] for row in rows]
+        members = {prompt: [seat[1] for seat in own] for prompt, own in itertools.groupby(seats, lambda seat: seat[0])}
+        width = max(map(len, members.values()))
+        if len(members) * width <= _SHRINK_AT * self._keys.size(1) * self._keys.size(3):
+            self._shrink(list(members), [own + own[:1] * (width - len(own)) for own in members.values()])
+            seats = [(prompt, member) for prompt, own in enumerate(members.values()) for member in range(len(own))]
+        self._seat(seats)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
-        """Add the newest tokens and attend. Inputs are (prompts, heads, group size, head size)."""
-        keys, values = self._keys[layer][:, :, : self._used], self._values[layer][:, :, : self._used]
-        keys[:, :, -self._group_size :] = key
-        values[:, :, -self._group_size :] = value
-        # Query heads that share a key head stack into one block, so that keys are never repeated.
-        stacked = query.reshape(*key.shape[:2], -1, query.size(-1))
-        if self._mask is None:
-            self._mask = self._build_mask(stacked)
-        mask = self._mask[..., : self._used]
-        output = scaled_dot_product_attention(stacked, keys, values, mask, dropout_p=dropout, scale=scale)
-        return output.reshape(query.shape).transpose(1, 2)
+        """Add the newest tokens and attend. Inputs are (1, heads, completions, head size).
 
-    def _build_mask(self, queries: Tensor) -> Tensor:
-        device, first_slot = queries.device, max(self._prompt_lengths)
-        slots = torch.arange(self._keys[0].size(2), device=device)
-        member = torch.arange(queries.size(2), device=device).unsqueeze(1) % self._group_size
-        is_own = (slots >= first_slot) & ((slots - first_slot) % self._group_size == member)
-        is_prompt = slots < torch.tensor(self._prompt_lengths, device=device).view(-1, 1, 1, 1)
-        return torch.where(is_prompt | is_own, 0.0, -torch.inf).to(queries.dtype)
+        It runs for every layer and token, so whatever view or index can be made ahead, is.
+        """
+        size, views = query.size(-1), self._views[layer]
+        if self._queries is None:
+            self._queries = _Queries(self._key_rows, self._keys.shape[1:4], query.size(1) // key.size(1), size)
+        queries, scale = self._queries, scale or size**-0.5
+        views.newest_keys[self._key_rows] = key.float()
+        views.newest_values[self._key_rows] = value
+        queries.flat[queries.rows] = query.float()
+        kind = query.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+            on_prompt = torch.baddbmm(self._mask, queries.by_group, views.prompt_keys, alpha=scale)
+            on_own = torch.baddbmm(queries.zero, queries.by_seat, views.keys, alpha=scale)
+            weights = torch.cat([on_prompt.view(*on_own.shape[:2], -1), on_own], dim=-1).softmax(-1).to(value.dtype)
+            of_prompt, of_own = weights.split_with_sizes([on_prompt.size(-1), self._length], dim=-1)
+            output = torch.bmm(of_own, views.values).view_as(queries.by_group)
+            output.baddbmm_(of_prompt.view_as(on_prompt), views.prompt_values)
+        return output.view(-1, size)[queries.output_rows]
+
+    def _seat(self, seats: list[tuple[int, int]]) -> None:
+        (prompts, members), (_, key_heads, width) = torch.tensor(seats).unbind(1), self._keys.shape[1:4]
+        self._seats = seats
+        # (1, key heads, completions): places in the flattened grid
+        rows = (prompts * key_heads + torch.arange(key_heads).view(1, -1, 1)) * width + members
+        self._key_rows = rows.to(self._keys.device)
+        self._queries = None
+
+    def _shrink(self, prompts: list[int], members: list[list[int]]) -> None:
+        self._prompt_keys, self._prompt_values = (own[:, prompts] for own in (self._prompt_keys, self._prompt_values))
+        self._mask = self._mask.unflatten(0, (-1, self._keys.size(2)))[prompts].flatten(0, 1)
+        grid = (torch.tensor(prompts).view(-1, 1, 1), torch.arange(self._keys.size(2)).view(-1, 1))
+        index = (slice(None), *grid, torch.tensor(members).unsqueeze(1))
+        self._keys, self._values = self._keys[index].contiguous(), self._values[index].contiguous()

@@ -1,6 +1,6 @@
 """The one entry for sampling, in training and in evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,11 +9,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.rollout.drawing import draw_ahead
 from open_r1.rollout.settings import SamplingSettings, Seeds
-from open_r1.rollout.shared import sample_shared
+from open_r1.rollout.shared import decode
 from open_r1.rollout.unshared import sample_unshared
 from open_r1.sharing.head import project, replaced_forward
-from open_r1.sharing.path import SharedPath, run_in_forward
+from open_r1.sharing.passes import MAX_TOKENS_PER_PASS, runs_within
+from open_r1.sharing.path import SharedPath, evaluating, run_in_forward
+from open_r1.sharing.prefill import Prefill, prefill
 
 
 @dataclass(frozen=True)
@@ -22,27 +25,47 @@ class Sampler:
     path: SharedPath | None
     in_lockstep: bool = False  # weights are sharded, so every rank decodes until all have finished
     fp32_head: bool = False
+    max_tokens_per_pass: int = MAX_TOKENS_PER_PASS  # of the prefill
+    with_entropies: bool = False  # on the shared path
 
     @property
     def shares_prompts(self) -> bool:
         return self.path is not None and not self.settings.generate_options
 
     @torch.no_grad()
-    def sample(self, model: nn.Module, prompts: Sequence[Prompt], count: int, seeds: Seeds = None) -> list[Group]:
+    def sample(
+        self,
+        model: nn.Module,
+        prompts: Sequence[Prompt],
+        count: int,
+        seeds: Seeds = None,
+        prefills: Mapping[Prompt, Prefill] | None = None,
+    ) -> list[Group]:
         """`count` completions of each prompt, from a model that went through `prepare_model`.
 
-        With a seed for each prompt, its completions do not depend on the other prompts.
+        With a seed for each prompt, its completions do not depend on the other prompts. A prompt in `prefills` is
+        not computed again.
         """
-        was_training = model.training
-        model.eval()  # no dropout, and no gradient checkpointing to drop the cache
-        try:
-            return run_in_forward(model, partial(self._sample, prompts=prompts, count=count, seeds=seeds))
-        finally:
-            model.train(was_training)
 
-    def _sample(self, model: PreTrainedModel, prompts: Sequence[Prompt], count: int, seeds: Seeds) -> list[Group]:
-        head = model.get_output_embeddings()
-        with replaced_forward(head, partial(project, head, fp32=self.fp32_head)):
-            if self.path is None or not self.shares_prompts:
-                return sample_unshared(model, prompts, count, self.settings, self.in_lockstep, seeds)
-            return sample_shared(model, prompts, count, self.settings, self.path, self.in_lockstep, seeds)
+        def computation(bare: PreTrainedModel) -> list[Group]:
+            head = bare.get_output_embeddings()
+            with replaced_forward(head, partial(project, head, fp32=self.fp32_head)):
+                if self.path is None or not self.shares_prompts:
+                    return sample_unshared(bare, prompts, count, self.settings, self.in_lockstep, seeds)
+                ready = self._prefill(bare, prompts, self.path, dict(prefills or {}))
+                draws = draw_ahead(len(prompts), count, self.settings, seeds)
+                return decode(bare, prompts, ready, draws, self.settings, self.in_lockstep, self.with_entropies)
+
+        with evaluating(model):
+            return run_in_forward(model, computation)
+
+    def _prefill(
+        self, model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath, ready: dict[Prompt, Prefill]
+    ) -> list[Prefill]:
+        missing = [prompt for prompt in prompts if prompt not in ready]
+        # Ranks in lockstep must make the same number of calls, whatever their prompts' lengths.
+        for run in runs_within(
+            [len(prompt) for prompt in missing], 0 if self.in_lockstep else self.max_tokens_per_pass
+        ):
+            ready.update(zip(missing[run], prefill(model, missing[run], path), strict=True))
+        return [ready[prompt] for prompt in prompts]

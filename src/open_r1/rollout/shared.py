@@ -1,7 +1,8 @@
-"""Sampling with one prefill for each prompt."""
+"""Decoding every group of a batch together, from one prefill for each prompt."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,79 +11,94 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.rollout.cache import GroupCache
-from open_r1.rollout.settings import SamplingSettings, Seeds
+from open_r1.rollout.drawing import check_chosen, choose
+from open_r1.rollout.repacking import repacked_linears
+from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.attention import hidden_states
-from open_r1.sharing.head import finish_logits
-from open_r1.sharing.packing import pack
-from open_r1.sharing.path import SharedPath
+from open_r1.sharing.head import entropy, finish_logits
+from open_r1.sharing.prefill import Prefill
+
+# Finding out which completions have ended makes the host wait for a GPU.
+_TOKENS_BETWEEN_LOOKS = {"cpu": 1, "accelerator": 8}
+_TOKENS_BEFORE_REPACKING = 4  # one-word answers would not pay for it
 
 
-def sample_shared(
+def decode(
     model: PreTrainedModel,
     prompts: Sequence[Prompt],
-    count: int,
+    prefills: Sequence[Prefill],
+    draws: Tensor,
     settings: SamplingSettings,
-    path: SharedPath,
-    in_lockstep: bool,
-    seeds: Seeds = None,
+    in_lockstep: bool = False,
+    with_entropies: bool = False,
 ) -> list[Group]:
-    cache = GroupCache([len(prompt) for prompt in prompts], count)
-    hidden, positions = _prefill(model, prompts, path, cache)
-    hidden = hidden.expand(-1, count, -1)  # (prompts, count, width)
-    positions = positions.expand(*positions.shape[:-1], count)
+    """`draws` is (tokens, completions). To the model, the newest tokens of all unfinished completions are one row."""
+    most_tokens, count = settings.max_new_tokens, draws.size(1) // len(prompts)
+    cache = GroupCache([own.layers for own in prefills], count, most_tokens)
+    hidden = torch.stack([own.last_state for own in prefills]).repeat_interleave(count, dim=0)
+    positions = torch.cat([own.last_position for own in prefills], dim=-1).repeat_interleave(count, dim=-1)
 
-    device, config = hidden.device, model.config.get_text_config()
-    processors = settings.logits_processors(device)
-    end_tokens = torch.tensor(settings.eos_token_id, device=device)
-    tokens = _prompt_tokens(prompts, count).to(device)  # (prompts * count, tokens so far)
-    prompt_width = tokens.size(1)
-    finished = torch.zeros(len(tokens), dtype=torch.bool, device=device)
-    generators = [torch.Generator(device).manual_seed(seed) for seed in seeds or ()]
-    for step in range(settings.max_new_tokens):
-        logits = finish_logits(model.get_output_embeddings()(hidden).flatten(0, 1).float(), config)
-        if step < settings.min_new_tokens:
-            logits[:, end_tokens] = -torch.inf
-        logits = processors(tokens, logits)
-        chosen = (
-            _draw(logits.softmax(dim=-1), generators) if settings.do_sample else logits.argmax(dim=-1, keepdim=True)
+    device, config, head = hidden.device, model.config.get_text_config(), model.get_output_embeddings()
+    chooser = _Chooser(prompts, settings, draws.to(device), config.vocab_size)
+    entropies = torch.zeros(chooser.tokens.shape if with_entropies else 0, device=device)
+    live, ended = torch.arange(len(hidden), device=device), torch.zeros(len(hidden), dtype=torch.bool, device=device)
+    interval = _TOKENS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"]
+    with ExitStack() as speed_ups:
+        for step in range(most_tokens):
+            if step == _TOKENS_BEFORE_REPACKING and not in_lockstep:
+                speed_ups.enter_context(repacked_linears(model, len(live)))
+            logits = finish_logits(head(hidden).float(), config)
+            if with_entropies:
+                entropies[live, step] = entropy((logits / settings.temperature).log_softmax(dim=-1))
+            chosen = chooser.choose(logits, step, live)
+            if step + 1 == most_tokens:
+                break
+            ended |= (chosen.unsqueeze(1) == chooser.end_tokens).any(dim=1)
+            if step % interval == 0:
+                going_on = [row for row, has_ended in enumerate(ended.tolist()) if not has_ended]
+                if not _on_any_rank(len(going_on), in_lockstep, device):
+                    break
+                going_on = going_on or [0]  # the other ranks need this one to call its layers
+                if len(going_on) < len(live):
+                    cache.keep(going_on)
+                    live, ended, chosen = live[going_on], ended[going_on], chosen[going_on]
+                    positions = positions[..., going_on]
+            cache.advance()
+            positions = positions + 1
+            hidden = hidden_states(model, cache.attend, input_ids=chosen.unsqueeze(0), position_ids=positions)[0]
+
+    check_chosen(chooser.tokens)
+    completions = [settings.through_end_token(row) for row in chooser.tokens[:, : step + 1].tolist()]
+    measured = [row[: len(own)] for row, own in zip(entropies.tolist(), completions, strict=False)]
+    parts = [slice(start, start + count) for start in range(0, len(completions), count)]
+    return [Group(p, completions[own], entropies=measured[own] or None) for p, own in zip(prompts, parts, strict=True)]
+
+
+class _Chooser:
+    """Applies the sampling settings, and keeps the tokens."""
+
+    def __init__(self, prompts: Sequence[Prompt], settings: SamplingSettings, draws: Tensor, vocabulary: int) -> None:
+        device, count = draws.device, draws.size(1) // len(prompts)
+        self.end_tokens, self._suppressed = (
+            torch.tensor([token for token in tokens if token < vocabulary], dtype=torch.long, device=device)
+            for tokens in (settings.eos_token_id, settings.suppress_tokens)
         )
-        tokens = torch.cat([tokens, chosen], dim=1)
-        finished |= torch.isin(chosen[:, 0], end_tokens)
-        if step + 1 == settings.max_new_tokens or _all_finished(finished, in_lockstep):
-            break
-        # To the model, a group's newest tokens are one row of `count` tokens at the same position.
-        cache.advance()
-        positions = positions + 1
-        hidden = hidden_states(model, cache.attend, input_ids=chosen.view(-1, count), position_ids=positions)
+        self.tokens = torch.zeros(draws.shape[::-1], dtype=torch.long, device=device)
+        self._settings = settings
+        self._draws = draws
+        self._processors = replace(settings, suppress_tokens=()).logits_processors(device)
+        self._prompts = None if settings.repetition_penalty == 1 else _prompt_tokens(prompts, count).to(device)
 
-    sampled = tokens[:, prompt_width:].unflatten(0, (len(prompts), count)).tolist()
-    return [
-        Group(prompt, [settings.through_end_token(row) for row in rows])
-        for prompt, rows in zip(prompts, sampled, strict=True)
-    ]
-
-
-def _draw(probabilities: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-    if not generators:
-        return probabilities.multinomial(1)
-    groups = probabilities.chunk(len(generators))
-    return torch.cat([group.multinomial(1, generator=own) for group, own in zip(groups, generators, strict=True)])
-
-
-def _prefill(
-    model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath, cache: GroupCache
-) -> tuple[Tensor, Tensor]:
-    """Fill the cache. Returns each prompt's last state, (prompts, 1, width), and position, (..., prompts, 1)."""
-    # With one completion of one token, a packed group is exactly its prompt.
-    row = pack(model, path.family, path.with_filler([Group(prompt, [[0]]) for prompt in prompts]))
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        cache.store_prompts(layer, key, value)
-        return path.kernel(row.plan, query, key, value, *options)
-
-    last = row.branch_index[: len(prompts)]
-    hidden = hidden_states(model, attend, **row.inputs)
-    return hidden[0, last].unsqueeze(1), row.inputs["position_ids"][..., last].transpose(-1, -2)
+    def choose(self, logits: Tensor, step: int, live: Tensor) -> Tensor:
+        logits.index_fill_(1, self._suppressed, -torch.inf)
+        if step < self._settings.min_new_tokens:
+            logits.index_fill_(1, self.end_tokens, -torch.inf)
+        seen = None if self._prompts is None else torch.cat([self._prompts, self.tokens[:, :step].relu()], dim=1)[live]
+        for processor in self._processors:  # the list's own call inspects each one's signature, for every token
+            logits = processor(seen, logits)
+        chosen = choose(logits, self._draws[step, live]) if self._settings.do_sample else logits.argmax(dim=-1)
+        self.tokens[live, step] = chosen
+        return chosen.relu()  # a failed draw is reported at the end, which spares a wait for the device
 
 
 def _prompt_tokens(prompts: Sequence[Prompt], count: int) -> Tensor:
@@ -92,8 +108,9 @@ def _prompt_tokens(prompts: Sequence[Prompt], count: int) -> Tensor:
     return torch.stack(rows).repeat_interleave(count, dim=0)
 
 
-def _all_finished(finished: Tensor, in_lockstep: bool) -> bool:
-    unfinished = (~finished).sum()
-    if in_lockstep:
-        torch.distributed.all_reduce(unfinished)
-    return not unfinished
+def _on_any_rank(count: int, in_lockstep: bool, device: torch.device) -> bool:
+    if not in_lockstep:
+        return count > 0
+    total = torch.tensor(count, device=device)
+    torch.distributed.all_reduce(total)
+    return bool(total)

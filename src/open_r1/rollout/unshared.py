@@ -1,11 +1,15 @@
 """Sampling through transformers' `generate`: the plain twin of the shared sampler, and the way for any model."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import LogitsProcessorList, PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.rollout.drawing import check_chosen, choose, draw_ahead, own_randomness
 from open_r1.rollout.settings import SamplingSettings, Seeds
 from open_r1.sharing.unshared import padded_batch
 
@@ -24,21 +28,38 @@ def sample_unshared(
         batches.setdefault(index if in_lockstep or seeds else _layout(prompt), []).append(index)
 
     groups = {}
+    draws = draw_ahead(len(prompts), count, settings, seeds).split(count, dim=1)
+    # With options of its own, `generate` does its own drawing too: they may need it to.
+    draws_here = settings.do_sample and not settings.generate_options
+    config = replace(settings, do_sample=settings.do_sample and not draws_here).generation_config()
     # `generate` fills every unset option from the model's own config, such as Qwen2-VL's top_k of 1.
-    checkpoint_config, model.generation_config = model.generation_config, settings.generation_config()
+    checkpoint_config, model.generation_config = model.generation_config, config
     try:
         for indexes in batches.values():
             batch = padded_batch(model, [prompts[index] for index in indexes for _ in range(count)])
-            device = batch["input_ids"].device
-            with torch.random.fork_rng([] if device.type == "cpu" else [device], enabled=bool(seeds)):
-                if seeds:
-                    torch.manual_seed(seeds[indexes[0]])
-                sampled = model.generate(**batch, synced_gpus=in_lockstep)[:, batch["input_ids"].size(1) :]
+            device, width = batch["input_ids"].device, batch["input_ids"].size(1)
+            if draws_here:
+                own = torch.cat([draws[index] for index in indexes], dim=1).to(device)
+                batch["logits_processor"] = _drawing(settings, own, width)
+            with own_randomness(device, seeds[indexes[0]]) if seeds else nullcontext():
+                sampled = model.generate(**batch, synced_gpus=in_lockstep)[:, width:]
             for index, rows in zip(indexes, sampled.split(count), strict=True):
                 groups[index] = Group(prompts[index], [settings.through_end_token(row) for row in rows.tolist()])
     finally:
         model.generation_config = checkpoint_config
     return [groups[index] for index in range(len(prompts))]
+
+
+def _drawing(settings: SamplingSettings, draws: Tensor, prompt_width: int) -> LogitsProcessorList:
+    """What follows `generate`'s own processors, and leaves its greedy choice only the token that was drawn."""
+
+    def draw(tokens: Tensor, logits: Tensor) -> Tensor:
+        chosen = choose(logits, draws[tokens.size(1) - prompt_width])
+        check_chosen(chosen)
+        return torch.full_like(logits, -torch.inf).scatter(1, chosen.unsqueeze(1), 0.0)
+
+    filters = replace(settings, repetition_penalty=1.0, suppress_tokens=()).logits_processors(draws.device)
+    return LogitsProcessorList([*filters, draw])
 
 
 def _layout(prompt: Prompt) -> Hashable:

@@ -19,6 +19,7 @@ from transformers.modeling_utils import set_zero3_state
 
 from open_r1.errors import UsageError, first_line
 from open_r1.processes import Processes
+from open_r1.rollout.drawing import own_randomness
 from open_r1.rollout.vllm_requests import Request, Response, Weights, in_dtype
 
 
@@ -166,7 +167,7 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
     """Starting vLLM seeds every rank alike and turns TF32 off. And ZeRO-3 would shard a model that it builds."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     precision = torch.backends.cuda.matmul.fp32_precision
-    with torch.random.fork_rng([] if device.type == "cpu" else [device]), set_zero3_state():
+    with own_randomness(device), set_zero3_state():
         yield
     random.setstate(python_state)
     np.random.set_state(numpy_state)

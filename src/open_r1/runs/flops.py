@@ -56,7 +56,7 @@ class _Cost:
 
 
 class FlopCounter:
-    """Linear layers and the language model's attention. Recomputation and the vision tower's attention are left out."""
+    """Linear layers and attention. Recomputation is left out."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         text, vision = model.config.get_text_config(), model.config.vision_config
@@ -70,21 +70,42 @@ class FlopCounter:
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self._for_each_key = 4 * text.num_hidden_layers * text.num_attention_heads * head_size
         self._values_in_a_patch = 3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
+        self._vision = vision
         self._image_token = model.config.image_token_id
 
     def flops(self, group: Group, backward: bool) -> int:
-        trunk, lengths = len(group.prompt) - 1, [len(completion) for completion in group.completions]
-        keys = trunk * (trunk + 1) // 2 + sum(n * trunk + n * (n + 1) // 2 for n in lengths)
-        return (
-            self._decoder.flops(trunk + sum(lengths), backward)
-            + self._head.flops(sum(lengths), backward)
-            + self._for_each_key * keys * (3 if backward else 1)
-            + self._vision_flops(group.prompt, backward and self._tower.trained + self._projector.trained > 0)
-        )
+        """A forward pass or, with `backward`, both passes."""
+        return self.prompt_flops(group.prompt, backward) + self.completion_flops(group, backward)
 
-    def _vision_flops(self, prompt: Prompt, backward: bool) -> int:
-        if not prompt.image_inputs:
+    def prompt_flops(self, prompt: Prompt, backward: bool) -> int:
+        return self._decoder_flops(len(prompt) - 1, 0, backward) + self.vision_flops(prompt, backward)
+
+    def completion_flops(self, group: Group, backward: bool) -> int:
+        trunk, lengths = len(group.prompt) - 1, [len(completion) for completion in group.completions]
+        return sum(self._decoder_flops(n, trunk, backward) for n in lengths) + self._head.flops(sum(lengths), backward)
+
+    def _decoder_flops(self, tokens: int, earlier: int, backward: bool) -> int:
+        keys = tokens * earlier + tokens * (tokens + 1) // 2
+        return self._decoder.flops(tokens, backward) + self._for_each_key * keys * (3 if backward else 1)
+
+    def vision_flops(self, prompt: Prompt, backward: bool) -> int:
+        if not prompt.image_inputs or prompt.image_features is not None:
             return 0
+        backward = backward and self._tower.trained + self._projector.trained > 0
         patches = prompt.image_inputs["pixel_values"].numel() // self._values_in_a_patch
         image_tokens = int((prompt.token_ids == self._image_token).sum())
-        return self._tower.flops(patches, backward) + self._projector.flops(image_tokens, backward)
+        linear = self._tower.flops(patches, backward) + self._projector.flops(image_tokens, backward)
+        return linear + self._tower_attention(prompt, patches) * (3 if backward else 1)
+
+    def _tower_attention(self, prompt: Prompt, patches: int) -> int:
+        """Patches attend within their image, or their tile."""
+        vision, inputs = self._vision, prompt.image_inputs
+        grids = inputs.get("image_grid_thw")
+        pairs = patches**2 // inputs["pixel_values"].size(1) if grids is None else int(grids.prod(1).square().sum())
+        layers = getattr(vision, "depth", None) or vision.num_hidden_layers
+        if whole := getattr(vision, "fullatt_block_indexes", None):  # Qwen2.5-VL's other layers attend in windows
+            in_windows = min(pairs, patches * (vision.window_size // vision.patch_size) ** 2)
+            all_pairs = len(whole) * pairs + (layers - len(whole)) * in_windows
+        else:
+            all_pairs = layers * pairs
+        return 4 * (getattr(vision, "embed_dim", None) or vision.hidden_size) * all_pairs

@@ -4,14 +4,14 @@ import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
-from open_r1.modeling.prompt import Group
+from open_r1.modeling.prompt import Group, Prompt
 from open_r1.processes import Processes
 from open_r1.runs.flops import FlopCounter
 
@@ -44,19 +44,37 @@ class StepMeter(TrainerCallback):
         self._seconds[name] += self._now() - began
         self.phase_name = "update"
 
-    def count(self, groups: Sequence[Group], is_shared: bool, backward: bool = False) -> None:
-        """Add one pass over the groups."""
+    def ask(self, groups: Sequence[Group], backward: bool = False) -> None:
+        """Add what one pass over the groups would cost if nothing were shared or skipped."""
         for group in groups:
-            prompt, size = len(group.prompt), len(group.completions)
-            self._sums["prompt tokens asked for"] += prompt * size
-            self._sums["prompt tokens computed"] += prompt if is_shared else prompt * size
-            if backward:
-                self._sums["tokens"] += prompt * size + sum(map(len, group.completions))
-            if self.phase_name == "sampling":
-                self._sums["sampled tokens"] += sum(map(len, group.completions))
+            prompt_tokens, completion_tokens = (
+                len(group.prompt) * len(group.completions),
+                sum(map(len, group.completions)),
+            )
+            self._sums["prompt tokens asked for"] += prompt_tokens
+            self._sums["tokens"] += prompt_tokens + completion_tokens if backward else 0
+            self._sums["sampled tokens"] += completion_tokens if self.phase_name == "sampling" else 0
+
+    def count(
+        self, groups: Sequence[Group], is_shared: bool, backward: bool = False, prefilled: Container[Prompt] = ()
+    ) -> None:
+        """Add what a pass did compute."""
+        for group in groups:
+            for _ in range(0 if group.prompt in prefilled else 1 if is_shared else len(group.completions)):
+                self.count_prompt(group.prompt, forward=True, backward=backward)
             if self._flop_counter is not None:
-                parts = [group] if is_shared else [Group(group.prompt, [own]) for own in group.completions]
-                self._sums["flops"] += sum(self._flop_counter.flops(part, backward) for part in parts)
+                computed = group.distinct() if is_shared and self.phase_name != "sampling" else group
+                self._sums["flops"] += self._flop_counter.completion_flops(computed, backward)
+
+    def count_prompt(self, prompt: Prompt, forward: bool = False, backward: bool = False) -> None:
+        self._sums["prompt tokens computed"] += len(prompt) * forward
+        if self._flop_counter is not None:
+            both, first = (self._flop_counter.prompt_flops(prompt, own) for own in (True, False))
+            self._sums["flops"] += first * forward + (both - first) * backward
+
+    def count_images(self, prompt: Prompt) -> None:
+        if self._flop_counter is not None:
+            self._sums["flops"] += self._flop_counter.vision_flops(prompt, backward=False)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self._sums, self._seconds = Counter(), dict.fromkeys(PHASES, 0.0)
@@ -67,7 +85,9 @@ class StepMeter(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         step = self._now() - self._began
         mine = self._seconds | {"update": step - sum(self._seconds.values()), "step": step}
-        all_seconds, all_sums, peaks = zip(*self._processes.gather((mine, self._sums, self._peak_bytes())), strict=True)
+        all_seconds, all_sums, peaks = zip(
+            *self._processes.gather((mine, self._sums, peak_bytes(self._device))), strict=True
+        )
         seconds = {name: sum(own[name] for own in all_seconds) / len(all_seconds) for name in mine}
         sums: Counter[str] = sum(all_sums, Counter())
         for name, value in seconds.items():
@@ -85,7 +105,9 @@ class StepMeter(TrainerCallback):
             torch.accelerator.synchronize()
         return time.perf_counter()
 
-    def _peak_bytes(self) -> int:
-        if self._device.type != "cpu":
-            return torch.accelerator.max_memory_allocated()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+def peak_bytes(device: torch.device) -> int:
+    """What a GPU allocated since its peak was reset or, on a CPU, the most that the process has held."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -25,7 +25,7 @@ class Rollout:
     completion: str
     completion_ids: list[int]
     rewards: dict[str, float]  # NaN where a reward does not apply
-    advantage: float
+    advantage: float | None  # None if dynamic sampling left its group out
 
 
 def debug_log_path(output_dir: str) -> Path | None:
@@ -104,7 +104,8 @@ def _rollout_record(step: int, rollout: Rollout) -> Record:
         "completion": rollout.completion,
         "completion_ids": rollout.completion_ids,
         "rewards": rollout.rewards,
-        "advantage": rollout.advantage,
+        "advantage": rollout.advantage or 0.0,
+        **({"left_out": True} if rollout.advantage is None else {}),
     }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
@@ -12,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.packing import Plan
 
 # (layer, query, key, value, scale, dropout) -> output. Inputs are (batch, heads, tokens, head size), after the
@@ -21,16 +23,20 @@ Kernel = Callable[[Plan, Tensor, Tensor, Tensor, float | None, float], Tensor]
 
 _NAME = "shared_prompt"
 # Not cuDNN's: it builds a graph for every new shape, and unpadded segments rarely repeat one.
-_SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
     """One SDPA call for each segment, so that no mask spans the row."""
+    if query.is_cuda and not can_use_flash_attention(SDPAParams(query, key, value, None, dropout, False, True)):
+        # In fp32, or before Ampere. The other fused kernel takes no grouped heads, and SDPA would run unfused.
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
     keys, values = (x.index_select(2, plan.key_index).split(plan.key_lengths, dim=2) for x in (key, value))
-    outputs = [
-        scaled_dot_product_attention(q, k, v, **_causal(q, k), dropout_p=dropout, scale=scale, enable_gqa=True)
-        for q, k, v in zip(query.split(plan.query_lengths, dim=2), keys, values, strict=True)
-    ]
+    with sdpa_kernel(SDPA_BACKENDS):
+        outputs = [
+            scaled_dot_product_attention(q, k, v, **_causal(q, k), dropout_p=dropout, scale=scale, enable_gqa=True)
+            for q, k, v in zip(query.split(plan.query_lengths, dim=2), keys, values, strict=True)
+        ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
@@ -80,7 +86,8 @@ def hidden_states(model: PreTrainedModel, attend: Attend, **inputs: Any) -> Tens
     """The backbone's last hidden states, with `attend` in place of its attention and its cache."""
     # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
     no_mask = inputs["input_ids"].new_empty((1, 1, 0, 0), dtype=torch.bool)
-    return model.base_model(**inputs, attention_mask=no_mask, use_cache=False, attend=attend).last_hidden_state
+    with lean_mlps(model):
+        return model.base_model(**inputs, attention_mask=no_mask, use_cache=False, attend=attend).last_hidden_state
 
 
 def _attention(
@@ -97,5 +104,4 @@ def _attention(
     # Under autocast the rotary embedding leaves queries and keys in fp32, which fused kernels do not take.
     query, key = query.to(value.dtype), key.to(value.dtype)
     layer: Any = module.layer_idx
-    with sdpa_kernel(_SDPA_BACKENDS):
-        return attend(layer, query, key, value, options.get("scaling"), options.get("dropout", 0.0)), None
+    return attend(layer, query, key, value, options.get("scaling"), options.get("dropout", 0.0)), None

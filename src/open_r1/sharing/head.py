@@ -20,6 +20,7 @@ class HeadSettings:
     fp32: bool = False  # project in fp32 even under mixed precision
     entropy_gradient: bool = False  # only an entropy bonus needs it, and it costs memory
     suppressed: tuple[int, ...] = ()  # tokens whose probability `kept_log_mass` leaves out
+    entropies: bool = True  # without them, they are given as 0
 
 
 def token_scores(
@@ -36,25 +37,31 @@ def token_scores(
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
 
     def score_mini_batch(states: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
-        logits = finish_logits(project(head, states, settings.fp32).float(), config)
-        log_probs = (logits / settings.temperature).log_softmax(dim=-1)
+        # One name for each stage, so that the last stage's values are freed.
+        log_probs = finish_logits(project(head, states, settings.fp32).float(), config)
+        log_probs = log_probs if settings.temperature == 1 else log_probs / settings.temperature
+        log_probs = log_probs.log_softmax(dim=-1)
         chosen = log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
         kept = torch.log1p(-log_probs.detach()[:, list(settings.suppressed)].exp().sum(dim=-1))
-        if not settings.entropy_gradient:
-            log_probs = log_probs.detach()
-        return chosen, -(log_probs.exp() * log_probs).sum(dim=-1), kept
+        if not settings.entropies:
+            return chosen, torch.zeros_like(kept), kept
+        return chosen, entropy(log_probs if settings.entropy_gradient else log_probs.detach()), kept
 
     def score_all(states: Tensor) -> tuple[Tensor, ...]:
         # Checkpointing keeps no logits: the backward pass projects each mini-batch again, one at a time.
-        scores = [
-            checkpoint(score_mini_batch, *mini_batch, use_reentrant=False, preserve_rng_state=False)
-            for mini_batch in zip(states.split(sizes), targets.split(sizes), strict=True)
-        ]
-        return tuple(map(torch.cat, zip(*scores, strict=True)))
+        # It starts with the last one, whose logits may as well stay.
+        *earlier, last = zip(states.split(sizes), targets.split(sizes), strict=True)
+        scores = [checkpoint(score_mini_batch, *own, use_reentrant=False, preserve_rng_state=False) for own in earlier]
+        return tuple(map(torch.cat, zip(*scores, score_mini_batch(*last), strict=True)))
 
     # One call of the module, however many mini-batches: ZeRO-3 and FSDP gather its weight in hooks, on all ranks.
     with replaced_forward(head, score_all):
         return head(hidden)
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    terms = log_probs.exp() * log_probs if log_probs.requires_grad else log_probs.exp().mul_(log_probs)
+    return -terms.sum(dim=-1)
 
 
 def project(head: Any, hidden: Tensor, fp32: bool) -> Tensor:

@@ -3,7 +3,8 @@
 import functools
 import logging
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -65,6 +66,17 @@ def prepare_model(model: PreTrainedModel, path: SharedPath | None) -> None:
 def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], Result]) -> Result:
     """Run `computation` on the bare model as one call of `wrapped`, which is all that DDP, ZeRO and FSDP see."""
     return wrapped(computation=computation)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout, and no gradient checkpointing."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
 
 
 def _has_sliding_window(config: PreTrainedConfig) -> bool:

@@ -1,7 +1,7 @@
 """Building the GRPO trainer: every check first, then the models, then what records the run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import optimi
 import trl
 from accelerate.utils import is_peft_model
 from torch import nn
-from transformers import PreTrainedModel, PrinterCallback, ProgressCallback
+from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback
 
 from open_r1.data.chats import Template
 from open_r1.engines import fsdp
@@ -18,7 +18,7 @@ from open_r1.errors import UsageError
 from open_r1.modeling.adapters import prepare_quantized
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.families import FAMILIES
-from open_r1.modeling.parameters import freeze_vision
+from open_r1.modeling.parameters import freeze_vision, vision_parameters
 from open_r1.modeling.screening import Screen
 from open_r1.processes import Processes
 from open_r1.rewards.guards import check_signatures, distinct
@@ -30,8 +30,10 @@ from open_r1.runs.flops import FlopCounter, peak_tflops
 from open_r1.runs.meter import StepMeter
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder, debug_log_path
+from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.path import prepare_model
+from open_r1.trainer import reuse
 from open_r1.trainer.batches import Generation
 from open_r1.trainer.checks import check_arguments, check_enough_rows, refuse_multi_turn
 from open_r1.trainer.config import GRPOConfig, given_settings, options_of
@@ -42,15 +44,26 @@ from open_r1.trainer.reference import Reference
 from open_r1.trainer.resuming import check_layout, describe_layout
 from open_r1.trainer.rows import Rows, RowStore
 from open_r1.trainer.sampling import requested_sampling, with_end_tokens
+from open_r1.trainer.scorer import Prefills, Scorer
 from open_r1.trainer.validation import Validating, check_best_metric, is_function
 
 logger = logging.getLogger(__name__)
+
+
+class _AtStart(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._action()
 
 
 class Assembled(Validating):
     """The constructor of `Qwen2VLGRPOTrainer`."""
 
     _reference: Reference | None = None
+    _features: FeatureCache | None = None
+    _reuses_prefill = False
 
     def __init__(
         self,
@@ -128,7 +141,11 @@ class Assembled(Validating):
         self._head = HeadSettings(
             args.temperature, options.logit_computation_mini_batch_size, fp32_head, self._entropy_bonus_enabled
         )
+        # With no other term in the loss, a completion with no advantage has no gradient.
+        has_other_terms = args.beta != 0 or self._entropy_bonus_enabled or self.top_entropy_quantile < 1
+        self._skips_without_signal = setup.path is not None and not has_other_terms
         self._sampler = self._make_sampler(sampling)
+        self._prefills: Prefills = {}  # of the prompts that are about to be trained on
         self._generation = self._in_training = Generation([])
         self.reward_func_names: list[str] = distinct(self.reward_func_names)
         template = train_rows.examples.template or Template()
@@ -151,6 +168,9 @@ class Assembled(Validating):
         peak = options.peak_tflops or (peak_tflops(args.device) if is_half else None)
         self.meter = StepMeter(args.device, self._processes, self._report, flop_counter, peak)
         self.add_callback(self.meter)
+        self._scorer = self._make_scorer()
+        # By then the engine has cast the weights, and the caller has had the last word on them.
+        self.add_callback(_AtStart(self._settle_reuse))
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         self.add_callback(ProgressLines if args.disable_tqdm else Progress)
 
@@ -166,7 +186,43 @@ class Assembled(Validating):
             logger.warning("With --ds3_gather_for_generation false, every token gathers the weights again: it is slow.")
 
     def _make_sampler(self, sampling: SamplingSettings) -> Any:
-        return Sampler(sampling, self._setup.path, samples_sharded(self.args), self.args.cast_lm_head_to_fp32)
+        return Sampler(
+            sampling,
+            self._setup.path,
+            in_lockstep=samples_sharded(self.args),
+            fp32_head=self.args.cast_lm_head_to_fp32,
+            max_tokens_per_pass=self._options.max_tokens_per_pass,
+            with_entropies=self._skips_without_signal,
+        )
+
+    def _make_scorer(self) -> Scorer:
+        path, encoder, stand_in = self._setup.path, self._setup.encoder, None
+        calls_tower = self._features is None and any(rows.rows_with_images for rows in self._rows.screened)
+        if not Engine.of(self.args).is_plain:
+            stand_in = encoder.smallest_image_prompt() if calls_tower else encoder.encode(".")
+        return Scorer(
+            path if path is None or calls_tower else replace(path, filler=None),
+            self._head,
+            self._options.max_tokens_per_pass,
+            self._processes,
+            self.meter,
+            stand_in,
+            keeps_prefills=path is not None and reuse.prefill_can_keep_its_graph(self.args),
+        )
+
+    def _settle_reuse(self) -> None:
+        policy = self._bare(self.model)
+        samples_here = isinstance(self._sampler, Sampler) and self._sampler.shares_prompts
+        # Ranks differ in which features they already have, so the tower must run where its weights are whole.
+        has_whole_tower = not Engine.of(self.args).shards_weights or (samples_here and not samples_sharded(self.args))
+        self._features = None
+        if self._setup.path is not None and has_whole_tower and reuse.vision_is_frozen(policy):
+            is_same = self._reference is None or self._reference.has_the_policys(vision_parameters(policy))
+            if all(self._processes.gather(is_same)):
+                self._features = FeatureCache(self._options.vision_cache_gb * 1e9, self.meter.count_images)
+        self._scorer, self._prefills = self._make_scorer(), {}
+        can_reuse = samples_here and self._scorer.keeps_prefills and not reuse.has_dropout(policy)
+        self._reuses_prefill = self._options.reuse_prefill and can_reuse
 
     def _prepare_policy(self) -> None:
         if is_peft_model(self.model) and self.model.active_peft_config.is_prompt_learning:

@@ -2,11 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import pad
 
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.modeling.rows import LoadedRow
@@ -17,6 +16,9 @@ Batch = dict[str, Any]
 # On top of TRL's keys, a batch has two lists with one entry for each completion.
 PROMPTS = "encoded_prompts"
 ROLLOUTS = "rollouts"
+# Only where completions without a gradient are skipped: what the entropy metric uses in place of their scores.
+SAMPLED_ENTROPIES = "sampled_entropies"
+SCORED = "is_scored"  # for each completion, in the loss
 
 
 @dataclass
@@ -24,17 +26,39 @@ class Generation:
     """What our hooks hand each other while TRL samples and grades one batch. One entry for each completion."""
 
     rows: list[LoadedRow]
+    indexes: list[int] = field(default_factory=list)  # of the rows, among the usable ones
     completion_ids: list[list[int]] = field(default_factory=list)
+    log_probs: list[Sequence[float]] = field(default_factory=list)  # vLLM's
+    entropies: list[Sequence[float]] = field(default_factory=list)
     rewards: list[list[float]] = field(default_factory=list)
+    has_signal: list[bool] = field(default_factory=list)
+    extras: list[dict[str, Any]] = field(default_factory=list)  # what reward functions gave to `log_extra`
     tensors: Batch = field(default_factory=dict)  # what TRL made of them: masks, advantages, log-probs
 
     def saved(self) -> dict[str, Any]:
-        """All but the rows, which the data loader gives again."""
-        return {"completion_ids": self.completion_ids, "rewards": self.rewards, "tensors": self.tensors}
+        """What training still needs. The rows are loaded again."""
+        return {name: getattr(self, name) for name in ("indexes", "completion_ids", "rewards", "tensors")}
+
+    def groups(self, size: int) -> list["Generation"]:
+        starts = range(0, len(self.rows), size)
+        return [Generation(**{name: getattr(self, name)[at : at + size] for name in _LISTS}) for at in starts]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Generation"]) -> "Generation":
+        lists: dict[str, Any] = {name: [item for part in parts for item in getattr(part, name)] for name in _LISTS}
+        return cls(**lists)
 
     @property
     def prompts(self) -> list[Prompt]:
         return [row.prompt for row in self.rows]
+
+
+_LISTS = [own.name for own in fields(Generation) if own.name != "tensors"]
+
+
+def wanted(batch: Batch) -> list[bool] | None:
+    """Which completions have a gradient, if the others are skipped."""
+    return (batch["advantages"] != 0).tolist() if SAMPLED_ENTROPIES in batch else None
 
 
 def runs_of(prompts: Sequence[Prompt]) -> list[tuple[Prompt, int]]:
@@ -49,10 +73,6 @@ def to_groups(prompts: Sequence[Prompt], completion_ids: Tensor, completion_mask
     return [Group(prompt, list(itertools.islice(completions, count))) for prompt, count in runs_of(prompts)]
 
 
-def widen(scores: Tensor, width: int) -> Tensor:
-    return pad(scores, (0, width - scores.size(1)))
-
-
 def split_batch(batch: Batch, parts: int) -> list[Batch]:
     """Equal parts in the same order, which keeps groups whole. TRL would shuffle the completions first."""
     size = len(batch[PROMPTS]) // parts
@@ -63,15 +83,14 @@ def split_batch(batch: Batch, parts: int) -> list[Batch]:
 
 
 def to_batch(generation: Generation, reward_names: list[str], tokenizer: Any) -> Batch:
-    return generation.tensors | {PROMPTS: generation.prompts, ROLLOUTS: _rollouts(generation, reward_names, tokenizer)}
+    return generation.tensors | {PROMPTS: generation.prompts, ROLLOUTS: rollouts(generation, reward_names, tokenizer)}
 
 
-def _rollouts(generation: Generation, reward_names: list[str], tokenizer: Any) -> list[Rollout]:
-    advantages = generation.tensors["advantages"]
-    texts = tokenizer.batch_decode(generation.completion_ids, skip_special_tokens=True)
-    graded = zip(
-        generation.rows, texts, generation.completion_ids, generation.rewards, advantages.tolist(), strict=True
-    )
+def rollouts(generation: Generation, reward_names: list[str], tokenizer: Any) -> list[Rollout]:
+    """Those of a generation that TRL never saw, because dynamic sampling left it out, have no advantage."""
+    advantages = generation.tensors["advantages"].tolist() if generation.tensors else [None] * len(generation.rows)
+    texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in generation.completion_ids]
+    graded = zip(generation.rows, texts, generation.completion_ids, generation.rewards, advantages, strict=True)
     return [
         Rollout(row.example, len(row.prompt), text, ids, dict(zip(reward_names, rewards, strict=True)), advantage)
         for row, text, ids, rewards, advantage in graded

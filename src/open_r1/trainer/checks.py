@@ -41,6 +41,9 @@ _RANGES = {
     "max_prompt_length": (lambda value: value is None or value >= 1, "at least 1"),
     "ref_model_mixup_alpha": (lambda value: 0 <= value <= 1, "from 0 to 1"),
     "ref_model_sync_steps": (lambda value: value >= 1, "at least 1"),
+    "max_tokens_per_pass": (lambda value: value >= 1, "at least 1"),
+    "vision_cache_gb": (lambda value: value >= 0, "0, to keep nothing for later steps, or more"),
+    "dynamic_sampling_rounds": (lambda value: value >= 1, "at least 1"),
     "peak_tflops": (lambda value: value is None or value > 0, "above 0"),
     "logit_computation_mini_batch_size": (lambda value: value >= 0, "0, to choose by itself, or more"),
 }
@@ -66,6 +69,8 @@ def check_arguments(
         raise UsageError(f"--reward_weights has {len(args.reward_weights)} values for {reward_count} --reward_funcs.")
     if args.sync_ref_model and (args.beta == 0 or uses_peft):
         raise UsageError("--sync_ref_model needs a reference model, and there is none with --beta 0 or --use_peft.")
+    if options.dynamic_sampling_rounds != PromptOptions.dynamic_sampling_rounds and not options.dynamic_sampling:
+        raise UsageError("--dynamic_sampling_rounds has no effect without --dynamic_sampling.")
     if args.n_gpu > 1:
         raise UsageError(
             f"{args.n_gpu} GPUs are visible to one process. Start the run with torchrun --nproc_per_node={args.n_gpu}, "

@@ -12,6 +12,7 @@ from open_r1.engines.settings import settle_engine
 from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
 from open_r1.trainer.overrides import replaced
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
@@ -27,7 +28,12 @@ class PromptOptions:
     max_prompt_length: int | None = flag(None, "Skip and report rows with more prompt tokens. Nothing is ever cut.")
     max_bad_rows: float = flag(MAX_BAD_ROWS, MAX_BAD_ROWS_HELP)
     logit_computation_mini_batch_size: int = flag(0, "How many completions' logits exist at once. 0 chooses by itself.")
+    max_tokens_per_pass: int = flag(MAX_TOKENS_PER_PASS, "A larger batch is split. It changes memory, not the result.")
+    reuse_prefill: bool = flag(True, "Keep the graph of the prompt that sampling computes, for the training pass.")
     freeze_vision: bool = flag(False, "Train the language model only.")
+    vision_cache_gb: float = flag(2.0, "CPU memory, in each process, for a frozen vision tower's features.")
+    dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
+    dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
     offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
     pure_bf16: bool = flag(False, "Keep weights and AdamW's state in bf16, with compensated updates.")
     peak_tflops: float | None = flag(None, "One device's peak, for the mfu metric. Default: known for common GPUs.")

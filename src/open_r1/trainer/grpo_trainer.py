@@ -2,13 +2,10 @@
 
 TRL keeps the rewards, advantages, losses and logging. We replace what touches the model, in the order of a step:
 
-    _prepare_inputs                       decode each row once, and keep groups whole
-    _tokenize_prompts, _generate_single_turn   one prefill for each prompt
-    _get_per_token_logps_and_entropies    old policy and reference, on packed rows
-    _calculate_rewards                    hand the row's columns and images to the reward functions
-    _compute_loss                         the policy, on a packed row
+    _prepare_inputs   decode each row once, sample and grade (rollouts.py), and keep groups whole
+    _compute_loss     the policy, on packed rows of a bounded size
 
-Its bases build it (assembly.py), validate (validation.py), and save and resume it (survival.py, state.py).
+Its other bases build it (assembly.py), validate (validation.py), and save and resume it (survival.py, state.py).
 """
 
 from collections.abc import Iterator
@@ -16,27 +13,23 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
-from trl.models import unwrap_model_for_generation
 
-from open_r1.engines import fsdp
-from open_r1.modeling.prompt import Prompt
-from open_r1.rewards.guards import guarded
-from open_r1.sharing.scoring import Scores, score
+from open_r1.engines.engine import Engine
+from open_r1.sharing.scoring import Scores
 from open_r1.trainer import batches
-from open_r1.trainer.assembly import Assembled
-from open_r1.trainer.batches import PROMPTS, ROLLOUTS, Batch, Generation
+from open_r1.trainer.batches import PROMPTS, ROLLOUTS, SAMPLED_ENTROPIES, SCORED, Batch, Generation
 from open_r1.trainer.overrides import replaced
-from open_r1.trainer.rows import EpochSampler, Handle, key_of
+from open_r1.trainer.rollouts import RollingOut
+from open_r1.trainer.rows import EpochSampler, Handle, training_handle
+from open_r1.trainer.scorer import blank_scores
 from open_r1.trainer.state import Resumable
-from open_r1.trainer.validation import is_function
 
 # The KL estimate holds exp(reference - policy), which overflows once the two drift far apart.
 MAX_KL_LOG_RATIO = 20.0
 
 
-class Qwen2VLGRPOTrainer(Resumable, Assembled):
+class Qwen2VLGRPOTrainer(Resumable, RollingOut):
     """GRPO for vision-language models, with TRL's gradient at a fraction of the work.
 
     Takes `trl.GRPOTrainer`'s arguments. Rows may have TRL's columns (`prompt`, `image` or `images`) or R1-V's.
@@ -67,7 +60,7 @@ class Qwen2VLGRPOTrainer(Resumable, Assembled):
         used = self._step % (micro_batches * self.num_iterations)
         if self._buffered_inputs is None or used == 0:
             saved, self._saved_generation = self._saved_generation, None
-            self._in_training = Generation(self._rows.load(handles), **saved) if saved else self._roll_out(handles)
+            self._in_training = self._restored(saved, handles) if saved else self._roll_out(handles)
             whole = batches.to_batch(self._in_training, self.reward_func_names, self._tokenizer)
             self._buffered_inputs = batches.split_batch(whole, micro_batches)
         batch = self._buffered_inputs[used % micro_batches]
@@ -75,96 +68,68 @@ class Qwen2VLGRPOTrainer(Resumable, Assembled):
             self._recorder.add_rollouts(self.state, batch[ROLLOUTS])
         return batch
 
-    def _roll_out(self, handles: list[Handle]) -> Generation:
-        with self.meter.phase("loading"):
-            generation = self._generation = Generation(self._rows.load(handles))
-        if self.model.training:
-            self._rows.load_ahead(self._order.following([key_of(handle)[1] for handle in handles]))
-            self._recorder.add_skipped(self.state, self._rows.newly_skipped())
-        # TRL sees no image, or it would preprocess one for every completion.
-        bare_rows = [{"prompt": row.example.prompt} for row in generation.rows]
-        generation.tensors = self._generate_and_score_completions(bare_rows)
-        if self.log_completions and self.log_multimodal:
-            self._logs["images"].extend(gather_object([row.images for row in generation.rows]))
+    def _restored(self, saved: dict[str, Any], handles: list[Handle]) -> Generation:
+        handles = list(map(training_handle, saved.pop("indexes", ()))) or handles
+        generation = self._load(handles)
+        vars(generation).update(saved)
+        if self._features is not None:
+            is_sharded = Engine.of(self.args).shards_weights
+            with self._model_for_sampling() if is_sharded else nullcontext(self.model) as model:
+                self._attach_features(generation, model)
         return generation
 
-    # Sampling and rewards
-
-    @contextmanager
-    def _model_for_sampling(self) -> Iterator[Any]:
-        gather, checkpointing = self.args.ds3_gather_for_generation, self.args.gradient_checkpointing_kwargs
-        gathers_fsdp = self.is_fsdp_enabled and gather
-        with (
-            unwrap_model_for_generation(self.model_wrapped, self.accelerator, gather, None, checkpointing) as model,
-            fsdp.gathered(model, self.accelerator) if gathers_fsdp else nullcontext(),
-            self.accelerator.autocast(),
-        ):
-            yield model
-        fsdp.reshard(model)
-
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [prompt.token_ids.tolist() for prompt in self._generation.prompts], None, {}
-
-    def _generate_single_turn(self, *trl_inputs: Any, **trl_options: Any) -> tuple[list[list[int]], Any, None]:
-        prompts, counts = zip(*batches.runs_of(self._generation.prompts), strict=True)
-        with self.meter.phase("sampling"), self._model_for_sampling() as model:
-            groups = self._sampler.sample(model, prompts, max(counts))
-            self.meter.count(groups, self._sampler.shares_prompts)
-        # Counts differ only under a plain TRL config, whose batches can end in the middle of a group.
-        self._generation.completion_ids = [
-            list(ids) for group, count in zip(groups, counts, strict=True) for ids in group.completions[:count]
-        ]
-        log_probs = [
-            own for group, count in zip(groups, counts, strict=True) for own in (group.log_probs or ())[:count]
-        ]
-        return self._generation.completion_ids, log_probs or None, None
-
-    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any) -> Tensor:
-        rows = self._generation.rows
-        columns, prompts = [row.reward_columns for row in rows], [row.reward_prompt for row in rows]
-        places, named = [row.example.place for row in rows], zip(self.reward_funcs, self.reward_func_names, strict=True)
-        checked = [guarded(reward, name, places) if is_function(reward) else reward for reward, name in named]
-        with self.meter.phase("rewards"), replaced(self, reward_funcs=checked):
-            rewards = super()._calculate_rewards(columns, prompts, completions, completion_ids)  # of all ranks
-        self._report("rewards/unscored_ratio", rewards.isnan().all(dim=1).float().mean().item())
-        self._generation.rewards = rewards.split(len(rows))[self.accelerator.process_index].tolist()
-        return rewards
-
-    # Scoring
-
-    def _score(
-        self, model: nn.Module, prompts: list[Prompt], ids: Tensor, mask: Tensor, router_loss: bool = False
-    ) -> Scores:
-        groups = batches.to_groups(prompts, ids, mask)
-        self.meter.count(groups, is_shared=self._setup.path is not None, backward=torch.is_grad_enabled())
-        with self.accelerator.autocast():
-            scores = score(model, groups, self._setup.path, self._head, router_loss)
-        return Scores(*(batches.widen(part, ids.size(1)) if part.dim() else part for part in scores))
-
-    def _get_per_token_logps_and_entropies(
-        self,
-        model: nn.Module,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        logits_to_keep: int,
-        batch_size: int | None = None,
-        pixel_values: Scores | None = None,
-        **trl_options: Any,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if pixel_values is not None:  # the policy's, from `_compute_loss`
-            return pixel_values.log_probs, pixel_values.entropies, pixel_values.router_loss
-        prompts, size = self._generation.prompts, batch_size or len(input_ids)
-        ids, mask = input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:]
-        parts = [slice(start, start + size) for start in range(0, len(prompts), size)]
-        is_reference = self._reference is not None and model is self.ref_model
-        with self.meter.phase("reference"), self._reference.in_use() if is_reference else nullcontext():  # type: ignore[union-attr]
-            return torch.cat([self._score(model, prompts[p], ids[p], mask[p]).log_probs for p in parts]), None, None
+    # The loss
 
     def _compute_loss(self, model: nn.Module, inputs: Batch) -> Tensor:
-        mask = inputs["completion_mask"]
-        scores = self._score(model, inputs[PROMPTS], inputs["completion_ids"], mask, self.aux_loss_enabled)
-        # TRL asks for the log-probs itself, and passes on only a fixed list of keys. Ours travel in one of them.
-        return super()._compute_loss(model, self._loss_inputs(inputs, scores) | {"pixel_values": scores})
+        """Each pass but the last has its backward pass here.
+
+        TRL always sees the whole micro-batch, in which the other passes' scores are constants. So every
+        normalisation is that of the whole, and by the last pass so are the loss and the metrics.
+        """
+        groups = batches.to_groups(inputs[PROMPTS], inputs["completion_ids"], inputs["completion_mask"])
+        self.meter.ask(groups, backward=torch.is_grad_enabled())
+        passes = self._scorer.plan(groups, batches.wanted(inputs))
+        prefills, self._prefills = self._prefills, {}
+
+        scores = blank_scores(inputs["completion_ids"])
+        known = {"log_probs": inputs.get("old_per_token_logps"), "entropies": inputs.get(SAMPLED_ENTROPIES)}
+        scores = scores._replace(**{name: values for name, values in known.items() if values is not None})
+        if len(passes) > 1 and self.top_entropy_quantile < 1:  # its threshold needs every entropy from the start
+            with self.accelerator.autocast():
+                scores = self._scorer.without_gradient(scores, self.model, passes, entropies=True)
+
+        is_scored = torch.zeros_like(inputs["advantages"], dtype=torch.bool)
+        for place, own in enumerate(passes):
+            is_last = place + 1 == len(passes)
+            with nullcontext() if is_last else self._accumulating(model):
+                reduces = self.accelerator.sync_gradients
+                with self.accelerator.autocast():
+                    scores = self._scorer.fill(scores, model, passes[place:], prefills, self.aux_loss_enabled, reduces)
+                is_scored[own.rows] = True
+                # TRL asks for the log-probs itself, and passes on only a fixed list of keys. Ours travel in one.
+                given = self._loss_inputs(inputs | {SCORED: is_scored}, scores) | {"pixel_values": scores}
+                loss = super()._compute_loss(model, given)
+                if not is_last and torch.is_grad_enabled():
+                    self.accelerator.backward(loss, **{"scale_wrt_gas": False} if self.is_deepspeed_enabled else {})
+        return loss
+
+    @contextmanager
+    def _accumulating(self, model: nn.Module) -> Iterator[None]:
+        """Around a pass that is not its micro-batch's last: no step, no metrics, and under DDP no reduction."""
+        with (
+            self.accelerator.no_sync(model) if Engine.of(self.args).is_plain else nullcontext(),
+            replaced(self.accelerator, sync_gradients=False),
+            replaced(self, _entropy_window_stats=None),
+            self._unlogged(),
+        ):
+            yield
+
+    def _get_per_token_logps_and_entropies(
+        self, *trl_inputs: Any, pixel_values: Scores | None = None, **trl_options: Any
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        if pixel_values is None:
+            return super()._get_per_token_logps_and_entropies(*trl_inputs, **trl_options)
+        return pixel_values.log_probs, pixel_values.entropies, pixel_values.router_loss
 
     def _loss_inputs(self, inputs: Batch, scores: Scores) -> Batch:
         if self.beta == 0.0:

@@ -15,13 +15,17 @@ def advising_on_memory(args: Any, uses_peft: bool, phase: Callable[[], str]) -> 
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not (is_memory or "can't allocate memory" in str(error) or "out of memory" in str(error)):
+        if not is_out_of_memory(error):
             raise
         advice = "".join(f"\n  {line}" for line in _advice(args, uses_peft, phase()))
         raise UsageError(
             f"Ran out of memory in {phase()} ({first_line(error):.200}). These would help:{advice}"
         ) from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    signs = ("can't allocate memory", "out of memory", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
@@ -40,6 +44,8 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         and not args.vllm_enable_sleep_mode,
         f"--vllm_gpu_memory_utilization {args.vllm_gpu_memory_utilization / 2:g}": is_colocated,
         "--share_prompt true": not args.share_prompt,
+        f"--max_tokens_per_pass {max(args.max_tokens_per_pass // 2, 1)}: the same step in smaller passes": is_running,
+        "--reuse_prefill false": is_running and args.reuse_prefill and engine.is_plain and not args.use_vllm,
         "--gradient_checkpointing true": phase == "update" and not args.gradient_checkpointing,
         "--logit_computation_mini_batch_size 0": is_running and args.logit_computation_mini_batch_size > 1,
         "--bf16": not (args.bf16 or args.fp16 or args.pure_bf16),

@@ -1,6 +1,6 @@
 """The reference model: sharded as the policy is, or else kept on the CPU between uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,11 @@ class Reference(TrainerCallback):
             for ours, theirs in zip(self._parts().values(), map(own_part, self._policy.parameters()), strict=True):
                 ours.lerp_(theirs.to(ours), args.ref_model_mixup_alpha)
             self._has_moved = True
+
+    def has_the_policys(self, names: Iterable[str]) -> bool:
+        """Whether this process's part of those parameters is the same in both models."""
+        ours, theirs = self._parts(), dict(self._policy.named_parameters())
+        return all(name in ours and torch.equal(ours[name], own_part(theirs[name]).to(ours[name])) for name in names)
 
     def save(self, checkpoint: Path, is_saving_process: bool) -> None:
         """A reference that never moved is loaded again by its name."""

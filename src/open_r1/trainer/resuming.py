@@ -1,7 +1,6 @@
 """Whether a run may start where it was told to: in that folder, and from that checkpoint."""
 
 import hashlib
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,6 @@ from open_r1.errors import UsageError
 from open_r1.modeling.screening import ScreenedRows
 from open_r1.runs.checkpoints import manifest
 from open_r1.runs.folder import RunFolder, make_output_dir
-
-logger = logging.getLogger(__name__)
 
 
 def replaces_a_run(args: trl.GRPOConfig, model: str, checkpoint: str | None, overwrite: bool) -> bool:

@@ -33,6 +33,10 @@ def key_of(handle: Handle) -> Key:
     return handle[_HANDLE_COLUMNS[0]], handle[_HANDLE_COLUMNS[1]]
 
 
+def training_handle(index: int) -> Handle:
+    return dict(zip(_HANDLE_COLUMNS, (0, index), strict=True))
+
+
 def _loading_thread() -> ThreadPoolExecutor:
     """Its torch calls stay on one core. A second team of OpenMP threads slows every small operation of the first."""
     threads, loader = torch.get_num_threads(), ThreadPoolExecutor(1, thread_name_prefix="rows")

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 import trl
 from torch import nn
 
@@ -19,6 +18,7 @@ from open_r1.processes import Processes
 from open_r1.rewards.builtin import accuracy_reward
 from open_r1.rewards.guards import reward_names
 from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, Reward
+from open_r1.rollout.drawing import own_randomness
 from open_r1.runs.folder import RunFolder
 from open_r1.trainer.config import GRPOConfig
 from open_r1.trainer.rows import Handle, key_of
@@ -104,8 +104,7 @@ class Validating(trl.GRPOTrainer):
     ) -> Any:
         answerer = Answerer(self._sampler, self._tokenizer)
         self._validation = Validation(answerer, self.reward_funcs, self.reward_weights.tolist(), self.state)
-        device = self.accelerator.device
-        with torch.random.fork_rng([] if device.type == "cpu" else [device]):  # validating must not change the run
+        with own_randomness(self.accelerator.device):  # validating must not change the run
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )

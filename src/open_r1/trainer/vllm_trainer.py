@@ -18,10 +18,11 @@ from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
 from open_r1.rollout.vllm_requests import Backend, VLLMSampler, log_probs_mode, require_vllm
 from open_r1.sharing.scoring import Scores
-from open_r1.trainer.batches import Batch
+from open_r1.trainer.batches import SCORED, Batch
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
 from open_r1.trainer.overrides import replaced
 from open_r1.trainer.preparation import ModelSetup
+from open_r1.trainer.reuse import has_dropout
 from open_r1.trainer.vllm_server import ServedVLLM, server_url, wait_for_server
 
 logger = logging.getLogger(__name__)
@@ -127,21 +128,29 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
         if not self._is_holding_weights:
             self._backend.rest()
 
-    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
-        """One sync for all of its batches."""
+    @contextmanager
+    def _sampling_repeatedly(self) -> Iterator[None]:
+        """One sync for all of the calls."""
         with self._model_for_sampling(), replaced(self, _is_holding_weights=True):
+            yield
+
+    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
+        with self._sampling_repeatedly():
             return super().evaluation_loop(*arguments, **options)
 
     def _loss_inputs(self, inputs: Batch, scores: Scores) -> Batch:
         """vLLM's log-probs on the trainer's terms, and their gap from those of the weights that it sampled with."""
         theirs = inputs["sampling_per_token_logps"] + scores.kept_log_mass
-        ours, mask = inputs.get("old_per_token_logps", scores.log_probs.detach()), inputs["completion_mask"].bool()
+        is_scored = inputs[SCORED].unsqueeze(1)
+        theirs = theirs.masked_fill(~is_scored, torch.nan)  # TRL passes over those
+        ours = inputs.get("old_per_token_logps", scores.log_probs.detach())
+        mask = inputs["completion_mask"].bool() & is_scored
         gaps = (ours - theirs).abs().nan_to_num(nan=torch.inf)[mask]
         shares = self._processes.gather((gaps.sum().item(), len(gaps), gaps.max().item() if len(gaps) else 0.0))
-        mean = sum(total for total, _, _ in shares) / max(sum(count for _, count, _ in shares), 1)
-        self._report("vllm/logprob_gap", mean)
-        self._report("vllm/logprob_gap_max", max(largest for _, _, largest in shares))
-        self._warn_of_gap(mean)
+        if tokens := sum(count for _, count, _ in shares):
+            self._report("vllm/logprob_gap", mean := sum(total for total, _, _ in shares) / tokens)
+            self._report("vllm/logprob_gap_max", max(largest for _, _, largest in shares))
+            self._warn_of_gap(mean)
         return super()._loss_inputs(inputs, scores) | {"sampling_per_token_logps": theirs}
 
     def _warn_of_gap(self, gap: float) -> None:
@@ -149,9 +158,8 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
         if gap <= limit or self._last_warned_step == self.state.global_step:
             return
         self._last_warned_step = self.state.global_step
-        has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p > 0 for module in self.model.modules())
         causes = {
-            "dropout in the trainer (set --lora_dropout 0 or --disable_dropout)": has_dropout,
+            "dropout in the trainer (set --lora_dropout 0 or --disable_dropout)": has_dropout(self.model),
             "quantized weights, which vLLM gets dequantized": getattr(self.model, "is_quantized", False),
             "a server with another model, dtype or processor": self.args.vllm_mode == "server",
             "quantization in --vllm_engine_kwargs": bool(getattr(self.args, "vllm_engine_kwargs", None)),

@@ -1,0 +1,29 @@
+"""The shapes of the benchmarks' random models. Needs only transformers."""
+
+from typing import Any
+
+from transformers import Qwen2VLConfig
+
+QWEN_VOCABULARY = 151_936
+
+
+def qwen2_vl(scale: int, vocabulary: int | None = None, **token_ids: Any) -> Qwen2VLConfig:
+    """Qwen2-VL-2B at 1, or its proportions at a quarter of its width and depth at 4."""
+    is_real = scale == 1
+    text = {
+        "vocab_size": vocabulary or QWEN_VOCABULARY // scale**2,
+        "hidden_size": 1536 // scale,
+        "num_hidden_layers": 28 // scale,
+        "intermediate_size": 8960 // scale,
+        "num_attention_heads": 12 if is_real else 6,
+        "num_key_value_heads": 2 if is_real else 1,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e6,
+            "mrope_section": [16, 24, 24] if is_real else [8, 12, 12],
+        },
+        "bos_token_id": None,
+        "eos_token_id": token_ids.pop("eos_token_id", None),
+    }
+    vision = {"embed_dim": 1280 // scale, "depth": 32 // scale, "num_heads": 16 // scale, "hidden_size": 1536 // scale}
+    return Qwen2VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **token_ids)

@@ -1,0 +1,69 @@
+"""Splitting a batch into passes of a bounded number of tokens, so that memory is bounded whatever the lengths."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from open_r1.modeling.prompt import Group
+
+MAX_TOKENS_PER_PASS = 8192
+
+
+@dataclass
+class Pass:
+    """One call of the model. A group that is split has its pieces in consecutive passes."""
+
+    groups: list[Group] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # each completion's place among those of the batch
+    tokens: int = 0
+
+
+def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] | None = None) -> list[Pass]:
+    """The wanted completions, in order. A group is split only if it does not fit in a pass of its own.
+
+    Equal completions of one prompt stay together and count once, since `score` computes them once. Neither a
+    prompt nor a completion is ever cut, and a long prompt still gets half the budget for its completions: more
+    passes would save little of its memory.
+    """
+    passes: list[Pass] = []
+    first = 0
+    for group in groups:
+        rows_of: dict[tuple[int, ...], list[int]] = {}
+        for row, completion in enumerate(group.completions, first):
+            if wanted is None or wanted[row]:
+                rows_of.setdefault(tuple(completion), []).append(row)
+        pieces = runs_within([len(completion) for completion in rows_of], max(budget - len(group.prompt), budget // 2))
+        distinct = list(rows_of)
+        for piece in pieces:
+            tokens = len(group.prompt) + sum(map(len, distinct[piece]))
+            if not passes or len(pieces) > 1 or passes[-1].tokens + tokens > budget:
+                passes.append(Pass())
+            rows = sorted(row for completion in distinct[piece] for row in rows_of[completion])
+            passes[-1].groups.append(Group(group.prompt, [group.completions[row - first] for row in rows]))
+            passes[-1].rows += rows
+            passes[-1].tokens += tokens
+        first += len(group.completions)
+    return passes
+
+
+def unshared_passes(groups: Sequence[Group], budget: int) -> list[Pass]:
+    """Every completion, with a copy of its prompt and padded. One prompt to a pass: each is one call of the model."""
+    passes, first = [], 0
+    for group in groups:
+        width, count = len(group.prompt) + max(map(len, group.completions)), len(group.completions)
+        for piece in runs_within([width] * count, budget):
+            rows = list(range(first, first + count)[piece])
+            passes.append(Pass([Group(group.prompt, group.completions[piece])], rows, width * len(rows)))
+        first += count
+    return passes
+
+
+def runs_within(sizes: Sequence[int], budget: int) -> list[slice]:
+    """Consecutive items that add up to at most `budget`. A larger item stands alone."""
+    runs: list[slice] = []
+    total = 0
+    for place, size in enumerate(sizes):
+        if not runs or total + size > budget:
+            runs.append(slice(place, place))
+            total = 0
+        runs[-1], total = slice(runs[-1].start, place + 1), total + size
+    return runs

@@ -1,0 +1,57 @@
+"""A prompt's keys and values, computed apart from its completions.
+
+Sampling starts from them. With their graph kept, they also serve the training pass: its branches attend to them,
+and its backward pass goes on through them into the prompt and the vision tower. So the prompt is computed once
+for both, and once however many passes its group is split into.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.sharing.attention import hidden_states
+from open_r1.sharing.packing import pack
+from open_r1.sharing.path import SharedPath
+
+
+@dataclass(eq=False)
+class Prefill:
+    layers: list[Tensor]  # each (2, key heads, prompt tokens, head size): keys, then values
+    last_state: Tensor  # (width,), which predicts the first token; without a graph
+    last_position: Tensor  # `position_ids` of the last token, for a batch of one
+
+    @cached_property
+    def on_loan(self) -> list[Tensor]:
+        """`layers` for a backward pass that is not the last. Their gradients wait here, and join that one's."""
+        copies = [layer.detach().requires_grad_(layer.requires_grad) for layer in self.layers]
+        for layer, copy in zip(self.layers, copies, strict=True):
+            if layer.requires_grad:
+                layer.register_hook(lambda gradient, copy=copy: gradient + copy.grad)
+        return copies
+
+
+def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath) -> list[Prefill]:
+    """One packed row. Prompts that are prefilled together share one graph, and so one backward pass."""
+    # With one completion of one token, a packed group is exactly its prompt.
+    row = pack(model, path.family, path.with_filler([Group(prompt, [[0]]) for prompt in prompts]))
+    lengths = [len(prompt) for prompt in prompts]
+    captured: list[Tensor] | None = []
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        if captured is not None:
+            captured.append(torch.cat([key, value])[:, :, : sum(lengths)])
+        return path.kernel(row.plan, query, key, value, *options)
+
+    hidden = hidden_states(model, attend, **row.inputs)[0].detach()
+    # Gradient checkpointing keeps `attend` and calls it again. It must not hold on to the graph that holds it.
+    by_prompt, captured = zip(*(layer.split(lengths, dim=2) for layer in captured or ()), strict=True), None
+    return [
+        Prefill(list(layers), hidden[last].clone(), row.inputs["position_ids"][..., last : last + 1])
+        for layers, last in zip(by_prompt, row.branch_index.tolist(), strict=False)
+    ]

@@ -1,0 +1,120 @@
+"""Scoring a batch in passes of bounded size, with every rank making the same calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.processes import Processes
+from open_r1.runs.meter import StepMeter
+from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.passes import Pass, shared_passes, unshared_passes
+from open_r1.sharing.path import SharedPath, run_in_forward
+from open_r1.sharing.prefill import Prefill, prefill
+from open_r1.sharing.scoring import Scores, score
+
+Prefills = dict[Prompt, Prefill]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    path: SharedPath | None
+    head: HeadSettings
+    max_tokens_per_pass: int
+    processes: Processes
+    meter: StepMeter
+    # DeepSpeed and FSDP need every rank to call every layer, so a rank with nothing to score scores this.
+    stand_in: Prompt | None = None
+    # Whether a prompt's graph can outlive one call of the model. Those engines need it inside the call.
+    keeps_prefills: bool = False
+
+    def plan(self, groups: Sequence[Group], wanted: Sequence[bool] | None = None) -> list[Pass]:
+        """As many passes on every rank, and at least one. Those that a rank does not need are empty, and first."""
+        if self.path is None:
+            passes = unshared_passes(groups, self.max_tokens_per_pass)
+        else:
+            passes = shared_passes(groups, self.max_tokens_per_pass, wanted)
+        count = max(*self.processes.gather(len(passes)), 1)
+        return [Pass() for _ in range(count - len(passes))] + passes
+
+    def prefill(self, model: nn.Module, prompt: Prompt) -> Prefill:
+        """By itself, so that its graph costs no backward pass if its group turns out to have no signal."""
+        path = self.path
+        assert path is not None
+        self.meter.count_prompt(prompt, forward=True)
+        return run_in_forward(model, lambda bare: prefill(bare, [prompt], path))[0]
+
+    def fill(
+        self,
+        scores: Scores,
+        model: nn.Module,
+        passes: Sequence[Pass],
+        prefills: Prefills,
+        router_loss: bool = False,
+        reduces: bool = False,
+    ) -> Scores:
+        """The batch's `scores`, with those of the first of `passes` filled in. Only these have a graph.
+
+        A prompt that the next pass needs too is left in `prefills`. With `reduces`, the backward pass that follows
+        is the one in which ranks add up their gradients.
+        """
+        own, scores = passes[0], scores.detached()
+        if not own.groups:
+            prefills.clear()
+            return scores._replace(log_probs=scores.log_probs + self._idle(model, reduces))
+        prefilled = self._prefilled(model, passes, prefills)
+        self.meter.count(own.groups, self.path is not None, torch.is_grad_enabled(), prefilled)
+        new = score(model, own.groups, self.path, self.head, router_loss, prefilled)
+
+        def joined(known: Tensor, part: Tensor) -> Tensor:
+            if not part.dim():  # a mean over the completions
+                return known + part * len(own.rows) / len(scores.log_probs)
+            widened = nn.functional.pad(part, (0, known.size(1) - part.size(1)))
+            return known.index_copy(0, torch.tensor(own.rows, device=known.device), widened)
+
+        return Scores(*map(joined, scores, new))
+
+    @torch.no_grad()
+    def without_gradient(
+        self, scores: Scores, model: nn.Module, passes: Sequence[Pass], entropies: bool = False
+    ) -> Scores:
+        scorer, prefills = replace(self, head=replace(self.head, entropies=entropies)), Prefills()
+        for place in range(len(passes)):
+            scores = scorer.fill(scores, model, passes[place:], prefills)
+        return scores
+
+    def _prefilled(self, model: nn.Module, passes: Sequence[Pass], prefills: Prefills) -> dict[Prompt, list[Tensor]]:
+        prompts = [group.prompt for group in passes[0].groups]
+        continued = [group.prompt for later in passes[1:2] for group in later.groups if group.prompt in prompts]
+        for unused in prefills.keys() - prompts:  # or it would count against this pass's budget
+            del prefills[unused]
+        for prompt in continued if self.keeps_prefills else ():
+            if prompt not in prefills:
+                # Not through DDP, which would take this for the forward pass of the next backward pass.
+                prefills[prompt] = self.prefill(getattr(model, "module", model), prompt)
+        prefilled = {prompt: prefills[prompt].on_loan for prompt in continued if prompt in prefills}
+        for prompt in prefills.keys() - continued:
+            self.meter.count_prompt(prompt, backward=torch.is_grad_enabled())
+            prefilled[prompt] = prefills.pop(prompt).layers
+        return prefilled
+
+    def _idle(self, model: nn.Module, reduces: bool) -> Tensor:
+        """Zero, from a call that keeps this rank in step."""
+        if self.stand_in is not None:
+            return score(model, [Group(self.stand_in, [[0]])], self.path, self.head).log_probs.sum() * 0
+
+        def zero(bare: PreTrainedModel) -> Tensor:
+            # DDP waits for every gradient, and an optimizer gives no momentum to a parameter without one.
+            trained = [parameter for parameter in bare.parameters() if parameter.requires_grad and reduces]
+            nothing = torch.zeros((), device=bare.device, requires_grad=True)
+            return sum((parameter.flatten()[:0].sum() for parameter in trained), nothing.clone())
+
+        return run_in_forward(model, zero)
+
+
+def blank_scores(like: Tensor) -> Scores:
+    zeros = torch.zeros(like.shape, device=like.device)
+    return Scores(zeros, zeros, zeros.new_zeros(()), zeros)
