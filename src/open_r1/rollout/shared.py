@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.rollout.cache import GroupCache
 from open_r1.rollout.drawing import check_chosen, choose
-from open_r1.rollout.repacking import repacked_linears
+from open_r1.rollout.layers import quick_layers
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.attention import hidden_states
 from open_r1.sharing.head import entropy, finish_logits
@@ -20,7 +20,7 @@ from open_r1.sharing.prefill import Prefill
 
 # Finding out which completions have ended makes the host wait for a GPU.
 _TOKENS_BETWEEN_LOOKS = {"cpu": 1, "accelerator": 8}
-_TOKENS_BEFORE_REPACKING = 4  # one-word answers would not pay for it
+_TOKENS_BEFORE_SPEEDING_UP = 4  # one-word answers would not pay for setting it up
 
 
 def decode(
@@ -45,8 +45,8 @@ def decode(
     interval = _TOKENS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"]
     with ExitStack() as speed_ups:
         for step in range(most_tokens):
-            if step == _TOKENS_BEFORE_REPACKING and not in_lockstep:
-                speed_ups.enter_context(repacked_linears(model, len(live)))
+            if step == _TOKENS_BEFORE_SPEEDING_UP and not in_lockstep:
+                speed_ups.enter_context(quick_layers(model, len(live)))
             logits = finish_logits(head(hidden).float(), config)
             if with_entropies:
                 entropies[live, step] = entropy((logits / settings.temperature).log_softmax(dim=-1))
