@@ -47,7 +47,7 @@ MAIN = {
     "long": Workload((1400, 1148), 32),
 }
 VARIANTS = {
-    **{f"G={size}": replace(_CLEVR, group_size=size) for size in (4, 8, 16, 64)},
+    **{f"G={size}": replace(_CLEVR, group_size=size) for size in (4, 16, 64)},
     "uneven": replace(MAIN["geoqa"], prompts=2, mean_length=64),
     "checkpointing": replace(_CLEVR, checkpointing=True),
     "smolvlm": Workload((480, 320), 32, model="smolvlm"),

@@ -1,18 +1,31 @@
 """That the benchmark runs and adds up. Speed itself is never asserted."""
 
+import json
+from dataclasses import asdict, replace
+
 import pytest
+import torch
+from PIL import Image
+from torch.nn.attention import SDPBackend
 
-from benchmarks import grading, startup
-from benchmarks.measure import TRAINERS, Measurement, measure
-from benchmarks.step import table_row
-from benchmarks.workloads import Workload, save_model
+from benchmarks import gpu, grading, learning, plot, startup, tables
+from benchmarks.measure import Measurement, measure
+from benchmarks.models import qwen2_vl
+from benchmarks.workloads import SIDES, Workload, save_model
+from tests.support.launching import run
 
 
-def test_both_sides_take_the_same_steps(tmp_path):
-    save_model(tmp_path)
-    trl, ours = (measure(side, str(tmp_path), Workload((56, 56), 2), steps=1) for side in TRAINERS)
-    assert len(trl.step_seconds) == len(ours.step_seconds) == 1
-    assert trl.prompt_tokens == ours.prompt_tokens == 50
+def test_all_sides_take_the_same_steps(tmp_path):
+    save_model(tmp_path, workload := Workload((84, 56), 2))
+    trl, unshared, ours = runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES]
+    assert {(len(own.step_seconds), own.prompt_tokens, own.completion_tokens) for own in runs} == {(1, 52, 2)}
+    assert trl.prompt_computations is None
+    assert (unshared.prompt_computations, ours.prompt_computations) == pytest.approx((24, 2))
+
+
+def test_the_real_size_is_qwen2_vl_2bs():
+    with torch.device("meta"):
+        assert gpu.AutoModelForImageTextToText.from_config(qwen2_vl(1)).num_parameters() == 2_208_985_600
 
 
 @pytest.mark.parametrize("kind", startup.KINDS)
@@ -26,10 +39,52 @@ def test_the_grading_benchmark_counts_both_kinds_of_mistake():
     assert grading.table_row("cases", cases).startswith("| cases | 6 | 1 | 2 |")
 
 
-def test_the_table_gives_medians_spreads_and_the_ratio():
-    measurements = {
-        "trl": [Measurement([9.0, 12.0], 4 * 10**9, 50), Measurement([30.0], 5 * 10**9, 50)],
-        "ours": [Measurement([3.0], 10**9, 50)],
-    }
-    row = table_row("w", Workload((56, 56), 2), measurements)
-    assert row == "| w | 50 + 2 | 12.0 s (9.0 to 30.0) | 5.0 GB | 3.0 s (3.0 to 3.0) | 1.0 GB | 4.0× |"
+def test_the_tables_give_medians_spreads_and_ratios_and_the_plot_draws_them(tmp_path):
+    ours = Measurement([3.0], 3e9, 2e9, 50, 2, {"sampling": 1, "reference": 0.5, "update": 1.5}, 2, 0.6)
+    trl = [Measurement([9.0, 12.0], 4e9, 2e9, 50, 2), Measurement([30.0], 6e9, 2e9, 50, 2)]
+    results = {"w": {"trl": trl, "unshared": [None], "ours": [ours]}}
+    rows = [table(results).splitlines()[-1] for table in (tables.time_table, tables.memory_table, tables.profile_table)]
+    assert rows == [
+        "| w | 50 + 2 | 12.0 s (9.0 to 30.0) | out of memory | 3.0 s | 4.0× |  |",
+        "| w | 4.00 GB | out of memory | 1.00 GB | 0.25 | 3.0 GB |",
+        "| w | 1.0 s | 0.5 s | 1.5 s | 2 | 60% |",
+    ]
+    (tmp_path / "saved.json").write_text(json.dumps(results, default=asdict))
+    assert plot.load(tmp_path / "saved.json") == results
+    plot.draw(results, tmp_path / "plot.png")
+    assert (11, 87, 208) in {colour for _, colour in Image.open(tmp_path / "plot.png").convert("RGB").getcolors(9999)}
+
+
+def test_the_learning_benchmark_trains_until_its_target(checkpoint):
+    unreachable = learning.Task(checkpoint(), target=1.1, most_steps=2, test_rows=4)
+    checks = learning.learn("dynamic", unreachable, seed=0)
+    assert [check.step for check in checks] == [1, 2] and 0 < checks[0].seconds < checks[1].seconds
+    assert "not reached" in learning.table_row("dynamic", 0, checks, unreachable.target)
+    assert len(learning.learn("trl", replace(unreachable, target=0), seed=0)) == 1
+
+
+def small_config():
+    config = qwen2_vl(4, vocabulary=1024, **gpu.TOKEN_IDS)
+    text = config.text_config
+    text.num_hidden_layers, text.layer_types, text.intermediate_size = 2, text.layer_types[:2], 64
+    config.vision_config.depth, config.vision_config.embed_dim = 1, 32
+    return config
+
+
+def test_the_gpu_commands_checks_pass_on_a_cpu(capsys):
+    assert gpu.run(small_config(), torch.device("cpu"), {"tiny": (2, 2, 3)}, steps=1)
+    out = capsys.readouterr().out
+    assert out.count("ok  ") == 7 and "| tiny | " in out
+
+
+def test_the_gpu_commands_checks_can_fail(capsys, monkeypatch):
+    monkeypatch.setattr("open_r1.sharing.attention._causal", lambda query, key: {"is_causal": True})
+    monkeypatch.setattr("open_r1.sharing.attention.SDPA_BACKENDS", [SDPBackend.MATH])
+    assert not gpu.run(small_config(), torch.device("cpu"), {}, steps=1)
+    assert capsys.readouterr().out.count("FAILED") == 7
+
+
+def test_the_gpu_command_needs_only_torch_and_transformers():
+    absent = ["trl", "accelerate", "datasets", "peft", "PIL", "torchvision", "psutil", "math_verify", "deepspeed"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.gpu as gpu; gpu.main()"
+    assert "no GPU is visible" in run(["python", "-c", code], fails=True)[1]

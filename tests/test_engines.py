@@ -70,6 +70,39 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
         plain.assert_same_gradients(update, plain.gradients(model), tolerance=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [
+        case("ddp", "", slow=False),
+        case("zero3", "--freeze_vision --dynamic_sampling --dynamic_sampling_rounds=1", slow=False),
+        case("ddp", "--gradient_checkpointing=false --dynamic_sampling --dynamic_sampling_rounds=1"),
+        case("zero2", "--gradient_checkpointing=false"),
+        case("zero3", ""),
+        case("zero3", "--freeze_vision --beta=0.04"),
+        case("zero3", f"--freeze_vision {SHARDED}"),
+        case("fsdp2_full_shard", "--gradient_checkpointing=false"),
+        case("fsdp2_full_shard", "--freeze_vision --beta=0.04"),
+    ],
+)
+def test_ranks_with_unequal_work_take_the_plain_gradient_step(checkpoint, tmp_path, engine, flags):
+    """Rank 0 has the rows with no signal, and rank 1 splits its groups. The second step shows that none fell behind."""
+    sizes = [[(84, 56)], [(56, 112), (60, 60)], [], [], [(60, 60)], [(90, 90)], [(84, 56)], [(56, 56)]]
+    rows, run = data.write_r1v_file(tmp_path / "data", sizes), tmp_path / "run"
+    given = [*ONE_STEP, "--gradient_accumulation_steps=2", "--max_steps=2", "--save_strategy=steps", "--save_steps=1"]
+    given += ["--beta=0", "--max_tokens_per_pass=12", "--reward_funcs", "tests.support.training:odd_rows_reward"]
+    train_under(engine, checkpoint(), rows, run, *given, *flags.split())
+    records = [record for record in rollouts(run) if record["step"] == 1 and "left_out" not in record]
+    assert len(records) == 16 and len(metrics(run)) == 2
+    assert any("left_out" in record for record in rollouts(run)) == ("dynamic" in flags)
+
+    model, processor = load(checkpoint())
+    plain.backpropagate_advantages(model, processor, data.r1v_rows(sizes), records)
+    trained = dict(load(run / "checkpoint-1")[0].named_parameters())
+    expected = {n: g for n, g in plain.gradients(model).items() if not ("freeze" in flags and "visual" in n)}
+    update = {name: (model.get_parameter(name) - trained[name]).detach() for name in expected}
+    plain.assert_same_gradients(update, expected, tolerance=1e-3)
+
+
 def test_ranks_draw_different_samples_and_groups_do_not_mix(checkpoint, tmp_path):
     records = [{"problem": "The same", "solution": f"<answer> {row} </answer>"} for row in range(4)]
     rows = data.write_jsonl(tmp_path / "rows.jsonl", records)

@@ -254,6 +254,9 @@ def test_regrading_repeats_an_evaluation_and_runs_no_code_unasked(evaluate, tmp_
     assert all(p["correct"] == (p["rewards"]["token_reward"] >= 0.5) for p in predictions(tmp_path / "own"))
     assert main(["regrade", str(tmp_path / "own")]) == 2
     assert "Pass --reward_funcs" in capsys.readouterr().err
+    (folder / "results.json").write_text(json.dumps(results(folder) | {"reward_funcs": ["length:of_a_module"]}))
+    assert main(["regrade", str(folder)]) == 2
+    assert "Pass --reward_funcs" in capsys.readouterr().err
 
 
 def test_compare_tests_each_evaluation_against_the_first(tmp_path, capsys):

@@ -125,7 +125,7 @@ def test_one_seed_repeats_a_run_and_each_seed_has_an_effect(checkpoint, tmp_path
 
 @both_paths
 def test_checkpointing_leaves_sampling_alone(checkpoint, tmp_path, share):
-    flags = {"share_prompt": share, "max_steps": 2, "per_device_train_batch_size": 1}
+    flags = {"share_prompt": share, "max_steps": 2, "per_device_train_batch_size": 1, "reuse_prefill": False}
     train(make_trainer(checkpoint(), tmp_path / "off", **flags))
     trainer = make_trainer(checkpoint(), tmp_path, gradient_checkpointing=True, **flags)
     layer = trainer.model.get_decoder().layers[0]
@@ -213,7 +213,7 @@ def test_max_pixels_bounds_what_the_vision_tower_gets(checkpoint, tmp_path, fami
         for model in (trainer.model, trainer.ref_model)
     ]
     train(trainer)
-    assert [len(calls) for calls in areas] == [4, 2]
+    assert [len(calls) for calls in areas] == [2 if share else 4, 2]
     assert all(2000 < area <= 6000 for calls in areas for area in calls)
 
 

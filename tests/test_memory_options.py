@@ -145,9 +145,9 @@ def test_each_step_says_where_its_time_went(checkpoint, tmp_path, share_prompt):
         assert log["tokens_per_second"] * log["seconds/step"] == pytest.approx(
             sampled + sum(r["prompt_tokens"] for r in own)
         )
-        assert (
-            log["prompt_work_saved"] == (0.75 if share_prompt else 0) and log["peak_memory_gb"] > 0.1 and log["mfu"] > 0
-        )
+        assert log["peak_memory_gb"] > 0.1 and log["mfu"] > 0
+        # Twice, in place of three passes over four copies.
+        assert log["prompt_work_saved"] == pytest.approx(1 - 2 / 12 if share_prompt else 0)
     train(make_trainer(checkpoint(), tmp_path, use_cpu=True))
     assert "mfu" not in metrics(tmp_path)[0]
 
@@ -158,10 +158,19 @@ def test_the_flops_behind_mfu_are_those_that_torch_counts(checkpoint, family):
     prepare_model(model, path := shared_path(model.config))
     group = Group(encoder_for(checkpoint(family)).encode(row["prompt"], row["images"]), [[1, 2, 3], [4]])
     counter = FlopCounter(model)
-    counter._for_each_key = 0  # torch does not count attention on every device
+    counter._for_each_key, counter._tower_attention = 0, lambda *_: 0  # torch does not count it on every device
     with FlopCounterMode(display=False) as counted, torch.no_grad():
         score(model, [group], path, HeadSettings())
     by_operation = counted.get_flop_counts()["Global"]
     linear = sum(flops for name, flops in by_operation.items() if str(name).endswith((".mm", "addmm", "convolution")))
     assert counter.flops(group, backward=False) == pytest.approx(linear, rel=0.01)
     assert counter.flops(group, backward=True) == 3 * counter.flops(group, backward=False)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3"])
+def test_the_towers_attention_is_counted_too(checkpoint, family):
+    model, row = load(checkpoint(family), attn_implementation="eager")[0], data.rows()[2]
+    prompt = encoder_for(checkpoint(family)).encode(row["prompt"], row["images"])
+    with FlopCounterMode(display=False) as counted, torch.no_grad():
+        model.model.get_image_features(**prompt.image_inputs)
+    assert FlopCounter(model).vision_flops(prompt, False) == pytest.approx(counted.get_total_flops(), rel=0.01)

@@ -86,23 +86,40 @@ def test_the_flash_call_matches_a_dense_mask(shapes):
         assert_matches_dense_attention(flash_segments, shapes)
 
 
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 3), st.sampled_from([1, 3, 70]))
-@torch.no_grad()
-def test_the_group_cache_matches_a_cache_for_each_completion(prompt_lengths, group_size, steps):
-    _, prompt_keys, prompt_values = random_heads(sum(prompt_lengths))
-    query, key, value = (
-        x.unflatten(2, (steps, group_size)) for x in random_heads(steps * group_size, len(prompt_lengths))
-    )
-    cache = GroupCache(prompt_lengths, group_size)
-    cache.store_prompts(0, prompt_keys, prompt_values)
-    for step in range(steps):
-        cache.advance()
-        output = cache.attend(0, query[:, :, step], key[:, :, step], value[:, :, step], 0.3, 0.0)
+@given(shapes, st.sets(st.integers(0, 2)))
+def test_a_prefilled_trunk_gives_its_branches_what_one_in_the_row_does(shapes, prefilled):
+    whole_plan, whole_branches = plan_row(shapes, CPU)
+    query, key, value = random_heads(sum(whole_plan.query_lengths))
+    lengths = [length for prompt, own in shapes for length in (prompt - 1, sum(own))]
+    parts = torch.arange(query.size(2)).split(lengths)
+    is_outside = [place % 2 == 0 and place // 2 in prefilled for place in range(len(parts))]
+    inside, outside = ([part for part, out in zip(parts, is_outside, strict=True) if out == side] for side in (0, 1))
+    keys = torch.cat(inside + outside)
+    plan, branches = plan_row(shapes, CPU, prefilled)
+    actual = sdpa_segments(plan, query[:, :, torch.cat(inside)], key[:, :, keys], value[:, :, keys], 0.3, 0.0)
+    expected = sdpa_segments(whole_plan, query, key, value, 0.3, 0.0)
+    torch.testing.assert_close(actual[:, branches], expected[:, whole_branches])
 
-    for prompt, member in itertools.product(range(len(prompt_lengths)), range(group_size)):
-        keys, values = (
-            torch.cat([stored.split(prompt_lengths, dim=2)[prompt], new[None, prompt, :, :, member]], dim=2)
-            for stored, new in ((prompt_keys, key), (prompt_values, value))
-        )
-        expected = dense_attention(query[None, prompt, :, -1:, member], keys, values, torch.tensor(True), 0.3)
-        torch.testing.assert_close(output[prompt, member], expected[0, 0])
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 4), st.data())
+@torch.no_grad()
+def test_the_group_cache_matches_a_cache_for_each_completion(prompt_lengths, group_size, drawn):
+    count = len(prompt_lengths) * group_size
+    lengths = drawn.draw(st.lists(st.integers(1, 7), min_size=count, max_size=count))
+    prompts = torch.cat(random_heads(sum(prompt_lengths))[1:]).split(prompt_lengths, dim=2)
+    query, key, value = (x.unflatten(2, (7, count)) for x in random_heads(7 * count))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("open_r1.rollout.cache._FIRST_CAPACITY", 2)
+        cache, live = GroupCache([[own] for own in prompts], group_size, most_tokens=7), list(range(count))
+    for step in range(max(lengths)):
+        cache.keep([place for place, row in enumerate(live) if lengths[row] > step])
+        live = [row for row in live if lengths[row] > step]
+        cache.advance()
+        output = cache.attend(0, *(x[:, :, step, live] for x in (query, key, value)), 0.3, 0.0)
+        for place, row in enumerate(live):
+            keys, values = (
+                torch.cat([stored[None], new[:, :, : step + 1, row]], dim=2)
+                for stored, new in zip(prompts[row // group_size], (key, value), strict=True)
+            )
+            expected = dense_attention(query[:, :, step : step + 1, row], keys, values, torch.tensor(True), 0.3)
+            torch.testing.assert_close(output[0, place], expected[0, 0])

@@ -5,7 +5,10 @@ from collections import Counter
 import pytest
 import torch
 
+from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.rollout import shared
+from open_r1.rollout.drawing import choose
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.path import prepare_model, shared_path
@@ -13,13 +16,17 @@ from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
 
 
-def sample(folder, rows, count, share=True, **settings):
+def sample(folder, rows, count, share=True, budget=1000, **settings):
     model, processor = load(folder)
     path = shared_path(model.config) if share else None
     prepare_model(model, path)
     encoder = PromptEncoder(processor, model.config)
     defaults = {"eos_token_id": encoder.end_token_ids(model.generation_config), "max_new_tokens": 12}
-    sampler = Sampler(SamplingSettings(suppress_tokens=encoder.placeholder_ids, **defaults | settings), path)
+    sampler = Sampler(
+        SamplingSettings(suppress_tokens=encoder.placeholder_ids, **defaults | settings),
+        path,
+        max_tokens_per_pass=budget,
+    )
     torch.manual_seed(0)
     groups = sampler.sample(model, [encoder.encode(row["prompt"], row["images"]) for row in rows], count)
     return [group.completions for group in groups]
@@ -50,9 +57,9 @@ def test_a_greedy_batch_matches_each_row_generated_alone(checkpoint, family, sha
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl"])
 def test_one_seed_gives_the_same_samples_as_generate(checkpoint, family, settings):
     rows = data.rows(data.ONE_IMAGE_EACH)
-    shared, unshared = (sample(checkpoint(family), rows, 3, share, **settings) for share in (True, False))
-    assert shared == unshared
-    assert all(len(set(map(tuple, completions))) > 1 for completions in shared)
+    ours, theirs = (sample(checkpoint(family), rows, 3, share, **settings) for share in (True, False))
+    assert ours == theirs
+    assert all(len(set(map(tuple, completions))) > 1 for completions in ours)
 
 
 def test_first_tokens_follow_the_tempered_distribution(checkpoint):
@@ -62,3 +69,34 @@ def test_first_tokens_follow_the_tempered_distribution(checkpoint):
     for token, count in Counter(tokens[0] for tokens in completions).most_common(3):
         expected = plain.log_probs(model, processor, row, [token], temperature=0.5)[0].exp().item()
         assert count / 4000 == pytest.approx(expected, abs=0.02)
+
+
+def test_samples_depend_neither_on_the_prefills_budget_nor_on_when_ended_rows_are_dropped(checkpoint, monkeypatch):
+    expected = sample(checkpoint(), data.rows(), 4, max_new_tokens=20)
+    assert sample(checkpoint(), data.rows(), 4, budget=1, max_new_tokens=20) == expected
+    monkeypatch.setitem(shared._TOKENS_BETWEEN_LOOKS, "cpu", 8)  # as on a GPU
+    assert sample(checkpoint(), data.rows(), 4, max_new_tokens=20) == expected
+
+
+def test_the_filters_are_those_of_generate_in_its_order(checkpoint):
+    model, processor = load(checkpoint())
+    filters = {"temperature": 0.7, "top_k": 40, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.5}
+    settings, inputs = SamplingSettings(1, (0,), (7,), **filters), plain.prompt_inputs(processor, data.rows()[0])
+    outputs = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    theirs = model.generate(**inputs, do_sample=True, max_new_tokens=1, suppress_tokens=[7], **filters, **outputs)
+    ours = settings.logits_processors(model.device)(inputs["input_ids"], theirs.logits[0])
+    torch.testing.assert_close(ours, theirs.scores[0])
+
+
+def test_each_token_takes_its_share_of_the_draws_and_an_impossible_one_none():
+    probabilities = torch.tensor([0, 0.5, 0, 0.125, 0.375, 0])
+    draws = torch.cat([(torch.arange(800.0).double() + 0.5) / 800, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)])
+    chosen = choose(probabilities.log().expand(802, -1), draws)
+    assert chosen[:800].bincount(minlength=6).tolist() == [0, 400, 0, 100, 300, 0] and chosen[800:].tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_logits_that_are_not_finite_stop_the_run(checkpoint, share, monkeypatch):
+    monkeypatch.setattr("open_r1.rollout.sampler.project", lambda _, hidden, fp32: hidden[..., [0] * 263] * torch.nan)
+    with pytest.raises(UsageError, match="not finite"):
+        sample(checkpoint(), data.rows()[:1], 2, share)

@@ -5,17 +5,18 @@ import weakref
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.prompt import Group
-from open_r1.sharing import head
+from open_r1.sharing import head, mlp
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.path import prepare_model, shared_path
 from open_r1.sharing.scoring import score
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
-from tests.support.training import vision_tower
+from tests.support.training import record_calls, vision_tower
 
 LENGTHS = [[5, 1, 9], [2, 7], [4, 4, 1, 6], [8]]
 
@@ -102,6 +103,36 @@ def test_a_filler_image_changes_nothing(checkpoint, family):
     torch.testing.assert_close(with_filler, Scored(checkpoint(family), sizes=[[], []]).score().log_probs)
 
 
+def test_equal_completions_are_computed_once(checkpoint):
+    scored = Scored(checkpoint(), sizes=data.MIXED_SIZES[:2])
+    repeating = [[1, 2], [3], [1, 2], [1], [3]]
+    scored.groups = [Group(group.prompt, repeating) for group in scored.groups]
+    tokens = record_calls(scored.model.get_input_embeddings(), lambda args, _: args[0].numel())
+    assert_matches_plain_transformers(scored, checkpoint())
+    assert tokens == [sum(len(group.prompt) - 1 + 4 for group in scored.groups)]
+
+
+@pytest.mark.parametrize("family", SHARED_FAMILIES)
+def test_lean_mlps_keep_less_and_multiply_no_more(checkpoint, family, monkeypatch):
+    def kept_and_multiplied():
+        scored, kept = Scored(checkpoint(family)), {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with FlopCounterMode(display=False) as counter:
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                log_probs = scored.score().log_probs
+            log_probs.sum().backward()
+        return sum(kept.values()), counter.get_total_flops()
+
+    lean = kept_and_multiplied()
+    monkeypatch.setattr(mlp, "_LAYOUTS", ())
+    whole = kept_and_multiplied()
+    assert lean[0] < whole[0] and lean[1] == whole[1]
+
+
 class LiveLogits(TorchDispatchMode):
     """The most rows of logits in one tensor, and in all the tensors alive at one time."""
 
@@ -122,7 +153,7 @@ class LiveLogits(TorchDispatchMode):
 @pytest.mark.parametrize("share", [True, False])
 def test_logits_exist_for_one_mini_batch_at_a_time_in_both_passes(checkpoint, share):
     scored = Scored(checkpoint(), share)
-    groups = [Group(scored.groups[0].prompt, [[1, 2, 3, 4, 5]] * 24)]
+    groups = [Group(scored.groups[0].prompt, [[1, 2, 3, 4, last] for last in range(24)])]
     for mini_batch_size, rows_at_once in ((1, 5), (2, 10), (0, 120)):
         with LiveLogits(scored.model.config.text_config.vocab_size) as logits:
             scored.score(groups, mini_batch_size=mini_batch_size).log_probs.sum().backward()

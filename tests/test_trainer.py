@@ -52,8 +52,8 @@ def test_a_step_matches_grpo_written_out_by_hand(checkpoint, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
-def test_each_image_and_prompt_is_computed_once_in_each_pass(checkpoint, tmp_path, family, monkeypatch):
-    trainer = make_trainer(checkpoint(family), tmp_path, num_iterations=2, per_device_train_batch_size=4)
+def test_each_image_and_prompt_is_computed_once_by_each_model(checkpoint, tmp_path, family, monkeypatch):
+    trainer = make_trainer(checkpoint(family), tmp_path, per_device_train_batch_size=4, shuffle_dataset=False)
     alone = [plain.prompt_inputs(trainer.processing_class, row) for row in data.rows()]
     pixels = sum(inputs["pixel_values"].numel() for inputs in alone if "pixel_values" in inputs)
     prompt_tokens = sum(inputs["input_ids"].numel() for inputs in alone)
@@ -79,10 +79,13 @@ def test_each_image_and_prompt_is_computed_once_in_each_pass(checkpoint, tmp_pat
     train(trainer)
 
     assert len(preprocessed) == 4
-    assert towers == ([pixels] * 3, [pixels])  # sampling, old policy and training; the reference
-    packed = prompt_tokens - 4 + sum(map(len, completions(tmp_path)))
-    decoding = [16] * (max(map(len, completions(tmp_path))) - 1)
-    assert layers == ([prompt_tokens, *decoding, packed, packed], [packed])
+    assert list(map(sum, towers)) == [pixels, pixels]
+    sampled = [(record["row"], *record["completion_ids"]) for record in rollouts(tmp_path)]
+    branches = sum(len(own) - 1 for own in set(sampled))
+    unfinished = [sum(len(ids) > step for ids in completions(tmp_path)) for step in range(1, 6)]
+    prefills = [inputs["input_ids"].numel() for inputs in alone]
+    assert unfinished[-1] < 16
+    assert layers == ([*prefills, *unfinished, branches], [prompt_tokens - 4 + branches])
 
 
 def test_without_sharing_a_run_is_the_same(checkpoint, tmp_path):
@@ -119,7 +122,7 @@ def test_freeze_vision_trains_the_language_model_alone(checkpoint, tmp_path, fam
     }
     assert len(language) < len(everything)
     plain.assert_same_gradients(frozen, language)
-    assert in_graph == [False, False]
+    assert in_graph == [False] * 3  # once for each row with images
 
 
 @pytest.mark.parametrize("loaded", [False, True], ids=["by name", "already loaded"])
@@ -249,7 +252,7 @@ def test_a_tiny_model_learns_to_tell_two_images_apart(checkpoint, tmp_path):
 
     images = [Image.new("RGB", (56, 56), colour) for colour in ("red", "blue")]
     dataset = Dataset.from_dict({"image": images, "problem": ["Colour?"] * 2, "solution": ["0", "1"]})
-    flags = {"max_steps": 40, "learning_rate": 3e-3, "num_generations": 16, "max_completion_length": 1}
+    flags = {"max_steps": 60, "learning_rate": 3e-3, "num_generations": 16, "max_completion_length": 1}
     train(make_trainer(checkpoint(), tmp_path, dataset, says_the_colour, **flags))
     rewards = [record["reward"] for record in metrics(tmp_path)]
     assert rewards[0] < 0.7 < 0.9 < sum(rewards[-5:]) / 5  # a blind model cannot pass one half

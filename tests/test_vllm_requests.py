@@ -17,7 +17,16 @@ from open_r1.trainer.vllm_trainer import PolicyWeights
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
 from tests.support.launching import free_port
-from tests.support.training import SMALL_RUN, make_trainer, metrics, perturb, rollouts, token_reward, train
+from tests.support.training import (
+    SMALL_RUN,
+    make_trainer,
+    metrics,
+    odd_rows_reward,
+    perturb,
+    rollouts,
+    token_reward,
+    train,
+)
 from tests.test_encoding import encoder_for
 
 SETTINGS = SamplingSettings(7, eos_token_id=(1, 2), suppress_tokens=(3,), temperature=0.5)
@@ -145,9 +154,9 @@ def plain_engine(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm_trainer, "ColocatedVLLM", PlainEngine)
     monkeypatch.setattr(vllm_trainer, "require_vllm", lambda: None)
 
-    def trainer(**flags):
+    def trainer(reward=token_reward, **flags):
         args = GRPOConfig(str(tmp_path), **SMALL_RUN | {"per_device_train_batch_size": 4, "use_vllm": True} | flags)
-        return Qwen2VLGRPOVLLMTrainer(checkpoint(), token_reward, args, data.dataset(), data.dataset())
+        return Qwen2VLGRPOVLLMTrainer(checkpoint(), reward, args, data.dataset(), data.dataset())
 
     return trainer
 
@@ -164,6 +173,22 @@ def test_matching_weights_give_a_ratio_of_1_and_the_plain_gradient(checkpoint, p
         model, processor = load(checkpoint())
         plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path)[:16])
         plain.assert_same_gradients(first, plain.gradients(model))
+
+
+@pytest.mark.parametrize("flags", [{}, {"dynamic_sampling": True, "per_device_train_batch_size": 2}], ids=str)
+def test_skipped_groups_and_split_passes_leave_the_gap_and_the_gradient_right(
+    checkpoint, plain_engine, tmp_path, flags
+):
+    trainer = plain_engine(odd_rows_reward, beta=0.0, max_tokens_per_pass=20, shuffle_dataset=False, **flags)
+    (gradients,) = train(trainer)
+    (log,) = metrics(tmp_path)
+    assert log["vllm/logprob_gap_max"] < 1e-4 and log["sampling/sampling_logp_difference/max"] < 1e-4
+    assert trainer._backend.calls == ["rest", "load", *["generate"] * (2 if flags else 1), "rest"]
+    model, processor = load(checkpoint())
+    plain.backpropagate_advantages(
+        model, processor, data.rows(), [r for r in rollouts(tmp_path) if "left_out" not in r]
+    )
+    plain.assert_same_gradients(gradients, plain.gradients(model))
 
 
 def test_an_engine_that_does_not_follow_is_warned_of(plain_engine, tmp_path, caplog):

@@ -1,5 +1,6 @@
 """Running trainers in this process, and reading what they did."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -80,3 +81,9 @@ def record_calls(module, measure):
 def row_reward(solution, **columns):
     """The same for all of a prompt's completions."""
     return [float(text.split()[1]) for text in solution]
+
+
+def odd_rows_reward(completion_ids, solution, **columns):
+    """Rows with an even number have no signal."""
+    is_odd = [int(re.search(r"\d+", text)[0]) % 2 for text in solution]
+    return [reward * odd for reward, odd in zip(token_reward(completion_ids), is_odd, strict=True)]

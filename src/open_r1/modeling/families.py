@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,10 +30,11 @@ def multimodal_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
 class Family:
     positions: Callable[[PreTrainedModel, Prompt], Tensor]  # `position_ids` for a batch of one
     image_axis: int  # the axis along which several prompts' image inputs join into one row
+    wrap_features: Callable[[Tensor], Any]  # (image tokens, width) in the form of the tower's `pooler_output`
 
 
-_QWEN_VL = Family(multimodal_positions, image_axis=0)
-_IDEFICS = Family(counted_positions, image_axis=1)
+_QWEN_VL = Family(multimodal_positions, image_axis=0, wrap_features=lambda features: [features])
+_IDEFICS = Family(counted_positions, image_axis=1, wrap_features=lambda features: features.unsqueeze(0))
 
 # An allow-list, because packing fails silently: qwen3_5's linear attention carries state along the row.
 FAMILIES = {

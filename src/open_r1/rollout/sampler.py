@@ -1,5 +1,6 @@
 """The one entry for sampling, in training and in evaluation."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -63,9 +64,9 @@ class Sampler:
         self, model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath, ready: dict[Prompt, Prefill]
     ) -> list[Prefill]:
         missing = [prompt for prompt in prompts if prompt not in ready]
-        # Ranks in lockstep must make the same number of calls, whatever their prompts' lengths.
+        # Ranks in lockstep must make the same number of calls, whatever their prompts.
         for run in runs_within(
-            [len(prompt) for prompt in missing], 0 if self.in_lockstep else self.max_tokens_per_pass
+            [len(prompt) for prompt in missing], sys.maxsize if self.in_lockstep else self.max_tokens_per_pass
         ):
             ready.update(zip(missing[run], prefill(model, missing[run], path), strict=True))
         return [ready[prompt] for prompt in prompts]

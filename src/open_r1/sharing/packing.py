@@ -109,8 +109,8 @@ def pack(
 def _image_inputs(prompts: Sequence[Prompt], family: Family, device: torch.device) -> dict[str, Any]:
     features = [prompt.image_features for prompt in prompts if prompt.image_features is not None]
     if features and len(features) == len(prompts):
-        last, *earlier = torch.cat(features, dim=1).to(device)
-        output = SimpleNamespace(pooler_output=[last], deepstack_features=[[level] for level in earlier])
+        last, *earlier = map(family.wrap_features, torch.cat(features, dim=1).to(device))
+        output = SimpleNamespace(pooler_output=last, deepstack_features=earlier)
         return {"mm_encoder_outputs": {"image": output}}
     return {
         name: torch.cat([prompt.image_inputs[name] for prompt in prompts], dim=family.image_axis).to(device)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from open_r1.modeling.prompt import Group
+from open_r1.modeling.prompt import Group, Prompt
 
 MAX_TOKENS_PER_PASS = 8192
 
@@ -15,6 +15,7 @@ class Pass:
     groups: list[Group] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # each completion's place among those of the batch
     tokens: int = 0
+    finishes: Prompt | None = None  # in place of groups: a split group's prompt, whose backward pass this is
 
 
 def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] | None = None) -> list[Pass]:
@@ -43,6 +44,18 @@ def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] |
             passes[-1].tokens += tokens
         first += len(group.completions)
     return passes
+
+
+def with_finishing_passes(passes: Sequence[Pass]) -> list[Pass]:
+    """One more after the last piece of each split group.
+
+    In that piece's own backward pass, every weight's gradient would wait for the prompt's: a second copy of them all.
+    """
+    prompts = [[], *([group.prompt for group in own.groups] for own in passes), []]
+    extended = []
+    for own, earlier, present, later in zip(passes, prompts, prompts[1:], prompts[2:], strict=False):
+        extended += [own, *(Pass(finishes=prompt) for prompt in present if prompt in earlier and prompt not in later)]
+    return extended
 
 
 def unshared_passes(groups: Sequence[Group], budget: int) -> list[Pass]:

@@ -28,7 +28,7 @@ class Prefill:
 
     @cached_property
     def on_loan(self) -> list[Tensor]:
-        """`layers` for a backward pass that is not the last. Their gradients wait here, and join that one's."""
+        """`layers`, cut off from the prompt. Their gradients add up here, until a backward pass reaches `layers`."""
         copies = [layer.detach().requires_grad_(layer.requires_grad) for layer in self.layers]
         for layer, copy in zip(self.layers, copies, strict=True):
             if layer.requires_grad:

@@ -36,7 +36,7 @@ from open_r1.sharing.path import prepare_model
 from open_r1.trainer import reuse
 from open_r1.trainer.batches import Generation
 from open_r1.trainer.checks import check_arguments, check_enough_rows, refuse_multi_turn
-from open_r1.trainer.config import GRPOConfig, given_settings, options_of
+from open_r1.trainer.config import GRPOConfig, PromptOptions, given_settings, options_of
 from open_r1.trainer.describe import describe_run
 from open_r1.trainer.overrides import replaced
 from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, samples_sharded, set_up_model
@@ -207,7 +207,9 @@ class Assembled(Validating):
             self._processes,
             self.meter,
             stand_in,
-            keeps_prefills=path is not None and reuse.prefill_can_keep_its_graph(self.args),
+            keeps_prefills=path is not None
+            and self._options.reuse_prefill
+            and reuse.prefill_can_keep_its_graph(self.args),
         )
 
     def _settle_reuse(self) -> None:
@@ -220,9 +222,13 @@ class Assembled(Validating):
             is_same = self._reference is None or self._reference.has_the_policys(vision_parameters(policy))
             if all(self._processes.gather(is_same)):
                 self._features = FeatureCache(self._options.vision_cache_gb * 1e9, self.meter.count_images)
+        if self._features is None and self._options.vision_cache_gb != PromptOptions.vision_cache_gb:
+            logger.warning(
+                "--vision_cache_gb has no effect. It needs the shared path and a frozen vision tower that the "
+                "reference has too; and, with sharded weights, sampling on gathered ones without vLLM."
+            )
         self._scorer, self._prefills = self._make_scorer(), {}
-        can_reuse = samples_here and self._scorer.keeps_prefills and not reuse.has_dropout(policy)
-        self._reuses_prefill = self._options.reuse_prefill and can_reuse
+        self._reuses_prefill = samples_here and self._scorer.keeps_prefills and not reuse.has_dropout(policy)
 
     def _prepare_policy(self) -> None:
         if is_peft_model(self.model) and self.model.active_peft_config.is_prompt_learning:

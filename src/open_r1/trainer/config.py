@@ -29,7 +29,7 @@ class PromptOptions:
     max_bad_rows: float = flag(MAX_BAD_ROWS, MAX_BAD_ROWS_HELP)
     logit_computation_mini_batch_size: int = flag(0, "How many completions' logits exist at once. 0 chooses by itself.")
     max_tokens_per_pass: int = flag(MAX_TOKENS_PER_PASS, "A larger batch is split. It changes memory, not the result.")
-    reuse_prefill: bool = flag(True, "Keep the graph of the prompt that sampling computes, for the training pass.")
+    reuse_prefill: bool = flag(True, "Keep a prompt's graph from sampling for training, and between passes.")
     freeze_vision: bool = flag(False, "Train the language model only.")
     vision_cache_gb: float = flag(2.0, "CPU memory, in each process, for a frozen vision tower's features.")
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")

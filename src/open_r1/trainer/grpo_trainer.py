@@ -102,7 +102,7 @@ class Qwen2VLGRPOTrainer(Resumable, RollingOut):
         for place, own in enumerate(passes):
             is_last = place + 1 == len(passes)
             with nullcontext() if is_last else self._accumulating(model):
-                reduces = self.accelerator.sync_gradients
+                reduces = getattr(model, "require_backward_grad_sync", self.accelerator.sync_gradients)  # DDP's
                 with self.accelerator.autocast():
                     scores = self._scorer.fill(scores, model, passes[place:], prefills, self.aux_loss_enabled, reduces)
                 is_scored[own.rows] = True

@@ -95,7 +95,9 @@ class RollingOut(Assembled):
     def _sample(self, generation: Generation) -> None:
         if not Engine.of(self.args).shards_weights:
             self._attach_features(generation, self.model)
-        if self._reuses_prefill and self.model.training and not self._prefills:
+        # Later in a step, the backward pass through both graphs would hold a second copy of the gradients.
+        opens_step = self.model.training and self._step % self.args.gradient_accumulation_steps == 0
+        if self._reuses_prefill and opens_step and not self._prefills:
             self._prefill_for_training(generation.prompts[: self.args.per_device_train_batch_size])
         with self._model_for_sampling() as model:
             if Engine.of(self.args).shards_weights:  # they are whole only here
@@ -192,7 +194,7 @@ class RollingOut(Assembled):
     def _get_per_token_logps_and_entropies(
         self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **trl_options: Any
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        if self._generation.entropies and not self._generation.tensors:
+        if self._generation.entropies:
             # TRL asks before the rewards are known, and so before we know which groups can be skipped.
             self._awaits_old_policy = True
             return None, None, None

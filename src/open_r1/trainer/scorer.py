@@ -11,7 +11,7 @@ from open_r1.modeling.prompt import Group, Prompt
 from open_r1.processes import Processes
 from open_r1.runs.meter import StepMeter
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.passes import Pass, shared_passes, unshared_passes
+from open_r1.sharing.passes import Pass, shared_passes, unshared_passes, with_finishing_passes
 from open_r1.sharing.path import SharedPath, run_in_forward
 from open_r1.sharing.prefill import Prefill, prefill
 from open_r1.sharing.scoring import Scores, score
@@ -37,6 +37,8 @@ class Scorer:
             passes = unshared_passes(groups, self.max_tokens_per_pass)
         else:
             passes = shared_passes(groups, self.max_tokens_per_pass, wanted)
+        if self.keeps_prefills and torch.is_grad_enabled():
+            passes = with_finishing_passes(passes)
         count = max(*self.processes.gather(len(passes)), 1)
         return [Pass() for _ in range(count - len(passes))] + passes
 
@@ -63,8 +65,10 @@ class Scorer:
         """
         own, scores = passes[0], scores.detached()
         if not own.groups:
-            prefills.clear()
-            return scores._replace(log_probs=scores.log_probs + self._idle(model, reduces))
+            if own.finishes is not None:
+                self.meter.count_prompt(own.finishes, backward=True)
+            lent = [] if own.finishes is None else prefills.pop(own.finishes).layers
+            return scores._replace(log_probs=scores.log_probs + self._zero(model, reduces, lent))
         prefilled = self._prefilled(model, passes, prefills)
         self.meter.count(own.groups, self.path is not None, torch.is_grad_enabled(), prefilled)
         new = score(model, own.groups, self.path, self.head, router_loss, prefilled)
@@ -88,7 +92,8 @@ class Scorer:
 
     def _prefilled(self, model: nn.Module, passes: Sequence[Pass], prefills: Prefills) -> dict[Prompt, list[Tensor]]:
         prompts = [group.prompt for group in passes[0].groups]
-        continued = [group.prompt for later in passes[1:2] for group in later.groups if group.prompt in prompts]
+        upcoming = [prompt for own in passes[1:2] for prompt in (own.finishes, *(g.prompt for g in own.groups))]
+        continued = [prompt for prompt in prompts if prompt in upcoming]
         for unused in prefills.keys() - prompts:  # or it would count against this pass's budget
             del prefills[unused]
         for prompt in continued if self.keeps_prefills else ():
@@ -101,8 +106,8 @@ class Scorer:
             prefilled[prompt] = prefills.pop(prompt).layers
         return prefilled
 
-    def _idle(self, model: nn.Module, reduces: bool) -> Tensor:
-        """Zero, from a call that keeps this rank in step."""
+    def _zero(self, model: nn.Module, reduces: bool, lent: Sequence[Tensor]) -> Tensor:
+        """Zero, from a call that keeps this rank in step. Its backward pass goes through the `lent` layers."""
         if self.stand_in is not None:
             return score(model, [Group(self.stand_in, [[0]])], self.path, self.head).log_probs.sum() * 0
 
@@ -110,7 +115,7 @@ class Scorer:
             # DDP waits for every gradient, and an optimizer gives no momentum to a parameter without one.
             trained = [parameter for parameter in bare.parameters() if parameter.requires_grad and reduces]
             nothing = torch.zeros((), device=bare.device, requires_grad=True)
-            return sum((parameter.flatten()[:0].sum() for parameter in trained), nothing.clone())
+            return sum([*(own.sum() * 0 for own in trained), *(own[:0].sum() for own in lent)], nothing.clone())
 
         return run_in_forward(model, zero)
 
