@@ -21,6 +21,7 @@ from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.rewards import accuracy_reward
+from open_r1.rewards.lookup import find_rewards
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.features import FeatureCache
@@ -31,9 +32,10 @@ SIDES = ("trl", "ours", "dynamic")
 # As in run_scripts/quickstart.sh.
 MAX_PIXELS = 65536
 PROMPTS_IN_A_STEP = 4
+REWARDS = ["accuracy", "length:4"]
 SETTINGS = {
     "num_generations": 8,
-    "max_completion_length": 4,
+    "max_completion_length": 5,
     "learning_rate": 5e-6,
     "beta": 0.0,
     "loss_type": "grpo",
@@ -107,13 +109,14 @@ def learn(side: str, task: Task, seed: int) -> list[Check]:
         freeze_vision(model)
         settings = SETTINGS | {"output_dir": str(Path(folder, "run")), "max_steps": task.most_steps, "seed": seed}
         settings["use_cpu"] = not torch.cuda.is_available()
+        rewards = find_rewards(REWARDS, settings["max_completion_length"])
         if side == "trl":
             completions = PROMPTS_IN_A_STEP * settings["num_generations"]
             kind, args = trl.GRPOTrainer, trl.GRPOConfig(per_device_train_batch_size=completions, **settings)
         else:
             settings["dynamic_sampling"] = side == "dynamic"
             kind, args = Qwen2VLGRPOTrainer, GRPOConfig(per_device_train_batch_size=PROMPTS_IN_A_STEP, **settings)
-        kind(model, [accuracy_reward], args, dataset, processing_class=encoder.processor, callbacks=[judge]).train()
+        kind(model, rewards, args, dataset, processing_class=encoder.processor, callbacks=[judge]).train()
     return judge.checks
 
 

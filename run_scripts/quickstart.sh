@@ -23,15 +23,16 @@ open-r1 scenes --output_dir "$out/data" --train_rows $((steps * 4)) --test_rows 
 evaluate before "$model"
 
 # At twice this learning rate, the policy often narrows to a few answers and stops learning.
+# A number, a full stop and the end take 4 tokens. Without the length penalty, running on would cost nothing.
 echo "== Training" >&2
 open-r1 grpo "${task[@]}" \
   --model_name_or_path "$model" \
   --output_dir "$out/run" \
   --overwrite_output_dir \
-  --reward_funcs accuracy \
+  --reward_funcs accuracy length:4 \
   --per_device_train_batch_size 4 \
   --num_generations 8 \
-  --max_completion_length 4 \
+  --max_completion_length 5 \
   --max_steps "$steps" \
   --learning_rate 5e-6 \
   --beta 0 \
