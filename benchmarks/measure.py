@@ -13,14 +13,15 @@ from typing import Any
 import psutil
 import torch
 import trl
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from benchmarks.workloads import Workload, weights_dtype
 from open_r1.runs.meter import peak_bytes
-from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
 from open_r1.trainer.memory import is_out_of_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_LENGTHS = ("completions/min_length", "completions/mean_length")
 
 
 @dataclass(frozen=True)
@@ -69,22 +70,21 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
     """Up to `steps` steps, after one to warm up. It stops early once they have taken `most_seconds`."""
     clock = Clock(most_seconds)
     with tempfile.TemporaryDirectory() as output_dir, contextlib.redirect_stdout(sys.stderr):
-        kind, args = (
-            trl.GRPOTrainer if side == "trl" else Qwen2VLGRPOTrainer,
-            _config(side, workload, steps, output_dir),
-        )
-        trainer = kind(model, [varied_reward], args, workload.dataset(steps + 1), callbacks=[clock])
+        trainer = _trainer(side, model, workload, steps, output_dir)
+        trainer.add_callback(clock)
         fixed_bytes = _fixed_bytes(trainer)
         trainer.train()
     peak = peak_bytes(DEVICE)
 
     warm_up, *logs = (log for log in trainer.state.log_history if "loss" in log)
+    if workload.is_dpo:
+        logs = [log | dict.fromkeys(_LENGTHS, workload.completion_tokens) for log in logs]
     shortest = 1 if workload.mean_length else workload.completion_tokens
     if any(log["completions/min_length"] < shortest or not log["grad_norm"] > 0 for log in logs):
         raise RuntimeError(f"{side} did not do the whole workload: {logs}")
 
     def mean(name: str) -> float:
-        return statistics.mean(log[name] for log in logs)
+        return statistics.mean(log.get(name, 0) for log in logs)
 
     seconds = [end - start for start, end in itertools.pairwise(clock.step_ends)]
     tokens = (logs[-1]["num_tokens"] - warm_up["num_tokens"]) / len(logs) / workload.group_size / workload.prompts
@@ -92,7 +92,8 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
     if side == "trl":
         return Measurement(seconds, peak, fixed_bytes, round(tokens - length), length)
     phases = {name: mean(f"seconds/{name}") for name in ("sampling", "reference", "update")}
-    computations = (1 - mean("prompt_work_saved")) * 3 * workload.group_size  # sampling, reference and training
+    passes = 2 if workload.is_dpo else 3  # the reference, training and, in GRPO, sampling
+    computations = (1 - mean("prompt_work_saved")) * passes * workload.group_size
     share = mean("mfu") * 1e12 / matmul_rate(trainer.model.dtype)
     return Measurement(seconds, peak, fixed_bytes, round(tokens - length), length, phases, computations, share)
 
@@ -107,33 +108,44 @@ def matmul_rate(dtype: torch.dtype) -> float:
     return 2 * size**3 / statistics.median(end - start for start, end in itertools.pairwise(ends))
 
 
-def _config(side: str, workload: Workload, steps: int, output_dir: str) -> trl.GRPOConfig:
+def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: str) -> Trainer:
     settings = {
+        "output_dir": output_dir,
         "use_cpu": DEVICE.type == "cpu",
         "bf16": False,
         "model_init_kwargs": {"dtype": weights_dtype(workload)},
         "gradient_checkpointing": workload.checkpointing,
         "gradient_accumulation_steps": workload.prompts,
+        "per_device_train_batch_size": 1,
+        "max_steps": steps + 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    # The reference stays on the device, as TRL's does.
+    ours = {"share_prompt": side == "ours", "peak_tflops": 1, "offload_ref_model": False, "shuffle_dataset": False}
+    ours["logit_computation_mini_batch_size"] = workload.logit_mini_batch
+    rows = workload.dataset(steps + 1)
+    if workload.is_dpo and side == "trl":
+        args = trl.DPOConfig(**settings, max_length=None, train_sampling_strategy="sequential")
+        return trl.DPOTrainer(model, args=args, train_dataset=rows)
+    if workload.is_dpo:
+        return DPOTrainer(model, DPOConfig(**settings, **ours), rows)
+    settings |= {
         "num_generations": workload.group_size,
         "beta": 0.04,
         "loss_type": "grpo",
         "use_bias_correction_kl": False,
         "max_completion_length": workload.completion_tokens,
         "generation_kwargs": None if workload.mean_length else {"min_new_tokens": workload.completion_tokens},
-        "max_steps": steps + 1,
-        "shuffle_dataset": False,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "disable_tqdm": True,
     }
     if side == "trl":
-        return trl.GRPOConfig(output_dir, per_device_train_batch_size=workload.group_size, **settings)
-    ours = {"share_prompt": side == "ours", "logit_computation_mini_batch_size": workload.logit_mini_batch}
-    # The reference stays on the device, as TRL's does.
-    return GRPOConfig(output_dir, peak_tflops=1, offload_ref_model=False, **ours, **settings)
+        settings |= {"per_device_train_batch_size": workload.group_size, "shuffle_dataset": False}
+        return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows)
+    return Qwen2VLGRPOTrainer(model, [varied_reward], GRPOConfig(**settings, **ours), rows)
 
 
-def _fixed_bytes(trainer: trl.GRPOTrainer) -> int:
+def _fixed_bytes(trainer: Trainer) -> int:
     with torch.no_grad():
         for weight in (*trainer.model.parameters(), *trainer.ref_model.parameters()):
             weight.sum()  # a weight that is mapped from its file takes memory only once it is read

@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText
 
 from benchmarks.models import QWEN_VOCABULARY, qwen2_vl
 from open_r1.modeling.checkpoint import find_checkpoint
-from tests.support.checkpoints import qwen_processor, qwen_token_ids
+from tests.support.checkpoints import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.data import chat, picture
 
 SIDES = ("trl", "unshared", "ours")
@@ -29,13 +29,16 @@ class Workload:
     model: str = "small"  # small, wide-vocabulary, 2b or smolvlm
     logit_mini_batch: int = 0
     sides: tuple[str, ...] = SIDES
+    is_dpo: bool = False  # with a group of 2: a chosen and a rejected reply
 
     def dataset(self, steps: int) -> Dataset:
         """The first step only warms up, so its images are small."""
         sizes = [(56, 56)] * self.prompts + [self.image_size] * (steps - 1) * self.prompts
-        return Dataset.from_list(
-            [{"prompt": chat(QUESTION, 1), "image": picture(size, seed=row)} for row, size in enumerate(sizes)]
-        )
+        row = {"prompt": chat(QUESTION, 1)}
+        for side in ("chosen", "rejected") if self.is_dpo else ():
+            text = side[0] * (self.completion_tokens - 1)
+            row[side] = [{"role": "assistant", "content": [{"type": "text", "text": text}]}]
+        return Dataset.from_list([row | {"image": picture(size, seed)} for seed, size in enumerate(sizes)])
 
 
 _CLEVR = Workload((480, 320), 64)
@@ -54,7 +57,7 @@ VARIANTS = {
     "vocabulary": _VOCABULARY,
     **{f"logits={size}": replace(_VOCABULARY, logit_mini_batch=size, sides=("ours",)) for size in (4, 1)},
 }
-WORKLOADS = MAIN | VARIANTS
+WORKLOADS = MAIN | VARIANTS | {"dpo": replace(_CLEVR, group_size=2, is_dpo=True)}
 
 
 def save_model(folder: Path, workload: Workload) -> None:
@@ -64,6 +67,7 @@ def save_model(folder: Path, workload: Workload) -> None:
     else:
         vocabulary = VOCABULARY if workload.model == "small" else QWEN_VOCABULARY
         processor = qwen_processor(vocab_size=vocabulary)
+        processor.chat_template = QWEN_TEMPLATE_TO_THE_END
         token_ids = qwen_token_ids(processor.tokenizer) | {"eos_token_id": processor.tokenizer.eos_token_id}
         config = qwen2_vl(1 if workload.model == "2b" else 4, vocabulary, **token_ids)
         torch.manual_seed(0)

@@ -20,8 +20,10 @@ use_project() {
   fi
 }
 
-# train_qwen FLAGS: what the Qwen2-VL recipes share. A later flag overrides an earlier one.
-train_qwen() {
+# launch_qwen SCRIPT FLAGS: what the Qwen2-VL recipes share. A later flag overrides an earlier one.
+launch_qwen() {
+  local script=$1
+  shift
   use_project
   local deepspeed=${DEEPSPEED-$ROOT/local_scripts/zero3.json}
   if [ -n "${FSDP:-}" ]; then deepspeed=${DEEPSPEED-}; fi
@@ -30,14 +32,12 @@ train_qwen() {
   # torchrun reads "auto" as one process for each GPU or, with none, for each core.
   exec torchrun --nproc_per_node="${NPROC_PER_NODE:-auto}" --nnodes="${NNODES:-1}" --node_rank="${NODE_RANK:-0}" \
     --master_addr="${MASTER_ADDR:-127.0.0.1}" --master_port="${MASTER_PORT:-29500}" \
-    "$ROOT/src/open_r1/grpo.py" \
+    "$ROOT/src/open_r1/$script" \
     ${deepspeed:+--deepspeed "$deepspeed"} \
     ${FSDP:+--fsdp_config "$FSDP"} \
     --model_name_or_path "${MODEL:-Qwen/Qwen2-VL-2B-Instruct}" \
-    --num_generations 8 \
     --per_device_train_batch_size 1 \
     --gradient_accumulation_steps 2 \
-    --learning_rate 1e-6 \
     --max_pixels 401408 \
     --max_prompt_length 1024 \
     --bf16 \
@@ -48,6 +48,11 @@ train_qwen() {
     --save_total_limit 4 \
     --report_to "${REPORT_TO:-none}" \
     "$@"
+}
+
+# train_qwen FLAGS: the same, with GRPO.
+train_qwen() {
+  launch_qwen grpo.py --num_generations 8 --learning_rate 1e-6 "$@"
 }
 
 # evaluate_on PROMPTS NAME FLAGS: what the evaluation recipes share.

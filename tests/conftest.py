@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import save_checkpoint
+from tests.support.checkpoints import save_checkpoint, save_reward_model
 
 os.environ.update(WANDB_MODE="disabled", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
@@ -38,6 +38,14 @@ def checkpoint(tmp_path_factory):
     """The folder of a family's tiny checkpoint. Its name says nothing about the model."""
     return functools.cache(
         lambda family="qwen2_vl", wide=False: save_checkpoint(family, tmp_path_factory.mktemp("model"), wide)
+    )
+
+
+@pytest.fixture(scope="session")
+def reward_model(checkpoint, tmp_path_factory):
+    """The folder of a family's tiny reward model, whose head is random."""
+    return functools.cache(
+        lambda family="qwen2_vl": save_reward_model(checkpoint(family), tmp_path_factory.mktemp("rm"))
     )
 
 

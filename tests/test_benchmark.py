@@ -15,12 +15,13 @@ from benchmarks.workloads import SIDES, Workload, save_model
 from tests.support.launching import run
 
 
-def test_all_sides_take_the_same_steps(tmp_path):
-    save_model(tmp_path, workload := Workload((84, 56), 2))
+@pytest.mark.parametrize(("changes", "computations"), [({}, 24), ({"group_size": 2, "is_dpo": True}, 4)])
+def test_all_sides_take_the_same_steps(tmp_path, changes, computations):
+    save_model(tmp_path, workload := Workload((84, 56), 2, **changes))
     trl, unshared, ours = runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES]
     assert {(len(own.step_seconds), own.prompt_tokens, own.completion_tokens) for own in runs} == {(1, 52, 2)}
     assert trl.prompt_computations is None
-    assert (unshared.prompt_computations, ours.prompt_computations) == pytest.approx((24, 2))
+    assert (unshared.prompt_computations, ours.prompt_computations) == pytest.approx((computations, 2))
 
 
 def test_the_real_size_is_qwen2_vl_2bs():

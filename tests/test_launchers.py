@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.support import data
+from tests.support import data, replies
 from tests.support.checkpoints import load
 from tests.support.launching import SCRIPT, SMALL_RUN, case, free_port, needs_deepspeed, run, torchrun
 from tests.support.training import metrics, rollouts
@@ -47,6 +47,25 @@ def test_the_recipes_run(checkpoint, tmp_path, recipe, environment):
     )
     assert ("ZeRO-3" if recipe == "clevr" else "DDP") in err
     assert len(rollouts(tmp_path / "a run")) == 4 * 8
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize("recipe", ["sft_clevr", "dpo", "reward_model", "ppo_clevr"])
+def test_the_other_trainers_recipes_run(checkpoint, tmp_path, recipe):
+    rows = replies.write_rows(tmp_path / "data", data.MIXED_SIZES * 4)
+    given = {"MODEL": checkpoint(), "DATASET": rows, "NPROC_PER_NODE": "2", "OUTPUT_DIR": str(tmp_path / "a run")}
+    _, err = run(["bash", f"run_scripts/{recipe}.sh", "--max_steps=1"], MASTER_PORT=free_port(), **given)
+    assert "ZeRO-3, bf16" in err and [record["step"] for record in metrics(tmp_path / "a run")] == [1]
+
+
+@pytest.mark.slow
+def test_the_r1_pipeline_runs_on_the_real_model(tmp_path):
+    """One step of each stage. What a whole run learns is measured in docs/performance.md."""
+    sizes = {"SFT_STEPS": "1", "STEPS": "1", "TEST_ROWS": "2"}
+    out, _ = run(["bash", "run_scripts/r1_pipeline.sh"], OUTPUT_DIR=str(tmp_path), **sizes)
+    assert all(name in out for name in ("SmolVLM", "cold-start", "grpo"))
+    assert rollouts(tmp_path / "grpo")[0]["rewards"].keys() == {"accuracy_reward", "format_reward"}
 
 
 FAKE_SLURM = {

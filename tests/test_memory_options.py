@@ -163,8 +163,8 @@ def test_the_flops_behind_mfu_are_those_that_torch_counts(checkpoint, family):
         score(model, [group], path, HeadSettings())
     by_operation = counted.get_flop_counts()["Global"]
     linear = sum(flops for name, flops in by_operation.items() if str(name).endswith((".mm", "addmm", "convolution")))
-    assert counter.flops(group, backward=False) == pytest.approx(linear, rel=0.01)
-    assert counter.flops(group, backward=True) == 3 * counter.flops(group, backward=False)
+    forward, both = (counter.prompt_flops(group.prompt, b) + counter.completion_flops(group, b) for b in (False, True))
+    assert forward == pytest.approx(linear, rel=0.01) and both == 3 * forward
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3"])

@@ -97,7 +97,7 @@ def test_without_sharing_a_run_is_the_same(checkpoint, tmp_path):
     plain.assert_same_gradients(shared[0], unshared[0])
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen3_vl_moe", "gemma2"])
+@pytest.mark.parametrize("family", ["llava", "gemma2"])
 def test_another_family_trains_unshared_and_says_so(checkpoint, tmp_path, family, caplog):
     dataset = (
         Dataset.from_dict({"prompt": [[{"role": "user", "content": q}] for q in "ab"]}) if family == "gemma2" else None
@@ -106,7 +106,6 @@ def test_another_family_trains_unshared_and_says_so(checkpoint, tmp_path, family
     assert f"model type {family} is not one of" in caplog.text
     assert "unshared" in json.loads((tmp_path / "run.json").read_text())["summary"]["attention"]
     assert all(gradient.isfinite().all() for gradient in gradients.values())
-    assert (metrics(tmp_path)[0].get("aux_loss", 0) > 0) == (family == "qwen3_vl_moe")
 
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
@@ -173,7 +172,7 @@ def test_the_head_can_project_in_fp32_under_bf16(checkpoint, tmp_path):
     def head_outputs(cast):
         trainer = make_trainer(checkpoint(), tmp_path, bf16=True, cast_lm_head_to_fp32=cast)
         dtypes = set()
-        trainer.model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output[0].dtype))
+        trainer.model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output["log_probs"].dtype))
         train(trainer)
         return dtypes
 

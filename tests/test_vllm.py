@@ -175,3 +175,10 @@ def test_a_server_follows_the_policy(checkpoint, rows, tmp_path):
     first, second = ON_GPU["CUDA_VISIBLE_DEVICES"].split(",")[:2]
     with served(model := checkpoint(wide=True), CUDA_VISIBLE_DEVICES=second) as port:
         recipe("grpo_vllm_server", model, rows, tmp_path / "run", SERVER_PORT=port, CUDA_VISIBLE_DEVICES=first)
+
+
+def test_ppo_samples_with_vllm(checkpoint, rows, tmp_path):
+    given = [*THREE_STEPS, "--per_device_train_batch_size=2", "--num_mini_batches=2"]
+    train_under("single", checkpoint(wide=True), rows, tmp_path / "run", *given, COMMAND="ppo", **HERE)
+    logs = metrics(tmp_path / "run")
+    assert len(logs) == 3 and all(log["vllm/logprob_gap"] < 1e-4 for log in logs) and abs(logs[2]["kl"]) > 1e-3

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from open_r1.data.example import Example
 from open_r1.data.images import load_image
 from open_r1.data.options import DataOptions
+from open_r1.data.replies import REPLIES_OF
 from open_r1.errors import UsageError
 from open_r1.flags import Parser, build
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP, Screen, ScreenedRows
 from open_r1.rewards.guards import check_signatures
-from open_r1.rewards.lookup import REWARD_FUNCS_HELP, find_rewards, needs_solution, solution_check
+from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP, find_rewards, needs_solution, solution_check
 from open_r1.rewards.solutions import as_text
 
 if TYPE_CHECKING:
@@ -27,12 +28,17 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 def main(argv: Sequence[str]) -> str:
     flags = _parse(argv)
     data = build(DataOptions, flags)
-    rewards = find_rewards(flags.reward_funcs, flags.max_completion_length)
-    examples = data.examples([flags.dataset_train_split], needs_solution(rewards))
+    replies = REPLIES_OF[flags.trainer]
+    if replies and flags.reward_funcs:
+        raise UsageError(f"--reward_funcs has no effect with --trainer {flags.trainer}.")
+    if flags.max_length is not None and not replies:
+        raise UsageError(f"--max_length has no effect with --trainer {flags.trainer}. Use --max_prompt_length.")
+    rewards = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, flags.max_completion_length)
+    examples = data.examples([flags.dataset_train_split], needs_solution(rewards), replies=replies)
     encoder = _encoder(flags)
     screen = Screen(encoder, flags.max_prompt_length, solution_check(rewards), flags.max_bad_rows)
-    rows = replace(screen, decodes_images=True, measures_prompts=True).survey(examples)
-    if rows.usable:
+    rows = replace(screen, decodes_images=True, measures_prompts=True, max_length=flags.max_length).survey(examples)
+    if rows.usable and rewards:
         check_signatures(rewards, rows.column_names)
     report = _report(rows, encoder)
     return json.dumps(report) if flags.json else _as_text(report, len(examples))
@@ -43,9 +49,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_fields(DataOptions)
     add = parser.add_argument
     add("--dataset_train_split", "--dataset_split", default="train")
-    add("--reward_funcs", nargs="+", default=["accuracy", "format"], help=REWARD_FUNCS_HELP)
+    add("--trainer", choices=list(REPLIES_OF), default="grpo", help="whose columns the rows must have")
+    add("--reward_funcs", nargs="+", help=REWARD_FUNCS_HELP)
     add("--model_name_or_path", help="also measure the prompts with this model's processor")
     add("--max_prompt_length", type=int)
+    add("--max_length", type=int, help="of a prompt with its reply")
     add("--max_completion_length", type=int, default=512, help="for the length reward")
     add("--max_pixels", type=int)
     add("--min_pixels", type=int)
@@ -56,7 +64,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _encoder(flags: argparse.Namespace) -> "PromptEncoder | None":
     if flags.model_name_or_path is None:
-        for name in ("max_prompt_length", "max_pixels", "min_pixels"):
+        for name in ("max_prompt_length", "max_length", "max_pixels", "min_pixels"):
             if getattr(flags, name) is not None:
                 raise UsageError(f"--{name} needs --model_name_or_path, whose processor makes the tokens.")
         return None
@@ -88,6 +96,7 @@ def _sample(example: Example) -> dict[str, Any]:
         "problem": example.question,
         "solution": "" if example.solution is None else as_text(example.solution),
         "images": [list(load_image(image).size) for image in example.images],
+        **({"replies": example.replies} if example.replies else {}),
     }
 
 
@@ -100,6 +109,7 @@ def _as_text(report: dict[str, Any], total: int) -> str:
         sizes = ", ".join(f"{width}×{height}" for width, height in sample["images"]) or "none"
         lines += ["", "The first usable row:", f"  question  {sample['problem']!r}"]
         lines += [f"  solution  {sample['solution']!r}", f"  images    {sizes}"]
+        lines += [f"  reply     {reply!r}" for reply in sample.get("replies", ())]
     if "prompt_tokens" in report:
         lines += ["", "Prompt tokens: " + ", ".join(f"{name} {n}" for name, n in report["prompt_tokens"].items())]
     if "prompt" in report:

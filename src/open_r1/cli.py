@@ -12,6 +12,11 @@ from open_r1.errors import Terminated, UsageError, suggestion
 # Imported only when chosen: most of them load torch.
 COMMANDS = {
     "grpo": ("open_r1.grpo", "train with GRPO"),
+    "sft": ("open_r1.sft", "train on given answers"),
+    "dpo": ("open_r1.dpo", "train on chosen and rejected answers, with DPO"),
+    "reward-model": ("open_r1.reward_model", "train a reward model on chosen and rejected answers"),
+    "ppo": ("open_r1.ppo", "train with PPO"),
+    "sft-data": ("open_r1.sft_data", "turn a run's correct rollouts into data for sft"),
     "check": ("open_r1.check", "list what is wrong with a dataset"),
     "eval": ("open_r1.evaluation.command", "score checkpoints"),
     "compare": ("open_r1.evaluation.compare", "compare evaluations with a paired test"),
@@ -44,7 +49,7 @@ def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) ->
 def main(argv: Sequence[str] | None = None) -> int:
     name, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
-        lines = [f"  {command:10}{summary}" for command, (_, summary) in COMMANDS.items()]
+        lines = [f"  {command:14}{summary}" for command, (_, summary) in COMMANDS.items()]
         print("usage: open-r1 COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
         return 0
     return run_command(lambda flags: _load(name)(flags), flags)

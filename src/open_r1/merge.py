@@ -8,6 +8,7 @@ import torch
 from open_r1.errors import UsageError
 from open_r1.flags import Parser
 from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.modeling.scalar import has_scalar_head, mark_as_reward_model
 from open_r1.runs.folder import RunFolder, make_output_dir
 
 
@@ -40,4 +41,6 @@ def main(argv: Sequence[str]) -> str:
     model.to(getattr(torch, flags.dtype)).save_pretrained(flags.output_dir)
     encoder.processor.save_pretrained(flags.output_dir)
     adapter.trained_with.save(Path(flags.output_dir))
+    if has_scalar_head(model):
+        mark_as_reward_model(flags.output_dir)
     return f"Merged {adapter.name} into {adapter.base}. The model is in {flags.output_dir}"

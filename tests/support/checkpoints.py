@@ -23,6 +23,10 @@ def _chat_template(image, end):
 
 
 QWEN_TEMPLATE = _chat_template("<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>")
+# Without the line break after a chat's last end token, which TRL trains on and we do not.
+QWEN_TEMPLATE_TO_THE_END = QWEN_TEMPLATE.replace(
+    "<|im_end|>\n", "<|im_end|>{% if not loop.last or add_generation_prompt %}{{ '\\n' }}{% endif %}"
+)
 
 
 def byte_tokenizer(special_tokens, vocab_size=256, **roles):
@@ -173,6 +177,22 @@ def save_checkpoint(family, folder, wide=False):
     model.generation_config.eos_token_id = [end_of_turn, *range(200, 240)]
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    return str(folder)
+
+
+def load_with_random_head(folder):
+    """The plain twin of `save_reward_model`'s."""
+    model, processor = load(folder)
+    model.lm_head = torch.nn.Linear(model.lm_head.in_features, 1, bias=False)
+    torch.nn.init.normal_(model.lm_head.weight, std=0.1, generator=torch.Generator().manual_seed(2))
+    model.config.tie_word_embeddings = False
+    return model, processor
+
+
+def save_reward_model(source, folder):
+    for part in load_with_random_head(source):
+        part.save_pretrained(folder)
+    (folder / "reward_model.json").write_text('{"format_version": 1}')
     return str(folder)
 
 

@@ -53,8 +53,8 @@ def read_jsonl(path):
         return [json.loads(line) for line in file]
 
 
-def write_r1v_file(folder, sizes):
-    """A JSONL file with R1-V's training columns, and its images."""
+def write_r1v_file(folder, sizes, columns=lambda row: {}):
+    """A JSONL file with R1-V's training columns and any others, and its images."""
     folder.mkdir(parents=True, exist_ok=True)
     records = []
     for row, row_sizes in enumerate(sizes):
@@ -62,7 +62,9 @@ def write_r1v_file(folder, sizes):
         for name, size in zip(names, row_sizes, strict=True):
             picture(size, seed=row).save(folder / name)
         image = names[0] if len(names) == 1 else names or None
-        records.append({"image": image, "problem": f"Row {row}?", "solution": f"<answer> {row} </answer>"})
+        records.append(
+            {"image": image, "problem": f"Row {row}?", "solution": f"<answer> {row} </answer>"} | columns(row)
+        )
     return write_jsonl(folder / "train.jsonl", records)
 
 

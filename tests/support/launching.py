@@ -16,8 +16,13 @@ from tests.support import data
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the deepspeed extra")
 
 SCRIPT = "tests/support/ranks.py"
+SECOND_MODELS = ("reference_sharded", "critic_sharded")
 SMALL_RUN = ["--num_generations=4", "--max_completion_length=6", "--logging_steps=1"]
 SMALL_RUN += ["--question_template={question}", "--reward_funcs", "tests.support.training:token_reward"]
+
+
+def small_run(command):
+    return SMALL_RUN if command in ("grpo", "ppo") else ["--logging_steps=1", "--question_template={question}"]
 
 
 def case(*values, slow=True):
@@ -80,7 +85,7 @@ def train_under(engine, model, rows, output_dir, *flags, fails=False, **environm
         f"--model_name_or_path={model}",
         f"--dataset_name={rows}",
         f"--output_dir={output_dir}",
-        *SMALL_RUN,
+        *small_run(environment.get("COMMAND", "grpo")),
         *flags,
     ]
     if engine == "single":
@@ -96,7 +101,7 @@ def train_under(engine, model, rows, output_dir, *flags, fails=False, **environm
         assert report["mesh"] == ([2, 2] if "hybrid" in engine else [2] if kind == "FSDP" else None)
         shards = engine.startswith(("zero3", "fsdp"))
         assert (report["sharded"] > 0) == shards
-        assert report["reference_sharded"] is None or (report["reference_sharded"] > 0) == shards
+        assert all(report[name] is None or (report[name] > 0) == shards for name in SECOND_MODELS)
     return outputs
 
 

@@ -12,17 +12,26 @@ def prompt_inputs(processor, row):
     return dict(processor(text=[text], **images, return_tensors="pt"))
 
 
-def log_probs(model, processor, row, completion, temperature=1.0):
-    """The log-prob and the entropy at each of the completion's tokens."""
+def whole_inputs(processor, row, completion):
     inputs = prompt_inputs(processor, row)
     tokens = torch.tensor([completion])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], tokens], dim=1)
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     if "mm_token_type_ids" in inputs:
         inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(tokens)], dim=1)
-    logits = model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1] / temperature
+    return inputs | {"use_cache": False}
+
+
+def log_probs(model, processor, row, completion, temperature=1.0):
+    """The log-prob and the entropy at each of the completion's tokens."""
+    logits = model(**whole_inputs(processor, row, completion)).logits[0, -len(completion) - 1 : -1] / temperature
     distribution = torch.distributions.Categorical(logits=logits)
-    return distribution.log_prob(tokens[0]), distribution.entropy()
+    return distribution.log_prob(torch.tensor(completion)), distribution.entropy()
+
+
+def values(model, processor, row, completion):
+    """Of a model whose `lm_head` has one output: before each of the completion's tokens, and after the last."""
+    return model(**whole_inputs(processor, row, completion)).logits[0, -len(completion) - 1 :, 0]
 
 
 def greedy(model, processor, row, max_new_tokens, **options):

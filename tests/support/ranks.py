@@ -1,8 +1,10 @@
-"""`grpo.py` with faults to order, after which each rank reports the engine that it really used.
+"""A training command with faults to order, after which each rank reports the engine that it really used.
 
-FAULT=NAME:STEP:RANK strikes in that step on that rank. FSDP_ON_CPU=1 lets accelerate run FSDP over gloo.
+FAULT=NAME:STEP:RANK strikes in that step on that rank. COMMAND names one other than grpo.
+FSDP_ON_CPU=1 lets accelerate run FSDP over gloo.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -17,9 +19,8 @@ import transformers.training_args
 from accelerate import DistributedType, PartialState
 from torch.distributed.tensor import DTensor
 
-from open_r1 import grpo
-from open_r1.cli import run_command
-from open_r1.trainer.overrides import replaced
+from open_r1.cli import COMMANDS, run_command
+from open_r1.overrides import replaced
 
 
 def own_bytes():
@@ -54,13 +55,13 @@ class Reporting:
                 return super()._generate_single_turn(*args, **options)
         return super()._generate_single_turn(*args, **options)
 
-    def _compute_loss(self, model, inputs):
+    def _compute_loss(self, *args):
         for name in ("SIGKILL", "SIGTERM"):
             if self.strikes(name):
                 os.kill(os.getpid(), getattr(signal, name))
         if self.strikes("raises"):
             raise KeyError("the first cause")
-        return super()._compute_loss(model, inputs) * (torch.nan if self.strikes("nan") else 1)
+        return super()._compute_loss(*args) * (torch.nan if self.strikes("nan") else 1)
 
     def _save_rng_state(self, output_dir):
         if self.strikes("killed_while_saving", self.state.global_step):
@@ -85,7 +86,8 @@ class Reporting:
             ),
             "mesh": list(first.device_mesh.shape) if isinstance(first, DTensor) else None,
             "sharded": sharded(self.model),
-            "reference_sharded": self.ref_model and sharded(self.ref_model),
+            "reference_sharded": getattr(self, "ref_model", None) and sharded(self.ref_model),
+            "critic_sharded": sharded(self.critic.model) if hasattr(self, "critic") else None,
             "loading_bytes": self.loading_bytes,
         }
         Path(self.args.output_dir, f"rank{self.args.process_index}.json").write_text(json.dumps(report))
@@ -97,6 +99,7 @@ if __name__ == "__main__":
         torch.distributed.init_process_group("gloo")
         transformers.training_args.is_torch_bf16_gpu_available = lambda: True
         PartialState._prepare_backend = lambda *args, **options: ("gloo", DistributedType.MULTI_GPU)
-    for name in ("Qwen2VLGRPOTrainer", "Qwen2VLGRPOVLLMTrainer"):
-        setattr(grpo, name, type(name, (Reporting, getattr(grpo, name)), {}))
-    sys.exit(run_command(grpo.main, sys.argv[1:]))
+    script = importlib.import_module(COMMANDS[os.environ.get("COMMAND", "grpo")][0])
+    for name in [name for name in vars(script) if name.endswith("Trainer")]:
+        setattr(script, name, type(name, (Reporting, getattr(script, name)), {}))
+    sys.exit(run_command(script.main, sys.argv[1:]))

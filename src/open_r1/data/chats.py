@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from open_r1.data.columns import unpacked
 from open_r1.data.example import Chat
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError
@@ -18,6 +19,7 @@ PRESETS = {
 }
 
 _QUESTION_MARK = re.compile(r"\{[qQ]uestion\}")  # R1-V and VLM-R1 write it with a capital
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
 _LLAVA_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -78,11 +80,16 @@ def template_text(given: str) -> str:
     return read_text(Path(given).expanduser()).strip() if is_file else given
 
 
-def tidy_chat(messages: Any) -> tuple[Chat, list[Any]]:
+def chat_or_text(cell: Any) -> Any:
+    """A chat that was saved as text, as in a CSV file, becomes one again."""
+    return unpacked(cell) if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell) else cell
+
+
+def tidy_chat(messages: Any, what: str = "prompt") -> tuple[Chat, list[Any]]:
     """A chat with TRL's keys and without Arrow's null fields, and the images that its parts held inline."""
     chat = [_from_llava(message) for message in messages] if isinstance(messages, list) else []
     if not chat or not all(_is_message(message) for message in chat):
-        raise UsageError("its prompt must be text, or a list of messages that each have a role and a content")
+        raise UsageError(f"its {what} must be text, or a list of messages that each have a role and a content")
     chat = [_without_nulls(message) for message in chat]
     inline_images = []
     for message in chat:

@@ -37,7 +37,7 @@ class Problem:
 
     place: Place
     reason: str
-    prompt_tokens: int | None = None  # if the reason is its length
+    prompt_tokens: int | None = None  # if the reason is its length; with its reply's, under --max_length
 
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}"
@@ -61,3 +61,4 @@ class Example:
     prompt: Chat | str  # a chat holds one {"type": "image"} part for each image
     images: tuple[ImageSource, ...]
     columns: Mapping[str, Any]  # the row as the data has it, for reward functions
+    replies: tuple[str, ...] = ()  # to imitate or to compare, for a trainer that samples none

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from open_r1.data.chats import IMAGE_MARK, Template, split_reply, texts, tidy_chat
+from open_r1.data.chats import IMAGE_MARK, Template, chat_or_text, split_reply, texts, tidy_chat
 from open_r1.data.columns import DIALOGUE_COLUMNS, Cells, unpacked
 from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import image_sources
+from open_r1.data.replies import ANSWER, PAIR, SIDES, Replies, dialogue_of_pair
 from open_r1.data.sources import Source
 from open_r1.data.tables import CsvTable
 from open_r1.errors import UsageError
@@ -19,7 +20,6 @@ from open_r1.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _ROWS_TO_FIND_A_COLUMN = 1000
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"(-?\d+),(\d+)(\D*)")
 
@@ -32,8 +32,13 @@ class Examples:
     """
 
     def __init__(
-        self, sources: Sequence[Source], template: Template | None = None, needs_solution: bool = False
+        self,
+        sources: Sequence[Source],
+        template: Template | None = None,
+        needs_solution: bool = False,
+        replies: Replies | None = None,
     ) -> None:
+        self.replies = replies
         self.sources = sources
         self.template = template
         self.name = ", ".join(source.name for source in sources[:3]) + (", …" if len(sources) > 3 else "")
@@ -48,7 +53,7 @@ class Examples:
         if not self.rows:
             raise UsageError(f"{self.name or 'The dataset'} has no rows.")
         for source in sources:
-            _check_columns(source, needs_solution)
+            _check_columns(source, needs_solution, replies)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -65,36 +70,30 @@ class Examples:
 
     def _read(self, place: Place, source: Source) -> Example:
         cells, names = Cells(source.rows[place.source_row]), source.columns
-        asked_in, asked = cells.first(names.question)
+        asked_in, asked = question_cell(cells, names.question, self.replies)
         if asked_in is None:
             raise UsageError("its question is empty")
-        solution = cells.first(names.solution)[1]
+        solution, last_turn = cells.first(names.solution)[1], None
         images = image_sources(unpacked(cells.first(names.images)[1]), source.image_folder)
         template = self.template or Template()
         if cells.filled(("video", "videos")):
             raise UsageError("it has a video, and only images are supported")
-        if isinstance(asked, str) and _CHAT_AS_TEXT.match(asked):
-            asked = unpacked(asked)
         if isinstance(source.rows, CsvTable) and source.rows.delimiter == ";":
             solution = _with_decimal_point(solution)
-        if _HALF_A_CHARACTER.search(
-            asked if isinstance(asked, str) else json.dumps(asked, ensure_ascii=False, default=str)
-        ):
-            raise UsageError("its question holds half of a character, such as an emoji that was cut in two")
+        _refuse_half_characters(asked, "question")
 
         prompt: Chat | str
         if isinstance(asked, list | dict):
             chat, inline_images = tidy_chat(asked)
             if inline_images:  # some datasets list them in a column as well
                 images = image_sources(inline_images, source.image_folder)
-            is_dialogue = asked_in in DIALOGUE_COLUMNS or "from" in asked[0]
-            if is_dialogue:
-                chat, reply = split_reply(chat)
-                solution = reply if solution is None else solution
+            if is_dialogue(asked_in, asked):
+                chat, last_turn = split_reply(chat)
+                solution = last_turn if solution is None else solution
             if not "".join(texts(chat)).replace(IMAGE_MARK, "").strip():
                 raise UsageError("its question is empty")
             question = "\n".join(texts([message for message in chat if message["role"] == "user"]))
-            prompt = template.ask(chat, len(images), is_ready=not is_dialogue)
+            prompt = template.ask(chat, len(images), is_ready=not is_dialogue(asked_in, asked))
         else:
             question = str(asked)
             if not question.replace(IMAGE_MARK, "").strip():
@@ -105,18 +104,44 @@ class Examples:
             cells.refuse_unrecognised_images(names)
         if solution is None and self._needs_solution:
             raise UsageError("its solution is empty")
-        columns = (
-            cells.row if solution is None else {**cells.row, "solution": solution}
-        )  # the name that rewards ask for
-        return Example(place, question.replace(IMAGE_MARK, "").strip(), solution, prompt, images, columns)
+        # A column that the user chose wins over the dialogue.
+        last_turn = None if names.solution_column else last_turn
+        replies = self.replies.read(cells, last_turn, solution) if self.replies else ()
+        _refuse_half_characters(replies, "reply")
+        columns = cells.row if solution is None else {**cells.row, "solution": solution}  # as rewards ask for it
+        return Example(place, question.replace(IMAGE_MARK, "").strip(), solution, prompt, images, columns, replies)
 
 
-def _check_columns(source: Source, needs_solution: bool) -> None:
+def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = None) -> tuple[str | None, Any]:
+    """The column that a row's prompt is made from, and its text or chat."""
+    asked_in, asked = cells.first(names)
+    asked, earlier = chat_or_text(asked), dialogue_of_pair(cells) if replies is PAIR else []
+    # Beside whole dialogues, a question in plain text is only one of their turns.
+    if earlier and (asked_in is None or (len(earlier) > 1 and isinstance(asked, str))):
+        return "prompt", earlier
+    return asked_in, asked
+
+
+def is_dialogue(column: str, chat: Any) -> bool:
+    """As opposed to a ready prompt, which takes no template by default and holds no reply."""
+    return column in DIALOGUE_COLUMNS or "from" in chat[0]
+
+
+def _refuse_half_characters(value: Any, what: str) -> None:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if _HALF_A_CHARACTER.search(text):
+        raise UsageError(f"its {what} holds half of a character, such as an emoji that was cut in two")
+
+
+def _check_columns(source: Source, needs_solution: bool, replies: Replies | None) -> None:
     """Refuse a source that lacks a column altogether, and warn where two columns could be meant."""
     names = source.columns
     wanted = {"question": names.question}
-    if needs_solution or names.solution_column:
-        wanted["solution"] = names.solution if names.solution_column else [*names.solution, *DIALOGUE_COLUMNS]
+    if needs_solution or names.solution_column or replies is ANSWER:
+        others = [*DIALOGUE_COLUMNS, *["completion"] * (replies is ANSWER)]
+        wanted["solution"] = names.solution if names.solution_column else [*names.solution, *others]
+    if replies is PAIR:
+        wanted |= {side: [side] for side in SIDES}
     if names.image_column:
         wanted["image"] = names.images
     seen: dict[str, None] = {}
@@ -126,12 +151,16 @@ def _check_columns(source: Source, needs_solution: bool) -> None:
         seen |= dict.fromkeys(cells.row)
         if any(isinstance(asked, list) and "from" in str(asked[:1]) for asked in _values(cells, names.question)):
             wanted.pop("solution", None)  # the dialogue's last turn is one
+        sides = map(chat_or_text, _values(cells, ["chosen"])) if replies is PAIR and not names.question_column else ()
+        if any(isinstance(side, list) and len(side) > 1 for side in sides):
+            wanted.pop("question", None)
         if not (wanted := {what: among for what, among in wanted.items() if not cells.has(among)}):
             return
     for what, among in wanted.items() if seen else ():
+        advice = "Pairs need chosen and rejected" if what in SIDES else f"Choose one with --{what}_column"
         raise UsageError(
             f"{source.name} has no {what} column, which would be named {' or '.join(among)}. "
-            f"Its columns are {', '.join(seen)}. Choose one with --{what}_column."
+            f"Its columns are {', '.join(seen)}. {advice}."
         )
 
 

@@ -9,6 +9,7 @@ from open_r1.data.chats import PRESETS, Template, template_text
 from open_r1.data.columns import ColumnNames
 from open_r1.data.examples import Examples
 from open_r1.data.mixes import is_mix, open_mix
+from open_r1.data.replies import Replies
 from open_r1.data.sources import Request, Source, open_sources
 from open_r1.errors import UsageError
 from open_r1.flags import flag
@@ -53,9 +54,11 @@ class DataOptions:
     def template(self) -> Template:
         return Template(self.question_template, self.system_prompt or None)
 
-    def examples(self, splits: Sequence[str], needs_solution: bool, name: str | None = None) -> Examples:
+    def examples(
+        self, splits: Sequence[str], needs_solution: bool, name: str | None = None, replies: Replies | None = None
+    ) -> Examples:
         """The rows of the first of `splits` that the data has. `name` replaces the data that the flags name."""
-        return Examples(self.sources(splits, name), self.template, needs_solution)
+        return Examples(self.sources(splits, name), self.template, needs_solution, replies)
 
     def sources(self, splits: Sequence[str], name: str | None = None) -> list[Source]:
         columns = ColumnNames(self.question_column, self.solution_column, self.image_column)

@@ -16,6 +16,7 @@ QUESTION = "How many shapes are there in the image?"
 SIDE = 256
 MOST_SHAPES = 8  # more do not reliably fit without touching
 _COLOURS = ("#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#8c564b", "#e377c2")
+_WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight")
 _RADII = (24, 32)
 _GAP = 6
 _SUPERSAMPLING = 2
@@ -55,7 +56,7 @@ def draw(shapes: Sequence[Shape]) -> Image.Image:
     return image.reduce(_SUPERSAMPLING)
 
 
-def write_split(folder: Path, split: str, rows: int, counts: range, seed: int) -> None:
+def write_split(folder: Path, split: str, rows: int, counts: range, seed: int, thinking: bool = False) -> None:
     """Write `{split}.jsonl` and its images. Counts come equally often, so no constant answer does well."""
     rng = random.Random(f"{seed}/{split}")
     answers = [counts[row % len(counts)] for row in range(rows)]
@@ -65,7 +66,8 @@ def write_split(folder: Path, split: str, rows: int, counts: range, seed: int) -
         for row, count in enumerate(answers):
             image = f"images/{split}-{row:05d}.png"
             draw(lay_out(count, rng)).save(folder / image)
-            print(json.dumps({"image": image, "problem": QUESTION, "solution": str(count)}), file=file)
+            record = {"image": image, "problem": QUESTION, "solution": str(count)}
+            print(json.dumps(record | ({"thinking": f"I count {_WORDS[count - 1]}."} if thinking else {})), file=file)
 
 
 def main(argv: Sequence[str]) -> str:
@@ -74,6 +76,7 @@ def main(argv: Sequence[str]) -> str:
     parser.add_argument("--train_rows", type=int, default=800)
     parser.add_argument("--test_rows", type=int, default=200)
     parser.add_argument("--max_shapes", type=int, default=5, help=f"from 1 to {MOST_SHAPES}")
+    parser.add_argument("--thinking", action="store_true", help="add a sentence of it to each row, for open-r1 sft")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_flags(argv)
     if not 1 <= flags.max_shapes <= MOST_SHAPES:
@@ -81,5 +84,5 @@ def main(argv: Sequence[str]) -> str:
     if min(flags.train_rows, flags.test_rows) < 1:
         raise UsageError("--train_rows and --test_rows must be at least 1.")
     for split, rows in (("train", flags.train_rows), ("test", flags.test_rows)):
-        write_split(flags.output_dir, split, rows, range(1, flags.max_shapes + 1), flags.seed)
+        write_split(flags.output_dir, split, rows, range(1, flags.max_shapes + 1), flags.seed, flags.thinking)
     return f"Wrote {flags.train_rows} training and {flags.test_rows} test scenes to {flags.output_dir}"

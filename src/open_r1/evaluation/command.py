@@ -30,6 +30,7 @@ from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import usable_attention
 from open_r1.modeling.rows import LoadedRow, load_row
+from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.modeling.screening import Screen, ScreenedRows
 from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.rewards.guards import check_signatures
@@ -99,6 +100,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
     models, templates = flags.model_name_or_path, list(dict.fromkeys(flags.question_template or [None]))
     jobs = []
     for model, model_label in zip(models, compare.short_names(models), strict=True):
+        refuse_reward_model(model)
         checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
         encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels)
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512

@@ -1,6 +1,5 @@
 """A saved model or LoRA adapter, with the prompt settings that it was trained with."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -8,16 +7,14 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
 
 from open_r1.data.chats import Template, template_text
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import check_weight_files, load_config, load_model, load_processor
+from open_r1.modeling.loading import check_weight_files, load_config, load_model, load_processor, model_file
+from open_r1.modeling.scalar import is_reward_model, load_scalar_model
 from open_r1.runs.folder import FORMAT_VERSION, PROMPT_SETTINGS_FILE, settings_of, write_json
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,12 +48,12 @@ class Checkpoint:
     trained_with: PromptSettings
 
     def encoder(self, min_pixels: int | None = None, max_pixels: int | None = None) -> PromptEncoder:
-        has_own = self.base is None or _file(self.name, "tokenizer_config.json")
+        has_own = self.base is None or model_file(self.name, "tokenizer_config.json")
         processor = load_processor(self.name if has_own else str(self.base), self.config)
         return PromptEncoder(processor, self.config, min_pixels, max_pixels, self.trained_with.chat_template_kwargs)
 
     def load(self, **options: Any) -> PreTrainedModel:
-        model = load_model(self.base or self.name, self.config, **options)
+        model = self._load_whole_model(**options)
         if self.base is None:
             return model
         from peft import PeftModel
@@ -68,12 +65,18 @@ class Checkpoint:
         """An adapter folded into its base model, in fp32 on the CPU."""
         from peft import PeftModel
 
-        base = load_model(str(self.base), self.config, dtype="float32")
+        base = self._load_whole_model(dtype="float32")
         return PeftModel.from_pretrained(base, self.name).merge_and_unload(safe_merge=True)
+
+    def _load_whole_model(self, **options: Any) -> PreTrainedModel:
+        name = self.base or self.name
+        if is_reward_model(self.name):
+            return load_scalar_model(name, self.config, lambda kind: kind.from_pretrained(name, **options))
+        return load_model(name, self.config, **options)
 
     def generation_config(self) -> GenerationConfig:
         name = self.base or self.name
-        has_one = _file(name, "generation_config.json")
+        has_one = model_file(name, "generation_config.json")
         return GenerationConfig.from_pretrained(name) if has_one else GenerationConfig.from_model_config(self.config)
 
     def fingerprint(self) -> list[Any]:
@@ -91,7 +94,7 @@ class Checkpoint:
 
 def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
     """Loads no weights. `base` replaces the base model that an adapter names."""
-    adapter = None if _file(name, "config.json") else _file(name, "adapter_config.json")
+    adapter = None if model_file(name, "config.json") else model_file(name, "adapter_config.json")
     if adapter is None:
         base, config = None, load_config(name)
     else:
@@ -106,7 +109,7 @@ def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
                 f"{name} is an adapter of {base}, which cannot be loaded. "
                 f"Say where it is with --base_model_name_or_path. ({error})"
             ) from error
-    saved = _file(name, PROMPT_SETTINGS_FILE)
+    saved = model_file(name, PROMPT_SETTINGS_FILE)
     settings = settings_of(read_mapping(saved), saved) if saved else {}
     trained_with = PromptSettings(**{f.name: settings[f.name] for f in fields(PromptSettings) if f.name in settings})
     return Checkpoint(name, base, config, trained_with)
@@ -115,23 +118,11 @@ def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
 def weight_files(name: str, revision: str | None = None) -> list[Path]:
     """A model's safetensors, if it has any."""
     patterns = ["model*.safetensors", "model.safetensors.index.json"]
-    if not Path(name).is_dir() and not _file(name, "config.json"):
+    if not Path(name).is_dir() and not model_file(name, "config.json"):
         return []
     folder = name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=patterns)
     return [file for pattern in patterns for file in Path(folder).glob(pattern)]
 
 
 def _any_config(name: str) -> Path | None:
-    return _file(name, "config.json") or _file(name, "adapter_config.json")
-
-
-def _file(name: str, file_name: str) -> Path | None:
-    """A model's file, from its folder or the Hub, or None. `load_config` says what is wrong with a name."""
-    if Path(name).exists() or name.startswith((".", "/")):
-        return path if (path := Path(name, file_name)).is_file() else None
-    try:
-        found = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
-    except (OSError, ValueError) as error:
-        logger.debug(f"{name} did not serve {file_name}: {error}")
-        return None
-    return Path(found) if found else None
+    return model_file(name, "config.json") or model_file(name, "adapter_config.json")

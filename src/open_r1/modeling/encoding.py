@@ -1,8 +1,9 @@
 """From a chat and its images to a `Prompt`. Training and evaluation both encode through here."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from transformers import GenerationConfig, PreTrainedConfig, ProcessorMixin
@@ -17,6 +18,14 @@ from open_r1.modeling.sizing import sizing_for, within_aspect
 _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 _ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
+
+
+class _Turn(NamedTuple):
+    """What the chat template puts around a reply."""
+
+    opening: str = ""  # the end of every prompt
+    space: str = ""  # which the model writes itself, as after SmolVLM's "Assistant:"
+    end: int | None = None
 
 
 class PromptEncoder:
@@ -93,12 +102,31 @@ class PromptEncoder:
         """Every token that ends a completion: the tokenizer's, the checkpoint's and the chat template's."""
         declared = generation_config.eos_token_id
         ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-        if self.processor.chat_template is not None:
-            chat = [{"role": "user", "content": "ask"}, {"role": "assistant", "content": "REPLY"}]
-            after_reply = self._apply_template(chat, add_generation_prompt=False).rpartition("REPLY")[2]
-            if found := self._literals.control_token.match(after_reply.lstrip()):
-                ids.append(self.tokenizer.convert_tokens_to_ids(found[0]))
-        return tuple(dict.fromkeys(i for i in ids if i is not None))
+        return tuple(dict.fromkeys(i for i in (*ids, self._turn.end) if i is not None))
+
+    def encode_reply(self, prompt: Chat | str, reply: str) -> list[int]:
+        """The tokens that the model would sample to give this reply, through its end token."""
+        if isinstance(prompt, str):
+            return [*self._literals.as_text(reply), self.tokenizer.eos_token_id]
+        turn, reply = self._turn, self._turn.space + reply.strip()
+        # After the prompt's ending, since some tokenizers spell the first word of a text differently.
+        before, joined = self._literals.as_text(turn.opening), self._literals.as_text(turn.opening + reply)
+        ids = joined[len(before) :] if joined[: len(before)] == before else self._literals.as_text(reply)
+        return [*ids, self.tokenizer.eos_token_id if turn.end is None else turn.end]
+
+    @functools.cached_property
+    def _turn(self) -> _Turn:
+        if self.processor.chat_template is None:
+            return _Turn()
+        chat = [{"role": "user", "content": "ASK"}, {"role": "assistant", "content": "REPLY"}]
+        opening = self._apply_template(chat[:1], add_generation_prompt=True)
+        before, _, after = self._apply_template(chat, add_generation_prompt=False).rpartition("REPLY")
+        space, end = before.removeprefix(opening), self._literals.control_token.match(after.lstrip())
+        return _Turn(
+            opening.rpartition("ASK")[2],
+            space if space.isspace() else "",
+            end and self.tokenizer.convert_tokens_to_ids(end[0]),
+        )
 
     def _render(self, prompt: Chat | str) -> tuple[str, bool]:
         """The text to tokenize, and whether the tokenizer adds its own special tokens, as transformers decides it."""

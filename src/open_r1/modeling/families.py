@@ -41,6 +41,7 @@ FAMILIES = {
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_vl": _QWEN_VL,
+    "qwen3_vl_moe": _QWEN_VL,
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
 }

@@ -57,14 +57,16 @@ class Literals:
         ):
             places, ids = map(list, zip(*run, strict=True))
             if _BREAK in (text := self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)):
-                ids = self._as_text(text.replace(_BREAK, ""))
+                ids = self.as_text(text.replace(_BREAK, ""))
                 places = places[:1] * len(ids)
             token_ids += ids
             origins += places
         token_inputs = {name: marks[origins] for name, marks in prompt.token_inputs.items()}
         return replace(prompt, token_ids=torch.tensor(token_ids), token_inputs=token_inputs)
 
-    def _as_text(self, text: str) -> list[int]:
+    def as_text(self, text: str) -> list[int]:
+        """Its tokens, none of which is a control token."""
+
         def encode(piece: str) -> list[int]:
             return self._own_tokenizer(piece, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 

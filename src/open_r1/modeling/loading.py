@@ -1,10 +1,13 @@
 """Loading a checkpoint's parts. The class always comes from the config, never from the folder's name."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers.integrations.deepspeed
 from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -17,9 +20,10 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import is_flash_attn_2_available
+from transformers.utils import cached_file, is_flash_attn_2_available
 
 from open_r1.errors import UsageError, first_line
+from open_r1.overrides import replaced
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +105,25 @@ def usable_attention(requested: str | None, device: torch.device, half_precision
         return requested
     logger.warning(f"--attn_implementation {FLASH_ATTENTION} cannot run: {obstacle}. Using SDPA.")
     return "sdpa"
+
+
+def model_file(name: str, file_name: str) -> Path | None:
+    """A model's file, from its folder or the Hub, or None. `load_config` says what is wrong with a name."""
+    if Path(name).exists() or name.startswith((".", "/")):
+        return path if (path := Path(name, file_name)).is_file() else None
+    try:
+        found = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        logger.debug(f"{name} did not serve {file_name}: {error}")
+        return None
+    return Path(found) if found else None
+
+
+@contextmanager
+def loading_whole() -> Iterator[None]:
+    """While a run under ZeRO-3 exists, transformers shards every model that it loads."""
+    with replaced(transformers.integrations.deepspeed, _hf_deepspeed_config_weak_ref=None):
+        yield
 
 
 def _reads_images(config: PreTrainedConfig) -> bool:

@@ -1,5 +1,9 @@
-"""Which parameters train."""
+"""Which parameters train, and where they are kept."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -24,3 +28,17 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
     """Trainable and total. Under ZeRO-3 a parameter is empty and keeps its true size in `ds_numel`."""
     sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
     return sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+
+
+@contextmanager
+def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Compute on the device, then drop the copies there. Nothing changes them, so nothing is copied back."""
+    tensors = [*model.parameters(), *model.buffers()]
+    at_home = [tensor.data for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.data = tensor.data.to(device)
+        yield
+    finally:
+        for tensor, data in zip(tensors, at_home, strict=True):
+            tensor.data = data

@@ -19,6 +19,7 @@ class LoadedRow:
     images: list[Image.Image]
     prompt: Prompt
     reward_columns: dict[str, Any]  # the row as reward functions get it
+    replies: Sequence[Sequence[int]] = ()  # the tokens of `example.replies`
 
     @property
     def reward_prompt(self) -> Any:
@@ -38,4 +39,5 @@ def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[st
         "original_image_sizes": [image.size for image in images],
         "seen_image_sizes": [encoder.seen_size(image.size) for image in images],
     }
-    return LoadedRow(example, images, prompt, columns)
+    replies = [encoder.encode_reply(example.prompt, reply) for reply in example.replies]
+    return LoadedRow(example, images, prompt, columns, replies)

@@ -34,12 +34,20 @@ class Screen:
     max_bad_rows: float = MAX_BAD_ROWS
     decodes_images: bool = False  # otherwise only their headers and endings are read
     measures_prompts: bool = False
+    max_length: int | None = None  # of a prompt with its longest reply
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_rows <= 1:
             raise UsageError(f"--max_bad_rows is a share from 0 to 1, not {self.max_bad_rows}.")
-        if self.max_prompt_length is not None and self.max_prompt_length < 1:
-            raise UsageError(f"--max_prompt_length is {self.max_prompt_length}, and must be at least 1.")
+        for name, limit in self.limits.items():
+            if limit < 1:
+                raise UsageError(f"{name} is {limit}, and must be at least 1.")
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """By flag."""
+        limits = {"--max_prompt_length": self.max_prompt_length, "--max_length": self.max_length}
+        return {name: limit for name, limit in limits.items() if limit is not None}
 
     def survey(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "ScreenedRows":
         """Sort every row into usable or not. Each process reads a share of them."""
@@ -51,6 +59,8 @@ class Screen:
             except BadRow as bad:
                 mine.problems.append(bad.problem)
         shares = processes.gather(mine)
+        if count := sum(share.rows_with_earlier_replies for share in shares):
+            logger.warning(f"{count} rows hold several replies. The last is trained on, and the others are its prompt.")
         return ScreenedRows(
             examples,
             self,
@@ -70,9 +80,10 @@ class Screen:
         if rows.bad:
             logger.warning(f"Skipping {len(rows.bad)} of {len(examples)} rows. {_listed(rows.bad)}")
         if rows.too_long:
+            needed = max(problem.prompt_tokens or 0 for problem in rows.too_long)
             logger.warning(
                 f"Skipping {len(rows.too_long)} of {len(examples)} rows for their length. {_listed(rows.too_long)}\n"
-                f"To keep them all, raise --max_prompt_length to {rows.prompt_lengths[-1]} or lower --max_pixels."
+                f"To keep them all, raise {' and '.join(self.limits)} to {needed} or lower --max_pixels."
             )
         return rows
 
@@ -83,12 +94,19 @@ class Screen:
             sizes = [load_image(image).size if self.decodes_images else image_size(image) for image in example.images]
             if self.encoder is not None:
                 self.encoder.check(example.prompt, sizes)
-                if self.measures_prompts or self.max_prompt_length is not None:
+                if self.measures_prompts or self.limits:
                     findings.prompt_lengths.append(self.encoder.length(example.prompt, sizes))
         limit = self.max_prompt_length
         if limit is not None and (length := findings.prompt_lengths[-1]) > limit:
             reason = f"its prompt needs {length} tokens, more than --max_prompt_length {limit}"
             raise BadRow(Problem(example.place, reason, length))
+        if self.max_length is not None and self.encoder is not None:
+            replies = (self.encoder.encode_reply(example.prompt, reply) for reply in example.replies)
+            if (length := findings.prompt_lengths[-1] + max(map(len, replies), default=0)) > self.max_length:
+                reason = f"it needs {length} tokens with its reply, more than --max_length {self.max_length}"
+                raise BadRow(Problem(example.place, reason, length))
+        if example.replies and not isinstance(example.prompt, str):
+            findings.rows_with_earlier_replies += any(turn["role"] == "assistant" for turn in example.prompt)
         findings.usable.append(example.place.row)
         findings.rows_with_images += bool(sizes)
         findings.most_images = max(findings.most_images, len(sizes))
@@ -101,6 +119,7 @@ class _Findings:
     problems: list[Problem] = field(default_factory=list)
     prompt_lengths: list[int] = field(default_factory=list)
     rows_with_images: int = 0
+    rows_with_earlier_replies: int = 0
     most_images: int = 0
     column_names: dict[str, None] = field(default_factory=dict)
 
@@ -144,10 +163,9 @@ class ScreenedRows:
                 f"open-r1 check lists them all. {_listed(bad)}"
             )
         if not self.usable:
-            return (
-                f"Every row of {self.examples.name} is longer than --max_prompt_length "
-                f"{self.screen.max_prompt_length}. The shortest needs {self.prompt_lengths[0]} tokens."
-            )
+            limits = " or ".join(f"{name} {limit}" for name, limit in self.screen.limits.items())
+            shortest = min(problem.prompt_tokens or 0 for problem in self.too_long)
+            return f"Every row of {self.examples.name} is longer than {limits}. The shortest needs {shortest} tokens."
         # One source of a mix can be wholly broken, say by a wrong image folder, and yet be a small share.
         bad_by_source = Counter(problem.place.source for problem in bad)
         for source in self.examples.sources if allowed < 1 else ():

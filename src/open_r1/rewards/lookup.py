@@ -21,7 +21,11 @@ BOX_REWARDS: dict[str, Reward] = {
     "iou_unscaled": builtin.iou_unscaled_reward,
 }
 BUILT_IN: dict[str, Reward] = {"accuracy": builtin.accuracy_reward, "format": builtin.format_reward, **BOX_REWARDS}
-REWARD_FUNCS_HELP = f"{', '.join(BUILT_IN)}, length, length:FREE_TOKENS, path/to/file.py:function or module:function."
+DEFAULT_REWARDS = ("accuracy", "format")
+REWARD_FUNCS_HELP = (
+    f"{', '.join(BUILT_IN)}, length, length:FREE_TOKENS, path/to/file.py:function, module:function, "
+    "or a reward model's folder."
+)
 
 _FREE_SHARE = 0.8  # of the longest completion, where `length` starts to bite
 
@@ -55,6 +59,10 @@ def _find(name: str, max_completion_length: int | None) -> Reward:
     location, colon, function = name.rpartition(":")
     if is_built_in(name):
         return _length_penalty(name, int(function) if colon else None, max_completion_length)
+    if (folder := Path(name).expanduser()).is_dir():
+        from open_r1.rewards.model import RewardModel  # it loads torch
+
+        return RewardModel(folder)
     if not colon or not location:
         raise UsageError(
             f"--reward_funcs: unknown reward {name}.{suggestion(name, [*BUILT_IN, 'length'])} Use {REWARD_FUNCS_HELP}"

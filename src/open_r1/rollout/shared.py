@@ -14,7 +14,7 @@ from open_r1.rollout.cache import GroupCache
 from open_r1.rollout.drawing import check_chosen, choose
 from open_r1.rollout.layers import quick_layers
 from open_r1.rollout.settings import SamplingSettings
-from open_r1.sharing.attention import hidden_states
+from open_r1.sharing.attention import run_backbone
 from open_r1.sharing.head import entropy, finish_logits
 from open_r1.sharing.prefill import Prefill
 
@@ -65,11 +65,12 @@ def decode(
                     positions = positions[..., going_on]
             cache.advance()
             positions = positions + 1
-            hidden = hidden_states(model, cache.attend, input_ids=chosen.unsqueeze(0), position_ids=positions)[0]
+            output = run_backbone(model, cache.attend, input_ids=chosen.unsqueeze(0), position_ids=positions)
+            hidden = output.last_hidden_state[0]
 
     check_chosen(chooser.tokens)
     completions = [settings.through_end_token(row) for row in chooser.tokens[:, : step + 1].tolist()]
-    measured = [row[: len(own)] for row, own in zip(entropies.tolist(), completions, strict=False)]
+    measured = [row[: len(own)] for row, own in zip(entropies[..., : step + 1].tolist(), completions, strict=False)]
     parts = [slice(start, start + count) for start in range(0, len(completions), count)]
     return [Group(p, completions[own], entropies=measured[own] or None) for p, own in zip(prompts, parts, strict=True)]
 

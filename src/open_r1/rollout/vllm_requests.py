@@ -64,7 +64,10 @@ class VLLMSampler:
     backend: Backend
     shares_prompts = True
 
-    def sample(self, model: object, prompts: Sequence[Prompt], count: int, seeds: Seeds = None) -> list[Group]:
+    def sample(
+        self, model: object, prompts: Sequence[Prompt], count: int, seeds: Seeds = None, prefills: object = None
+    ) -> list[Group]:
+        """The engine has its own weights and its own cache, so it needs neither `model` nor `prefills`."""
         # From torch's generator, which differs by rank and is saved with a checkpoint. vLLM's own is neither.
         seeds = seeds or (torch.randint(2**48, (len(prompts),)).tolist() if self.settings.do_sample else None)
         requests = [

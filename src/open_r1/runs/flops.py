@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
@@ -34,6 +34,11 @@ def peak_tflops(device: torch.device) -> float | None:
     return next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
 
 
+def _shape(weight: Tensor) -> Sequence[int]:
+    """A 4-bit weight and one under ZeRO-3 keep their true shape aside."""
+    return getattr(getattr(weight, "quant_state", None), "shape", None) or getattr(weight, "ds_shape", weight.shape)
+
+
 @dataclass(frozen=True)
 class _Cost:
     """Multiply-adds for each token or patch, and how many of them have a weight that trains."""
@@ -43,13 +48,15 @@ class _Cost:
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module]) -> "_Cost":
-        weights = [module.weight for module in modules if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d)]
-        # A 4-bit weight and one under ZeRO-3 keep their true shape aside.
-        shapes = [
-            getattr(getattr(w, "quant_state", None), "shape", None) or getattr(w, "ds_shape", w.shape) for w in weights
-        ]
-        sizes = [math.prod(shape) for shape in shapes]
+        return cls.of_weights([m.weight for m in modules if isinstance(m, nn.Linear | nn.Conv2d | nn.Conv3d)])
+
+    @classmethod
+    def of_weights(cls, weights: Sequence[Tensor], share: float = 1) -> "_Cost":
+        sizes = [round(math.prod(_shape(weight)) * share) for weight in weights]
         return cls(sum(sizes), sum(size for size, weight in zip(sizes, weights, strict=True) if weight.requires_grad))
+
+    def __add__(self, other: "_Cost") -> "_Cost":
+        return _Cost(self.total + other.total, self.trained + other.trained)
 
     def flops(self, count: int, backward: bool) -> int:
         return 2 * count * (self.total + (self.total + self.trained if backward else 0))
@@ -65,6 +72,9 @@ class FlopCounter:
         others = {name: module for name, module in model.named_modules() if id(module) not in language}
         on_tokens = {name for name in others if "merger" in name or "connector" in name}
         self._decoder, self._head = _Cost.of(decoder), _Cost.of(list(head.modules()))
+        if experts := getattr(text, "num_experts", 0):  # a token meets only the experts that it is routed to
+            stacks = [p for module in decoder for p in module.parameters(recurse=False) if len(_shape(p)) == 3]
+            self._decoder += _Cost.of_weights(stacks, text.num_experts_per_tok / experts)
         self._projector = _Cost.of([others[name] for name in on_tokens])
         self._tower = _Cost.of([module for name, module in others.items() if name not in on_tokens])
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
@@ -73,16 +83,13 @@ class FlopCounter:
         self._vision = vision
         self._image_token = model.config.image_token_id
 
-    def flops(self, group: Group, backward: bool) -> int:
-        """A forward pass or, with `backward`, both passes."""
-        return self.prompt_flops(group.prompt, backward) + self.completion_flops(group, backward)
-
     def prompt_flops(self, prompt: Prompt, backward: bool) -> int:
         return self._decoder_flops(len(prompt) - 1, 0, backward) + self.vision_flops(prompt, backward)
 
-    def completion_flops(self, group: Group, backward: bool) -> int:
+    def completion_flops(self, group: Group, backward: bool, with_head: bool = True) -> int:
         trunk, lengths = len(group.prompt) - 1, [len(completion) for completion in group.completions]
-        return sum(self._decoder_flops(n, trunk, backward) for n in lengths) + self._head.flops(sum(lengths), backward)
+        head = self._head.flops(sum(lengths), backward) if with_head else 0
+        return sum(self._decoder_flops(n, trunk, backward) for n in lengths) + head
 
     def _decoder_flops(self, tokens: int, earlier: int, backward: bool) -> int:
         keys = tokens * earlier + tokens * (tokens + 1) // 2

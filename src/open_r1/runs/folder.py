@@ -13,6 +13,7 @@ from open_r1.errors import UsageError
 
 FORMAT_VERSION = 1
 PROMPT_SETTINGS_FILE = "prompt_settings.json"
+REWARD_MODEL_FILE = "reward_model.json"
 _NOT_SETTINGS = ("format_version", "versions", "summary")
 _PACKAGES = ("open-r1", "torch", "transformers", "trl", "accelerate", "datasets", "peft", "math-verify", "pillow")
 _MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safetensors")
@@ -50,7 +51,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove a run's records, model and checkpoints, which would otherwise pass for the next run's."""
-        model_files = [file for pattern in _MODEL_FILES for file in self.path.glob(pattern)]
+        model_files = [file for pattern in (*_MODEL_FILES, REWARD_MODEL_FILE) for file in self.path.glob(pattern)]
         for file in (self.metrics, self.eval_metrics, self.prompts, self.rollouts, self.skipped_rows, *model_files):
             file.unlink(missing_ok=True)
         for folder in (*self.path.glob("checkpoint-*"), *self.validation.glob("step-*")):

@@ -15,8 +15,6 @@ from open_r1.modeling.prompt import Group, Prompt
 from open_r1.processes import Processes
 from open_r1.runs.flops import FlopCounter
 
-PHASES = ("loading", "sampling", "rewards", "reference")  # the rest of a step is the update
-
 
 class StepMeter(TrainerCallback):
     def __init__(
@@ -26,16 +24,18 @@ class StepMeter(TrainerCallback):
         report: Callable[[str, float], None],
         flop_counter: FlopCounter | None,
         peak_tflops: float | None,
+        phases: Sequence[str],
     ) -> None:
+        """The rest of a step, beside its `phases`, is the update."""
         self.phase_name = "update"  # stays as it was after an error, for the advice on memory
         self._device = device
         self._processes = processes
         self._report = report
         self._flop_counter = flop_counter if peak_tflops else None
         self._peak_flops = (peak_tflops or 0) * 1e12
-        self._began = 0.0
+        self._began: float | None = None
         self._sums: Counter[str] = Counter()
-        self._seconds: dict[str, float] = dict.fromkeys(PHASES, 0.0)
+        self._seconds: dict[str, float] = dict.fromkeys(phases, 0.0)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -64,7 +64,9 @@ class StepMeter(TrainerCallback):
                 self.count_prompt(group.prompt, forward=True, backward=backward)
             if self._flop_counter is not None:
                 computed = group.distinct() if is_shared and self.phase_name != "sampling" else group
-                self._sums["flops"] += self._flop_counter.completion_flops(computed, backward)
+                self._sums["flops"] += self._flop_counter.completion_flops(
+                    computed, backward, self.phase_name != "critic"
+                )
 
     def count_prompt(self, prompt: Prompt, forward: bool = False, backward: bool = False) -> None:
         self._sums["prompt tokens computed"] += len(prompt) * forward
@@ -76,14 +78,19 @@ class StepMeter(TrainerCallback):
         if self._flop_counter is not None:
             self._sums["flops"] += self._flop_counter.vision_flops(prompt, backward=False)
 
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._began = None
+
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._sums, self._seconds = Counter(), dict.fromkeys(PHASES, 0.0)
+        if self._began is not None:  # a trainer that loads its rows ahead of the step has started the clock
+            return
+        self._sums, self._seconds = Counter(), dict.fromkeys(self._seconds, 0.0)
         if self._device.type != "cpu":
             torch.accelerator.reset_peak_memory_stats()
         self._began = self._now()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        step = self._now() - self._began
+        step, self._began = self._now() - (self._began or 0.0), None
         mine = self._seconds | {"update": step - sum(self._seconds.values()), "step": step}
         all_seconds, all_sums, peaks = zip(
             *self._processes.gather((mine, self._sums, peak_bytes(self._device))), strict=True

@@ -9,11 +9,14 @@ from transformers import ProgressCallback, TrainerState
 
 _SHOWN = {
     "accuracy": "accuracy",
+    "mean_token_accuracy": "token accuracy",
+    "rewards/accuracies": "pairs ranked right",
     "reward": "reward",
     "frac_reward_zero_std": "groups with no signal",
     "completions/mean_length": "length",
     "kl": "kl",
     "loss": "loss",
+    "value_loss": "value loss",
     "grad_norm": "grad norm",
     "seconds/step": "seconds",
 }

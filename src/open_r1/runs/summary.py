@@ -1,11 +1,20 @@
 """What a run is about to do, said once at its start and kept in `run.json`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Batching(NamedTuple):
+    prompts_per_step: float
+    completions_per_step: int
+    rows_left_over_per_epoch: int = 0
+    updates_per_step: int = 1
 
 
 @dataclass(frozen=True)
 class RunSummary:
+    trainer: str
     model: str
     model_type: str
     trainable_parameters: int
@@ -15,13 +24,14 @@ class RunSummary:
     rows_left_over_per_epoch: int
     prompts_per_step: float
     completions_per_step: int
+    updates_per_step: int
     device: str
     processes: int
     engine: str
     precision: str
     reference: str
     attention: str
-    sampling: dict[str, Any]
+    sampling: Mapping[str, Any] | None
 
     def record(self, steps: int) -> dict[str, Any]:
         return {"steps": steps, **asdict(self)}
@@ -32,14 +42,16 @@ class RunSummary:
             rows += f"; {self.skipped_rows:,} skipped (listed in skipped_rows.jsonl)"
         if self.rows_left_over_per_epoch:
             rows += f"; {self.rows_left_over_per_epoch:,} left over at the end of each epoch, too few to fill a batch"
+        step = f"{self.prompts_per_step:g} prompts, {self.completions_per_step} completions"
+        step += f", {self.updates_per_step} updates" if self.updates_per_step > 1 else ""
         lines = {
             "model": f"{self.model} ({self.model_type})",
             "parameters": f"{self.trainable_parameters:,} trainable of {self.parameters:,}",
             "rows": rows,
-            "steps": f"{steps:,}, each of {self.prompts_per_step:g} prompts, {self.completions_per_step} completions",
+            "steps": f"{steps:,}, each of {step}",
             "device": f"{self.processes} × {self.device}, {self.engine}, {self.precision}",
             "reference": self.reference,
             "attention": self.attention,
-            "sampling": ", ".join(f"{name} {value}" for name, value in self.sampling.items()),
+            "sampling": ", ".join(f"{name} {value}" for name, value in (self.sampling or {}).items()),
         }
-        return "\n".join(f"{name:>10}  {value}" for name, value in lines.items())
+        return "\n".join(f"{name:>10}  {value}" for name, value in lines.items() if value)

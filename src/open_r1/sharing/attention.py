@@ -82,12 +82,12 @@ def install_attention(model: PreTrainedModel) -> None:
     model.get_decoder().config._attn_implementation = _NAME
 
 
-def hidden_states(model: PreTrainedModel, attend: Attend, **inputs: Any) -> Tensor:
-    """The backbone's last hidden states, with `attend` in place of its attention and its cache."""
+def run_backbone(model: PreTrainedModel, attend: Attend, **inputs: Any) -> Any:
+    """The model without its head, with `attend` in place of its attention and its cache."""
     # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
     no_mask = inputs["input_ids"].new_empty((1, 1, 0, 0), dtype=torch.bool)
     with lean_mlps(model):
-        return model.base_model(**inputs, attention_mask=no_mask, use_cache=False, attend=attend).last_hidden_state
+        return model.base_model(**inputs, attention_mask=no_mask, use_cache=False, attend=attend)
 
 
 def _attention(

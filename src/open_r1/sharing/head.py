@@ -1,14 +1,17 @@
 """From hidden states to the log-probs of chosen tokens, without ever holding all the logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
+
+from open_r1.modeling.scalar import has_scalar_head
 
 _TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
 
@@ -21,42 +24,64 @@ class HeadSettings:
     entropy_gradient: bool = False  # only an entropy bonus needs it, and it costs memory
     suppressed: tuple[int, ...] = ()  # tokens whose probability `kept_log_mass` leaves out
     entropies: bool = True  # without them, they are given as 0
+    statistics: bool = False  # what TRL's supervised trainers read beside the log-probs
 
 
 def token_scores(
     model: PreTrainedModel, hidden: Tensor, completions: Sequence[Sequence[int]], settings: HeadSettings
-) -> tuple[Tensor, ...]:
-    """Log-probs, entropies and kept log-masses, each (tokens,).
+) -> dict[str, Tensor]:
+    """Those of `Scores`' fields that the head and the settings give, each (tokens,).
 
     `hidden` is (tokens, width): the state that predicts each token.
     """
     head, config = model.get_output_embeddings(), model.config.get_text_config()
+    if has_scalar_head(model):
+        return {"values": _values(head, hidden)}
     targets = torch.tensor([token for completion in completions for token in completion], device=hidden.device)
     sizes: int | list[int] = _TOKENS_AT_ONCE
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
 
-    def score_mini_batch(states: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+    def score_mini_batch(states: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         # One name for each stage, so that the last stage's values are freed.
         log_probs = finish_logits(project(head, states, settings.fp32).float(), config)
         log_probs = log_probs if settings.temperature == 1 else log_probs / settings.temperature
+        scores = _statistics(log_probs.detach(), tokens) if settings.statistics else {}
         log_probs = log_probs.log_softmax(dim=-1)
-        chosen = log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
-        kept = torch.log1p(-log_probs.detach()[:, list(settings.suppressed)].exp().sum(dim=-1))
-        if not settings.entropies:
-            return chosen, torch.zeros_like(kept), kept
-        return chosen, entropy(log_probs if settings.entropy_gradient else log_probs.detach()), kept
+        scores["log_probs"] = log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+        if settings.suppressed:
+            scores["kept_log_mass"] = torch.log1p(-log_probs.detach()[:, list(settings.suppressed)].exp().sum(dim=-1))
+        if settings.entropies:
+            scores["entropies"] = entropy(log_probs if settings.entropy_gradient else log_probs.detach())
+        return scores
 
-    def score_all(states: Tensor) -> tuple[Tensor, ...]:
+    def score_all(states: Tensor) -> dict[str, Tensor]:
         # Checkpointing keeps no logits: the backward pass projects each mini-batch again, one at a time.
         # It starts with the last one, whose logits may as well stay.
         *earlier, last = zip(states.split(sizes), targets.split(sizes), strict=True)
         scores = [checkpoint(score_mini_batch, *own, use_reentrant=False, preserve_rng_state=False) for own in earlier]
-        return tuple(map(torch.cat, zip(*scores, score_mini_batch(*last), strict=True)))
+        scores.append(score_mini_batch(*last))
+        return {name: torch.cat([own[name] for own in scores]) for name in scores[0]}
 
     # One call of the module, however many mini-batches: ZeRO-3 and FSDP gather its weight in hooks, on all ranks.
     with replaced_forward(head, score_all):
         return head(hidden)
+
+
+def _values(head: nn.Module, hidden: Tensor) -> Tensor:
+    """In fp32: the losses take differences of these, which 16 bits would round away."""
+    with ExitStack() as stack:
+        for layer in (module for module in head.modules() if isinstance(module, nn.Linear)):  # peft wraps a copy
+            stack.enter_context(replaced_forward(layer, partial(project, layer, fp32=True)))
+        return head(hidden).squeeze(-1)
+
+
+def _statistics(logits: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    return {
+        "is_top1": (logits.argmax(dim=-1) == tokens).float(),
+        "mean_logits": logits.mean(dim=-1),
+        "log_sum_sq_probs": logits.softmax(dim=-1).square_().sum(dim=-1).log(),
+    }
 
 
 def entropy(log_probs: Tensor) -> Tensor:

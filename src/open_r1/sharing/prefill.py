@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sharing.attention import hidden_states
+from open_r1.sharing.attention import run_backbone
 from open_r1.sharing.packing import pack
 from open_r1.sharing.path import SharedPath
 
@@ -48,7 +48,7 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath)
             captured.append(torch.cat([key, value])[:, :, : sum(lengths)])
         return path.kernel(row.plan, query, key, value, *options)
 
-    hidden = hidden_states(model, attend, **row.inputs)[0].detach()
+    hidden = run_backbone(model, attend, **row.inputs).last_hidden_state[0].detach()
     # Gradient checkpointing keeps `attend` and calls it again. It must not hold on to the graph that holds it.
     by_prompt, captured = zip(*(layer.split(lengths, dim=2) for layer in captured or ()), strict=True), None
     return [

@@ -1,6 +1,7 @@
 """A training command's flags: TRL's three dataclasses, with our additions."""
 
 import argparse
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -11,10 +12,11 @@ from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
+from open_r1.data.replies import Replies
 from open_r1.errors import UsageError, first_line
 from open_r1.flags import Parser, build, flag
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
-from open_r1.rewards.lookup import REWARD_FUNCS_HELP
+from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP
 from open_r1.trainer.checks import require
 
 _UNSUPPORTED = {
@@ -26,21 +28,26 @@ _UNSUPPORTED = {
 @dataclass
 class ScriptArguments(DataOptions, trl.ScriptArguments):
     eval_dataset_name: str | None = flag(None, "Rows to validate on. Default: --dataset_test_split of --dataset_name.")
-    reward_funcs: list[str] = field(
-        default_factory=lambda: ["accuracy", "format"], metadata={"help": REWARD_FUNCS_HELP}
-    )
     overwrite_output_dir: bool = flag(False, "Replace the run in --output_dir, its checkpoints included.")
 
-    def open_data(self, needs_solution: bool, with_eval: bool) -> tuple[Examples, Examples | None]:
-        train = self.examples([self.dataset_train_split], needs_solution)
+    def open_data(
+        self, needs_solution: bool, with_eval: bool, replies: Replies | None
+    ) -> tuple[Examples, Examples | None]:
+        examples = functools.partial(self.examples, needs_solution=needs_solution, replies=replies)
+        train = examples([self.dataset_train_split])
         if self.eval_dataset_name is not None and not with_eval:
             raise UsageError("--eval_dataset_name would not be used. Add --eval_strategy steps, or --do_eval.")
         if self.eval_dataset_name is not None:
-            return train, self.examples([self.dataset_test_split, "train"], needs_solution, self.eval_dataset_name)
+            return train, examples([self.dataset_test_split, "train"], name=self.eval_dataset_name)
         try:
-            return train, self.examples([self.dataset_test_split], needs_solution) if with_eval else None
+            return train, examples([self.dataset_test_split]) if with_eval else None
         except UsageError as error:
             raise UsageError(f"{error} To evaluate, set --dataset_test_split or --eval_dataset_name.") from error
+
+
+@dataclass
+class RewardArguments(ScriptArguments):
+    reward_funcs: list[str] = field(default_factory=lambda: [*DEFAULT_REWARDS], metadata={"help": REWARD_FUNCS_HELP})
 
 
 @dataclass
@@ -84,6 +91,16 @@ class Arguments:
     training: Any
     settings: dict[str, Any]  # the script's and the model's, for run.json
 
+    @property
+    def models_read(self) -> dict[str, Sequence[str]]:
+        """By flag, the names that may be models' folders."""
+        critic = getattr(self.training, "critic_model_name_or_path", None)
+        return {
+            "--model_name_or_path": [self.model.model_name_or_path],
+            "--critic_model_name_or_path": [critic] if critic else [],
+            "--reward_funcs": getattr(self.script, "reward_funcs", []),
+        }
+
 
 class _Parser(Parser, HfArgumentParser):
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
@@ -93,8 +110,11 @@ class _Parser(Parser, HfArgumentParser):
         return super().add_argument(*names, **options)
 
 
-def parse_arguments(argv: Sequence[str], config_class: Any, prog: str) -> Arguments:
-    parser = _Parser(dataclass_types=[ScriptArguments, ModelArguments, config_class], prog=prog, usage=f"{prog} FLAGS")
+def parse_arguments(
+    argv: Sequence[str], config_class: Any, prog: str, script_class: type = ScriptArguments
+) -> Arguments:
+    kinds = [script_class, ModelArguments, config_class]
+    parser = _Parser(dataclass_types=kinds, prog=prog, usage=f"{prog} FLAGS")
     flags = parser.parse_flags_and_config(argv)
     if not flags.model_name_or_path:
         raise UsageError(f"--model_name_or_path is required. See {prog} --help.")
@@ -109,7 +129,7 @@ def parse_arguments(argv: Sequence[str], config_class: Any, prog: str) -> Argume
             raise UsageError(f"--{option.name} has no effect without --load_in_4bit.")
     for name in config_class._VALID_DICT_FIELDS:
         _check_json(name, getattr(flags, name, None))
-    script, model, training = (_build(kind, flags) for kind in (ScriptArguments, ModelArguments, config_class))
+    script, model, training = (_build(kind, flags) for kind in kinds)
     training.model_init_kwargs = model.init_kwargs() | (training.model_init_kwargs or {})
     # Permission to overwrite is for one command. It must not come back through --config run.json.
     return Arguments(script, model, training, asdict(script) | asdict(model) | {"overwrite_output_dir": False})

@@ -3,8 +3,10 @@
 import copy
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import trl
 
@@ -12,15 +14,19 @@ from open_r1.engines.settings import settle_engine
 from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.overrides import replaced
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
-from open_r1.trainer.overrides import replaced
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
+_RESOLVED = ("steps_per_generation", "gradient_accumulation_steps", "num_iterations")
+_OTHER_COUNTS = ("steps_per_generation", "num_generations_eval", "num_ppo_epochs", "num_mini_batches")
 
 
 @dataclass
-class PromptOptions:
+class CommonOptions:
     """Our options, in any trainer."""
+
+    _given: ClassVar[dict[str, Any]]  # on each instance: its fields before any were resolved
 
     share_prompt: bool = flag(True, "Compute each prompt once. false computes it again for every completion.")
     max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
@@ -32,11 +38,30 @@ class PromptOptions:
     reuse_prefill: bool = flag(True, "Keep a prompt's graph from sampling for training, and between passes.")
     freeze_vision: bool = flag(False, "Train the language model only.")
     vision_cache_gb: float = flag(2.0, "CPU memory, in each process, for a frozen vision tower's features.")
-    dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
-    dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
-    offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
     pure_bf16: bool = flag(False, "Keep weights and AdamW's state in bf16, with compensated updates.")
     peak_tflops: float | None = flag(None, "One device's peak, for the mfu metric. Default: known for common GPUs.")
+    use_cache: bool = flag(True, "Whether saved models use their KV cache.")
+
+    def _settle(self: Any) -> None:
+        """First in a config's `__post_init__`."""
+        self._given = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self) if f.init}
+        for name in (*_BATCH_SIZES, "gradient_accumulation_steps", *_OTHER_COUNTS):
+            if getattr(self, name, None) is not None and getattr(self, name) < 1:
+                raise UsageError(f"--{name} must be at least 1, not {getattr(self, name)}.")
+        settle_engine(self)
+
+
+@dataclass
+class ReferenceOptions:
+    offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
+
+
+@dataclass
+class PromptOptions(CommonOptions, ReferenceOptions):
+    """Our options, in GRPO."""
+
+    dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
+    dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
 
 
 @dataclass
@@ -49,42 +74,37 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
     loss_type: str = flag("grpo", "grpo, dapo, dr_grpo, bnpo, cispo, sapo, luspo or vespo, as in TRL.")
     beta: float = flag(0.04, "The weight of the KL penalty. With 0, no reference model is loaded.")
     use_bias_correction_kl: bool = flag(False, "Weigh the KL penalty by the importance ratio.")
-    use_cache: bool = flag(True, "Whether saved models use their KV cache.")
     vllm_device: str | None = flag(None, "Accepted from R1-V's scripts. vLLM runs on the training devices.")
     vllm_engine_kwargs: dict[str, Any] | str | None = flag(None, "Other arguments of vllm.LLM, as a JSON object.")
 
     _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "vllm_engine_kwargs"]  # noqa: RUF012
 
     def __post_init__(self) -> None:
-        self._given = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self) if f.init}
-        self._check_counts()
-        settle_engine(self)
+        self._settle()
+        self._settle_counts()
         if self.load_best_model_at_end and self.metric_for_best_model is None:
             self.metric_for_best_model: str | None = "reward"  # transformers would take the loss, which says little
         self.per_device_train_batch_size *= self.num_generations
         self.per_device_eval_batch_size *= self.num_generations_eval or self.num_generations
         if self.generation_batch_size is not None:
             self.generation_batch_size *= self.num_generations
-        with warnings.catch_warnings():
-            # The newer name does not exist in every transformers release that we support.
-            warnings.filterwarnings("ignore", "`gradient_checkpointing.*` is deprecated", FutureWarning)
-            # TRL's rules for top-p and the repetition penalty under vLLM are about its own way of correcting.
-            with replaced(self, use_vllm=False):
-                super().__post_init__()
+        # TRL's rules for top-p and the repetition penalty under vLLM are about its own way of correcting.
+        with older_names_allowed(), replaced(self, use_vllm=False):
+            self._run_trls_checks()
+
+    def _run_trls_checks(self) -> None:
+        super().__post_init__()
 
     def to_dict(self) -> dict[str, Any]:
         """What wandb shows: batch sizes as they were given."""
-        return super().to_dict() | {name: self._given[name] for name in (*_BATCH_SIZES, "steps_per_generation")}
+        return super().to_dict() | {name: self._given[name] for name in (*_BATCH_SIZES, *_RESOLVED)}
 
-    def _check_counts(self) -> None:
+    def _settle_counts(self) -> None:
         if self.num_generations < 2:
             raise UsageError(
                 f"--num_generations {self.num_generations} cannot work: GRPO compares the completions of one prompt "
                 "with each other. Use 2 or more; 8 is usual."
             )
-        for name in (*_BATCH_SIZES, "gradient_accumulation_steps", "steps_per_generation", "num_generations_eval"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise UsageError(f"--{name} must be at least 1, not {getattr(self, name)}.")
         at_once = self.per_device_train_batch_size * int(os.environ.get("WORLD_SIZE", "1"))
         if self.generation_batch_size is not None and self.generation_batch_size % at_once:
             raise UsageError(
@@ -93,14 +113,30 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
             )
 
 
-def options_of(args: trl.GRPOConfig) -> PromptOptions:
-    """Our options, at their defaults for a plain TRL config."""
+@contextmanager
+def older_names_allowed() -> Iterator[None]:
+    """The newer name for gradient checkpointing does not exist in every transformers release that we support."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`gradient_checkpointing.*` is deprecated", FutureWarning)
+        yield
+
+
+def completions_in_a_step(args: Any) -> int:
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def data_seed(args: Any) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def options_of(args: Any) -> PromptOptions:
+    """Our options, at their defaults where a config lacks them."""
     return PromptOptions(**{f.name: getattr(args, f.name) for f in fields(PromptOptions) if hasattr(args, f.name)})
 
 
-def given_settings(args: trl.GRPOConfig) -> dict[str, Any]:
-    """Settings from which `GRPOConfig` builds the same run again. Secrets are left out."""
-    if isinstance(args, GRPOConfig):
+def given_settings(args: Any) -> dict[str, Any]:
+    """Settings from which our config builds the same run again. Secrets are left out."""
+    if isinstance(args, CommonOptions):
         settings = dict(args._given)
     else:
         settings = args.to_dict() | {"generation_batch_size": None, "debug": ""}

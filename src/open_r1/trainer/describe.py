@@ -1,56 +1,50 @@
 """Gathering a run's opening summary from its trainer."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-import trl
 
 from open_r1.engines.engine import Engine
 from open_r1.modeling.parameters import count_parameters
 from open_r1.modeling.screening import ScreenedRows
-from open_r1.rollout.settings import SamplingSettings
-from open_r1.runs.summary import RunSummary
+from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.attention import flash_segments
 from open_r1.sharing.path import SharedPath
 from open_r1.trainer.config import options_of
 
 
 def describe_run(
-    trainer: trl.GRPOTrainer, rows: ScreenedRows, path: SharedPath | None, settings: SamplingSettings
+    trainer: Any, rows: ScreenedRows, path: SharedPath | None, batching: Batching, sampling: Mapping[str, Any] | None
 ) -> RunSummary:
     args, config = trainer.args, trainer.model.config
     trainable, total = count_parameters(trainer.model)
-    completions_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     if path is None:
         attention = f"unshared: each completion computes its own prompt, on {config._attn_implementation}"
     else:
         kernel = "flash-attn" if path.kernel is flash_segments else "SDPA"
         attention = f"shared prompt: packed rows on {kernel}"
-    sampling = asdict(settings)
     return RunSummary(
+        trainer=trainer.command,
         model=config.name_or_path,
         model_type=config.model_type,
         trainable_parameters=trainable,
         parameters=total,
         rows=len(rows.usable),
         skipped_rows=len(rows.problems),
-        rows_left_over_per_epoch=len(rows.usable) % (args.generation_batch_size // args.num_generations),
-        prompts_per_step=completions_per_step / args.num_generations,
-        completions_per_step=completions_per_step,
+        **batching._asdict(),
         device=torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device.type,
         processes=args.world_size,
         engine=Engine.of(args).name,
         reference=_reference(trainer),
         precision=_precision(trainer),
         attention=attention,
-        sampling={"engine": "vLLM" if trainer.use_vllm else "transformers"}
-        | sampling.pop("generate_options")
-        | sampling,
+        sampling=sampling,
     )
 
 
-def _reference(trainer: trl.GRPOTrainer) -> str:
-    if trainer.beta == 0:
+def _reference(trainer: Any) -> str:
+    if getattr(trainer, "beta", 0) == 0:
         return "none"
     if trainer.ref_model is None:
         return "the policy with its adapter switched off"
@@ -59,7 +53,7 @@ def _reference(trainer: trl.GRPOTrainer) -> str:
     return "a second model" + (", on the CPU between uses" if options_of(trainer.args).offload_ref_model else "")
 
 
-def _precision(trainer: trl.GRPOTrainer) -> str:
+def _precision(trainer: Any) -> str:
     bits = next(
         (f", {n}-bit base weights" for n in (4, 8) if getattr(trainer.model, f"is_loaded_in_{n}bit", False)), ""
     )

@@ -12,11 +12,14 @@ from open_r1.processes import Processes
 from open_r1.trainer.batches import Generation
 
 
+def total_rewards(rewards: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of those that apply, or NaN if none does. `rewards` is (completions, functions)."""
+    return (rewards * weights.to(rewards.device)).nansum(dim=1).masked_fill(rewards.isnan().all(dim=1), torch.nan)
+
+
 def has_signal(rewards: Tensor, weights: Tensor, group_size: int, is_summed_first: bool) -> Tensor:
-    """For each completion, whether its group's rewards differ. `rewards` is (completions, functions)."""
-    values = rewards * weights.to(rewards.device)
-    if is_summed_first:
-        values = values.nansum(dim=1, keepdim=True).masked_fill(rewards.isnan().all(dim=1, keepdim=True), torch.nan)
+    """For each completion, whether its group's rewards differ."""
+    values = total_rewards(rewards, weights).unsqueeze(1) if is_summed_first else rewards * weights.to(rewards.device)
     by_group = values.unflatten(0, (-1, group_size))
     differ = by_group.nan_to_num(-torch.inf).amax(dim=1) > by_group.nan_to_num(torch.inf).amin(dim=1)
     return differ.any(dim=1).repeat_interleave(group_size)

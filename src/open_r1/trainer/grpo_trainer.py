@@ -5,11 +5,10 @@ TRL keeps the rewards, advantages, losses and logging. We replace what touches t
     _prepare_inputs   decode each row once, sample and grade (rollouts.py), and keep groups whole
     _compute_loss     the policy, on packed rows of a bounded size
 
-Its other bases build it (assembly.py), validate (validation.py), and save and resume it (survival.py, state.py).
+Its other bases build it (core.py, assembly.py), validate (validation.py), and save and resume it (state.py).
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,10 +18,9 @@ from open_r1.engines.engine import Engine
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer import batches
 from open_r1.trainer.batches import PROMPTS, ROLLOUTS, SAMPLED_ENTROPIES, SCORED, Batch, Generation
-from open_r1.trainer.overrides import replaced
+from open_r1.trainer.config import data_seed
 from open_r1.trainer.rollouts import RollingOut
 from open_r1.trainer.rows import EpochSampler, Handle, training_handle
-from open_r1.trainer.scorer import blank_scores
 from open_r1.trainer.state import Resumable
 
 # The KL estimate holds exp(reference - policy), which overflows once the two drift far apart.
@@ -41,16 +39,15 @@ class Qwen2VLGRPOTrainer(Resumable, RollingOut):
 
     def _get_train_sampler(self, dataset: Any = None) -> EpochSampler:
         trls = super()._get_train_sampler(dataset)
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         self._order = EpochSampler(
-            trls.data_source, trls.mini_repeat_count, trls.batch_size, trls.repeat_count, trls.shuffle, seed
+            trls.data_source,
+            trls.mini_repeat_count,
+            trls.batch_size,
+            trls.repeat_count,
+            trls.shuffle,
+            data_seed(self.args),
         )
         return self._order
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        if eval_dataset is not None and not isinstance(eval_dataset, str):
-            eval_dataset = self._rows.handles(eval_dataset, "eval_dataset")
-        return super().get_eval_dataloader(eval_dataset)
 
     def _prepare_inputs(self, handles: list[Handle]) -> Batch:
         """The next micro-batch. The data loader repeats one batch of handles for as long as its rollouts last."""
@@ -75,54 +72,29 @@ class Qwen2VLGRPOTrainer(Resumable, RollingOut):
         if self._features is not None:
             is_sharded = Engine.of(self.args).shards_weights
             with self._model_for_sampling() if is_sharded else nullcontext(self.model) as model:
-                self._attach_features(generation, model)
+                generation.rows = self._with_features(generation.rows, model)
         return generation
 
     # The loss
 
     def _compute_loss(self, model: nn.Module, inputs: Batch) -> Tensor:
-        """Each pass but the last has its backward pass here.
-
-        TRL always sees the whole micro-batch, in which the other passes' scores are constants. So every
-        normalisation is that of the whole, and by the last pass so are the loss and the metrics.
-        """
         groups = batches.to_groups(inputs[PROMPTS], inputs["completion_ids"], inputs["completion_mask"])
         self.meter.ask(groups, backward=torch.is_grad_enabled())
         passes = self._scorer.plan(groups, batches.wanted(inputs))
         prefills, self._prefills = self._prefills, {}
 
-        scores = blank_scores(inputs["completion_ids"])
         known = {"log_probs": inputs.get("old_per_token_logps"), "entropies": inputs.get(SAMPLED_ENTROPIES)}
+        scores = Scores.blank(inputs["completion_ids"])
         scores = scores._replace(**{name: values for name, values in known.items() if values is not None})
         if len(passes) > 1 and self.top_entropy_quantile < 1:  # its threshold needs every entropy from the start
-            with self.accelerator.autocast():
-                scores = self._scorer.without_gradient(scores, self.model, passes, entropies=True)
+            scores = self._scorer.without_gradient(scores, self.model, passes, in_full=True)
+        trls_loss = super()._compute_loss
 
-        is_scored = torch.zeros_like(inputs["advantages"], dtype=torch.bool)
-        for place, own in enumerate(passes):
-            is_last = place + 1 == len(passes)
-            with nullcontext() if is_last else self._accumulating(model):
-                reduces = getattr(model, "require_backward_grad_sync", self.accelerator.sync_gradients)  # DDP's
-                with self.accelerator.autocast():
-                    scores = self._scorer.fill(scores, model, passes[place:], prefills, self.aux_loss_enabled, reduces)
-                is_scored[own.rows] = True
-                # TRL asks for the log-probs itself, and passes on only a fixed list of keys. Ours travel in one.
-                given = self._loss_inputs(inputs | {SCORED: is_scored}, scores) | {"pixel_values": scores}
-                loss = super()._compute_loss(model, given)
-                if not is_last and torch.is_grad_enabled():
-                    self.accelerator.backward(loss, **{"scale_wrt_gas": False} if self.is_deepspeed_enabled else {})
-        return loss
+        def loss_of(scores: Scores, is_scored: Tensor) -> Tensor:
+            # TRL asks for the log-probs itself, and passes on only a fixed list of keys. Ours travel in one.
+            return trls_loss(model, self._loss_inputs(inputs | {SCORED: is_scored}, scores) | {"pixel_values": scores})
 
-    @contextmanager
-    def _accumulating(self, model: nn.Module) -> Iterator[None]:
-        """Around a pass that is not its micro-batch's last: no step, no metrics, and under DDP no reduction."""
-        with (
-            self.accelerator.no_sync(model) if Engine.of(self.args).is_plain else nullcontext(),
-            replaced(self.accelerator, sync_gradients=False),
-            replaced(self, _entropy_window_stats=None),
-            self._unlogged(),
-        ):
-            yield
+        return self._scorer.loss(scores, self._learner(model), passes, loss_of, prefills)
 
     def _get_per_token_logps_and_entropies(
         self, *trl_inputs: Any, pixel_values: Scores | None = None, **trl_options: Any

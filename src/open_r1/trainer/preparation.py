@@ -1,20 +1,23 @@
-"""Everything that is settled about a model before its weights load."""
+"""Everything that is settled about a model before its weights load, and what is done to it once they have."""
 
 import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import trl
-from transformers import PreTrainedConfig
+from accelerate.utils import is_peft_model
+from transformers import PreTrainedConfig, PreTrainedModel
+from trl.trainer.utils import create_model_from_path
 
+from open_r1.engines import fsdp
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
-from open_r1.modeling.adapters import check_lora_targets
+from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import import_model_code, load_config, load_processor, usable_attention
-from open_r1.rollout.settings import SamplingSettings
-from open_r1.sharing.path import SharedPath, shared_path
+from open_r1.modeling.parameters import freeze_vision
+from open_r1.modeling.scalar import load_scalar_model
+from open_r1.sharing.path import SharedPath, prepare_model, shared_path
 from open_r1.trainer.config import PromptOptions
 
 logger = logging.getLogger(__name__)
@@ -31,7 +34,7 @@ class ModelSetup:
 
 
 def set_up_model(
-    model: Any, processor: Any, args: trl.GRPOConfig, options: PromptOptions, attention: str | None, peft: Any
+    model: Any, processor: Any, args: Any, options: PromptOptions, attention: str | None, peft: Any
 ) -> ModelSetup:
     """`model` is a name, or a loaded model, which may be cast in place. `peft` is its adapter's config, if any."""
     init_kwargs, engine = dict(args.model_init_kwargs or {}), Engine.of(args)
@@ -69,9 +72,7 @@ def set_up_model(
     return ModelSetup(config, encoder, path, attention, init_kwargs or None, dtype)
 
 
-def _training_dtype(
-    given: Any, args: trl.GRPOConfig, options: PromptOptions, has_master_weights: bool
-) -> torch.dtype | None:
+def _training_dtype(given: Any, args: Any, options: PromptOptions, has_master_weights: bool) -> torch.dtype | None:
     dtype = None if given in ("auto", None) else getattr(torch, given) if isinstance(given, str) else given
     if options.pure_bf16:
         return torch.bfloat16
@@ -84,25 +85,54 @@ def _training_dtype(
     return dtype
 
 
-def samples_sharded(args: trl.GRPOConfig) -> bool:
+def samples_sharded(args: Any) -> bool:
     """Whether the weights stay sharded while sampling, so that every rank must make the same calls."""
     return Engine.of(args).shards_weights and not args.ds3_gather_for_generation
 
 
-def for_mixed_rows(setup: ModelSetup, args: trl.GRPOConfig, sampling: SamplingSettings) -> ModelSetup:
-    """Keep ranks in step when one may get only text while another gets images. DDP needs no help."""
-    if args.world_size == 1 or Engine.of(args).is_plain:
+def for_mixed_rows(setup: ModelSetup, args: Any) -> ModelSetup:
+    """Keep ranks in step when one may get only text while another gets images. DDP can find that out itself."""
+    if args.world_size == 1 or (Engine.of(args).is_plain and args.ddp_find_unused_parameters):
         return setup
-    if setup.path is None or (sampling.generate_options and samples_sharded(args)):
+    if setup.path is None:
         raise UsageError(
             "Rows with and without images cannot be mixed under DeepSpeed or FSDP on the unshared path: ranks would "
-            "wait for each other for ever. Use plain DDP, or rows of one kind."
+            "wait for each other for ever. Use DDP with --ddp_find_unused_parameters, or rows of one kind."
         )
     return replace(setup, path=replace(setup.path, filler=setup.encoder.smallest_image_prompt()))
 
 
+def loading_options(setup: ModelSetup, args: Any, dtype: torch.dtype | None) -> dict[str, Any]:
+    """For a model that we load, and not TRL. It stays on the CPU."""
+    defaults = {"dtype": setup.dtype or dtype, "attn_implementation": setup.attention}
+    return {"trust_remote_code": args.trust_remote_code} | defaults | (setup.init_kwargs or {}) | {"device_map": None}
+
+
+def load_with_scalar_head(
+    name: str, config: PreTrainedConfig, setup: ModelSetup, args: Any, quantization: Any
+) -> PreTrainedModel:
+    options = loading_options(setup, args, config.dtype) | (
+        {"quantization_config": quantization} if quantization else {}
+    )
+    if name != setup.config.name_or_path:  # the revision is that model's
+        options.pop("revision", None)
+    return load_scalar_model(name, config, lambda kind: create_model_from_path(name, kind, **options))
+
+
+def make_trainable(model: Any, setup: ModelSetup, frozen_vision: bool, accelerator: Any) -> None:
+    """For a model that has its adapter, if any, and that no engine has wrapped yet."""
+    bare = model.get_base_model() if is_peft_model(model) else model
+    prepare_model(bare, setup.path)
+    if frozen_vision:
+        freeze_vision(bare)
+    if getattr(bare, "is_quantized", False):
+        prepare_quantized(bare)
+    if getattr(accelerator.state, "fsdp_plugin", None) is not None:
+        fsdp.shard(model, accelerator, setup.dtype, keep_trained_in_fp32=is_peft_model(model))
+
+
 def _choose_path(
-    config: PreTrainedConfig, args: trl.GRPOConfig, options: PromptOptions, attention: str | None
+    config: PreTrainedConfig, args: Any, options: PromptOptions, attention: str | None
 ) -> SharedPath | None:
     if not options.share_prompt:
         return None

@@ -15,8 +15,9 @@ from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
 from open_r1.engines import fsdp
 from open_r1.engines.engine import Engine, own_part
+from open_r1.modeling.parameters import visiting
 from open_r1.sharing.path import prepare_model
-from open_r1.trainer.preparation import ModelSetup
+from open_r1.trainer.preparation import ModelSetup, loading_options
 
 _FOLDER = "reference"
 
@@ -25,16 +26,15 @@ class Reference(TrainerCallback):
     """As a callback, it follows the policy under `--sync_ref_model`."""
 
     def __init__(self, name: str, policy: Any, setup: ModelSetup, args: Any, accelerator: Any, offload: bool) -> None:
-        self.name = name
+        self.location = str(Path(name).resolve()) if Path(name).exists() else name
         self._engine = Engine.of(args)
         self._accelerator = accelerator
         self._policy = policy
         self._has_moved = False
-        defaults = {"dtype": setup.dtype or policy.dtype, "attn_implementation": setup.attention}
-        options = defaults | (setup.init_kwargs or {}) | {"device_map": None}
+        options = loading_options(setup, args, policy.dtype)
         if self._engine.zero_stage and (args.bf16 or args.fp16):  # as DeepSpeed casts the policy
             options["dtype"] = torch.bfloat16 if args.bf16 else torch.float16
-        self._bare = create_model_from_path(name, **{"trust_remote_code": args.trust_remote_code} | options)
+        self._bare = create_model_from_path(name, **options)
         self._bare.requires_grad_(False).eval()
         disable_dropout_in_model(self._bare)
         prepare_model(self._bare, setup.path)
@@ -87,17 +87,3 @@ class Reference(TrainerCallback):
         if self._engine.zero_stage == 3:  # it keeps whole copies of small parameters, which would go stale
             self.model.empty_partition_cache()
         return {name: own_part(parameter) for name, parameter in self._bare.named_parameters()}
-
-
-@contextmanager
-def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Compute on the device, then drop the copies there. Nothing changes them, so nothing is copied back."""
-    tensors = [*model.parameters(), *model.buffers()]
-    at_home = [tensor.data for tensor in tensors]
-    try:
-        for tensor in tensors:
-            tensor.data = tensor.data.to(device)
-        yield
-    finally:
-        for tensor, data in zip(tensors, at_home, strict=True):
-            tensor.data = data

@@ -10,10 +10,13 @@ from open_r1.engines.engine import Engine
 from open_r1.modeling.parameters import vision_parameters
 
 
+def is_reentrant(args: Any) -> bool:
+    return bool(args.gradient_checkpointing and (args.gradient_checkpointing_kwargs or {}).get("use_reentrant"))
+
+
 def prefill_can_keep_its_graph(args: Any) -> bool:
     """Reentrant checkpointing records no graph inside a layer, which is where the keys are taken from."""
-    is_reentrant = args.gradient_checkpointing and (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
-    return Engine.of(args).is_plain and not is_reentrant
+    return Engine.of(args).is_plain and not is_reentrant(args)
 
 
 def has_dropout(model: nn.Module) -> bool:

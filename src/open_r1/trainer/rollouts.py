@@ -5,10 +5,8 @@ _get_per_token_logps_and_entropies         old policy and reference, on packed r
 _calculate_rewards                         hand the row's columns and images to the reward functions
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,15 +18,15 @@ from trl.models import unwrap_model_for_generation
 from open_r1.engines import fsdp
 from open_r1.engines.engine import Engine
 from open_r1.modeling.prompt import Prompt
+from open_r1.overrides import replaced
 from open_r1.rewards.guards import guarded
 from open_r1.sharing.passes import runs_within
+from open_r1.sharing.scoring import Scores
 from open_r1.trainer import batches
 from open_r1.trainer.assembly import Assembled
 from open_r1.trainer.batches import SAMPLED_ENTROPIES, Generation
-from open_r1.trainer.dynamic import DynamicSampling, has_signal
-from open_r1.trainer.overrides import replaced
+from open_r1.trainer.dynamic import DynamicSampling, has_signal, total_rewards
 from open_r1.trainer.rows import Handle, key_of, training_handle
-from open_r1.trainer.scorer import blank_scores
 from open_r1.trainer.validation import is_function
 
 
@@ -40,7 +38,7 @@ class RollingOut(Assembled):
     def _roll_out(self, handles: list[Handle]) -> Generation:
         generation = self._load(handles)
         if self.model.training:
-            self._rows.load_ahead(self._order.following(generation.indexes))
+            self._rows.load_ahead(self._order.following(generation.indexes, self._order.batch_size))
             if self._options.dynamic_sampling:
                 generation = self._sample_dynamically(generation)
             self._recorder.add_skipped(self.state, self._rows.newly_skipped())
@@ -94,17 +92,16 @@ class RollingOut(Assembled):
 
     def _sample(self, generation: Generation) -> None:
         if not Engine.of(self.args).shards_weights:
-            self._attach_features(generation, self.model)
+            generation.rows = self._with_features(generation.rows, self.model)
         # Later in a step, the backward pass through both graphs would hold a second copy of the gradients.
         opens_step = self.model.training and self._step % self.args.gradient_accumulation_steps == 0
         if self._reuses_prefill and opens_step and not self._prefills:
             self._prefill_for_training(generation.prompts[: self.args.per_device_train_batch_size])
         with self._model_for_sampling() as model:
             if Engine.of(self.args).shards_weights:  # they are whole only here
-                self._attach_features(generation, model)
+                generation.rows = self._with_features(generation.rows, model)
             prompts, counts = zip(*batches.runs_of(generation.prompts), strict=True)
-            prefills = {"prefills": self._prefills} if self._prefills else {}
-            groups = self._sampler.sample(model, prompts, max(counts), **prefills)
+            groups = self._sampler.sample(model, prompts, max(counts), prefills=self._prefills)
         self.meter.ask(groups)
         self.meter.count(groups, self._sampler.shares_prompts, prefilled=self._prefills)
         # Counts differ only under a plain TRL config, whose batches can end in the middle of a group.
@@ -116,23 +113,14 @@ class RollingOut(Assembled):
                 surprises = [[-value for value in own] for own in group.log_probs or ()]
                 generation.entropies += (group.entropies or surprises)[:count]
 
-    def _attach_features(self, generation: Generation, model: nn.Module) -> None:
-        if self._features is not None:
-            rows = list(dict.fromkeys(generation.rows))
-            with self.accelerator.autocast():
-                prompts = self._features.attach(model, [row.prompt for row in rows])
-            attached = {row: replace(row, prompt=prompt) for row, prompt in zip(rows, prompts, strict=True)}
-            generation.rows = [attached[row] for row in generation.rows]
-
     def _prefill_for_training(self, micro_batch: Sequence[Prompt]) -> None:
         """Only the first micro-batch's prompts: it is next, and it would hold their graphs in any case."""
         prompts = list(dict.fromkeys(micro_batch))
         fitting = runs_within([len(prompt) for prompt in prompts], self._options.max_tokens_per_pass)[0]
-        with self.accelerator.autocast():
-            self._prefills.update({prompt: self._scorer.prefill(self.model, prompt) for prompt in prompts[fitting]})
+        self._prefills.update({prompt: self._scorer.prefill(self.model, prompt) for prompt in prompts[fitting]})
 
     def _sample_dynamically(self, first: Generation) -> Generation:
-        size, seed = self.num_generations, self.args.seed if self.args.data_seed is None else self.args.data_seed
+        size, seed = self.num_generations, self._order.seed
         sampling = DynamicSampling(
             size, self._options.dynamic_sampling_rounds, len(self.train_dataset), self._processes
         )
@@ -144,9 +132,8 @@ class RollingOut(Assembled):
             kept, left_out = sampling.replace_groups(self._graded(first), f"{seed}/{self._step}", roll_out)
         # TRL's metrics describe the groups that were kept. These describe the policy.
         rewards = torch.tensor([own for rank in self._processes.gather(first.rewards) for own in rank])
-        totals = (rewards * self.reward_weights).nansum(dim=1)[~rewards.isnan().all(dim=1)]
         signal, left_out_counts = zip(*self._processes.gather((first.has_signal, len(left_out))), strict=True)
-        self._report("dynamic_sampling/reward", totals.mean().item())
+        self._report("dynamic_sampling/reward", total_rewards(rewards, self.reward_weights).nanmean().item())
         self._report("dynamic_sampling/no_signal_ratio", 1 - sum(map(sum, signal)) / len(rewards))
         self._report("dynamic_sampling/groups_left_out", sum(left_out_counts))
         unused = batches.rollouts(Generation.joined(left_out), self.reward_func_names, self._tokenizer)
@@ -165,9 +152,6 @@ class RollingOut(Assembled):
         generation.extras = [{name: values[row] for name, values in logged.items()} for row in range(len(ids))]
         logged.clear()
         return generation
-
-    def _unlogged(self) -> AbstractContextManager[None]:
-        return replaced(self, _metrics={"train": defaultdict(list), "eval": defaultdict(list)})
 
     # Rewards
 
@@ -210,6 +194,5 @@ class RollingOut(Assembled):
                 groups = batches.to_groups(prompts[part], ids[part], mask[part])
                 self.meter.ask(groups)
                 passes = self._scorer.plan(groups, wanted and wanted[part])
-                with self.accelerator.autocast():
-                    parts.append(self._scorer.without_gradient(blank_scores(ids[part]), model, passes).log_probs)
+                parts.append(self._scorer.without_gradient(Scores.blank(ids[part]), model, passes).log_probs)
         return torch.cat(parts)

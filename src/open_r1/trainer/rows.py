@@ -13,6 +13,7 @@ from trl.trainer.utils import RepeatSampler
 
 from open_r1.data.example import BadRow, Problem
 from open_r1.data.examples import Examples
+from open_r1.data.replies import Replies
 from open_r1.data.sources import dataset_source
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
@@ -49,7 +50,8 @@ def _loading_thread() -> ThreadPoolExecutor:
 class RowStore:
     """Screens each dataset once, and stands between it and TRL. The first is the training data."""
 
-    def __init__(self, encoder: PromptEncoder, screen: Screen, processes: Processes) -> None:
+    def __init__(self, encoder: PromptEncoder, screen: Screen, processes: Processes, replies: Replies | None) -> None:
+        self._replies = replies
         self.screened: list[ScreenedRows] = []
         self._encoder = encoder
         self._screen = screen
@@ -65,11 +67,13 @@ class RowStore:
         if isinstance(rows, datasets.Dataset):
             if rows.column_names == _HANDLE_COLUMNS:
                 return rows
-            rows = Examples([dataset_source(rows, name)], needs_solution=self._screen.solution_flaw is not None)
+            rows = Examples([dataset_source(rows, name)], None, self._screen.solution_flaw is not None, self._replies)
         if not isinstance(rows, Examples):
             raise UsageError(
                 f"`{name}` must be a datasets.Dataset, not {type(rows).__name__}: every row is checked before training."
             )
+        if rows.replies is not self._replies:
+            raise UsageError(f"`{name}` was opened for another trainer: its `replies` differ from this one's.")
         # Validation rows are few, and no row may stand in for another there.
         screen = replace(self._screen, decodes_images=bool(self.screened))
         self.screened.append(screen.admit(rows, self._processes))
@@ -135,7 +139,7 @@ class EpochSampler(RepeatSampler):
         self._places = self._order.argsort()
         yield from super().__iter__()
 
-    def following(self, indexes: Sequence[int]) -> list[int]:
-        """The rows that take these rows' places in this epoch's next batch."""
-        places = self._places[list(dict.fromkeys(indexes))] + self.batch_size
+    def following(self, indexes: Sequence[int], stride: int) -> list[int]:
+        """The rows that come `stride` places after these in this epoch."""
+        places = self._places[list(dict.fromkeys(indexes))] + stride
         return self._order[places[places < self.num_samples // self.batch_size * self.batch_size]].tolist()

@@ -1,17 +1,20 @@
 """From TRL's sampling flags to the settings in force."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import fields, replace
 
 import trl
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from open_r1.errors import UsageError, first_line
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.screening import ScreenedRows
 from open_r1.rollout.settings import SamplingSettings
 
 logger = logging.getLogger(__name__)
 
+_LENGTH_WITHOUT_A_CONTEXT = 4096
 _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id")  # completions have neither
 _REFUSED = {
     "temperature": "log-probs must use the sampler's temperature, so set it with --temperature",
@@ -23,7 +26,7 @@ _REFUSED = {
 
 
 def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> SamplingSettings:
-    """Everything but the checkpoint's own end tokens, which `with_end_tokens` adds once it has loaded."""
+    """Without the checkpoint's own end tokens, and with an unset length as 0: see the functions below."""
     extra = {name: value for name, value in (args.generation_kwargs or {}).items() if name not in _WITHOUT_EFFECT}
     for name, in_force in (("temperature", args.temperature), ("do_sample", True)):
         if extra.get(name) == in_force:
@@ -37,7 +40,7 @@ def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> Sampling
 
     end_tokens = extra.pop("eos_token_id", None) or ()
     settings = SamplingSettings(
-        max_new_tokens=args.max_completion_length,
+        max_new_tokens=args.max_completion_length or 0,
         eos_token_id=(end_tokens,) if isinstance(end_tokens, int) else tuple(end_tokens),
         # A sampled placeholder would be one image token more than the prompt has features for.
         suppress_tokens=(*encoder.placeholder_ids, *(extra.pop("suppress_tokens", None) or ())),
@@ -52,10 +55,23 @@ def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> Sampling
     if extra:
         logger.warning(f"Sampling takes the slower unshared path, which alone can honour {', '.join(extra)}.")
         try:
-            with_end_tokens(settings, encoder, GenerationConfig()).generation_config()
+            with_end_tokens(replace(settings, max_new_tokens=1), encoder, GenerationConfig()).generation_config()
         except ValueError as error:
             raise UsageError(f"--generation_kwargs or --cache_implementation: {first_line(error)}") from error
     return settings
+
+
+def within_context(
+    settings: SamplingSettings, config: PreTrainedConfig, datasets: Sequence[ScreenedRows]
+) -> SamplingSettings:
+    """An unset length is what the longest prompt leaves of the context. The cache grows only as tokens come."""
+    if settings.max_new_tokens:
+        return settings
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    room = context - max(rows.longest_prompt for rows in datasets) if context else _LENGTH_WITHOUT_A_CONTEXT
+    if room < 1:
+        raise UsageError(f"The longest prompt fills the model's context of {context}. Set --max_prompt_length.")
+    return replace(settings, max_new_tokens=room)
 
 
 def with_end_tokens(settings: SamplingSettings, encoder: PromptEncoder, declared: GenerationConfig) -> SamplingSettings:

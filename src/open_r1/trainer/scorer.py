@@ -1,7 +1,9 @@
 """Scoring a batch in passes of bounded size, with every rank making the same calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,16 +22,28 @@ Prefills = dict[Prompt, Prefill]
 
 
 @dataclass(frozen=True)
+class Learner:
+    """A model in training, as its engine wraps it."""
+
+    model: nn.Module
+    accumulating: Callable[[], AbstractContextManager[Any]]  # around a pass whose gradient only adds up
+    backward: Callable[[Tensor], None]
+    ends_update: bool  # whether the optimizer steps after this micro-batch
+
+
+@dataclass(frozen=True)
 class Scorer:
     path: SharedPath | None
     head: HeadSettings
     max_tokens_per_pass: int
     processes: Processes
     meter: StepMeter
+    autocast: Callable[[], AbstractContextManager[Any]]
     # DeepSpeed and FSDP need every rank to call every layer, so a rank with nothing to score scores this.
     stand_in: Prompt | None = None
     # Whether a prompt's graph can outlive one call of the model. Those engines need it inside the call.
     keeps_prefills: bool = False
+    router_loss: bool = False
 
     def plan(self, groups: Sequence[Group], wanted: Sequence[bool] | None = None) -> list[Pass]:
         """As many passes on every rank, and at least one. Those that a rank does not need are empty, and first."""
@@ -47,16 +61,38 @@ class Scorer:
         path = self.path
         assert path is not None
         self.meter.count_prompt(prompt, forward=True)
-        return run_in_forward(model, lambda bare: prefill(bare, [prompt], path))[0]
+        with self.autocast():
+            return run_in_forward(model, lambda bare: prefill(bare, [prompt], path))[0]
 
-    def fill(
+    def loss(
         self,
         scores: Scores,
-        model: nn.Module,
+        learner: Learner,
         passes: Sequence[Pass],
-        prefills: Prefills,
-        router_loss: bool = False,
-        reduces: bool = False,
+        loss_of: Callable[[Scores, Tensor], Tensor],
+        prefills: Prefills | None = None,
+    ) -> Tensor:
+        """A micro-batch's loss. Each pass but the last has its backward pass here.
+
+        `loss_of` always gets the whole micro-batch, with the other passes' scores as constants, and which completions
+        have been scored. So every normalisation is that of the whole, and by the last pass so are the loss and the
+        metrics. A loss in which completions of different passes meet needs `scores` to be right from the start.
+        """
+        is_scored = torch.zeros(len(scores.log_probs), dtype=torch.bool, device=scores.log_probs.device)
+        scores, prefills = scores._replace(router_loss=torch.zeros_like(scores.router_loss)), prefills or {}
+        for place, own in enumerate(passes):
+            is_last = place + 1 == len(passes)
+            with nullcontext() if is_last else learner.accumulating():
+                reduces = getattr(learner.model, "require_backward_grad_sync", is_last and learner.ends_update)  # DDP's
+                with self.autocast():
+                    scores = self._fill(scores, learner.model, passes[place:], prefills, reduces)
+                is_scored[own.rows] = True
+                if not is_last and torch.is_grad_enabled():
+                    learner.backward(loss_of(scores, is_scored))
+        return loss_of(scores, is_scored)
+
+    def _fill(
+        self, scores: Scores, model: nn.Module, passes: Sequence[Pass], prefills: Prefills, reduces: bool = False
     ) -> Scores:
         """The batch's `scores`, with those of the first of `passes` filled in. Only these have a graph.
 
@@ -68,10 +104,11 @@ class Scorer:
             if own.finishes is not None:
                 self.meter.count_prompt(own.finishes, backward=True)
             lent = [] if own.finishes is None else prefills.pop(own.finishes).layers
-            return scores._replace(log_probs=scores.log_probs + self._zero(model, reduces, lent))
+            zero = self._zero(model, reduces, lent)
+            return scores._replace(log_probs=scores.log_probs + zero, values=scores.values + zero)
         prefilled = self._prefilled(model, passes, prefills)
         self.meter.count(own.groups, self.path is not None, torch.is_grad_enabled(), prefilled)
-        new = score(model, own.groups, self.path, self.head, router_loss, prefilled)
+        new = score(model, own.groups, self.path, self.head, self.router_loss, prefilled)
 
         def joined(known: Tensor, part: Tensor) -> Tensor:
             if not part.dim():  # a mean over the completions
@@ -83,11 +120,14 @@ class Scorer:
 
     @torch.no_grad()
     def without_gradient(
-        self, scores: Scores, model: nn.Module, passes: Sequence[Pass], entropies: bool = False
+        self, scores: Scores, model: nn.Module, passes: Sequence[Pass], in_full: bool = False
     ) -> Scores:
-        scorer, prefills = replace(self, head=replace(self.head, entropies=entropies)), Prefills()
-        for place in range(len(passes)):
-            scores = scorer.fill(scores, model, passes[place:], prefills)
+        """The log-probs or the values alone, unless `in_full`."""
+        plainest = replace(self, head=replace(self.head, entropies=False, statistics=False), router_loss=False)
+        scorer, prefills = self if in_full else plainest, Prefills()
+        with self.autocast():
+            for place in range(len(passes)):
+                scores = scorer._fill(scores, model, passes[place:], prefills)
         return scores
 
     def _prefilled(self, model: nn.Module, passes: Sequence[Pass], prefills: Prefills) -> dict[Prompt, list[Tensor]]:
@@ -109,7 +149,8 @@ class Scorer:
     def _zero(self, model: nn.Module, reduces: bool, lent: Sequence[Tensor]) -> Tensor:
         """Zero, from a call that keeps this rank in step. Its backward pass goes through the `lent` layers."""
         if self.stand_in is not None:
-            return score(model, [Group(self.stand_in, [[0]])], self.path, self.head).log_probs.sum() * 0
+            scores = score(model, [Group(self.stand_in, [[0]])], self.path, self.head)
+            return (scores.log_probs + scores.values).sum() * 0
 
         def zero(bare: PreTrainedModel) -> Tensor:
             # DDP waits for every gradient, and an optimizer gives no momentum to a parameter without one.
@@ -118,8 +159,3 @@ class Scorer:
             return sum([*(own.sum() * 0 for own in trained), *(own[:0].sum() for own in lent)], nothing.clone())
 
         return run_in_forward(model, zero)
-
-
-def blank_scores(like: Tensor) -> Scores:
-    zeros = torch.zeros(like.shape, device=like.device)
-    return Scores(zeros, zeros, zeros.new_zeros(()), zeros)

@@ -17,9 +17,9 @@ from torch import nn
 from torch.distributed.fsdp import StateDictType
 
 from open_r1.errors import Terminated, UsageError, first_line
+from open_r1.overrides import replaced
 from open_r1.processes import Processes
 from open_r1.runs import checkpoints
-from open_r1.trainer.overrides import replaced
 
 logger = logging.getLogger(__name__)
 

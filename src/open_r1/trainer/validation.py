@@ -94,6 +94,8 @@ class Validation:
 class Validating(trl.GRPOTrainer):
     """The hooks that put `Validation` into the evaluation loop. A base of `Qwen2VLGRPOTrainer`."""
 
+    _samples_groups_in_validation = True
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -124,6 +126,6 @@ class Validating(trl.GRPOTrainer):
     def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
         with self._model_for_sampling() as unwrapped:
             self._validation.answer(unwrapped, list(dict.fromkeys(self._rows.load(handles))))
-        if also_samples_groups(self.args, self.reward_funcs):
+        if self._samples_groups_in_validation and also_samples_groups(self.args, self.reward_funcs):
             return super().prediction_step(model, handles, *trl_inputs, **trl_options)
         return None, None, None

@@ -13,15 +13,13 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from open_r1.errors import UsageError, first_line
 from open_r1.modeling.checkpoint import weight_files
-from open_r1.modeling.screening import Screen
+from open_r1.overrides import replaced
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
 from open_r1.rollout.vllm_requests import Backend, VLLMSampler, log_probs_mode, require_vllm
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.batches import SCORED, Batch
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
-from open_r1.trainer.overrides import replaced
-from open_r1.trainer.preparation import ModelSetup
 from open_r1.trainer.reuse import has_dropout
 from open_r1.trainer.vllm_server import ServedVLLM, server_url, wait_for_server
 
@@ -48,11 +46,10 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
 
     _is_holding_weights = False
     _last_warned_step = -1
+    _measures_prompts = True  # for the context length
 
-    def _screen(self, setup: ModelSetup, rewards: list[Any]) -> Screen:
-        return replace(super()._screen(setup, rewards), measures_prompts=True)  # for the context length
-
-    def _check_backend(self, args: trl.GRPOConfig, setup: ModelSetup, sampling: SamplingSettings) -> None:
+    def _check_backend(self, args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
+        setup = self._setup
         _check_options(args, sampling)
         self._log_probs_mode = log_probs_mode(sampling)
         needed = max(rows.longest_prompt for rows in self._rows.screened) + sampling.max_new_tokens

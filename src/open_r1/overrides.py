@@ -1,4 +1,4 @@
-"""Steering a base class by what it reads."""
+"""Steering a base class or a library by what it reads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# R1's recipe in small, on SmolVLM-256M: a supervised cold start that teaches the format, then GRPO with the accuracy
+# and format rewards, then a score for each stage. Two CPU cores are enough.
+# Environment: SEED, OUTPUT_DIR, MODEL, SFT_STEPS, STEPS, TEST_ROWS.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+install_project
+
+model=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
+out=${OUTPUT_DIR:-$ROOT/outputs/r1-pipeline}
+seed=${SEED:-0}
+sft_steps=${SFT_STEPS:-12}
+steps=${STEPS:-30}
+export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-0} # one process, so at most one GPU
+
+task=(--dataset_name "$out/data" --question_template think --max_pixels 65536)
+training=(
+  --overwrite_output_dir --per_device_train_batch_size 4 --freeze_vision --gradient_checkpointing false
+  --logging_steps 3 --save_strategy no
+)
+
+open-r1 scenes --output_dir "$out/data" --thinking \
+  --train_rows $(((sft_steps + steps) * 4)) --test_rows "${TEST_ROWS:-120}" --seed "$seed" >&2
+
+# Left alone, this model never writes the tags, so the format reward would have nothing to reinforce.
+echo "== Cold start" >&2
+open-r1 sft "${task[@]}" "${training[@]}" \
+  --model_name_or_path "$model" \
+  --output_dir "$out/cold-start" \
+  --max_steps "$sft_steps" \
+  --learning_rate 5e-5 \
+  --seed "$seed" >&2
+
+echo "== GRPO" >&2
+open-r1 grpo "${task[@]}" "${training[@]}" \
+  --model_name_or_path "$out/cold-start" \
+  --output_dir "$out/grpo" \
+  --reward_funcs accuracy format \
+  --num_generations 8 \
+  --max_completion_length 24 \
+  --max_steps "$steps" \
+  --learning_rate 5e-6 \
+  --beta 0 \
+  --seed $((seed + 1)) >&2
+
+echo "== Scoring" >&2
+open-r1 eval "${task[@]}" \
+  --model_name_or_path "$model" "$out/cold-start" "$out/grpo" \
+  --output_dir "$out/scores" \
+  --max_completion_length 24

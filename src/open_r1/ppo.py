@@ -1,0 +1,18 @@
+"""Train with PPO: `torchrun src/open_r1/ppo.py FLAGS` or `open-r1 ppo FLAGS`."""
+
+import sys
+from collections.abc import Sequence
+
+from open_r1.cli import run_command
+from open_r1.trainer import PPOConfig, PPOTrainer, PPOVLLMTrainer
+from open_r1.trainer.arguments import RewardArguments, parse_arguments
+from open_r1.trainer.command import train
+
+
+def main(argv: Sequence[str]) -> str:
+    given = parse_arguments(argv, PPOConfig, "open-r1 ppo", RewardArguments)
+    return train(given, PPOVLLMTrainer if given.training.use_vllm else PPOTrainer)
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main, sys.argv[1:]))

@@ -1,0 +1,80 @@
+"""A trained reward model as a reward function. Unlike the rest of this package, it imports torch."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from open_r1.data.chats import place_images, tidy_chat
+from open_r1.data.images import image_sources, load_image
+from open_r1.errors import UsageError
+from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.modeling.loading import loading_whole
+from open_r1.modeling.parameters import visiting
+from open_r1.modeling.prompt import Group
+from open_r1.modeling.scalar import is_reward_model
+from open_r1.rewards.builtin import Completion, completion_text
+from open_r1.rollout.drawing import own_randomness
+from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.passes import MAX_TOKENS_PER_PASS, shared_passes, unshared_passes
+from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.sharing.scoring import final_values, score, with_ends_read
+
+
+class RewardModel:
+    """What `open-r1 reward-model` saved, whole or as an adapter. It sees each prompt with its images, once.
+
+    The weights load at the first call. Every process has its own, which rest on the CPU between calls. By default
+    they are bf16 on a GPU and fp32 on a CPU.
+    """
+
+    def __init__(self, folder: str | Path, dtype: str | None = None) -> None:
+        if not is_reward_model(str(folder)):
+            raise UsageError(f"{folder} is not a reward model. Train one with open-r1 reward-model.")
+        self.__name__ = Path(folder).resolve().name  # the reward's name in the logs
+        self._checkpoint = find_checkpoint(str(folder))
+        self._encoder = self._checkpoint.encoder()
+        self._path = shared_path(self._checkpoint.config)
+        self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self._dtype = dtype or ("float32" if self._device.type == "cpu" else "bfloat16")
+
+    @functools.cached_property
+    def model(self) -> PreTrainedModel:
+        with loading_whole(), own_randomness(torch.device("cpu")):  # or a resumed run would sample differently
+            model = self._checkpoint.load(dtype=self._dtype).requires_grad_(False).eval()
+        prepare_model(model, self._path)
+        return model
+
+    @torch.no_grad()
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Completion], images: Any = None, **columns: Any
+    ) -> list[float]:
+        """A prompt is a chat. Its images stand in its parts, or else in the list that `images` has for it."""
+        asked = zip(prompts, images or [None] * len(prompts), strict=True)
+        rewards: list[float] = []
+        with visiting(self.model, self._device):
+            for (prompt, pictures), rows in itertools.groupby(zip(asked, completions, strict=True), lambda row: row[0]):
+                rewards += self._rewards(prompt, pictures, [completion_text(completion) for _, completion in rows])
+        return rewards
+
+    def _rewards(self, prompt: Any, images: Any, replies: Sequence[str]) -> list[float]:
+        if not isinstance(prompt, str):
+            prompt, inline = tidy_chat(prompt)
+            images = inline or images
+        images = [load_image(source) for source in image_sources(images, Path())]
+        if isinstance(prompt, str) and images:
+            raise UsageError("a prompt with images must be a chat")
+        prompt = prompt if isinstance(prompt, str) else place_images(prompt, len(images))
+        self._encoder.check(prompt, [image.size for image in images])
+        tokens = [self._encoder.encode_reply(prompt, reply) for reply in replies]
+        group = with_ends_read(Group(self._encoder.encode(prompt, images), tokens))
+        rewards: dict[int, float] = {}
+        for own in (unshared_passes if self._path is None else shared_passes)([group], MAX_TOKENS_PER_PASS):
+            values = score(self.model, own.groups, self._path, HeadSettings()).values
+            lengths = [len(group.completions[row]) for row in own.rows]
+            rewards.update(zip(own.rows, final_values(values, lengths).tolist(), strict=True))
+        return [rewards[row] for row in range(len(replies))]

@@ -1,0 +1,152 @@
+"""`open-r1 sft-data`: rejection sampling. A run's correct rollouts become rows for `open-r1 sft`."""
+
+import argparse
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from open_r1.data.chats import split_reply, tidy_chat
+from open_r1.data.columns import Cells
+from open_r1.data.example import Example
+from open_r1.data.examples import Examples, is_dialogue, question_cell
+from open_r1.data.images import image_size, load_image
+from open_r1.data.options import DataOptions
+from open_r1.data.textfiles import read_mapping
+from open_r1.errors import UsageError, suggestion
+from open_r1.flags import Parser
+from open_r1.runs.folder import Record, RunFolder, make_output_dir, read_whole_records, settings_of, write_records
+
+_PROMPT_FLAGS = ("question_template", "system_prompt", "max_pixels", "min_pixels")
+
+
+def main(argv: Sequence[str]) -> str:
+    flags = _parse(argv)
+    run, file = RunFolder(flags.run_dir), flags.output_dir / "train.jsonl"
+    if not (run.run.is_file() and run.rollouts.is_file()):
+        raise UsageError(f"{flags.run_dir} holds no rollouts. Name the --output_dir of a GRPO or PPO run.")
+    if file.exists():
+        raise UsageError(f"{file} already exists. Choose another --output_dir.")
+    content = read_mapping(run.run)
+    settings = settings_of(content, run.run)
+    kept, counts = _select(run, flags, content["summary"]["sampling"]["eos_token_id"])
+    left_out = ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
+    if not kept:
+        raise UsageError(f"No rollout of {flags.run_dir} can be kept: {left_out}. See --rewards and --min_reward.")
+
+    examples = _examples(settings, flags)
+    sampled = {record["row"]: record for record in read_whole_records(run.prompts)}
+    rows = [_same_row(examples, sampled[row]) for row in sorted(kept)]
+    make_output_dir(flags.output_dir)
+    write_records(
+        file, (record for row in rows for record in _records(row, examples, kept[row.place.row], file.parent))
+    )
+    given = [word for name in _PROMPT_FLAGS if settings.get(name) for word in (f"--{name}", str(settings[name]))]
+    return (
+        f"Wrote {sum(map(len, kept.values())):,} answers to {len(kept):,} of {len(sampled):,} questions into {file}. "
+        f"Left out: {left_out}.\nFor the run's own prompts, train with: "
+        + shlex.join(["open-r1", "sft", "--dataset_name", str(flags.output_dir), *given])
+    )
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="open-r1 sft-data", description="Turn a run's correct rollouts into data for open-r1 sft.")
+    add = parser.add_argument
+    add("run_dir", type=Path, help="the --output_dir of a GRPO or PPO run, finished or not")
+    add("--output_dir", type=Path, required=True)
+    add("--rewards", nargs="+", default=["accuracy"], help="those of the run's rewards that a rollout must have earned")
+    add("--min_reward", type=float, default=1.0, help="the least that each of them must have paid")
+    add("--max_per_row", type=int, help="keep only this many answers to a question, the latest. Default: all")
+    add("--dataset_name", help="the run's data, if it has moved")
+    add("--image_folder", help="the run's images, if they have moved")
+    flags = parser.parse_flags(argv)
+    if flags.max_per_row is not None and flags.max_per_row < 1:
+        raise UsageError(f"--max_per_row must be at least 1, not {flags.max_per_row}.")
+    return flags
+
+
+def _select(
+    run: RunFolder, flags: argparse.Namespace, ends: Sequence[int]
+) -> tuple[dict[int, list[str]], Counter[str]]:
+    """Each row's distinct answers, oldest first, and how many rollouts were left out for each reason."""
+    kept: dict[int, list[str]] = defaultdict(list)
+    counts: Counter[str] = Counter()
+    for rollout in read_whole_records(run.rollouts):
+        answer, paid = rollout["completion"].strip(), [_reward(rollout["rewards"], name) for name in flags.rewards]
+        if any(value is None or value < flags.min_reward for value in paid):
+            counts["below --min_reward"] += 1
+        elif rollout["completion_ids"][-1] not in ends or not answer:
+            counts["cut off or empty"] += 1
+        else:
+            answers = kept[rollout["row"]]
+            if answer in answers:
+                answers.remove(answer)
+                counts["repeated"] += 1
+            elif len(answers) == flags.max_per_row:
+                del answers[0]
+                counts["beyond --max_per_row"] += 1
+            answers.append(answer)
+    return kept, counts
+
+
+def _reward(rewards: Mapping[str, float | None], name: str) -> float | None:
+    for logged in (name, f"{name}_reward"):
+        if logged in rewards:
+            return rewards[logged]
+    raise UsageError(f"--rewards: the run has no {name}.{suggestion(name, rewards)} It has {', '.join(rewards)}.")
+
+
+def _examples(settings: Mapping[str, Any], flags: argparse.Namespace) -> Examples:
+    """The run's data, since its records hold neither whole chats nor embedded images."""
+    options = {own.name: settings.get(own.name) for own in fields(DataOptions)}
+    if flags.dataset_name:
+        options |= {"dataset_name": flags.dataset_name, "data_file_paths": None, "image_folders": None}
+    options["image_folder"] = flags.image_folder or options["image_folder"]
+    try:
+        return DataOptions(**options).examples([settings.get("dataset_train_split", "train")], needs_solution=False)
+    except UsageError as error:
+        raise UsageError(f"The run's data cannot be opened. Say where it is with --dataset_name. ({error})") from error
+
+
+def _same_row(examples: Examples, sampled: Record) -> Example:
+    """Checked, because answers under another row's image would poison the data without a sign."""
+
+    def marks(question: str, solution: Any, images: Sequence[Any]) -> tuple[Any, ...]:
+        return (
+            question,
+            str(solution),
+            [Path(image).name if isinstance(image, str | Path) else None for image in images],
+        )
+
+    then = marks(sampled["question"], sampled["solution"], [image.get("path") for image in sampled["images"]])
+    example = examples[sampled["row"]] if sampled["row"] <= examples.rows[-1] else None
+    if example is None or marks(example.question, example.solution, example.images) != then:
+        raise UsageError(
+            f"Row {sampled['row']} of {examples.name} is not the one that the run sampled. It has changed."
+        )
+    with example.place.named_in_errors():
+        for image in example.images:
+            image_size(image)
+    return example
+
+
+def _records(example: Example, examples: Examples, answers: Sequence[str], folder: Path) -> Iterator[Record]:
+    """The question is written as the data has it, so that the same flags make the same prompt of it."""
+    names = next(s for s in examples.sources if s.name == example.place.source).columns
+    column, asked = question_cell(Cells(example.columns), names.question)
+    if not isinstance(asked, list):
+        question: dict[str, Any] = {"problem": str(asked)}
+    elif is_dialogue(str(column), asked):
+        question = {"messages": split_reply(tidy_chat(asked)[0])[0]}
+    else:
+        question = {"prompt": tidy_chat(asked)[0]}
+    images = []
+    for place, image in enumerate(example.images):
+        images.append(str(image.resolve()) if isinstance(image, Path) else f"images/{example.place.row}-{place}.png")
+        if not isinstance(image, Path):
+            (folder / "images").mkdir(exist_ok=True)
+            load_image(image).save(folder / images[-1])
+    for answer in answers:
+        yield {**question, "images": images, "completion": answer, "solution": example.solution}

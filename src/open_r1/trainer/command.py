@@ -1,0 +1,59 @@
+"""What every training command does, once its flags are read."""
+
+from typing import Any
+
+from open_r1.data.replies import REPLIES_OF
+from open_r1.engines.failures import failing_together
+from open_r1.rewards.lookup import find_rewards, needs_solution
+from open_r1.runs.checkpoints import find_checkpoint
+from open_r1.runs.folder import RunFolder
+from open_r1.trainer.arguments import Arguments, RewardArguments
+from open_r1.trainer.memory import advising_on_memory
+from open_r1.trainer.resuming import replaces_a_run
+
+
+def train(given: Arguments, trainer_class: Any) -> str:
+    with failing_together():
+        trainer = _train(given, trainer_class)
+        trainer.accelerator.wait_for_everyone()
+    if "wandb" in given.training.report_to:
+        import wandb
+
+        wandb.finish()
+    trainer.accelerator.end_training()
+    return f"Trained for {trainer.state.global_step} steps. The model is in {given.training.output_dir}"
+
+
+def _train(given: Arguments, trainer_class: Any) -> Any:
+    script, model, training = given.script, given.model, given.training
+    checkpoint = find_checkpoint(training.resume_from_checkpoint, training.output_dir)
+    overwrites = replaces_a_run(training, given.models_read, checkpoint, script.overwrite_output_dir)
+    training.resume_from_checkpoint = checkpoint
+    own = {}
+    if isinstance(script, RewardArguments):
+        own["reward_funcs"] = find_rewards(script.reward_funcs, training.max_completion_length)
+    train_rows, eval_rows = script.open_data(
+        needs_solution(own.get("reward_funcs", ())),
+        with_eval=training.do_eval or training.eval_on_start,
+        replies=REPLIES_OF[trainer_class.command],
+    )
+
+    with advising_on_memory(training, model.use_peft, phase=lambda: "start-up"):
+        trainer = trainer_class(
+            model=model.model_name_or_path,
+            args=training,
+            train_dataset=train_rows,
+            eval_dataset=eval_rows,
+            peft_config=model.peft_config(),
+            quantization_config=model.quantization_config(training.bf16, getattr(training, "use_vllm", False)),
+            run_settings=given.settings,
+            **own,
+        )
+    if overwrites and training.should_save:  # only now, when nothing is left to refuse
+        RunFolder(training.output_dir).clear()
+    with advising_on_memory(training, model.use_peft, phase=lambda: trainer.meter.phase_name):
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.save_model()  # first, because --bf16_full_eval rounds the weights in place
+        if training.do_eval and training.eval_strategy == "no":
+            trainer.evaluate()
+    return trainer

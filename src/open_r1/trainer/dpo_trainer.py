@@ -1,0 +1,116 @@
+"""TRL's DPO trainer, computing each pair's prompt and images once."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from trl.trainer.utils import use_adapter
+
+from open_r1.engines import fsdp
+from open_r1.errors import UsageError
+from open_r1.modeling.prompt import Group
+from open_r1.modeling.rows import LoadedRow
+from open_r1.overrides import replaced
+from open_r1.sharing.passes import Pass
+from open_r1.sharing.scoring import Scores
+from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
+from open_r1.trainer.config import ReferenceOptions
+from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised, chosen_first
+
+_SORTING_LOSSES = ("aot", "aot_unpaired")
+_LOSSES_WITH_A_DIVERGENCE = ("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "sft", "udpo")
+LOSS_TYPES = (*_LOSSES_WITH_A_DIVERGENCE, *_SORTING_LOSSES, "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
+_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
+_RANGES: Ranges = {
+    "beta": (lambda value: value > 0, "above 0"),
+    "label_smoothing": (lambda value: 0 <= value < 0.5, "from 0 to below 0.5"),
+}
+_AS_IT_GOES = "the reference scores each batch as it comes; with --use_peft it takes no memory"
+_UNSUPPORTED: Unsupported = {
+    "precompute_ref_log_probs": ((False,), _AS_IT_GOES),
+    "precompute_ref_batch_size": ((None,), _AS_IT_GOES),
+}
+_LOADED_LATER = nn.Module()
+
+
+@dataclass
+class DPOConfig(ReplyOptions, ReferenceOptions, trl.DPOConfig):
+    _VALID_DICT_FIELDS = [*trl.DPOConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]  # noqa: RUF012
+
+
+class DPOTrainer(Supervised, trl.DPOTrainer):
+    """Rows have `chosen` and `rejected` beside a prompt. The reference is loaded from where the model came from."""
+
+    command = "dpo"
+    config_class = DPOConfig
+    _phases = ("loading", "reference")
+    _has_reference = True
+
+    def _check(self, args: Any) -> None:
+        """TRL finds these only once the weights have loaded."""
+        refuse_unsupported(args, _UNSUPPORTED)
+        check_ranges(args, _RANGES)
+        check_choices(args, {"loss_type": LOSS_TYPES, "f_divergence_type": _DIVERGENCES})
+        for loss in args.loss_type:
+            if args.f_divergence_type != "reverse_kl" and loss not in _LOSSES_WITH_A_DIVERGENCE:
+                raise UsageError(f"--f_divergence_type needs a --loss_type of {', '.join(_LOSSES_WITH_A_DIVERGENCE)}.")
+            if args.use_weighting and loss in _SORTING_LOSSES:
+                raise UsageError(f"--use_weighting cannot weigh the pairs of --loss_type {loss}, which sorts them.")
+            if loss == "exo_pair" and not args.label_smoothing:
+                raise UsageError("--loss_type exo_pair needs a --label_smoothing above 0, such as 0.001.")
+
+    def _build(self, model: Any, args: Any, **trl_arguments: Any) -> None:
+        # A reference that is a second model is ours to load, place and sync. TRL is told that it has one already.
+        with replaced(args, sync_ref_model=False):
+            super()._build(model, args, ref_model=None if self._peft_config else _LOADED_LATER, **trl_arguments)
+
+    @property
+    def ref_model(self) -> Any:
+        return self._ref_model
+
+    @ref_model.setter
+    def ref_model(self, model: Any) -> None:
+        self._ref_model = None if model is _LOADED_LATER else model
+
+    @contextmanager
+    def _reference_in_use(self) -> Iterator[nn.Module]:
+        if self._reference is not None:
+            with self._reference.in_use():
+                yield self._reference.model
+        else:
+            adapted = self.accelerator.unwrap_model(self.model)
+            with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
+                yield self.model
+                fsdp.reshard(adapted)  # or the adapter would come back only in the gathered copies
+
+    @torch.no_grad()
+    def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
+        replies = super()._describe(rows, groups)
+        with self.meter.phase("reference"), self._reference_in_use() as reference:
+            self.meter.ask(groups)
+            scores = self._scorer.without_gradient(Scores.blank(replies["mask"]), reference, self._scorer.plan(groups))
+        return replies | {"reference": scores.log_probs}
+
+    def _couples_passes(self, passes: Sequence[Pass], rows: int) -> bool:
+        return super()._couples_passes(passes, rows) or any(loss in _SORTING_LOSSES for loss in self.loss_types)
+
+    def _loss(self, scores: Scores, replies: ReplyBatch, tokens_in_step: Tensor | None) -> Tensor:
+        names = ("log_probs", "mean_logits", "log_sum_sq_probs")
+        outputs = SimpleNamespace(
+            **{name: chosen_first(getattr(scores, name)) for name in names},
+            entropy=chosen_first(scores.entropies),
+            is_top1=chosen_first(scores.is_top1).bool(),
+            aux_loss=scores.router_loss,
+        )
+        reference = SimpleNamespace(log_probs=chosen_first(replies["reference"]))
+        mask = pad(chosen_first(replies["mask"]).long(), (1, 0))  # TRL takes the first token for the prompt's
+        inputs = {"input_ids": mask, "completion_mask": mask, "attention_mask": replies["tokens"]}
+        with replaced(self, ref_model=lambda **_: reference):
+            loss = trl.DPOTrainer.compute_loss(self, lambda **_: outputs, inputs)
+        return loss if tokens_in_step is None else loss / self.current_gradient_accumulation_steps

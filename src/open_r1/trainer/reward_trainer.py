@@ -1,0 +1,81 @@
+"""TRL's reward trainer, for a vision-language model with a scalar head, computing each pair's prompt once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import trl
+from accelerate.utils import is_peft_model
+from torch import Tensor
+
+from open_r1.data.columns import Cells
+from open_r1.data.replies import margin
+from open_r1.errors import UsageError
+from open_r1.flags import flag
+from open_r1.modeling.prompt import Group
+from open_r1.modeling.rows import LoadedRow
+from open_r1.modeling.scalar import give_scalar_head, has_scalar_head, mark_as_reward_model, training_the_head
+from open_r1.overrides import replaced
+from open_r1.sharing.scoring import Scores, final_values, with_ends_read
+from open_r1.trainer.checks import refuse_unsupported
+from open_r1.trainer.preparation import load_with_scalar_head
+from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised, chosen_first
+
+
+@dataclass
+class RewardConfig(ReplyOptions, trl.RewardConfig):
+    learning_rate: float = flag(1e-5, "The peak learning rate. With --use_peft, try 1e-4.")
+    router_aux_loss_coef: float | None = flag(None, "The weight of a mixture of experts' loss. Default: the model's.")
+
+    _VALID_DICT_FIELDS = [*trl.RewardConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]  # noqa: RUF012
+
+
+class RewardTrainer(Supervised, trl.RewardTrainer):
+    """The Bradley-Terry loss, on DPO's rows. A `margin` column says by how much the chosen side should win."""
+
+    command = "reward-model"
+    config_class = RewardConfig
+
+    def _check(self, args: Any) -> None:
+        refuse_unsupported(args, {"logit_computation_mini_batch_size": ((0,), "a reward model has no logits")})
+
+    def _build(self, model: Any, args: Any, processing_class: Any = None, **trl_arguments: Any) -> None:
+        """TRL would load a text classifier and a tokenizer, so it is handed both ready."""
+        if isinstance(model, str):
+            quantization = trl_arguments.pop("quantization_config", None)
+            model = load_with_scalar_head(model, self._setup.config, self._setup, args, quantization)
+        elif not has_scalar_head(model):
+            if is_peft_model(model):
+                raise UsageError("A `model` that has an adapter cannot take a new head. Pass `peft_config` instead.")
+            give_scalar_head(model)
+        trl_arguments["peft_config"] = training_the_head(trl_arguments.get("peft_config"))
+        with replaced(args, model_init_kwargs=None):
+            super()._build(model, args, processing_class=self._setup.encoder.tokenizer, **trl_arguments)
+        self.processing_class = processing_class
+        default = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        self.router_aux_loss_coef = default if args.router_aux_loss_coef is None else args.router_aux_loss_coef
+        self.aux_loss_enabled = self.router_aux_loss_coef != 0
+
+    def _groups(self, rows: Sequence[LoadedRow]) -> list[Group]:
+        return list(map(with_ends_read, super()._groups(rows)))
+
+    def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
+        replies = super()._describe(rows, groups)
+        margins = [margin(Cells(row.example.columns)) for row in rows for _ in row.replies]
+        return replies | {"margins": replies["mask"].float().new_tensor(margins)}
+
+    def _loss(self, scores: Scores, replies: ReplyBatch, tokens_in_step: Tensor | None) -> Tensor:
+        rewards = final_values(scores.values, replies["mask"].sum(dim=1).tolist())
+        outputs = SimpleNamespace(logits=chosen_first(rewards).unsqueeze(1))
+        inputs = {"attention_mask": replies["tokens"], "margin": replies["margins"][::2]}
+        loss = trl.RewardTrainer.compute_loss(self, lambda **_: outputs, inputs)
+        if self.aux_loss_enabled:
+            self._report("aux_loss", self.accelerator.gather(scores.router_loss.detach()).mean().item())
+            loss = loss + self.router_aux_loss_coef * scores.router_loss
+        return loss if tokens_in_step is None else loss / self.current_gradient_accumulation_steps
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save:
+            mark_as_reward_model(output_dir or self.args.output_dir)
+        super().save_model(output_dir, _internal_call)

@@ -1,0 +1,61 @@
+"""What the trainers that sample refuse, beside what checks.py does."""
+
+from typing import Any
+
+import trl
+
+from open_r1.errors import UsageError
+from open_r1.trainer.checks import Ranges, check_choices, check_ranges
+from open_r1.trainer.config import PromptOptions, completions_in_a_step
+
+_CHOICES = {
+    "loss_type": ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"),
+    "scale_rewards": ("group", "batch", "none"),
+    "importance_sampling_level": ("token", "sequence"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+}
+_RANGES: Ranges = {
+    "temperature": (lambda value: value > 0, "above 0: a group needs different completions"),
+    "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "top_k": (lambda value: value is None or value >= 0, "0, for no limit, or more"),
+    "min_p": (lambda value: value is None or 0 <= value <= 1, "from 0 to 1"),
+    "repetition_penalty": (lambda value: value > 0, "above 0"),
+    "max_completion_length": (lambda value: value is None or value >= 1, "at least 1"),
+    "num_iterations": (lambda value: value >= 1, "at least 1"),
+    "dynamic_sampling_rounds": (lambda value: value >= 1, "at least 1"),
+}
+
+
+def check_rollout_arguments(args: trl.GRPOConfig, options: PromptOptions, reward_count: int) -> None:
+    check_choices(args, _CHOICES)
+    check_ranges(args, _RANGES)
+    if args.use_transformers_continuous_batching:
+        raise UsageError(
+            "--use_transformers_continuous_batching cannot be honoured: it takes no images, and shares no prompt. "
+            "Leave it out."
+        )
+    if reward_count == 0:
+        raise UsageError("--reward_funcs is empty. Name at least one reward.")
+    if args.reward_weights is not None and len(args.reward_weights) != reward_count:
+        raise UsageError(f"--reward_weights has {len(args.reward_weights)} values for {reward_count} --reward_funcs.")
+    if options.dynamic_sampling_rounds != PromptOptions.dynamic_sampling_rounds and not options.dynamic_sampling:
+        raise UsageError("--dynamic_sampling_rounds has no effect without --dynamic_sampling.")
+
+
+def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
+    for name in ("tools", "environment_factory", "rollout_func"):
+        if trl_arguments.get(name):
+            raise UsageError(
+                f"`{name}` cannot be honoured: a group's completions must be sampled here, as single turns that "
+                "continue one prompt. Use trl.GRPOTrainer for it."
+            )
+
+
+def check_enough_rows(args: trl.GRPOConfig, usable_rows: int, skipped_rows: int) -> None:
+    needed = max(args.generation_batch_size, completions_in_a_step(args) // args.num_iterations) // args.num_generations
+    if usable_rows < needed:
+        skipped = f" ({skipped_rows} more are skipped)" if skipped_rows else ""
+        raise UsageError(
+            f"The dataset has {usable_rows} usable rows{skipped}, and one step needs {needed}. Add rows, or lower "
+            "--per_device_train_batch_size, --gradient_accumulation_steps or the number of processes."
+        )
