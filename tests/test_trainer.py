@@ -172,7 +172,9 @@ def test_the_head_can_project_in_fp32_under_bf16(checkpoint, tmp_path):
     def head_outputs(cast):
         trainer = make_trainer(checkpoint(), tmp_path, bf16=True, cast_lm_head_to_fp32=cast)
         dtypes = set()
-        trainer.model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output["log_probs"].dtype))
+        trainer.model.lm_head.register_forward_hook(
+            lambda _, __, output: dtypes.add((output["log_probs"] if isinstance(output, dict) else output).dtype)
+        )
         train(trainer)
         return dtypes
 
