@@ -139,6 +139,7 @@ def test_the_reference_follows_the_policy_a_nan_is_skipped_and_validation_equals
 
     torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
     assert [record["skipped_update_ratio"] for record in metrics(run)] == [0, 1, 0] and "Step 2 has a non-finite" in err
+    assert metrics(run)[2]["learning_rate"] == metrics(run)[1]["learning_rate"]  # the schedule counts real updates
     assert math.isfinite(metrics(run)[2]["grad_norm"]) and all(p.isfinite().all() for p in load(run)[0].parameters())
 
     given = [f"--model_name_or_path={run}", f"--dataset_name={rows}", f"--output_dir={tmp_path}"]

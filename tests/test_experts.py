@@ -8,6 +8,7 @@ from open_r1.modeling.prompt import Group
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.scoring import score
 from tests.support import data, plain, replies
+from tests.support.checkpoints import load
 from tests.support.launching import case, small_run, train_under
 from tests.support.training import make_trainer, metrics, train
 from tests.test_scoring import Scored
@@ -56,8 +57,11 @@ def test_the_other_trainers_add_it_too(checkpoint, tmp_path, command):
     assert "aux_loss" not in without and shared["grad_norm"] != without["grad_norm"]
 
 
-@pytest.mark.parametrize("engine", [case("zero3")])
-def test_ranks_with_other_experts_and_no_images_stay_in_step(checkpoint, tmp_path, engine):
+@pytest.mark.parametrize("engine", [case("zero3"), case("fsdp2_full_shard")])
+def test_sharded_experts_load_train_and_save(checkpoint, tmp_path, engine):
     rows = data.write_r1v_file(tmp_path / "data", data.MIXED_SIZES)
-    train_under(engine, checkpoint(MOE), rows, tmp_path / "run", "--max_steps=2", "--router_aux_loss_coef=0.1")
+    given = ["--max_steps=1", "--learning_rate=0", "--router_aux_loss_coef=0.1"]
+    train_under(engine, checkpoint(MOE), rows, tmp_path / "run", *given)
     assert all(log["aux_loss"] > 1 and log["grad_norm"] > 0 for log in metrics(tmp_path / "run"))
+    # One stack of experts is square here, and would be transposed without a word.
+    torch.testing.assert_close(*(load(folder)[0].state_dict() for folder in (tmp_path / "run", checkpoint(MOE))))

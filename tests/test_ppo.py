@@ -170,7 +170,7 @@ def test_a_completion_that_no_reward_applies_to_teaches_nothing(checkpoint, tmp_
     plain.assert_same_gradients(gradients, plain.gradients(model))
 
 
-@pytest.mark.parametrize("context", [10**6, None])
+@pytest.mark.parametrize("context", [10**6, 1000, None])
 def test_the_cache_follows_the_tokens_and_no_maximum_is_needed(checkpoint, tmp_path, monkeypatch, context):
     model, caches = load(checkpoint())[0], []
     vars(model.config.text_config)["max_position_embeddings"] = context
@@ -180,7 +180,7 @@ def test_the_cache_follows_the_tokens_and_no_maximum_is_needed(checkpoint, tmp_p
     train(make_trainer(model, tmp_path, max_completion_length=None))
     longest = max(record["prompt_tokens"] for record in rollouts(tmp_path))
     limit = json.loads((tmp_path / "run.json").read_text())["summary"]["sampling"]["max_new_tokens"]
-    assert limit == (context - longest if context else 4096)
+    assert limit == (1000 - longest if context == 1000 else 4096)
     assert caches[0]._prompt_keys.size(3) == longest and caches[0]._keys.size(4) == 256
 
 

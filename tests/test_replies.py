@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 from open_r1.cli import main
 from open_r1.data.chats import Template
+from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import ANSWER, PAIR
+from open_r1.data.sources import dataset_source
 from open_r1.modeling.rows import load_row
 from open_r1.rewards import format_reward
 from tests.support import data
@@ -55,6 +57,7 @@ def read(folder, suffix, row, replies):
         ({"problem": "Q", "solution": 0, "thinking": ""}, "0"),
         ({"problem": "Q", "solution": 3, "thinking": "So."}, TAGGED),
         ({"problem": "Q", "solution": "<answer>3</answer>", "thinking": "<think>So.</think>"}, TAGGED),
+        ({"problem": "Q", "solution": 3, "thinking": "So.</think>"}, TAGGED),
         ({"problem": "Q", "solution": TAGGED, "thinking": "So."}, TAGGED),
         ({"prompt": [ASK], "completion": [GOOD], "solution": 3}, "good"),
         ({"prompt": "Q", "completion": '{"from": "Paris"}'}, '{"from": "Paris"}'),
@@ -104,6 +107,7 @@ BAD_ROWS = {
         ({"chosen": [ASK, GOOD], "rejected": [turn("user", "R"), BAD]}, "differ before their last turn"),
         ({"chosen": [turn("assistant", [{"type": "image"}])], "rejected": "b"}, "holds an image"),
         ({"chosen": [turn("assistant", None)], "rejected": "b"}, "its chosen must be text"),
+        ({"chosen": [GOOD, ASK, GOOD], "rejected": [GOOD, ASK, BAD]}, "its chosen has several turns"),
         ({"chosen": "a", "rejected": "b", "margin": "wide"}, "its margin 'wide' is not a number"),
         ({"chosen": "\ud83d", "rejected": "b"}, "half of a character"),
     ],
@@ -112,6 +116,8 @@ BAD_ROWS = {
         ({"solution": "<answer> </answer>"}, "its answer is empty"),
         ({"thinking": "Only this."}, "its answer is empty"),
         ({"completion": [turn("assistant", "")]}, "its answer is empty"),
+        ({"completion": [GOOD, ASK, GOOD]}, "its completion has several turns"),
+        ({"completion": [{"type": "text", "text": "3"}]}, "its completion must be text"),
     ],
 }
 
@@ -159,6 +165,19 @@ def test_a_space_that_the_template_puts_before_a_reply_is_the_models_to_write(ch
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
     assert encoder.tokenizer.decode(encoder.encode_reply([ASK], "3.")) == " 3.<end_of_utterance>"
+
+
+def test_a_thinking_block_that_the_prompt_opens_is_not_opened_again(checkpoint):
+    encoder = encoder_for(checkpoint())
+    encoder.processor.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
+    assert encoder.tokenizer.decode(encoder.encode_reply([ASK], TAGGED)) == f"{TAGGED[7:]}<|im_end|>"
+
+
+def test_the_reply_to_a_raw_prompt_keeps_its_space(checkpoint):
+    source = dataset_source(Dataset.from_list([{"prompt": "The sky is", "completion": " blue."}]), "rows")
+    encoder = encoder_for(checkpoint())
+    row = load_row(Examples([source], replies=ANSWER)[0], encoder, [])
+    assert encoder.tokenizer.decode([*row.prompt.token_ids.tolist(), *row.replies[0]]) == "The sky is blue.<|im_end|>"
 
 
 def even(completion_ids, **columns):

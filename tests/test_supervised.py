@@ -125,7 +125,7 @@ def stock_rows(command):
 )
 def test_losses_gradients_and_metrics_are_stock_trls(checkpoint, tmp_path, command, flags):
     stock, config = (trl.SFTTrainer, trl.SFTConfig) if command == "sft" else (trl.DPOTrainer, trl.DPOConfig)
-    ours = TRAINERS[command].config_class(str(tmp_path), **SMALL | flags, max_tokens_per_pass=100)
+    ours = TRAINERS[command].config_class(str(tmp_path), **SMALL | flags, max_tokens_per_pass=2)
     results = []
     for kind, args in (
         (stock, config(str(tmp_path), **SMALL | flags, use_cpu=True, bf16=False)),
@@ -143,12 +143,14 @@ def test_losses_gradients_and_metrics_are_stock_trls(checkpoint, tmp_path, comma
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_validation_is_one_loss_over_all_rows_whatever_the_batches(trainer_for, checkpoint, command):
-    trainer = trainer_for(command, per_device_eval_batch_size=3)
+    trainer = trainer_for(command, per_device_eval_batch_size=3, dataloader_drop_last=True)
     model, processor = replies.plain_model(command, checkpoint())
     for own in (model, trainer.model):
         perturb(own)
     expected = replies.plain_loss(command, model, processor, data.MIXED_SIZES, load(checkpoint())[0]).item()
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    validated = trainer.evaluate()
+    assert validated["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    assert all(f"eval_{name}" in validated for name in trainer._metric_names)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -212,6 +214,7 @@ def test_a_resumed_run_is_a_straight_one_and_run_json_repeats_it(run, tmp_path, 
         main([command, "--config", str(tmp_path / "straight/run.json"), "--output_dir", str(tmp_path / "again")]) == 0
     )
     logs = [(log["step"], log["loss"]) for log in metrics(tmp_path / "straight")]
+    assert main(["check", "--config", str(tmp_path / "straight/run.json"), "--max_length=999"]) == 0
     assert len(logs) == 6  # the fifth row makes a step of its own
     for other in ("resumed", "again"):
         assert [(log["step"], log["loss"]) for log in metrics(tmp_path / other)] == logs
@@ -326,6 +329,7 @@ def test_no_row_is_cut_and_a_limit_skips_and_reports(trainer_for, checkpoint, tm
         ("sft", "--dataloader_drop_last", "leaves none of 5 rows"),
         ("dpo", "--loss_type sigmoid kto", "--loss_type cannot be kto"),
         ("dpo", "--loss_type=exo_pair", "needs a --label_smoothing"),
+        ("sft", "--metric_for_best_model=accuracy", "Use loss, mean_token_accuracy"),
         ("dpo", "--beta=0", "--beta is 0.0"),
         ("dpo", "--precompute_ref_log_probs", "--precompute_ref_log_probs cannot be honoured"),
         ("dpo", "--sync_ref_model --use_peft", "--sync_ref_model needs a reference"),
@@ -345,4 +349,11 @@ def test_trls_own_config_and_collator_are_refused(checkpoint, tmp_path):
         DPOTrainer(checkpoint(), trl.DPOConfig(str(tmp_path), use_cpu=True), stock_rows("dpo"))
     with pytest.raises(UsageError, match="`data_collator` cannot be honoured"):
         SFTTrainer(checkpoint(), SFTConfig(str(tmp_path)), stock_rows("sft"), data_collator=list)
-    assert DPOConfig(str(tmp_path)).max_length is None
+    trainer = DPOTrainer(checkpoint(), DPOConfig(str(tmp_path)), stock_rows("dpo"), ref_model=None, data_collator=None)
+    assert trainer.data_collator is list and trainer.ref_model is not None
+
+
+def test_a_head_beside_an_adapter_has_fp32_weights(trainer_for):
+    lora = {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj"])}
+    trainer = trainer_for("reward-model", trainer_options=lora, bf16=True, model_init_kwargs={"dtype": "bfloat16"})
+    assert {gradient.dtype for gradient in train(trainer)[0].values()} == {torch.float32}

@@ -11,6 +11,7 @@ from open_r1.data.example import Example
 from open_r1.data.images import load_image
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF
+from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
 from open_r1.flags import Parser, build
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP, Screen, ScreenedRows
@@ -49,7 +50,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_fields(DataOptions)
     add = parser.add_argument
     add("--dataset_train_split", "--dataset_split", default="train")
-    add("--trainer", choices=list(REPLIES_OF), default="grpo", help="whose columns the rows must have")
+    add("--trainer", choices=list(REPLIES_OF), help="whose columns the rows must have. Default: grpo, or a run.json's")
     add("--reward_funcs", nargs="+", help=REWARD_FUNCS_HELP)
     add("--model_name_or_path", help="also measure the prompts with this model's processor")
     add("--max_prompt_length", type=int)
@@ -59,7 +60,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--min_pixels", type=int)
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
     add("--json", action="store_true", help="print one JSON object")
-    return parser.parse_flags_and_config(argv, is_training_config=True)
+    flags = parser.parse_flags_and_config(argv, is_training_config=True)
+    summary = read_mapping(flags.config).get("summary", {}) if flags.config else {}
+    flags.trainer = flags.trainer or summary.get("trainer", "grpo")
+    return flags
 
 
 def _encoder(flags: argparse.Namespace) -> "PromptEncoder | None":

@@ -1,6 +1,7 @@
 """`open-r1 sft-data`: rejection sampling. A run's correct rollouts become rows for `open-r1 sft`."""
 
 import argparse
+import json
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from open_r1.errors import UsageError, suggestion
 from open_r1.flags import Parser
 from open_r1.runs.folder import Record, RunFolder, make_output_dir, read_whole_records, settings_of, write_records
 
-_PROMPT_FLAGS = ("question_template", "system_prompt", "max_pixels", "min_pixels")
+_PROMPT_FLAGS = ("question_template", "system_prompt", "chat_template_kwargs", "max_pixels", "min_pixels")
 
 
 def main(argv: Sequence[str]) -> str:
@@ -43,7 +44,10 @@ def main(argv: Sequence[str]) -> str:
     write_records(
         file, (record for row in rows for record in _records(row, examples, kept[row.place.row], file.parent))
     )
-    given = [word for name in _PROMPT_FLAGS if settings.get(name) for word in (f"--{name}", str(settings[name]))]
+    values = {name: settings[name] for name in _PROMPT_FLAGS if settings.get(name)}
+    given = [
+        word for name, own in values.items() for word in (f"--{name}", own if isinstance(own, str) else json.dumps(own))
+    ]
     return (
         f"Wrote {sum(map(len, kept.values())):,} answers to {len(kept):,} of {len(sampled):,} questions into {file}. "
         f"Left out: {left_out}.\nFor the run's own prompts, train with: "

@@ -107,6 +107,8 @@ class Examples:
         # A column that the user chose wins over the dialogue.
         last_turn = None if names.solution_column else last_turn
         replies = self.replies.read(cells, last_turn, solution) if self.replies else ()
+        if not isinstance(prompt, str):  # a raw prompt's reply brings its own leading space
+            replies = tuple(reply.strip() for reply in replies)
         _refuse_half_characters(replies, "reply")
         columns = cells.row if solution is None else {**cells.row, "solution": solution}  # as rewards ask for it
         return Example(place, question.replace(IMAGE_MARK, "").strip(), solution, prompt, images, columns, replies)
@@ -116,8 +118,8 @@ def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = 
     """The column that a row's prompt is made from, and its text or chat."""
     asked_in, asked = cells.first(names)
     asked, earlier = chat_or_text(asked), dialogue_of_pair(cells) if replies is PAIR else []
-    # Beside whole dialogues, a question in plain text is only one of their turns.
-    if earlier and (asked_in is None or (len(earlier) > 1 and isinstance(asked, str))):
+    turns = 0 if asked_in is None else len(asked) if isinstance(asked, list) else 1
+    if len(earlier) > turns:  # beside whole dialogues, the question may be only one of their turns
         return "prompt", earlier
     return asked_in, asked
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from open_r1.data.chats import chat_or_text, split_reply, tidy_chat
+from open_r1.data.chats import as_parts, chat_or_text, split_reply, tidy_chat
 from open_r1.data.columns import Cells, unpacked
 from open_r1.errors import UsageError
 from open_r1.rewards.solutions import as_text
@@ -28,9 +28,9 @@ def read_answer(cells: Cells, last_turn: str | None, solution: Any) -> tuple[str
 
 def read_pair(cells: Cells, last_turn: str | None, solution: Any) -> tuple[str, ...]:
     sides = tuple(_reply(cells.first((name,))[1], name) for name in SIDES)
-    for name in (name for name, side in zip(SIDES, sides, strict=True) if not side):
+    for name in (name for name, side in zip(SIDES, sides, strict=True) if not side.strip()):
         raise UsageError(f"its {name} reply is missing or empty")
-    if sides[0] == sides[1]:
+    if sides[0].strip() == sides[1].strip():
         raise UsageError("its chosen and rejected replies are the same")
     margin(cells)
     return sides
@@ -72,13 +72,19 @@ REPLIES_OF = {"grpo": None, "ppo": None, "sft": ANSWER, "dpo": PAIR, "reward-mod
 
 def _reply(cell: Any, name: str) -> str:
     turns = unpacked(cell)
-    last = turns[-1] if isinstance(turns, list) and turns else turns
+    *earlier, last = turns if isinstance(turns, list) and turns else [turns]
     if not _is_turn(last):
-        return "" if cell is None else as_text(cell)
-    chat, images = tidy_chat([last], name)
-    if chat[0]["role"] != "assistant":
-        raise UsageError(f"its {name} chat ends on a turn of the {chat[0]['role']}, not of the assistant")
-    if images or any(part["type"] == "image" for part in chat[0]["content"] if isinstance(part, dict)):
+        if isinstance(cell, str) or cell is None:
+            return cell or ""
+        if isinstance(last, Mapping) and (last.keys() & {"role", "from"} or last.keys() >= {"type", "text"}):
+            raise UsageError(f"its {name} must be text, or messages that each have a role and a content")
+        return as_text(cell)
+    chat = tidy_chat([*earlier, last], name)[0]
+    if chat[-1]["role"] != "assistant":
+        raise UsageError(f"its {name} chat ends on a turn of the {chat[-1]['role']}, not of the assistant")
+    if earlier and (name not in SIDES or chat[0]["role"] == "assistant"):
+        raise UsageError(f"its {name} has several turns, and only the last would be read. Put the others in its prompt")
+    if any(part["type"] == "image" for part in as_parts(chat[-1]["content"])):
         raise UsageError(f"its {name} reply holds an image, and a model writes only text")
     return split_reply(chat)[1] or ""
 
@@ -88,4 +94,5 @@ def _is_turn(value: Any) -> bool:
 
 
 def _tagged(text: str, tag: str) -> str:
-    return text if f"<{tag}>" in text else f"<{tag}>{text}</{tag}>"
+    opening, closing = (own * (own not in text) for own in (f"<{tag}>", f"</{tag}>"))
+    return f"{opening}{text.strip()}{closing}"

@@ -32,7 +32,8 @@ class Companion:
         import deepspeed
 
         config.pop("optimizer", None)
-        if config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none":
+        offloads = config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none"
+        if offloads and config.get("zero_force_ds_cpu_optimizer", True):
             self._optimizer = map_pytorch_optim_to_deepspeed(self._optimizer)
         config["zero_allow_untested_optimizer"] = True
         return deepspeed.initialize(model=self._bare, optimizer=self._optimizer, config=config)[0]

@@ -108,7 +108,10 @@ class PromptEncoder:
         """The tokens that the model would sample to give this reply, through its end token."""
         if isinstance(prompt, str):
             return [*self._literals.as_text(reply), self.tokenizer.eos_token_id]
-        turn, reply = self._turn, self._turn.space + reply.strip()
+        turn, reply = self._turn, reply.strip()
+        if turn.opening.rstrip().endswith("<think>"):  # a thinking model's prompt has opened the block
+            reply = reply.removeprefix("<think>").lstrip()
+        reply = turn.space + reply
         # After the prompt's ending, since some tokenizers spell the first word of a text differently.
         before, joined = self._literals.as_text(turn.opening), self._literals.as_text(turn.opening + reply)
         ids = joined[len(before) :] if joined[: len(before)] == before else self._literals.as_text(reply)

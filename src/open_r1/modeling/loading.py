@@ -1,9 +1,11 @@
 """Loading a checkpoint's parts. The class always comes from the config, never from the folder's name."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.core_model_loading import Transpose
 from transformers.utils import cached_file, is_flash_attn_2_available
 
 from open_r1.errors import UsageError, first_line
@@ -83,6 +86,22 @@ def import_model_code(config: PreTrainedConfig) -> None:
     """
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         MODEL_MAPPING.get(type(part), None)
+
+
+@functools.cache
+def mend_transposing_under_zero3() -> None:
+    """transformers transposes a checkpoint's experts unless they have the parameter's shape, which ZeRO-3 hides."""
+    convert = Transpose.convert
+
+    def by_true_shape(self: Any, *inputs: Any, model: Any = None, **options: Any) -> Any:
+        def true_shape(name: str) -> Any:
+            parameter = model.get_parameter(name)
+            return SimpleNamespace(shape=getattr(parameter, "ds_shape", parameter.shape))
+
+        shapes = SimpleNamespace(get_parameter=true_shape)
+        return convert(self, *inputs, model=shapes if self.check_dims else model, **options)
+
+    Transpose.convert = by_true_shape
 
 
 def usable_attention(requested: str | None, device: torch.device, half_precision: bool) -> str | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from transformers import PreTrainedModel
 
 from open_r1.data.chats import place_images, tidy_chat
@@ -39,13 +40,19 @@ class RewardModel:
         self._checkpoint = find_checkpoint(str(folder))
         self._encoder = self._checkpoint.encoder()
         self._path = shared_path(self._checkpoint.config)
-        self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        self._dtype = dtype or ("float32" if self._device.type == "cpu" else "bfloat16")
+        self._dtype = dtype
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        if PartialState._shared_state:  # a trainer has chosen
+            return PartialState().device
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     @functools.cached_property
     def model(self) -> PreTrainedModel:
+        dtype = self._dtype or ("float32" if self._device.type == "cpu" else "bfloat16")
         with loading_whole(), own_randomness(torch.device("cpu")):  # or a resumed run would sample differently
-            model = self._checkpoint.load(dtype=self._dtype).requires_grad_(False).eval()
+            model = self._checkpoint.load(dtype=dtype).requires_grad_(False).eval()
         prepare_model(model, self._path)
         return model
 

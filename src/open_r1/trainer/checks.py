@@ -7,7 +7,7 @@ from typing import Any
 from transformers.integrations import get_available_reporting_integrations
 
 from open_r1.engines.engine import Engine
-from open_r1.errors import UsageError
+from open_r1.errors import UsageError, suggestion
 from open_r1.trainer.config import PromptOptions
 from open_r1.trainer.reuse import is_reentrant
 
@@ -57,6 +57,14 @@ def refuse_unsupported(args: Any, unsupported: Unsupported) -> None:
             raise UsageError(f"--{name} cannot be honoured: {reason}. Leave it out.")
 
 
+def check_metric_name(args: Any, known: Sequence[str]) -> None:
+    """transformers would fail at the first validation, before that step is saved."""
+    if args.metric_for_best_model and (metric := args.metric_for_best_model.removeprefix("eval_")) not in known:
+        raise UsageError(
+            f"--metric_for_best_model cannot be {metric}.{suggestion(metric, known)} Use {', '.join(known)}."
+        )
+
+
 def check_arguments(args: Any, options: PromptOptions, uses_peft: bool) -> None:
     """Those of any trainer."""
     refuse_unsupported(args, _UNSUPPORTED)
@@ -80,7 +88,7 @@ def check_arguments(args: Any, options: PromptOptions, uses_peft: bool) -> None:
         if name not in (installed := get_available_reporting_integrations()):
             raise UsageError(f"--report_to {name} is unknown or not installed. Use {', '.join(installed)} or none.")
     if args.save_strategy == "best" and args.metric_for_best_model is None:
-        raise UsageError("--save_strategy best needs --metric_for_best_model, such as accuracy.")
+        raise UsageError("--save_strategy best needs --metric_for_best_model, a metric of validation.")
     for name in {"offload", "every_n_layers", "selective"} & (args.gradient_checkpointing_kwargs or {}).keys():
         raise UsageError(f"--gradient_checkpointing_kwargs cannot set {name}: only whole layers are checkpointed.")
 

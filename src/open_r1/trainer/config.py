@@ -52,14 +52,10 @@ class CommonOptions:
 
 
 @dataclass
-class ReferenceOptions:
-    offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
-
-
-@dataclass
-class PromptOptions(CommonOptions, ReferenceOptions):
+class PromptOptions(CommonOptions):
     """Our options, in GRPO."""
 
+    offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
     dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
 

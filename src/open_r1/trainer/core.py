@@ -258,7 +258,8 @@ class Core(Surviving):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and not isinstance(eval_dataset, str):
             eval_dataset = self._rows.handles(eval_dataset, "eval_dataset")
-        return super().get_eval_dataloader(eval_dataset)
+        with replaced(self.args, dataloader_drop_last=False):
+            return super().get_eval_dataloader(eval_dataset)
 
     def get_optimizer_cls_and_kwargs(self, args: Any, model: nn.Module | None = None) -> tuple[Any, dict[str, Any]]:
         if not options_of(args).pure_bf16:

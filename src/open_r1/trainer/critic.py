@@ -18,6 +18,7 @@ from open_r1.errors import UsageError
 from open_r1.modeling.loading import import_model_code, load_config, load_processor
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import training_the_head
+from open_r1.rollout.drawing import own_randomness
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.preparation import ModelSetup, load_with_scalar_head, make_trainable
 from open_r1.trainer.scorer import Learner, Scorer
@@ -62,7 +63,10 @@ class Critic:
         model = load_with_scalar_head(config.name_or_path, config, setup, args, quantization)
         if peft_config is not None:
             keeps_dtype = Engine.of(args).zero_stage == 3  # it gathers parameters of one dtype together
-            model = peft.get_peft_model(model, training_the_head(peft_config), autocast_adapter_dtype=not keeps_dtype)
+            with own_randomness(args.device, args.seed):  # ranks draw differently by now, and FSDP broadcasts nothing
+                model = peft.get_peft_model(
+                    model, training_the_head(peft_config), autocast_adapter_dtype=not keeps_dtype
+                )
         disable_dropout_in_model(model)
         make_trainable(model, setup, frozen_vision, accelerator)
         if args.gradient_checkpointing:

@@ -14,13 +14,13 @@ from trl.trainer.utils import use_adapter
 
 from open_r1.engines import fsdp
 from open_r1.errors import UsageError
+from open_r1.flags import flag
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.rows import LoadedRow
 from open_r1.overrides import replaced
 from open_r1.sharing.passes import Pass
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
-from open_r1.trainer.config import ReferenceOptions
 from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised, chosen_first
 
 _SORTING_LOSSES = ("aot", "aot_unpaired")
@@ -40,7 +40,9 @@ _LOADED_LATER = nn.Module()
 
 
 @dataclass
-class DPOConfig(ReplyOptions, ReferenceOptions, trl.DPOConfig):
+class DPOConfig(ReplyOptions, trl.DPOConfig):
+    offload_ref_model: bool = flag(False, "Keep an unsharded reference on the CPU, and copy it for each micro-batch.")
+
     _VALID_DICT_FIELDS = [*trl.DPOConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]  # noqa: RUF012
 
 
@@ -49,6 +51,7 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
 
     command = "dpo"
     config_class = DPOConfig
+    _metric_names = ("rewards/accuracies", "rewards/margins", "rewards/chosen", "logps/chosen", "mean_token_accuracy")
     _phases = ("loading", "reference")
     _has_reference = True
 

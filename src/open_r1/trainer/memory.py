@@ -61,6 +61,8 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         "--deepspeed local_scripts/zero3.json: shard weights and optimizer among the GPUs": not engine.shards_weights,
         "--deepspeed local_scripts/zero3_offload.json: keep them in CPU memory": not engine.fsdp,
         "--fsdp_config local_scripts/fsdp2_offload.json: keep weights and optimizer in CPU memory": engine.fsdp,
+        "--offload_ref_model true": given.get("offload_ref_model") is False
+        and not (uses_peft or engine.shards_weights),
         "--freeze_vision": not (args.freeze_vision or uses_peft),
         "--use_peft --dtype bfloat16: train an adapter, with no second model as the reference": not uses_peft,
         "--load_in_4bit": uses_peft and not engine.shards_weights,

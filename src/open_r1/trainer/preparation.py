@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import is_peft_model
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import create_model_from_path
 
 from open_r1.engines import fsdp
@@ -14,9 +15,15 @@ from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import import_model_code, load_config, load_processor, usable_attention
+from open_r1.modeling.loading import (
+    import_model_code,
+    load_config,
+    load_processor,
+    mend_transposing_under_zero3,
+    usable_attention,
+)
 from open_r1.modeling.parameters import freeze_vision
-from open_r1.modeling.scalar import load_scalar_model
+from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path
 from open_r1.trainer.config import PromptOptions
 
@@ -44,6 +51,8 @@ def set_up_model(
     # DeepSpeed keeps master weights of its own, and peft keeps adapters in fp32.
     dtype = _training_dtype(given, args, options, has_master_weights=peft is not None or engine.zero_stage is not None)
 
+    if engine.zero_stage == 3:
+        mend_transposing_under_zero3()
     if isinstance(model, str):
         config = load_config(model, **hub_options)
         import_model_code(config)
@@ -127,6 +136,8 @@ def make_trainable(model: Any, setup: ModelSetup, frozen_vision: bool, accelerat
         freeze_vision(bare)
     if getattr(bare, "is_quantized", False):
         prepare_quantized(bare)
+    if has_scalar_head(bare) and is_peft_model(model) and not is_deepspeed_zero3_enabled():
+        bare.get_output_embeddings().float()  # peft keeps adapters in fp32, but not what it trains whole
     if getattr(accelerator.state, "fsdp_plugin", None) is not None:
         fsdp.shard(model, accelerator, setup.dtype, keep_trained_in_fp32=is_peft_model(model))
 

@@ -36,6 +36,7 @@ class RewardTrainer(Supervised, trl.RewardTrainer):
 
     command = "reward-model"
     config_class = RewardConfig
+    _metric_names = ("accuracy", "margin")
 
     def _check(self, args: Any) -> None:
         refuse_unsupported(args, {"logit_computation_mini_batch_size": ((0,), "a reward model has no logits")})

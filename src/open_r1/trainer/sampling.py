@@ -14,7 +14,7 @@ from open_r1.rollout.settings import SamplingSettings
 
 logger = logging.getLogger(__name__)
 
-_LENGTH_WITHOUT_A_CONTEXT = 4096
+_MOST_TOKENS_IF_UNSET = 4096  # a whole context could be a million, which vLLM would make room for
 _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id")  # completions have neither
 _REFUSED = {
     "temperature": "log-probs must use the sampler's temperature, so set it with --temperature",
@@ -64,14 +64,14 @@ def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> Sampling
 def within_context(
     settings: SamplingSettings, config: PreTrainedConfig, datasets: Sequence[ScreenedRows]
 ) -> SamplingSettings:
-    """An unset length is what the longest prompt leaves of the context. The cache grows only as tokens come."""
+    """An unset length is what the longest prompt leaves of the context, within a limit."""
     if settings.max_new_tokens:
         return settings
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    room = context - max(rows.longest_prompt for rows in datasets) if context else _LENGTH_WITHOUT_A_CONTEXT
+    room = context - max(rows.longest_prompt for rows in datasets) if context else _MOST_TOKENS_IF_UNSET
     if room < 1:
         raise UsageError(f"The longest prompt fills the model's context of {context}. Set --max_prompt_length.")
-    return replace(settings, max_new_tokens=room)
+    return replace(settings, max_new_tokens=min(room, _MOST_TOKENS_IF_UNSET))
 
 
 def with_end_tokens(settings: SamplingSettings, encoder: PromptEncoder, declared: GenerationConfig) -> SamplingSettings:

@@ -33,6 +33,7 @@ class SFTTrainer(Supervised, trl.SFTTrainer):
 
     command = "sft"
     config_class = SFTConfig
+    _metric_names = ("mean_token_accuracy", "entropy")
 
     def _check(self, args: Any) -> None:
         refuse_unsupported(args, _UNSUPPORTED)

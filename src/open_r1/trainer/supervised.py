@@ -21,7 +21,7 @@ from open_r1.runs.summary import Batching
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.passes import Pass
 from open_r1.sharing.scoring import Scores
-from open_r1.trainer.checks import Unsupported, refuse_unsupported
+from open_r1.trainer.checks import Unsupported, check_metric_name, refuse_unsupported
 from open_r1.trainer.config import CommonOptions, completions_in_a_step, data_seed, older_names_allowed, options_of
 from open_r1.trainer.core import Core
 from open_r1.trainer.rows import EpochSampler, Handle, Rows, key_of
@@ -38,7 +38,7 @@ _UNSUPPORTED: Unsupported = {
     "dataset_num_proc": ((None,), "rows are encoded as they are needed"),
     "activation_offloading": ((False,), "use --gradient_checkpointing and --max_tokens_per_pass"),
 }
-_TRL_ARGUMENTS = ("callbacks", "optimizers", "optimizer_cls_and_kwargs", "peft_config", "quantization_config")
+_TRL_ARGUMENTS = ("callbacks", "optimizers", "peft_config", "quantization_config")
 
 
 @dataclass
@@ -60,6 +60,7 @@ class Supervised(Core):
     """A subclass gives `_loss`."""
 
     config_class: Any
+    _metric_names: tuple[str, ...]  # of its validation, beside the loss
     _phases: tuple[str, ...] = ("loading",)
     _has_reference = False
 
@@ -77,11 +78,14 @@ class Supervised(Core):
         args = args or self.config_class()
         if not isinstance(args, self.config_class):
             raise UsageError(f"`args` must be an open_r1.trainer.{self.config_class.__name__}, which cuts no prompt.")
-        for name in (name for name, value in trl_arguments.items() if name not in _TRL_ARGUMENTS and value is not None):
+        trl_arguments = {name: value for name, value in trl_arguments.items() if value is not None}
+        for name in trl_arguments.keys() - _TRL_ARGUMENTS:
             raise UsageError(
                 f"`{name}` cannot be honoured. Of TRL's arguments, these can: {', '.join(_TRL_ARGUMENTS)}."
             )
         refuse_unsupported(args, _UNSUPPORTED)
+        if not isinstance(eval_dataset, Mapping):
+            check_metric_name(args, ["loss", *self._metric_names])
         self._check(args)
         self._settle_model(model, processing_class, args, options_of(args), trl_arguments)
         train, evaluation = self._settle_rows(args, train_dataset, eval_dataset, max_length=args.max_length)
@@ -154,7 +158,7 @@ class Supervised(Core):
         passes, scores = self._scorer.plan(groups), Scores.blank(replies["mask"])
         if len(passes) > 1 and any(self._processes.gather(self._couples_passes(passes, len(rows)))):
             with torch.no_grad():
-                scores = self._scorer.without_gradient(scores, self.model, self._scorer.plan(groups))
+                scores = self._scorer.without_gradient(scores, self.model, self._scorer.plan(groups), in_full=True)
         return self._scorer.loss(
             scores, self._learner(model), passes, lambda scores, _: self._loss(scores, replies, num_items_in_batch)
         )

@@ -160,6 +160,8 @@ class Surviving(transformers.Trainer):
         self._report("skipped_update_ratio", float(is_skipped))
         if self.args.fp16:  # its loss scaler finds its level by overflowing
             return norm
+        if not self.is_deepspeed_enabled:
+            self.optimizer._is_overflow = is_skipped  # so that the schedule waits too, as under DeepSpeed
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_skipped else 0
         if is_skipped:
             logger.warning(

@@ -9,7 +9,6 @@ from typing import Any
 import trl
 from torch import nn
 
-from open_r1.errors import UsageError, suggestion
 from open_r1.evaluation import results
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.predictions import Grader, Prediction
@@ -20,6 +19,7 @@ from open_r1.rewards.guards import reward_names
 from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, Reward
 from open_r1.rollout.drawing import own_randomness
 from open_r1.runs.folder import RunFolder
+from open_r1.trainer.checks import check_metric_name
 from open_r1.trainer.config import GRPOConfig
 from open_r1.trainer.rows import Handle, key_of
 
@@ -39,13 +39,8 @@ def also_samples_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> bool:
 
 
 def check_best_metric(args: trl.GRPOConfig, rewards: Sequence[Any], several_datasets: bool) -> None:
-    if args.metric_for_best_model is None or several_datasets or also_samples_groups(args, rewards):
-        return
-    known = [*_METRICS, *(f"rewards/{name}/mean" for name in reward_names(rewards)), "loss"]
-    if (metric := args.metric_for_best_model.removeprefix("eval_")) not in known:
-        raise UsageError(
-            f"--metric_for_best_model cannot be {metric}.{suggestion(metric, known)} Use {', '.join(known)}."
-        )
+    if not several_datasets and not also_samples_groups(args, rewards):
+        check_metric_name(args, [*_METRICS, *(f"rewards/{name}/mean" for name in reward_names(rewards)), "loss"])
 
 
 class Validation:
