@@ -1,7 +1,6 @@
 """Reading answers and pairs, turning them into tokens, and making them from a run's rollouts."""
 
 import csv
-import functools
 import json
 import shlex
 import shutil
@@ -17,6 +16,7 @@ from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import ANSWER, PAIR
 from open_r1.data.sources import dataset_source
+from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.rows import load_row
 from open_r1.rewards import format_reward
 from tests.support import data
@@ -30,7 +30,6 @@ def turn(role, content):
 
 
 ASK, GOOD, BAD = turn("user", "Q"), turn("assistant", "good"), turn("assistant", "bad")
-kept_encoder = functools.cache(encoder_for)
 TAGGED = "<think>So.</think>\n<answer>3</answer>"
 
 
@@ -152,14 +151,14 @@ def test_earlier_replies_are_not_passed_over_in_silence(tmp_path, capsys):
 
 @given(st.lists(st.text(st.characters(codec="utf-8")) | st.sampled_from(["<|im_end|>", "<|image_pad|>"])).map("".join))
 def test_a_reply_stays_text_and_ends_once(checkpoint, reply):
-    encoder = kept_encoder(checkpoint())
+    encoder = encoder_for(checkpoint())
     *text, end = encoder.encode_reply([ASK], reply)
     assert encoder.tokenizer.decode(text) == reply.strip() and all(token < 256 for token in text)
     assert end == encoder.tokenizer.eos_token_id
 
 
 def test_a_space_that_the_template_puts_before_a_reply_is_the_models_to_write(checkpoint):
-    encoder = encoder_for(checkpoint("idefics3"))
+    encoder = find_checkpoint(checkpoint("idefics3")).encoder()
     encoder.processor.chat_template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content[0].text }}<end_of_utterance>\n{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -168,7 +167,7 @@ def test_a_space_that_the_template_puts_before_a_reply_is_the_models_to_write(ch
 
 
 def test_a_thinking_block_that_the_prompt_opens_is_not_opened_again(checkpoint):
-    encoder = encoder_for(checkpoint())
+    encoder = find_checkpoint(checkpoint()).encoder()
     encoder.processor.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
     assert encoder.tokenizer.decode(encoder.encode_reply([ASK], TAGGED)) == f"{TAGGED[7:]}<|im_end|>"
 

@@ -202,11 +202,11 @@ def test_non_finite_gradients_never_reach_the_weights_and_end_the_run(checkpoint
     [
         ("_compute_loss", "--per_device_train_batch_size 1 --gradient_accumulation_steps 4", "--steps_per_generation"),
         ("_model_for_sampling", "--steps_per_generation 1", "--per_device_train_batch_size"),
-        ("_prepare_policy", "zero3.json", "--max_pixels"),
+        ("_adopt_model", "zero3.json", "--max_pixels"),
     ],
 )
 def test_running_out_of_memory_names_the_flags_that_would_help(grpo, monkeypatch, capsys, where, helps, does_not):
-    monkeypatch.setattr(Qwen2VLGRPOTrainer, where, lambda *inputs: torch.empty(2**58))
+    monkeypatch.setattr(Qwen2VLGRPOTrainer, where, lambda *inputs, **options: torch.empty(2**58))
     assert grpo("run", "--gradient_accumulation_steps=2") == 2
     advice = capsys.readouterr().err.partition("error: Ran out of memory")[2]
     assert helps in advice and does_not not in advice and "--gradient_checkpointing" not in advice
