@@ -74,7 +74,7 @@ def random_prompt(across: int, down: int) -> Prompt:
 
 def check_fused_kernels(config: PreTrainedConfig, device: torch.device) -> Iterator[tuple[bool, str]]:
     """A trunk and two branches with grouped heads must each take one fused call."""
-    text, plan = config.text_config, plan_row([(200, [64, 31])], device)[0]
+    text, plan = config.text_config, plan_row([(200, [64, 31])])[0].to(device)
     heads, size = text.num_attention_heads, text.hidden_size // text.num_attention_heads
     for dtype in (torch.bfloat16, torch.float32):
         inputs = [

@@ -75,7 +75,9 @@ class Judge(TrainerCallback):
         prepare_model(self._model, path)
         end_tokens = self._encoder.end_token_ids(self._model.generation_config)
         self._sampler = Sampler(SamplingSettings(16, end_tokens, do_sample=False), path)
-        self._prompts = FeatureCache(0).attach(self._model, [row.prompt for row in rows])  # the tower is frozen
+        self._prompts = FeatureCache(path.family, 0).attach(
+            self._model, [row.prompt for row in rows]
+        )  # the tower is frozen
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._resumed_at = time.perf_counter()

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,12 +17,11 @@ import trl
 from transformers import Trainer, TrainerCallback
 
 from benchmarks.workloads import Workload, weights_dtype
+from open_r1.errors import is_out_of_memory
 from open_r1.runs.meter import peak_bytes
 from open_r1.trainer import DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
-from open_r1.trainer.memory import is_out_of_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-_LENGTHS = ("completions/min_length", "completions/mean_length")
 
 
 @dataclass(frozen=True)
@@ -72,30 +72,32 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
     with tempfile.TemporaryDirectory() as output_dir, contextlib.redirect_stdout(sys.stderr):
         trainer = _trainer(side, model, workload, steps, output_dir)
         trainer.add_callback(clock)
-        fixed_bytes = _fixed_bytes(trainer)
+        fixed = fixed_bytes(trainer)
         trainer.train()
     peak = peak_bytes(DEVICE)
 
     warm_up, *logs = (log for log in trainer.state.log_history if "loss" in log)
-    if workload.is_dpo:
-        logs = [log | dict.fromkeys(_LENGTHS, workload.completion_tokens) for log in logs]
-    shortest = 1 if workload.mean_length else workload.completion_tokens
-    if any(log["completions/min_length"] < shortest or not log["grad_norm"] > 0 for log in logs):
+    is_fixed = not (workload.is_dpo or workload.mean_length)  # DPO's lengths are the data's, and are counted below
+    is_short = is_fixed and any(log["completions/min_length"] < workload.completion_tokens for log in logs)
+    if is_short or not all(log["grad_norm"] > 0 for log in logs):
         raise RuntimeError(f"{side} did not do the whole workload: {logs}")
 
     def mean(name: str) -> float:
-        return statistics.mean(log.get(name, 0) for log in logs)
+        return statistics.mean(log[name] for log in logs)
 
     seconds = [end - start for start, end in itertools.pairwise(clock.step_ends)]
     tokens = (logs[-1]["num_tokens"] - warm_up["num_tokens"]) / len(logs) / workload.group_size / workload.prompts
-    length = mean("completions/mean_length")
+    length = workload.completion_tokens if workload.is_dpo else mean("completions/mean_length")
+    if workload.is_dpo and tokens - length != (expected := workload.prompt_tokens(model)):
+        raise RuntimeError(f"{side} read {tokens} tokens for each reply, and not {expected} + {length}.")
     if side == "trl":
-        return Measurement(seconds, peak, fixed_bytes, round(tokens - length), length)
-    phases = {name: mean(f"seconds/{name}") for name in ("sampling", "reference", "update")}
+        return Measurement(seconds, peak, fixed, round(tokens - length), length)
+    phases = {name: mean(f"seconds/{name}") for name in ("reference", "update")}
+    phases["sampling"] = 0 if workload.is_dpo else mean("seconds/sampling")
     passes = 2 if workload.is_dpo else 3  # the reference, training and, in GRPO, sampling
     computations = (1 - mean("prompt_work_saved")) * passes * workload.group_size
     share = mean("mfu") * 1e12 / matmul_rate(trainer.model.dtype)
-    return Measurement(seconds, peak, fixed_bytes, round(tokens - length), length, phases, computations, share)
+    return Measurement(seconds, peak, fixed, round(tokens - length), length, phases, computations, share)
 
 
 def matmul_rate(dtype: torch.dtype) -> float:
@@ -125,7 +127,8 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
     # The reference stays on the device, as TRL's does.
     ours = {"share_prompt": side == "ours", "peak_tflops": 1, "offload_ref_model": False, "shuffle_dataset": False}
     ours["logit_computation_mini_batch_size"] = workload.logit_mini_batch
-    rows = workload.dataset(steps + 1)
+    ours |= {"max_frames": max(workload.frames, 2)}
+    rows = workload.dataset(steps + 1, Path(output_dir))
     if workload.is_dpo and side == "trl":
         args = trl.DPOConfig(**settings, max_length=None, train_sampling_strategy="sequential")
         return trl.DPOTrainer(model, args=args, train_dataset=rows)
@@ -145,7 +148,7 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
     return Qwen2VLGRPOTrainer(model, [varied_reward], GRPOConfig(**settings, **ours), rows)
 
 
-def _fixed_bytes(trainer: Trainer) -> int:
+def fixed_bytes(trainer: Trainer) -> int:
     with torch.no_grad():
         for weight in (*trainer.model.parameters(), *trainer.ref_model.parameters()):
             weight.sum()  # a weight that is mapped from its file takes memory only once it is read

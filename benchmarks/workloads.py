@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
@@ -11,6 +12,7 @@ from benchmarks.models import QWEN_VOCABULARY, qwen2_vl
 from open_r1.modeling.checkpoint import find_checkpoint
 from tests.support.checkpoints import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.data import chat, picture
+from tests.support.videos import write_clip
 
 SIDES = ("trl", "unshared", "ours")
 VOCABULARY = 9504
@@ -30,15 +32,28 @@ class Workload:
     logit_mini_batch: int = 0
     sides: tuple[str, ...] = SIDES
     is_dpo: bool = False  # with a group of 2: a chosen and a rejected reply
+    frames: int = 0  # of a video, in place of the image
 
-    def dataset(self, steps: int) -> Dataset:
+    def prompt_tokens(self, model: str) -> int:
+        return find_checkpoint(model).encoder().length(chat(QUESTION, 1), [self.image_size])
+
+    def dataset(self, steps: int, folder: Path) -> Dataset:
         """The first step only warms up, so its images are small."""
         sizes = [(56, 56)] * self.prompts + [self.image_size] * (steps - 1) * self.prompts
+        if self.frames:
+            return Dataset.from_list([video_row(folder, size, self.frames, seed) for seed, size in enumerate(sizes)])
         row = {"prompt": chat(QUESTION, 1)}
         for side in ("chosen", "rejected") if self.is_dpo else ():
             text = side[0] * (self.completion_tokens - 1)
             row[side] = [{"role": "assistant", "content": [{"type": "text", "text": text}]}]
         return Dataset.from_list([row | {"image": picture(size, seed)} for seed, size in enumerate(sizes)])
+
+
+def video_row(folder: Path, size: tuple[int, int], frames: int, seed: int) -> dict[str, Any]:
+    """An H.264 file at 24 frames a second, of which the default 2 a second make `frames`."""
+    scene = picture((size[0] // 8, size[1] // 8), seed).resize(size)
+    file = write_clip(folder / f"{seed}.mp4", [scene.rotate(turn) for turn in range(12 * frames)], fps=24)
+    return {"prompt": chat(QUESTION, 0), "video": str(file)}
 
 
 _CLEVR = Workload((480, 320), 64)
@@ -57,7 +72,12 @@ VARIANTS = {
     "vocabulary": _VOCABULARY,
     **{f"logits={size}": replace(_VOCABULARY, logit_mini_batch=size, sides=("ours",)) for size in (4, 1)},
 }
-WORKLOADS = MAIN | VARIANTS | {"dpo": replace(_CLEVR, group_size=2, is_dpo=True)}
+WORKLOADS = {
+    **MAIN,
+    **VARIANTS,
+    "dpo": replace(_CLEVR, group_size=2, is_dpo=True),
+    "video": Workload((308, 224), 64, frames=16, sides=SIDES[1:]),  # TRL's trainer takes no video
+}
 
 
 def save_model(folder: Path, workload: Workload) -> None:

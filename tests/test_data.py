@@ -239,7 +239,7 @@ def test_a_decimal_comma_between_semicolons_is_a_point(tmp_path):
         ("jsonl", '{"problem": "a", "answer": 1, "Answer": 2}', "columns named 'answer' and 'Answer'"),
         ("jsonl", '{"problem": "a", "solution": 1, "img": "a.png"}', "column 'img' holds an image"),
         ("jsonl", '{"problem": "\\ud83d", "solution": 1}', "half of a character"),
-        ("jsonl", '{"problem": "a", "solution": 1, "image": null, "video": "a.mp4"}', "it has a video"),
+        ("jsonl", '{"problem": "a", "solution": 1, "image": null, "clip": "a.mp4"}', "holds a video"),
         ("jsonl", '{"problem": "a<image><image>", "solution": 1, "image": "a.png"}', "places for 2 image"),
         ("jsonl", '{"problem": "a", "solution": 1, "image": 5}', "an image must be a path"),
         ("jsonl", '{"problem": "a", "solution": 1, "image": "a.png"}', r"a\.png does not exist"),
@@ -262,7 +262,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
 
 def test_images_come_first_unless_the_question_places_them():
     def kinds(question):
-        (message,) = Template("Q: {question}!").chat(question, 2)
+        (message,) = Template("Q: {question}!").chat(question, {"image": 2})
         return [part.get("text", part["type"]) for part in message["content"]]
 
     assert kinds("a") == kinds("<image>\n<image>\na") == ["image", "image", "Q: a!"]
@@ -271,7 +271,10 @@ def test_images_come_first_unless_the_question_places_them():
 
 @given(st.text().filter(lambda text: "<image>" not in text) | st.sampled_from(["{question}", "{0} {x!r} \\1"]))
 def test_a_question_reaches_the_chat_unchanged(question):
-    assert texts(Template("{a} {question}", "Be brief.").chat(question, 1)) == ["Be brief.", "{a} " + question.strip()]
+    assert texts(Template("{a} {question}", "Be brief.").chat(question, {"image": 1})) == [
+        "Be brief.",
+        "{a} " + question.strip(),
+    ]
 
 
 def test_arrows_null_fields_do_not_turn_text_into_images():

@@ -32,10 +32,11 @@ def test_the_quick_length_is_the_real_length(checkpoint, family, sizes, limited)
     assert encoder.length(chat, sizes) == len(encoder.encode(chat, [Image.new("RGB", size) for size in sizes]))
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3", "internvl", "llava_onevision"])
 @given(size=image_size, max_pixels=st.sampled_from([1024, 3136, 5200, 12544, 50000]))
 @settings(max_examples=60)
 def test_no_image_exceeds_max_pixels(checkpoint, family, size, max_pixels):
+    max_pixels = max(max_pixels, 2048) if family == "llava_onevision" else max_pixels  # it has two tiles or more
     prompt = encoder_for(checkpoint(family), max_pixels=max_pixels).encode(data.chat("?", 1), [Image.new("RGB", size)])
     assert 0 < prompt.image_inputs["pixel_values"].numel() / (6 if "qwen" in family else 3) <= max_pixels
 
@@ -51,6 +52,17 @@ def test_limits_replace_those_of_a_checkpoint_in_the_hubs_older_layout(checkpoin
     for encoder in (limited, encoder_for(str(saved))):
         prompt = encoder.encode(data.chat("?", 1), [data.picture((400, 300))])
         assert prompt.image_inputs["image_grid_thw"].tolist() == [[1, 4, 6]]
+
+
+@pytest.mark.parametrize("family", ["internvl", "llava_onevision"])
+def test_a_limit_on_tiles_is_saved_with_the_processor(checkpoint, family, tmp_path):
+    saved = shutil.copytree(checkpoint(family), tmp_path / "saved")
+    encoder_for(checkpoint(family), max_pixels=3100).processor.save_pretrained(saved)
+    prompts = [
+        encoder_for(str(own)).encode(data.chat("?", 1), [data.picture((200, 130))])
+        for own in (saved, checkpoint(family))
+    ]
+    assert prompts[0].image_inputs["pixel_values"].numel() <= 3 * 3100 < prompts[1].image_inputs["pixel_values"].numel()
 
 
 def test_min_pixels_enlarges_a_small_image(checkpoint):
@@ -79,6 +91,8 @@ def test_a_prompt_is_what_the_processor_makes(checkpoint, family):
         ("qwen2_vl", (None, 100), "--max_pixels 100 .* at least 784"),
         ("qwen2_vl", (9000, 8000), "--min_pixels 9000 is more than --max_pixels 8000"),
         ("idefics3", (2000, None), "--min_pixels 2000 .* at most 1024"),
+        ("internvl", (None, 1000), "--max_pixels 1000 .* at least 1024"),
+        ("llava_onevision", (None, 2000), "--max_pixels 2000 .* at least 2048"),
         ("llava", (None, 5000), "--max_pixels .* model type llava"),
     ],
 )

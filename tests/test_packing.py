@@ -47,14 +47,14 @@ def random_heads(tokens, batch=1):
 def assert_matches_dense_attention(kernel, shapes):
     mask = dense_mask(shapes)
     inputs = random_heads(len(mask))
-    actual, expected = kernel(plan_row(shapes, CPU)[0], *inputs, 0.3, 0.0), dense_attention(*inputs, mask, 0.3)
+    actual, expected = kernel(plan_row(shapes)[0], *inputs, 0.3, 0.0), dense_attention(*inputs, mask, 0.3)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in (actual, expected)))
 
 
 @given(shapes)
 def test_a_row_holds_each_prompt_once_and_no_padding(shapes):
-    plan, branch_index = plan_row(shapes, CPU)
+    plan, branch_index = plan_row(shapes)
     assert sum(plan.query_lengths) == sum(prompt - 1 + sum(lengths) for prompt, lengths in shapes)
     assert len(set(branch_index.tolist())) == len(branch_index) == sum(sum(lengths) for _, lengths in shapes)
     assert sum(plan.key_lengths) == len(plan.key_index) == plan.key_offsets[-1]
@@ -88,14 +88,14 @@ def test_the_flash_call_matches_a_dense_mask(shapes):
 
 @given(shapes, st.sets(st.integers(0, 2)))
 def test_a_prefilled_trunk_gives_its_branches_what_one_in_the_row_does(shapes, prefilled):
-    whole_plan, whole_branches = plan_row(shapes, CPU)
+    whole_plan, whole_branches = plan_row(shapes)
     query, key, value = random_heads(sum(whole_plan.query_lengths))
     lengths = [length for prompt, own in shapes for length in (prompt - 1, sum(own))]
     parts = torch.arange(query.size(2)).split(lengths)
     is_outside = [place % 2 == 0 and place // 2 in prefilled for place in range(len(parts))]
     inside, outside = ([part for part, out in zip(parts, is_outside, strict=True) if out == side] for side in (0, 1))
     keys = torch.cat(inside + outside)
-    plan, branches = plan_row(shapes, CPU, prefilled)
+    plan, branches = plan_row(shapes, prefilled)
     actual = sdpa_segments(plan, query[:, :, torch.cat(inside)], key[:, :, keys], value[:, :, keys], 0.3, 0.0)
     expected = sdpa_segments(whole_plan, query, key, value, 0.3, 0.0)
     torch.testing.assert_close(actual[:, branches], expected[:, whole_branches])

@@ -66,7 +66,7 @@ def read(folder, suffix, row, replies):
 )
 def test_every_layout_of_an_answer(tmp_path, suffix, row, answer):
     example = read(tmp_path, suffix, row, ANSWER)
-    assert example.replies == (answer,) and example.prompt == Template("{question}!").chat("Q", 0)
+    assert example.replies == (answer,) and example.prompt == Template("{question}!").chat("Q", {"image": 0})
     assert format_reward([answer]) == [answer == TAGGED]
 
 
@@ -88,7 +88,7 @@ def test_every_layout_of_an_answer(tmp_path, suffix, row, answer):
 )
 def test_every_layout_of_a_pair(tmp_path, suffix, row):
     example = read(tmp_path, suffix, row, PAIR)
-    assert example.replies == ("good", "bad") and example.prompt == Template("{question}!").chat("Q", 0)
+    assert example.replies == ("good", "bad") and example.prompt == Template("{question}!").chat("Q", {"image": 0})
 
 
 def test_earlier_turns_of_a_pair_are_its_prompt(tmp_path):

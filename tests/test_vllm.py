@@ -16,9 +16,10 @@ from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import VLLMSampler
 from open_r1.trainer.vllm_server import ServedVLLM, wait_for_server
 from tests.support import data, plain
-from tests.support.checkpoints import load
+from tests.support.checkpoints import VIDEO_FAMILIES, load
 from tests.support.launching import SMALL_RUN, case, environment_with, free_port, run, train_under
 from tests.support.training import metrics, rollouts
+from tests.support.videos import write_mixed_rows
 from tests.test_encoding import encoder_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -59,6 +60,14 @@ def test_vllm_follows_the_policy(checkpoint, rows, tmp_path, engine, family, fla
     assert all(log["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3) for log in logs)
     assert err.count("vLLM runs beside the trainer") == 1 and "Likely causes" not in err
     assert len({str(record["completion_ids"]) for record in rollouts(tmp_path / "run")}) > 20
+
+
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+def test_vllm_sees_the_same_frames_at_the_same_times(checkpoint, tmp_path, family):
+    given = [*THREE_STEPS, "--max_steps=2", "--per_device_train_batch_size=4", "--max_frames=10"]  # 1.2 s apart
+    rows = write_mixed_rows(tmp_path / "data")[0]
+    train_under("single", checkpoint(family, wide=True), rows, tmp_path / "run", *given, **HERE)
+    assert [log["vllm/logprob_gap_max"] < 1e-3 for log in metrics(tmp_path / "run")] == [True, True]
 
 
 def test_a_stale_encoder_cache_would_show(checkpoint, rows, tmp_path):

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from open_r1.data.example import Example
@@ -12,6 +12,7 @@ from open_r1.data.images import load_image
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF
 from open_r1.data.textfiles import read_mapping
+from open_r1.data.videos import VideoSettings, add_video_flags
 from open_r1.errors import UsageError
 from open_r1.flags import Parser, build
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP, Screen, ScreenedRows
@@ -37,7 +38,8 @@ def main(argv: Sequence[str]) -> str:
     rewards = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, flags.max_completion_length)
     examples = data.examples([flags.dataset_train_split], needs_solution(rewards), replies=replies)
     encoder = _encoder(flags)
-    screen = Screen(encoder, flags.max_prompt_length, solution_check(rewards), flags.max_bad_rows)
+    video = encoder.video if encoder else VideoSettings.of(flags)
+    screen = Screen(encoder, flags.max_prompt_length, solution_check(rewards), flags.max_bad_rows, video=video)
     rows = replace(screen, decodes_images=True, measures_prompts=True, max_length=flags.max_length).survey(examples)
     if rows.usable and rewards:
         check_signatures(rewards, rows.column_names)
@@ -58,6 +60,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--max_completion_length", type=int, default=512, help="for the length reward")
     add("--max_pixels", type=int)
     add("--min_pixels", type=int)
+    add_video_flags(parser)
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
     add("--json", action="store_true", help="print one JSON object")
     flags = parser.parse_flags_and_config(argv, is_training_config=True)
@@ -68,13 +71,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _encoder(flags: argparse.Namespace) -> "PromptEncoder | None":
     if flags.model_name_or_path is None:
-        for name in ("max_prompt_length", "max_length", "max_pixels", "min_pixels"):
+        for name in ("max_prompt_length", "max_length", "max_pixels", "min_pixels", "max_frame_pixels"):
             if getattr(flags, name) is not None:
                 raise UsageError(f"--{name} needs --model_name_or_path, whose processor makes the tokens.")
         return None
     from open_r1.modeling.checkpoint import find_checkpoint  # it loads torch
 
-    return find_checkpoint(flags.model_name_or_path).encoder(flags.min_pixels, flags.max_pixels)
+    return find_checkpoint(flags.model_name_or_path).encoder(
+        flags.min_pixels, flags.max_pixels, VideoSettings.of(flags)
+    )
 
 
 def _report(rows: ScreenedRows, encoder: "PromptEncoder | None") -> dict[str, Any]:
@@ -82,7 +87,7 @@ def _report(rows: ScreenedRows, encoder: "PromptEncoder | None") -> dict[str, An
     report = {
         "rows": len(rows.usable),
         "problems": [problem.record() for problem in rows.problems],
-        "samples": [_sample(example) for example in samples],
+        "samples": [_sample(example, rows.screen.video) for example in samples],
         "refusal": rows.refusal(),
     }
     if lengths := rows.prompt_lengths:
@@ -91,15 +96,17 @@ def _report(rows: ScreenedRows, encoder: "PromptEncoder | None") -> dict[str, An
         }
     if encoder is not None and samples:
         images = [load_image(image) for image in samples[0].images]
-        report["prompt"] = encoder.shown(encoder.encode(samples[0].prompt, images))
+        clips = [encoder.load_video(video) for video in samples[0].videos]
+        report["prompt"] = encoder.shown(encoder.encode(samples[0].prompt, images, clips))
     return report
 
 
-def _sample(example: Example) -> dict[str, Any]:
+def _sample(example: Example, video: VideoSettings) -> dict[str, Any]:
     return {
         "problem": example.question,
         "solution": "" if example.solution is None else as_text(example.solution),
         "images": [list(load_image(image).size) for image in example.images],
+        **({"videos": [asdict(video.shape(own)) for own in example.videos]} if example.videos else {}),
         **({"replies": example.replies} if example.replies else {}),
     }
 
@@ -113,6 +120,9 @@ def _as_text(report: dict[str, Any], total: int) -> str:
         sizes = ", ".join(f"{width}×{height}" for width, height in sample["images"]) or "none"
         lines += ["", "The first usable row:", f"  question  {sample['problem']!r}"]
         lines += [f"  solution  {sample['solution']!r}", f"  images    {sizes}"]
+        for clip in sample.get("videos", ()):
+            size, apart = "×".join(map(str, clip["size"])), clip["seconds_apart"]
+            lines.append(f"  video     {size}, {clip['frames']} frames {apart:.3g} s apart")
         lines += [f"  reply     {reply!r}" for reply in sample.get("replies", ())]
     if "prompt_tokens" in report:
         lines += ["", "Prompt tokens: " + ", ".join(f"{name} {n}" for name, n in report["prompt_tokens"].items())]

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from open_r1.errors import Terminated, UsageError, suggestion
+from open_r1.errors import CheckFailed, Terminated, UsageError, suggestion
 
 # Imported only when chosen: most of them load torch.
 COMMANDS = {
@@ -22,6 +22,7 @@ COMMANDS = {
     "compare": ("open_r1.evaluation.compare", "compare evaluations with a paired test"),
     "regrade": ("open_r1.evaluation.regrade", "grade saved predictions again"),
     "merge": ("open_r1.merge", "fold a LoRA adapter into its base model"),
+    "verify-sharing": ("open_r1.verify_sharing", "test whether a model of an unlisted family can share prompts"),
     "scenes": ("open_r1.data.scenes", "draw counting scenes to train on"),
 }
 
@@ -37,6 +38,9 @@ def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) ->
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except CheckFailed as verdict:
+        print(verdict)
+        return 1
     except Terminated as stop:
         if is_main_process:
             print(stop, file=sys.stderr)
@@ -49,7 +53,7 @@ def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) ->
 def main(argv: Sequence[str] | None = None) -> int:
     name, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
-        lines = [f"  {command:14}{summary}" for command, (_, summary) in COMMANDS.items()]
+        lines = [f"  {command:16}{summary}" for command, (_, summary) in COMMANDS.items()]
         print("usage: open-r1 COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
         return 0
     return run_command(lambda flags: _load(name)(flags), flags)

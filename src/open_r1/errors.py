@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """A wrong flag, file or row. Commands print its message without a traceback and exit with status 2."""
 
 
+class CheckFailed(Exception):
+    """A command's result is a no. It is printed as any result is, and the exit status is 1."""
+
+
 class Terminated(BaseException):
     """A run got SIGTERM, and has saved a checkpoint. Commands exit with status 143, as if the signal had ended them."""
 
@@ -24,6 +28,11 @@ def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "out of memory", "bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def describe_failure(error: BaseException) -> str:

@@ -5,7 +5,7 @@ import json
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from open_r1.data.examples import Examples, is_dialogue, question_cell
 from open_r1.data.images import image_size, load_image
 from open_r1.data.options import DataOptions
 from open_r1.data.textfiles import read_mapping
+from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError, suggestion
 from open_r1.flags import Parser
 from open_r1.runs.folder import Record, RunFolder, make_output_dir, read_whole_records, settings_of, write_records
 
 _PROMPT_FLAGS = ("question_template", "system_prompt", "chat_template_kwargs", "max_pixels", "min_pixels")
+_VIDEO_DEFAULTS = asdict(VideoSettings())
 
 
 def main(argv: Sequence[str]) -> str:
@@ -45,6 +47,7 @@ def main(argv: Sequence[str]) -> str:
         file, (record for row in rows for record in _records(row, examples, kept[row.place.row], file.parent))
     )
     values = {name: settings[name] for name in _PROMPT_FLAGS if settings.get(name)}
+    values |= {name: settings[name] for name, usual in _VIDEO_DEFAULTS.items() if settings.get(name, usual) != usual}
     given = [
         word for name, own in values.items() for word in (f"--{name}", own if isinstance(own, str) else json.dumps(own))
     ]
@@ -124,9 +127,10 @@ def _same_row(examples: Examples, sampled: Record) -> Example:
             [Path(image).name if isinstance(image, str | Path) else None for image in images],
         )
 
-    then = marks(sampled["question"], sampled["solution"], [image.get("path") for image in sampled["images"]])
+    media = [*sampled["images"], *sampled.get("videos", ())]
+    then = marks(sampled["question"], sampled["solution"], [own.get("path") for own in media])
     example = examples[sampled["row"]] if sampled["row"] <= examples.rows[-1] else None
-    if example is None or marks(example.question, example.solution, example.images) != then:
+    if example is None or marks(example.question, example.solution, example.images + example.videos) != then:
         raise UsageError(
             f"Row {sampled['row']} of {examples.name} is not the one that the run sampled. It has changed."
         )
@@ -146,11 +150,23 @@ def _records(example: Example, examples: Examples, answers: Sequence[str], folde
         question = {"messages": split_reply(tidy_chat(asked)[0])[0]}
     else:
         question = {"prompt": tidy_chat(asked)[0]}
-    images = []
-    for place, image in enumerate(example.images):
-        images.append(str(image.resolve()) if isinstance(image, Path) else f"images/{example.place.row}-{place}.png")
-        if not isinstance(image, Path):
-            (folder / "images").mkdir(exist_ok=True)
-            load_image(image).save(folder / images[-1])
+    row = example.place.row
+    media = {"images": [_saved(image, folder, f"images/{row}-{i}.png") for i, image in enumerate(example.images)]}
+    if example.videos:
+        media["videos"] = [_saved(video, folder, f"videos/{row}-{i}") for i, video in enumerate(example.videos)]
     for answer in answers:
-        yield {**question, "images": images, "completion": answer, "solution": example.solution}
+        yield {**question, **media, "completion": answer, "solution": example.solution}
+
+
+def _saved(source: Any, folder: Path, name: str) -> Any:
+    """Where an image, a video or its frames are. What the data embeds is written to `name` first."""
+    if isinstance(source, Path):
+        return str(source.resolve())
+    if isinstance(source, tuple):
+        return [_saved(frame, folder, f"{name}-{place}.png") for place, frame in enumerate(source)]
+    (folder / name).parent.mkdir(exist_ok=True)
+    if name.endswith(".png"):
+        load_image(source).save(folder / name)
+    else:
+        (folder / name).write_bytes(source)
+    return name

@@ -4,7 +4,10 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-SHARED_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm"]
+# Those of the family table. Each list's members go through the tests that apply to them.
+VIDEO_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+SHARED_FAMILIES = [*VIDEO_FAMILIES, "idefics3", "smolvlm", "internvl", "llava_onevision"]
+TEXT_FAMILIES = ["qwen2", "qwen3", "llama"]
 
 _QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 _QWEN_TOKENS += ["<|image_pad|>", "<|video_pad|>"]
@@ -12,17 +15,20 @@ _IDEFICS_TOKENS = ["<|endoftext|>", "<|im_start|>", "<end_of_utterance>", "<fake
 _IDEFICS_TOKENS += ["<global-img>", "<video>", *(f"<row_{r}_col_{c}>" for r in range(1, 4) for c in range(1, 4))]
 
 
-def _chat_template(image, end):
+def _chat_template(image, end, video="<video>"):
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-        "{% if part.type == 'image' or 'image' in part %}" + image + "{% else %}{{ part.text }}{% endif %}"
+        "{% if part.type == 'image' or 'image' in part %}" + image + "{% elif part.type == 'video' %}"
+        "" + video + "{% else %}{{ part.text }}{% endif %}"
         "{% endfor %}{% endif %}" + end + "\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
 
 
-QWEN_TEMPLATE = _chat_template("<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>")
+QWEN_TEMPLATE = _chat_template(
+    "<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>", "<|vision_start|><|video_pad|><|vision_end|>"
+)
 # Without the line break after a chat's last end token, which TRL trains on and we do not.
 QWEN_TEMPLATE_TO_THE_END = QWEN_TEMPLATE.replace(
     "<|im_end|>\n", "<|im_end|>{% if not loop.last or add_generation_prompt %}{{ '\\n' }}{% endif %}"
@@ -144,7 +150,48 @@ def _gemma2(family):
     return tf.Gemma2Config(**_text_config(tokenizer, **changes)), tokenizer
 
 
-_BUILDERS = {"idefics3": _idefics, "smolvlm": _idefics, "llava": _llava, "gemma2": _gemma2}
+def _internvl(family):
+    roles = {"start_image": "<img>", "end_image": "</img>", "context_image": "<IMG_CONTEXT>", "video": "<video>"}
+    roles = {f"{role}_token": token for role, token in roles.items()}
+    tokenizer = byte_tokenizer([*_QWEN_TOKENS[:3], *roles.values()], extra_special_tokens=roles)
+    images = tf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=6)
+    template = _chat_template("<IMG_CONTEXT>", "<|im_end|>")
+    config = tf.InternVLConfig(
+        text_config=_text_config(tokenizer, model_type="qwen2"),
+        vision_config=_siglip(),
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+    return config, tf.InternVLProcessor(images, tokenizer, tf.InternVLVideoProcessor(), 4, template)
+
+
+def _llava_onevision(family):
+    tokenizer = byte_tokenizer([*_QWEN_TOKENS[:3], "<image>", "<video>"])
+    grids = [[32 * down, 32 * across] for down in (1, 2) for across in (1, 2, 3)]
+    images = tf.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, image_grid_pinpoints=grids)
+    template = _chat_template("<image>", "<|im_end|>")
+    config = tf.LlavaOnevisionConfig(
+        text_config=_text_config(tokenizer, model_type="qwen2"),
+        vision_config=_siglip() | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        image_grid_pinpoints=grids,
+        **{f"{kind}_token_index": tokenizer.convert_tokens_to_ids(f"<{kind}>") for kind in ("image", "video")},
+    )
+    return config, tf.LlavaOnevisionProcessor(
+        images, tokenizer, tf.LlavaOnevisionVideoProcessor(), 16, "full", template
+    )
+
+
+def _text(family):
+    """Its template joins strings, as text models' do."""
+    template = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    tokenizer = byte_tokenizer(_QWEN_TOKENS, chat_template=template)
+    return tf.AutoConfig.for_model(family, **_text_config(tokenizer, head_dim=8)), tokenizer
+
+
+_BUILDERS = {"idefics3": _idefics, "smolvlm": _idefics, "internvl": _internvl, "llava_onevision": _llava_onevision}
+_BUILDERS |= dict.fromkeys(TEXT_FAMILIES, _text)
+_BUILDERS |= {"llava": _llava, "gemma2": _gemma2, "granite": _text}  # not in the table
 
 
 def _widen(config):

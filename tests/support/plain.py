@@ -9,6 +9,13 @@ def prompt_inputs(processor, row):
         messages = [{**m, "content": "".join(part["text"] for part in m["content"])} for m in messages]
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     images = {"images": [row["images"]]} if row["images"] else {}
+    if videos := row.get("videos"):  # each its frames, and the seconds between them
+        times = [
+            {"fps": 1 / apart, "total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}
+            for frames, apart in videos
+        ]
+        images["videos"] = [frames for frames, _ in videos]
+        images["videos_kwargs"] = {"video_metadata": times, "do_sample_frames": False, "do_resize": False}
     return dict(processor(text=[text], **images, return_tensors="pt"))
 
 

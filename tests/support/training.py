@@ -68,7 +68,7 @@ def metrics(output_dir):
 
 
 def vision_tower(model):
-    return model.model.visual if hasattr(model.model, "visual") else model.model.vision_model
+    return next(part for name, part in model.model.named_children() if name.startswith("vis"))
 
 
 def record_calls(module, measure):

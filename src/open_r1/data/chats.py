@@ -12,7 +12,9 @@ from open_r1.data.example import Chat
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError
 
-IMAGE_MARK = "<image>"
+# By kind, "image" or "video": how many a row has. `<video>` is plain text in data that has no video column.
+Media = Mapping[str, int]
+
 PRESETS = {
     "think": "{question} Reason in <think> </think> tags, then give the final answer in <answer> </answer> tags.",
     "direct": "{question} Answer with a single number or word.",
@@ -48,30 +50,31 @@ class Template:
     def text(self) -> str:
         return PRESETS.get(self.name, self.name)
 
-    def chat(self, question: str, image_count: int) -> Chat:
-        return self.ask([{"role": "user", "content": question}], image_count)
+    def chat(self, question: str, media: Media) -> Chat:
+        return self.ask([{"role": "user", "content": question}], media)
 
-    def ask(self, chat: Chat, image_count: int, is_ready: bool = False) -> Chat:
-        """The chat with its last question in the template, a part for each image, and the system prompt."""
+    def ask(self, chat: Chat, media: Media, is_ready: bool = False) -> Chat:
+        """The chat with its last question in the template, a part for each image and video, and the system prompt."""
         asking = [place for place, message in enumerate(chat) if message["role"] == "user"]
         if asking and not (is_ready and self.question is None):
             last = asking[-1]
-            chat = [*chat[:last], chat[last] | {"content": self._filled(chat[last]["content"])}, *chat[last + 1 :]]
-        chat = place_images(chat, image_count)
+            filled = self._filled(chat[last]["content"], media)
+            chat = [*chat[:last], chat[last] | {"content": filled}, *chat[last + 1 :]]
+        chat = place_media(chat, media)
         if self.system_prompt is None:
             return chat
         if chat[0]["role"] == "system":
             raise UsageError("it has a system message of its own, so leave out --system_prompt")
         return [{"role": "system", "content": self.system_prompt}, *chat]
 
-    def _filled(self, content: str | list[dict[str, Any]]) -> str:
-        question = "".join(part.get("text", IMAGE_MARK) for part in as_parts(content)).strip()
+    def _filled(self, content: str | list[dict[str, Any]], media: Media) -> str:
+        question = "".join(part.get("text", f"<{part['type']}>") for part in as_parts(content)).strip()
         # Images that lead the question lead the template too, without LLaVA's line break after each.
-        leading = 0
-        while question.startswith(IMAGE_MARK):
-            question, leading = question.removeprefix(IMAGE_MARK).lstrip(), leading + 1
+        leading = ""
+        while mark := _marks(media).match(question):
+            question, leading = question[mark.end() :].lstrip(), leading + mark[0]
         # Not str.format: braces in a template or a question are text.
-        return IMAGE_MARK * leading + question.join(_QUESTION_MARK.split(self.text))
+        return leading + question.join(_QUESTION_MARK.split(self.text))
 
 
 def template_text(given: str) -> str:
@@ -85,21 +88,20 @@ def chat_or_text(cell: Any) -> Any:
     return unpacked(cell) if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell) else cell
 
 
-def tidy_chat(messages: Any, what: str = "prompt") -> tuple[Chat, list[Any]]:
-    """A chat with TRL's keys and without Arrow's null fields, and the images that its parts held inline."""
+def tidy_chat(messages: Any, what: str = "prompt") -> tuple[Chat, dict[str, list[Any]]]:
+    """A chat with TRL's keys and without Arrow's null fields, and by kind what its parts held inline."""
     chat = [_from_llava(message) for message in messages] if isinstance(messages, list) else []
     if not chat or not all(_is_message(message) for message in chat):
         raise UsageError(f"its {what} must be text, or a list of messages that each have a role and a content")
     chat = [_without_nulls(message) for message in chat]
-    inline_images = []
-    for message in chat:
-        if isinstance(message["content"], list):
-            message["content"] = [_without_nulls(part) for part in message["content"]]
-            for part in message["content"]:
-                if part["type"] == "image":
-                    part.pop("text", None)
-                    inline_images += [part.pop(key) for key in ("image", "path", "url") if key in part]
-    return chat, inline_images
+    inline: dict[str, list[Any]] = {}
+    for message in (message for message in chat if isinstance(message["content"], list)):
+        message["content"] = [_without_nulls(part) for part in message["content"]]
+        for part in (part for part in message["content"] if part["type"] != "text"):
+            part.pop("text", None)
+            held = [part.pop(key) for key in (part["type"], "path", "url") if key in part]
+            inline.setdefault(part["type"], []).extend(held)
+    return chat, inline
 
 
 def split_reply(dialogue: Chat) -> tuple[Chat, str | None]:
@@ -109,29 +111,41 @@ def split_reply(dialogue: Chat) -> tuple[Chat, str | None]:
     return dialogue[:-1], "".join(texts(dialogue[-1:])).strip() or None
 
 
-def place_images(chat: Chat, image_count: int) -> Chat:
-    """Give each image a part: where the chat already has one, at an `<image>` mark, or before the user's text."""
-    if image_count == 0 and not any(IMAGE_MARK in text for text in texts(chat)) and not _image_parts(chat):
+def place_media(chat: Chat, media: Media) -> Chat:
+    """Give each image and video a part: where the chat already has one, at its mark, or before the user's text."""
+    marks = _marks(media)
+    has_parts = _parts(chat, "image") or _parts(chat, "video")
+    if not (any(media.values()) or has_parts or any(map(marks.search, texts(chat)))):
         return chat
     chat = [
-        {**message, "content": [piece for part in as_parts(message["content"]) for piece in _split_at_marks(part)]}
+        {**message, "content": [piece for part in as_parts(message["content"]) for piece in _split(part, marks)]}
         for message in chat
     ]
+    if media.get("video") and not media["image"] and not _parts(chat, "video"):  # LLaVA-Video marks them <image>
+        for part in _parts(chat, "image"):
+            part["type"] = "video"
     first_user = next((message for message in chat if message["role"] == "user"), None)
-    if not _image_parts(chat) and first_user is not None:
-        first_user["content"][:0] = [{"type": "image"} for _ in range(image_count)]
-    if (places := len(_image_parts(chat))) != image_count:
-        raise UsageError(f"its prompt has places for {places} image(s), but the row holds {image_count}")
+    for kind in ("video", "image"):
+        count = media.get(kind, 0)
+        if not _parts(chat, kind) and first_user is not None:
+            first_user["content"][:0] = [{"type": kind} for _ in range(count)]
+        if (places := len(_parts(chat, kind))) != count:
+            raise UsageError(f"its prompt has places for {places} {kind}(s), but the row holds {count}")
     return chat
 
 
-def with_images(prompt: Chat | str, images: Sequence[Any]) -> Chat | str:
-    """The prompt with each image in its part, as TRL shows it to reward functions."""
-    if isinstance(prompt, str) or not images:
+def without_marks(text: str, media: Media) -> str:
+    return _marks(media).sub("", text).strip()
+
+
+def with_media(prompt: Chat | str, images: Sequence[Any], videos: Sequence[Any] = ()) -> Chat | str:
+    """The prompt with each image and video in its part, as TRL shows it to reward functions."""
+    if isinstance(prompt, str) or not (images or videos):
         return prompt
     chat = [{**message, "content": [dict(part) for part in as_parts(message["content"])]} for message in prompt]
-    for part, image in zip(_image_parts(chat), images, strict=True):
-        part["image"] = image
+    for kind, items in (("image", images), ("video", videos)):
+        for part, item in zip(_parts(chat, kind), items, strict=True):
+            part[kind] = item
     return chat
 
 
@@ -143,18 +157,19 @@ def texts(chat: Chat) -> list[str]:
     return [part["text"] for message in chat for part in as_parts(message["content"]) if part["type"] == "text"]
 
 
-def _image_parts(chat: Chat) -> list[dict[str, Any]]:
-    return [part for message in chat for part in as_parts(message["content"]) if part["type"] == "image"]
+def _parts(chat: Chat, kind: str) -> list[dict[str, Any]]:
+    return [part for message in chat for part in as_parts(message["content"]) if part["type"] == kind]
 
 
-def _split_at_marks(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if part["type"] != "text" or IMAGE_MARK not in part["text"]:
-        return [part]
-    parts: list[dict[str, Any]] = []
-    for text in part["text"].split(IMAGE_MARK):
-        parts += [{"type": "text", "text": text}] if text else []
-        parts.append({"type": "image"})
-    return parts[:-1]
+def _marks(media: Media) -> re.Pattern[str]:
+    return re.compile(f"<({'|'.join(media)})>")
+
+
+def _split(part: dict[str, Any], marks: re.Pattern[str]) -> list[dict[str, Any]]:
+    if part["type"] != "text" or not marks.search(part["text"]):
+        return [dict(part)]
+    pieces = enumerate(marks.split(part["text"]))  # text and kinds take turns
+    return [{"type": own} if place % 2 else {"type": "text", "text": own} for place, own in pieces if own]
 
 
 def _is_message(message: Any) -> bool:
@@ -166,7 +181,7 @@ def _is_message(message: Any) -> bool:
 
 def _is_part(part: Any) -> bool:
     return isinstance(part, Mapping) and (
-        part.get("type") == "image" or (part.get("type") == "text" and isinstance(part.get("text"), str))
+        part.get("type") in ("image", "video") or (part.get("type") == "text" and isinstance(part.get("text"), str))
     )
 
 

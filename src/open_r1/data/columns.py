@@ -1,4 +1,4 @@
-"""Finding the question, the solution and the images among a row's columns. Each is recognised by itself."""
+"""Finding the question, the solution, the images and the videos among a row's columns. Each is recognised by itself."""
 
 import ast
 import json
@@ -15,8 +15,10 @@ DIALOGUE_COLUMNS = ("conversations", "messages")
 QUESTION_COLUMNS = ("prompt", "problem", "question", *DIALOGUE_COLUMNS)
 SOLUTION_COLUMNS = ("solution", "ground_truth", "reward_model.ground_truth", "answer")
 IMAGE_COLUMNS = ("images", "image", "image_path", "image_paths", "file_name")
+VIDEO_COLUMNS = ("videos", "video", "video_path", "video_paths")
 
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".flv", ".wmv")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ColumnNames:
     question_column: str | None = None
     solution_column: str | None = None
     image_column: str | None = None
+    video_column: str | None = None
 
     @property
     def question(self) -> Sequence[str]:
@@ -37,11 +40,16 @@ class ColumnNames:
 
     @property
     def images(self) -> Sequence[str]:
-        return [self.image_column] if self.image_column else IMAGE_COLUMNS
+        recognised = [name for name in IMAGE_COLUMNS if name != self.video_column]
+        return [self.image_column] if self.image_column else recognised
+
+    @property
+    def videos(self) -> Sequence[str]:
+        return [self.video_column] if self.video_column else VIDEO_COLUMNS
 
     @property
     def known(self) -> set[str]:
-        return {name.lower() for name in (*self.question, *self.solution, *self.images)}
+        return {name.lower() for name in (*self.question, *self.solution, *self.images, *self.videos)}
 
 
 class Cells:
@@ -61,18 +69,17 @@ class Cells:
     def first(self, names: Sequence[str]) -> tuple[str | None, Any]:
         return next(iter(self.filled(names).items()), (None, None))
 
-    def refuse_unrecognised_images(self, names: ColumnNames) -> None:
-        """A misnamed image column would otherwise train the model blind, without a word."""
-        if self.has(names.images):
-            return
+    def refuse_unrecognised_media(self, names: ColumnNames) -> None:
+        """A misnamed image or video column would otherwise train the model blind, without a word."""
         for column, value in self._cells.items():
             first = value[0] if isinstance(value, list) and value else value
-            is_path = isinstance(first, str) and first.lower().endswith(_IMAGE_SUFFIXES)
-            is_image = hasattr(first, "getpixel") or (isinstance(first, dict) and "bytes" in first)
-            if (is_path or is_image) and column not in names.known:
+            kind = None if column in names.known else _kind_of(first)
+            read_from = names.videos if kind == "video" else names.images
+            if kind and not self.has(read_from):
                 raise UsageError(
-                    f"its column {column!r} holds an image, but images are read from {' or '.join(names.images)}. "
-                    f"Pass --image_column {column}, or add an empty `image` column if the model should not see it"
+                    f"its column {column!r} holds {'a video' if kind == 'video' else 'an image'}, but {kind}s are read "
+                    f"from {' or '.join(read_from)}. Pass --{kind}_column {column}, or add an empty `{kind}` column "
+                    "if the model should not see it"
                 )
 
     def _get(self, name: str) -> Any:
@@ -100,6 +107,14 @@ def unpacked(cell: Any) -> Any:
             except (ValueError, SyntaxError, TypeError, RecursionError):
                 continue
     return cell
+
+
+def _kind_of(value: Any) -> str | None:
+    name = value.get("path") if isinstance(value, dict) else value
+    if isinstance(name, str) and name.lower().endswith(_VIDEO_SUFFIXES):
+        return "video"
+    is_path = isinstance(value, str) and value.lower().endswith(IMAGE_SUFFIXES)
+    return "image" if is_path or hasattr(value, "getpixel") or (isinstance(value, dict) and "bytes" in value) else None
 
 
 def _is_blank(value: Any) -> bool:

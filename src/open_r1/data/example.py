@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from open_r1.data.images import ImageSource
+from open_r1.data.videos import VideoSource
 from open_r1.errors import UsageError
 
 Chat = list[dict[str, Any]]
@@ -58,7 +59,8 @@ class Example:
     place: Place
     question: str
     solution: Any
-    prompt: Chat | str  # a chat holds one {"type": "image"} part for each image
+    prompt: Chat | str  # a chat holds a {"type": "image"} part for each image, and a "video" part for each video
     images: tuple[ImageSource, ...]
     columns: Mapping[str, Any]  # the row as the data has it, for reward functions
     replies: tuple[str, ...] = ()  # to imitate or to compare, for a trainer that samples none
+    videos: tuple[VideoSource, ...] = ()

@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from open_r1.data.chats import IMAGE_MARK, Template, chat_or_text, split_reply, texts, tidy_chat
+from open_r1.data.chats import Template, chat_or_text, split_reply, texts, tidy_chat, without_marks
 from open_r1.data.columns import DIALOGUE_COLUMNS, Cells, unpacked
 from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import image_sources
 from open_r1.data.replies import ANSWER, PAIR, SIDES, Replies, dialogue_of_pair
 from open_r1.data.sources import Source
 from open_r1.data.tables import CsvTable
+from open_r1.data.videos import video_sources
 from open_r1.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -74,34 +75,36 @@ class Examples:
         if asked_in is None:
             raise UsageError("its question is empty")
         solution, last_turn = cells.first(names.solution)[1], None
-        images = image_sources(unpacked(cells.first(names.images)[1]), source.image_folder)
         template = self.template or Template()
-        if cells.filled(("video", "videos")):
-            raise UsageError("it has a video, and only images are supported")
         if isinstance(source.rows, CsvTable) and source.rows.delimiter == ";":
             solution = _with_decimal_point(solution)
         _refuse_half_characters(asked, "question")
 
+        chat, inline = tidy_chat(asked) if isinstance(asked, list | dict) else (None, {})
+        # Some datasets list a chat's own images in a column as well.
+        images = image_sources(inline.get("image") or unpacked(cells.first(names.images)[1]), source.image_folder)
+        videos = video_sources(inline.get("video") or unpacked(cells.first(names.videos)[1]), source.image_folder)
+        media = {"image": len(images)} | (
+            {"video": len(videos)} if "video" in inline or cells.has(names.videos) else {}
+        )
+        if not images and not videos:
+            cells.refuse_unrecognised_media(names)
+
         prompt: Chat | str
-        if isinstance(asked, list | dict):
-            chat, inline_images = tidy_chat(asked)
-            if inline_images:  # some datasets list them in a column as well
-                images = image_sources(inline_images, source.image_folder)
+        if chat is not None:
             if is_dialogue(asked_in, asked):
                 chat, last_turn = split_reply(chat)
                 solution = last_turn if solution is None else solution
-            if not "".join(texts(chat)).replace(IMAGE_MARK, "").strip():
+            if not without_marks("".join(texts(chat)), media):
                 raise UsageError("its question is empty")
             question = "\n".join(texts([message for message in chat if message["role"] == "user"]))
-            prompt = template.ask(chat, len(images), is_ready=not is_dialogue(asked_in, asked))
+            prompt = template.ask(chat, media, is_ready=not is_dialogue(asked_in, asked))
         else:
             question = str(asked)
-            if not question.replace(IMAGE_MARK, "").strip():
+            if not without_marks(question, media):
                 raise UsageError("its question is empty")
-            is_raw = asked_in == "prompt" and self.template is None and not images
-            prompt = question if is_raw else template.chat(question, len(images))
-        if not images:
-            cells.refuse_unrecognised_images(names)
+            is_raw = asked_in == "prompt" and self.template is None and not (images or videos)
+            prompt = question if is_raw else template.chat(question, media)
         if solution is None and self._needs_solution:
             raise UsageError("its solution is empty")
         # A column that the user chose wins over the dialogue.
@@ -111,7 +114,7 @@ class Examples:
             replies = tuple(reply.strip() for reply in replies)
         _refuse_half_characters(replies, "reply")
         columns = cells.row if solution is None else {**cells.row, "solution": solution}  # as rewards ask for it
-        return Example(place, question.replace(IMAGE_MARK, "").strip(), solution, prompt, images, columns, replies)
+        return Example(place, without_marks(question, media), solution, prompt, images, columns, replies, videos)
 
 
 def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = None) -> tuple[str | None, Any]:
@@ -146,6 +149,8 @@ def _check_columns(source: Source, needs_solution: bool, replies: Replies | None
         wanted |= {side: [side] for side in SIDES}
     if names.image_column:
         wanted["image"] = names.images
+    if names.video_column:
+        wanted["video"] = names.videos
     seen: dict[str, None] = {}
     for cells in _first_rows(source):
         if not seen:
@@ -180,7 +185,8 @@ def _values(cells: Cells, names: Sequence[str]) -> list[Any]:
 
 def _warn_of_rivals(cells: Cells, source: Source) -> None:
     names = source.columns
-    for what, among in (("question", names.question), ("solution", names.solution), ("image", names.images[:-1])):
+    rivals = {"question": names.question, "solution": names.solution, "image": names.images[:-1], "video": names.videos}
+    for what, among in rivals.items():
         with Place(0, source.name, 0).named_in_errors():
             filled = cells.filled(among)
         if len(filled) > 1 and any(value != next(iter(filled.values())) for value in filled.values()):

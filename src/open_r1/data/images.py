@@ -35,7 +35,7 @@ def image_sources(cell: Any, folder: Path) -> tuple[ImageSource, ...]:
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return ()
     if isinstance(cell, str | Path):
-        return (_named(str(cell).strip(), folder),)
+        return (located(str(cell).strip(), folder),)
     raise UsageError(f"an image must be a path, bytes or a PIL image, not {cell!r:.60}")
 
 
@@ -62,14 +62,15 @@ def load_image(source: ImageSource) -> Image.Image:
         return image.convert("RGB")
 
 
-def _named(name: str, folder: Path) -> Path | bytes:
-    if name.startswith("data:image"):
+def located(name: str, folder: Path, what: str = "image") -> Path | bytes:
+    """The file that a cell's text names, or the bytes that it holds."""
+    if name.startswith(("data:image", "data:video")):
         try:
             return base64.b64decode(name.partition(",")[2])
         except ValueError as error:
-            raise UsageError(f"its image is not valid base64 ({error})") from error
+            raise UsageError(f"its {what} is not valid base64 ({error})") from error
     if name.startswith(("http://", "https://")):
-        raise UsageError(f"its image {name:.200} is a URL. Download it, and give its path")
+        raise UsageError(f"its {what} {name:.200} is a URL. Download it, and give its path")
     name = name.removeprefix("file://").replace("\\", "/")
     if re.match("/?[A-Za-z]:/", name):  # from Windows: the longest end of the path that exists here
         parts = name.lstrip("/").split("/")

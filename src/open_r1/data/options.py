@@ -26,13 +26,14 @@ class DataOptions:
     image_folder: str | None = field(
         default=None,
         metadata={
-            "help": "Where relative image paths start. Default: beside the data file.",
+            "help": "Where relative image and video paths start. Default: beside the data file.",
             "aliases": ["--image_root"],
         },
     )
     question_column: str | None = flag(None, "The column with the question, if its name is not recognised.")
     solution_column: str | None = flag(None, "The column with the solution, if its name is not recognised.")
     image_column: str | None = flag(None, "The column with the images, if its name is not recognised.")
+    video_column: str | None = flag(None, "The column with the videos, if its name is not recognised.")
     question_template: str | None = flag(
         None, f"A preset ({', '.join(PRESETS)}), text that contains {{question}}, or a .txt file of it. Default: think."
     )
@@ -61,7 +62,7 @@ class DataOptions:
         return Examples(self.sources(splits, name), self.template, needs_solution, replies)
 
     def sources(self, splits: Sequence[str], name: str | None = None) -> list[Source]:
-        columns = ColumnNames(self.question_column, self.solution_column, self.image_column)
+        columns = ColumnNames(self.question_column, self.solution_column, self.image_column, self.video_column)
         config = self.dataset_config if name in (None, self.dataset_name) else None
         request = Request(splits, config, self.image_folder, columns)
         if name is not None or not self.data_file_paths:

@@ -84,8 +84,8 @@ def _reply(cell: Any, name: str) -> str:
         raise UsageError(f"its {name} chat ends on a turn of the {chat[-1]['role']}, not of the assistant")
     if earlier and (name not in SIDES or chat[0]["role"] == "assistant"):
         raise UsageError(f"its {name} has several turns, and only the last would be read. Put the others in its prompt")
-    if any(part["type"] == "image" for part in as_parts(chat[-1]["content"])):
-        raise UsageError(f"its {name} reply holds an image, and a model writes only text")
+    if any(part["type"] != "text" for part in as_parts(chat[-1]["content"])):
+        raise UsageError(f"its {name} reply holds an image or a video, and a model writes only text")
     return split_reply(chat)[1] or ""
 
 

@@ -29,7 +29,7 @@ class Table(Protocol):
 
 
 class ArrowTable:
-    """Memory-mapped, with its images left undecoded."""
+    """Memory-mapped, with its images and videos left undecoded."""
 
     def __init__(self, dataset: datasets.Dataset) -> None:
         if dataset.format["type"] not in (None, "custom"):  # such as pandas, which `save_to_disk` remembers
@@ -159,7 +159,8 @@ def _as_arrow(parquet: Path) -> Path:
 
 
 def _holds_images(feature: Any) -> bool:
-    return isinstance(feature, datasets.Image) or (hasattr(feature, "feature") and _holds_images(feature.feature))
+    is_media = isinstance(feature, datasets.Image | datasets.Video)
+    return is_media or (hasattr(feature, "feature") and _holds_images(feature.feature))
 
 
 def _refuse_lfs_pointer(path: Path) -> None:

@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from open_r1.data.chats import texts
+from open_r1.data.images import load_image
 from open_r1.evaluation.predictions import AnsweredRow, Reply
 from open_r1.modeling.rows import LoadedRow
 from open_r1.rollout.sampler import Sampler
@@ -15,6 +17,7 @@ from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import VLLMSampler
 
 Tokens = list[list[int]]  # one row's greedy completion, then its samples
+_VIDEO_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,21 @@ class Answerer:
             row.reward_prompt,
             row.reward_columns,
             replies,
-            hashlib.sha256(b"".join(image.tobytes() for image in row.images)).hexdigest()[:12],
+            _digest(row),
         )
 
     def _seed(self, row: LoadedRow) -> int:
         """Each row has its own, so that its samples do not depend on the rows around it."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}/{row.example.place.row}".encode()).digest()[:7])
+
+
+def _digest(row: LoadedRow) -> str:
+    """Of what the data holds, so that it is the same whatever the pixel and frame limits."""
+    parts = [image.tobytes() for image in row.images]
+    for video in row.example.videos:
+        if isinstance(video, Path):
+            with video.open("rb") as file:
+                parts.append(file.read(_VIDEO_BYTES))
+        else:
+            parts.append(video[:_VIDEO_BYTES] if isinstance(video, bytes) else load_image(video[0]).tobytes())
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
+from open_r1.data.videos import VideoSettings
 from open_r1.engines.failures import failing_together
 from open_r1.errors import UsageError
 from open_r1.evaluation import compare, results
@@ -102,7 +103,9 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
     for model, model_label in zip(models, compare.short_names(models), strict=True):
         refuse_reward_model(model)
         checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
-        encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels)
+        encoder = checkpoint.encoder(
+            flags.min_pixels, flags.max_pixels, VideoSettings.of(flags, checkpoint.trained_with)
+        )
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
         rewards = find_rewards(flags.reward_funcs, length)
         screen = Screen(
@@ -112,6 +115,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             flags.max_bad_rows,
             decodes_images=True,
             measures_prompts=flags.use_vllm,
+            video=encoder.video,
         )
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)
@@ -198,6 +202,7 @@ def _settings(job: Job, flags: argparse.Namespace, processes: Processes) -> dict
         "max_completion_length": job.max_completion_length,
         "max_pixels": flags.max_pixels or trained_with.max_pixels,
         "min_pixels": flags.min_pixels or trained_with.min_pixels,
+        **asdict(job.encoder.video),
         "processes": processes.count,
         "sources": [source.name for source in job.rows.examples.sources],
         "skipped_rows": [problem.record() for problem in job.rows.problems],

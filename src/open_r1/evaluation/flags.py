@@ -8,6 +8,7 @@ from transformers.hf_argparser import string_to_bool
 
 from open_r1.data.chats import PRESETS
 from open_r1.data.options import DataOptions
+from open_r1.data.videos import add_video_flags
 from open_r1.errors import UsageError
 from open_r1.flags import Parser
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
@@ -33,6 +34,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--system_prompt", help='default: the checkpoint\'s; "" for none')
     add("--max_pixels", type=int, help="default: the checkpoint's")
     add("--min_pixels", type=int, help="default: the checkpoint's")
+    add_video_flags(parser, "Unless given, as the checkpoint was trained.")
     add("--max_completion_length", type=int, help="default: the checkpoint's, or 512")
     add("--max_prompt_length", type=int, help="skip and report rows with more prompt tokens")
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
@@ -57,11 +59,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], default="float32")
     add("--attn_implementation")
     add("--share_prompt", type=string_to_bool, nargs="?", const=True, default=True, help="false uses `generate`")
+    add("--sharing_verified", type=string_to_bool, nargs="?", const=True, default=False, help="see verify-sharing")
     add("--use_vllm", type=string_to_bool, nargs="?", const=True, default=False, help="sample with vLLM")
     add("--vllm_gpu_memory_utilization", type=float, default=0.8)
     add("--vllm_engine_kwargs", type=json.loads, help="other arguments of vllm.LLM, as a JSON object")
     flags = parser.parse_flags(argv)
     flags.batch_size = (256 if flags.use_vllm else 8) if flags.batch_size is None else flags.batch_size
+    if flags.sharing_verified and (flags.use_vllm or not flags.share_prompt):
+        raise UsageError("--sharing_verified has no effect with --use_vllm or --share_prompt false.")
     if flags.use_vllm:
         if flags.attn_implementation or not flags.share_prompt:
             raise UsageError("--attn_implementation and --share_prompt have no effect with --use_vllm.")

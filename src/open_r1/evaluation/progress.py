@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from open_r1.evaluation.answering import Tokens
 from open_r1.modeling.rows import LoadedRow
 from open_r1.runs.folder import append_records, read_whole_records
@@ -42,10 +40,5 @@ class SavedProgress:
 
 
 def _key(row: LoadedRow) -> str:
-    digest = hashlib.sha256()
-    for value in (row.prompt.token_ids, *row.prompt.image_inputs.values()):
-        is_tensor = isinstance(value, torch.Tensor)
-        digest.update(
-            value.contiguous().flatten().view(torch.uint8).numpy().data if is_tensor else repr(value).encode()
-        )
+    digest = hashlib.sha256(f"{row.prompt.token_ids.tolist()} {row.prompt.image_digest()}".encode())
     return f"{row.example.place.row}-{digest.hexdigest()[:16]}"

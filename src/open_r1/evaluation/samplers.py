@@ -31,7 +31,7 @@ class Loaded:
 def with_transformers(
     checkpoint: Checkpoint, flags: argparse.Namespace, attention: str | None, device: torch.device
 ) -> Iterator[Loaded]:
-    path = shared_path(checkpoint.config, attention) if flags.share_prompt else None
+    path = shared_path(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
     model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
     prepare_model(model, path)
     yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, path))
@@ -53,6 +53,7 @@ def with_vllm(
         dtype,
         context_length=max(rows.longest_prompt for rows in datasets) + completion_length,
         most_images=max(rows.most_images for rows in datasets) or 1,
+        most_videos=max(rows.most_videos for rows in datasets),
         sequences=flags.batch_size * max(flags.num_generations, 1),
         memory_share=flags.vllm_gpu_memory_utilization,
         options=flags.vllm_engine_kwargs or {},

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from open_r1.data.chats import Template, template_text
 from open_r1.data.textfiles import read_mapping
+from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import check_weight_files, load_config, load_model, load_processor, model_file
@@ -28,6 +29,11 @@ class PromptSettings:
     # For the record. The processor that is saved with the weights already holds them.
     min_pixels: int | None = None
     max_pixels: int | None = None
+    # `VideoOptions`
+    video_fps: float | None = None
+    max_frames: int | None = None
+    max_frame_pixels: int | None = None
+    max_video_seconds: float | None = None
 
     def save(self, folder: str | Path) -> None:
         write_json(Path(folder, PROMPT_SETTINGS_FILE), {"format_version": FORMAT_VERSION, **asdict(self)})
@@ -47,10 +53,13 @@ class Checkpoint:
     config: PreTrainedConfig
     trained_with: PromptSettings
 
-    def encoder(self, min_pixels: int | None = None, max_pixels: int | None = None) -> PromptEncoder:
+    def encoder(
+        self, min_pixels: int | None = None, max_pixels: int | None = None, video: VideoSettings | None = None
+    ) -> PromptEncoder:
         has_own = self.base is None or model_file(self.name, "tokenizer_config.json")
         processor = load_processor(self.name if has_own else str(self.base), self.config)
-        return PromptEncoder(processor, self.config, min_pixels, max_pixels, self.trained_with.chat_template_kwargs)
+        options = self.trained_with.chat_template_kwargs, video or VideoSettings.of(self.trained_with)
+        return PromptEncoder(processor, self.config, min_pixels, max_pixels, *options)
 
     def load(self, **options: Any) -> PreTrainedModel:
         model = self._load_whole_model(**options)

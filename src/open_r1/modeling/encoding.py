@@ -1,23 +1,30 @@
-"""From a chat and its images to a `Prompt`. Training and evaluation both encode through here."""
+"""From a chat, its images and its videos to a `Prompt`. Training and evaluation both encode through here."""
 
+import copy
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 from transformers import GenerationConfig, PreTrainedConfig, ProcessorMixin
 
-from open_r1.data.chats import as_parts
+from open_r1.data.chats import as_parts, texts
 from open_r1.data.example import Chat
+from open_r1.data.videos import Clip, ClipShape, VideoSettings, VideoSource
 from open_r1.errors import UsageError
 from open_r1.modeling.literals import Literals
 from open_r1.modeling.prompt import Prompt, Unprocessed
-from open_r1.modeling.sizing import sizing_for, within_aspect
+from open_r1.modeling.sizing import PatchGridSizing, sizing_for, within_aspect
 
 _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 _ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
+_ONE_VIDEO: Chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "."}]}]
+_READ_VIDEO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+_AS_THEY_ARE = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for our own frames
 
 
 class _Turn(NamedTuple):
@@ -36,33 +43,48 @@ class PromptEncoder:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        video: VideoSettings | None = None,
     ) -> None:
+        self.video = video or VideoSettings()
         self.processor = processor
         self._takes_images = isinstance(processor, ProcessorMixin)
         self.tokenizer = processor.tokenizer if self._takes_images else processor
         self.placeholder_ids = tuple(i for name in _PLACEHOLDERS if (i := getattr(config, name, None)) is not None)
         self._chat_template_kwargs = chat_template_kwargs or {}
+        self._model_type = config.model_type
         self._sizing = sizing_for(processor, config)
         self._tokens_by_size_class: dict[Hashable, int] = {}
         self._literals = Literals(self.tokenizer, self.placeholder_ids)
         _check_pixel_limits(min_pixels, max_pixels)
         if min_pixels is not None or max_pixels is not None:
             self._sizing.limit(min_pixels, max_pixels)
+        if self._model_type in _READ_VIDEO:
+            self.frame_size((1, 1))  # refuses a limit that is too small
 
-    def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = ()) -> Prompt:
+    def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = (), videos: Sequence[Clip] = ()) -> Prompt:
+        """`videos` come from `load_video`, which gives their frames a size that the model takes."""
         text, add_special_tokens = self._render(prompt)
         options: dict[str, Any] = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
-        unprocessed = None
-        if images:
-            fitted, image_options = self._sizing.fit([image.resize(within_aspect(*image.size)) for image in images])
+        given = None
+        if images or videos:
             unexpanded = self._literals.restored(Prompt(self.tokenizer([text], **options)["input_ids"][0]), text)
-            unprocessed = Unprocessed(unexpanded.token_ids.tolist(), fitted, image_options)
-            options |= {"images": [fitted], **image_options}
+            given = self._unprocessed(unexpanded.token_ids.tolist(), images, videos)
+            options |= copy.deepcopy(dict(given.options)) | ({"images": [given.images]} if images else {})
+            if videos:
+                options["videos"], options["videos_kwargs"]["video_metadata"] = map(
+                    list, zip(*given.videos, strict=True)
+                )
         inputs = dict(self.processor(text=[text], **options))
         inputs.pop("attention_mask", None)
         token_ids = inputs.pop("input_ids")[0]
         token_inputs = {name: inputs.pop(name)[0] for name in _TOKEN_INPUTS if name in inputs}
-        return self._literals.restored(Prompt(token_ids, token_inputs, inputs if images else {}, unprocessed), text)
+        return self._literals.restored(Prompt(token_ids, token_inputs, inputs if given else {}, given), text)
+
+    def load_video(self, source: VideoSource) -> Clip:
+        return self.video.load(source, self.frame_size)
+
+    def frame_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        return self._grid.frame_size(*within_aspect(*size), self.video.max_frame_pixels)
 
     def shown(self, prompt: Prompt) -> str:
         """A prompt's tokens as text, with each run of placeholders counted."""
@@ -81,15 +103,22 @@ class PromptEncoder:
     def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return self._sizing.seen_size(*within_aspect(*size)) or size
 
-    def length(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]]) -> int:
-        """`len(encode(...))` from the images' sizes alone, so that a whole dataset can be measured quickly."""
+    def length(
+        self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[ClipShape] = ()
+    ) -> int:
+        """`len(encode(...))` from sizes alone, so that a whole dataset can be measured quickly."""
         image_sizes = [within_aspect(*size) for size in image_sizes]
-        if self._literals.occur_in(prompt) or any(self._sizing.size_class(*size) is None for size in image_sizes):
-            return len(self.encode(prompt, [Image.new("RGB", size) for size in image_sizes]))
-        return self._text_length(prompt) + sum(self._image_tokens(size) for size in image_sizes)
+        is_known = self._sizing.adds_up(len(image_sizes)) and not self._literals.occur_in(prompt)
+        if not is_known or any(self._sizing.size_class(*size) is None for size in image_sizes):
+            clips = [video.blank(self.frame_size(video.size)) for video in videos]
+            return len(self.encode(prompt, [Image.new("RGB", size) for size in image_sizes], clips))
+        visual = sum(map(self._image_tokens, image_sizes)) + sum(map(self._video_tokens, videos))
+        return self._text_length(prompt) + visual
 
-    def check(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]]) -> None:
+    def check(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[Any] = ()) -> None:
         """Refuse a prompt that the model could not read."""
+        if videos and self._model_type not in _READ_VIDEO:
+            raise UsageError(f"it has a video, which works with {', '.join(_READ_VIDEO)} and not {self._model_type}")
         if image_sizes and not self._takes_images:
             raise UsageError("it has an image, but the model reads text only")
         if not isinstance(prompt, str) and self.processor.chat_template is None:
@@ -140,8 +169,11 @@ class PromptEncoder:
         return text, self._takes_images and not (start and text.startswith(start))
 
     def _apply_template(self, chat: Chat, add_generation_prompt: bool) -> str:
-        if self._takes_images:
-            chat = [{**message, "content": as_parts(message["content"])} for message in chat]
+        # A processor's template loops over parts, and a tokenizer's joins strings.
+        chat = [
+            {**message, "content": as_parts(message["content"]) if self._takes_images else "".join(texts([message]))}
+            for message in chat
+        ]
         return self.processor.apply_chat_template(
             chat, tokenize=False, add_generation_prompt=add_generation_prompt, **self._chat_template_kwargs
         )
@@ -156,6 +188,36 @@ class PromptEncoder:
             expanded = len(self.encode(_ONE_IMAGE, [Image.new("RGB", size)]))
             self._tokens_by_size_class[size_class] = expanded - self._text_length(_ONE_IMAGE)
         return self._tokens_by_size_class[size_class]
+
+    def _video_tokens(self, video: ClipShape) -> int:
+        """The processor makes what stands around the frames, such as Qwen3-VL's times, for frames of one token."""
+        cell = self._grid.cell
+        expanded = len(self.encode(_ONE_VIDEO, videos=[video.blank((cell, cell))]))
+        further = video.frames // 2 * (math.prod(self.frame_size(video.size)) // cell**2 - 1)
+        return expanded - self._text_length(_ONE_VIDEO) + further
+
+    @property
+    def _grid(self) -> PatchGridSizing:
+        assert isinstance(self._sizing, PatchGridSizing)
+        return self._sizing
+
+    def _unprocessed(self, token_ids: list[int], images: Sequence[Image.Image], videos: Sequence[Clip]) -> Unprocessed:
+        fitted, options = self._sizing.fit([image.resize(within_aspect(*image.size)) for image in images])
+        if not videos:
+            return Unprocessed(token_ids, fitted, options)
+        options = {"images_kwargs": options, "videos_kwargs": dict(_AS_THEY_ARE)}
+        return Unprocessed(token_ids, fitted, options, list(map(_with_metadata, videos)))
+
+
+def _with_metadata(clip: Clip) -> tuple[np.ndarray, dict[str, Any]]:
+    """To the processor, the clip is a whole video whose every frame was chosen."""
+    count = len(clip.frames)
+    times = {"fps": 1 / clip.seconds_apart, "duration": count * clip.seconds_apart}
+    return np.stack([np.asarray(frame) for frame in clip.frames]), {
+        "total_num_frames": count,
+        "frames_indices": list(range(count)),
+        **times,
+    }
 
 
 def _check_pixel_limits(min_pixels: int | None, max_pixels: int | None) -> None:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.modeling.prompt import Prompt
+
+TowerInputs = dict[str, Any]  # the arguments of `get_image_features`
 
 
 def counted_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
@@ -17,24 +19,60 @@ def counted_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
 
 def multimodal_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
     """M-RoPE: time, height and width. An image takes up fewer positions than it has tokens."""
-    token_ids = prompt.token_ids.unsqueeze(0)
-    positions, _ = model.base_model.get_rope_index(
-        token_ids,
-        mm_token_type_ids=(token_ids == model.config.image_token_id).int(),
-        image_grid_thw=prompt.image_inputs.get("image_grid_thw"),
-    )
+    grids = {name: values for name, values in prompt.image_inputs.items() if not name.startswith("pixel_values")}
+    kinds = token_kinds(model.config, prompt.token_ids)
+    positions, _ = model.base_model.get_rope_index(prompt.token_ids[None], mm_token_type_ids=kinds[None], **grids)
     return positions  # (3, 1, tokens)
+
+
+def token_kinds(config: PreTrainedConfig, token_ids: Tensor) -> Tensor:
+    """0 for text, 1 for an image's placeholder and 2 for a video's."""
+    kinds = torch.zeros_like(token_ids)
+    for kind, name in ((1, "image_token_id"), (2, "video_token_id")):
+        if (placeholder := getattr(config, name, None)) is not None:
+            kinds[token_ids == placeholder] = kind
+    return kinds
+
+
+def grid_pieces(config: PreTrainedConfig, prompt: Prompt) -> list[TowerInputs]:
+    """Qwen's tower sees each pair of a video's frames by itself, as it does an image. So one call serves both."""
+    inputs, waiting = prompt.image_inputs, {}
+    for kind, pixels, grids in ((1, "pixel_values", "image_grid_thw"), (2, "pixel_values_videos", "video_grid_thw")):
+        if pixels in inputs:
+            flat = [(1, height, width) for times, height, width in inputs[grids].tolist() for _ in range(times)]
+            waiting[kind] = zip(inputs[pixels].split([height * width for _, height, width in flat]), flat, strict=True)
+    pieces, kinds = [], token_kinds(config, prompt.token_ids)
+    kinds = kinds[kinds > 0]
+    while len(kinds):
+        patches, grid = next(waiting[int(kinds[0])])
+        pieces.append({"pixel_values": patches, "image_grid_thw": torch.tensor([grid])})
+        kinds = kinds[len(patches) // config.vision_config.spatial_merge_size**2 :]
+    return pieces
+
+
+def tile_pieces(axis: int) -> Callable[[PreTrainedConfig, Prompt], list[TowerInputs]]:
+    def pieces(config: PreTrainedConfig, prompt: Prompt) -> list[TowerInputs]:
+        tiles = zip(*(values.split(1, axis) for values in prompt.image_inputs.values()), strict=True)
+        return [dict(zip(prompt.image_inputs, tile, strict=True)) for tile in tiles]
+
+    return pieces
+
+
+def one_piece(config: PreTrainedConfig, prompt: Prompt) -> list[TowerInputs]:
+    return [dict(prompt.image_inputs)]
 
 
 @dataclass(frozen=True)
 class Family:
-    positions: Callable[[PreTrainedModel, Prompt], Tensor]  # `position_ids` for a batch of one
-    image_axis: int  # the axis along which several prompts' image inputs join into one row
-    wrap_features: Callable[[Tensor], Any]  # (image tokens, width) in the form of the tower's `pooler_output`
+    positions: Callable[[PreTrainedModel, Prompt], Tensor] = counted_positions  # `position_ids` for a batch of one
+    # A prompt's images, as the smallest parts that the tower can take by themselves, in the order of their tokens.
+    pieces: Callable[[PreTrainedConfig, Prompt], list[TowerInputs]] = one_piece
+    image_axis: int = 0  # along which pieces join
 
 
-_QWEN_VL = Family(multimodal_positions, image_axis=0, wrap_features=lambda features: [features])
-_IDEFICS = Family(counted_positions, image_axis=1, wrap_features=lambda features: features.unsqueeze(0))
+_TEXT = Family()
+_QWEN_VL = Family(multimodal_positions, grid_pieces)
+_IDEFICS = Family(pieces=tile_pieces(axis=1), image_axis=1)
 
 # An allow-list, because packing fails silently: qwen3_5's linear attention carries state along the row.
 FAMILIES = {
@@ -44,4 +82,23 @@ FAMILIES = {
     "qwen3_vl_moe": _QWEN_VL,
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
+    "internvl": Family(pieces=tile_pieces(axis=0)),
+    "llava_onevision": Family(),  # an image's tiles are stitched together after the tower
+    "qwen2": _TEXT,
+    "qwen3": _TEXT,
+    "llama": _TEXT,
 }
+
+
+def _any_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
+    return (multimodal_positions if hasattr(model.base_model, "get_rope_index") else counted_positions)(model, prompt)
+
+
+# A guess, which `open-r1 verify-sharing` tests on a checkpoint.
+UNLISTED = Family(_any_positions)
+
+
+def unlisted_part(config: PreTrainedConfig) -> str | None:
+    """The model type that the table lacks. InternVL and others can be built around any language model."""
+    decoder = config.get_text_config().model_type.removesuffix("_text")
+    return next((name for name in (config.model_type, decoder) if name not in FAMILIES), None)

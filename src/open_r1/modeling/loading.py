@@ -66,7 +66,7 @@ def check_weight_files(name: str) -> None:
 
 
 def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> Any:
-    loader = AutoProcessor if _reads_images(config) else AutoTokenizer
+    loader = AutoProcessor if reads_images(config) else AutoTokenizer
     try:
         return loader.from_pretrained(name, **hub_options)
     except (OSError, ValueError) as error:
@@ -74,7 +74,7 @@ def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> A
 
 
 def load_model(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    loader = AutoModelForImageTextToText if _reads_images(config) else AutoModelForCausalLM
+    loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
     return loader.from_pretrained(name, **options)
 
 
@@ -145,5 +145,5 @@ def loading_whole() -> Iterator[None]:
         yield
 
 
-def _reads_images(config: PreTrainedConfig) -> bool:
+def reads_images(config: PreTrainedConfig) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or hasattr(config, "vision_config")

@@ -1,9 +1,11 @@
 """A prompt as the model reads it, and a group of completions that share one."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -11,9 +13,10 @@ from torch import Tensor
 class Unprocessed:
     """What the processor was given, for an engine that runs a processor of its own."""
 
-    token_ids: list[int]  # with one placeholder for each image
+    token_ids: list[int]  # with one placeholder for each image and video
     images: Sequence[Any]
     options: Mapping[str, Any]
+    videos: Sequence[tuple[Any, dict[str, Any]]] = ()  # each its frames, and the metadata that has their times
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,13 +25,21 @@ class Prompt:
 
     token_ids: Tensor  # (tokens,), image tokens included
     token_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # each (tokens,), such as modality markers
-    image_inputs: Mapping[str, Any] = field(default_factory=dict)  # as for a batch of one; empty without images
-    unprocessed: Unprocessed | None = None  # None without images
+    image_inputs: Mapping[str, Any] = field(default_factory=dict)  # of images and videos, as for a batch of one
+    unprocessed: Unprocessed | None = None  # None for text alone
     # (levels, image tokens, width), from a frozen vision tower, which is then not called. Qwen3-VL has several levels.
     image_features: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def image_digest(self) -> str:
+        digest = hashlib.sha256()
+        for values in self.image_inputs.values():
+            is_tensor = isinstance(values, Tensor)
+            digest.update(repr(values.shape if is_tensor else values).encode())
+            digest.update(values.contiguous().flatten().view(torch.uint8).numpy().data if is_tensor else b"")
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True)

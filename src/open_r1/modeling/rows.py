@@ -1,4 +1,4 @@
-"""A row with its images decoded and its prompt encoded. Training and evaluation both load rows here."""
+"""A row with its images and videos decoded and its prompt encoded. Training and evaluation both load rows here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from typing import Any
 
 from PIL import Image
 
-from open_r1.data.chats import with_images
+from open_r1.data.chats import with_media
 from open_r1.data.example import Example
 from open_r1.data.images import load_image
+from open_r1.data.videos import Clip
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.prompt import Prompt
 
@@ -20,24 +21,27 @@ class LoadedRow:
     prompt: Prompt
     reward_columns: dict[str, Any]  # the row as reward functions get it
     replies: Sequence[Sequence[int]] = ()  # the tokens of `example.replies`
+    videos: Sequence[Clip] = ()
 
     @property
     def reward_prompt(self) -> Any:
-        return with_images(self.example.prompt, self.images)
+        return with_media(self.example.prompt, self.images, self.videos)
 
 
 def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[str]) -> LoadedRow:
     """`column_names` are the whole dataset's, since a row of a JSONL file can leave some out."""
     with example.place.named_in_errors():
         images = [load_image(image) for image in example.images]
-        prompt = encoder.encode(example.prompt, images)
+        videos = [encoder.load_video(video) for video in example.videos]
+        prompt = encoder.encode(example.prompt, images, videos)
     columns = {name: example.columns.get(name) for name in column_names}
     if "image" in columns:
         columns["image"] = images if isinstance(columns["image"], list) else next(iter(images), None)
     columns |= {
         "images": images,
+        "videos": videos,
         "original_image_sizes": [image.size for image in images],
         "seen_image_sizes": [encoder.seen_size(image.size) for image in images],
     }
     replies = [encoder.encode_reply(example.prompt, reply) for reply in example.replies]
-    return LoadedRow(example, images, prompt, columns, replies)
+    return LoadedRow(example, images, prompt, columns, replies, videos)

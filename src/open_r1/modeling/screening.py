@@ -11,6 +11,7 @@ from tqdm import tqdm
 from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
+from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.processes import ONE_PROCESS, Processes
 
@@ -35,6 +36,7 @@ class Screen:
     decodes_images: bool = False  # otherwise only their headers and endings are read
     measures_prompts: bool = False
     max_length: int | None = None  # of a prompt with its longest reply
+    video: VideoSettings = field(default_factory=VideoSettings)
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_rows <= 1:
@@ -67,8 +69,10 @@ class Screen:
             usable=sorted(row for share in shares for row in share.usable),
             problems=sorted((p for share in shares for p in share.problems), key=lambda problem: problem.place.row),
             prompt_lengths=sorted(length for share in shares for length in share.prompt_lengths),
-            rows_with_images=sum(share.rows_with_images for share in shares),
+            mixes_kinds=len({kind for share in shares for kind in share.kinds}) > 1,
             most_images=max(share.most_images for share in shares),
+            most_videos=max(share.most_videos for share in shares),
+            longest_prompt=max(share.longest_prompt for share in shares),
             column_names=list({name: None for share in shares for name in share.column_names}),
         )
 
@@ -83,7 +87,12 @@ class Screen:
             needed = max(problem.prompt_tokens or 0 for problem in rows.too_long)
             logger.warning(
                 f"Skipping {len(rows.too_long)} of {len(examples)} rows for their length. {_listed(rows.too_long)}\n"
-                f"To keep them all, raise {' and '.join(self.limits)} to {needed} or lower --max_pixels."
+                f"To keep them all, raise {' and '.join(self.limits)} to {needed} or lower --max_pixels"
+                + (
+                    " or --max_frames."
+                    if any(examples[p.place.row].videos for p in rows.too_long[:_ROWS_NAMED])
+                    else "."
+                )
             )
         return rows
 
@@ -92,10 +101,11 @@ class Screen:
             if self.solution_flaw and (flaw := self.solution_flaw(example.solution)):
                 raise UsageError(f"its solution {example.solution!r:.60} cannot be graded: {flaw}")
             sizes = [load_image(image).size if self.decodes_images else image_size(image) for image in example.images]
+            videos = [self.video.shape(video) for video in example.videos]
             if self.encoder is not None:
-                self.encoder.check(example.prompt, sizes)
+                self.encoder.check(example.prompt, sizes, videos)
                 if self.measures_prompts or self.limits:
-                    findings.prompt_lengths.append(self.encoder.length(example.prompt, sizes))
+                    findings.prompt_lengths.append(self.encoder.length(example.prompt, sizes, videos))
         limit = self.max_prompt_length
         if limit is not None and (length := findings.prompt_lengths[-1]) > limit:
             reason = f"its prompt needs {length} tokens, more than --max_prompt_length {limit}"
@@ -105,10 +115,15 @@ class Screen:
             if (length := findings.prompt_lengths[-1] + max(map(len, replies), default=0)) > self.max_length:
                 reason = f"it needs {length} tokens with its reply, more than --max_length {self.max_length}"
                 raise BadRow(Problem(example.place, reason, length))
+        for video in example.videos if self.decodes_images else ():  # last: one that is too long is not decoded
+            with example.place.named_in_errors():
+                self.video.load(video, lambda size: (1, 1))
         if example.replies and not isinstance(example.prompt, str):
             findings.rows_with_earlier_replies += any(turn["role"] == "assistant" for turn in example.prompt)
         findings.usable.append(example.place.row)
-        findings.rows_with_images += bool(sizes)
+        findings.kinds.add(bool(sizes) + bool(videos))
+        findings.longest_prompt = max([findings.longest_prompt, *findings.prompt_lengths[-1:]])
+        findings.most_videos = max(findings.most_videos, len(videos))
         findings.most_images = max(findings.most_images, len(sizes))
         findings.column_names |= dict.fromkeys(example.columns)
 
@@ -118,9 +133,11 @@ class _Findings:
     usable: list[int] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     prompt_lengths: list[int] = field(default_factory=list)
-    rows_with_images: int = 0
+    kinds: set[int] = field(default_factory=set)
     rows_with_earlier_replies: int = 0
     most_images: int = 0
+    most_videos: int = 0
+    longest_prompt: int = 0
     column_names: dict[str, None] = field(default_factory=dict)
 
 
@@ -131,18 +148,11 @@ class ScreenedRows:
     usable: list[int]
     problems: list[Problem]  # training adds those that only decoding shows
     prompt_lengths: list[int]  # sorted, with those that are too long; empty unless they were measured
-    rows_with_images: int
+    mixes_kinds: bool  # rows differ in how often a model's own forward calls its tower: for images, and for videos
     most_images: int  # in one row
+    most_videos: int
+    longest_prompt: int  # among the usable rows, if prompts were measured
     column_names: list[str]  # every column that any usable row has
-
-    @property
-    def mixes_text_and_images(self) -> bool:
-        return 0 < self.rows_with_images < len(self.usable)
-
-    @property
-    def longest_prompt(self) -> int:
-        """Among the usable rows, if prompts were measured."""
-        return self.prompt_lengths[len(self.usable) - 1]
 
     @property
     def too_long(self) -> list[Problem]:

@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image
 from qwen_vl_utils import smart_resize as fit_within
 from transformers import PreTrainedConfig
+from transformers.image_processing_utils import select_best_resolution
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize as processor_size
 
@@ -17,6 +18,7 @@ from open_r1.errors import UsageError
 
 _LONGEST_ASPECT = 200  # Qwen's processor refuses more, and others would run out of memory
 _THICKEST_STRIP = 64  # a thinner one is stretched up to this; past it, the long side shrinks instead
+_MOST_TOKENS_IN_A_FRAME = 768  # by default, as in qwen-vl-utils
 
 
 def within_aspect(width: int, height: int) -> tuple[int, int]:
@@ -56,12 +58,16 @@ class Sizing:
         """The size in whose pixels the model gives coordinates, if resizing changes that."""
         return None
 
+    def adds_up(self, images: int) -> bool:
+        """Whether each of a prompt's images has as many tokens as it would alone."""
+        return True
+
 
 class PatchGridSizing(Sizing):
     """Qwen: an image keeps its shape, on a grid with one token for each cell."""
 
     @property
-    def _cell(self) -> int:
+    def cell(self) -> int:
         return self.processor.image_processor.patch_size * self.processor.image_processor.merge_size
 
     @property
@@ -70,7 +76,7 @@ class PatchGridSizing(Sizing):
         return size["shortest_edge"], size["longest_edge"]  # areas, despite their names
 
     def limit(self, min_pixels: int | None, max_pixels: int | None) -> None:
-        _refuse_below(max_pixels, self._cell)
+        _refuse_below(max_pixels, self.cell)
         least, most = self._bounds
         most = max_pixels or max(most, min_pixels or 0)
         self.processor.image_processor.size = SizeDict(shortest_edge=min_pixels or min(least, most), longest_edge=most)
@@ -90,14 +96,21 @@ class PatchGridSizing(Sizing):
     def seen_size(self, width: int, height: int) -> tuple[int, int]:
         return self._capped(width, height)
 
-    def _rounded(self, width: int, height: int) -> tuple[int, int]:
-        height, width = processor_size(height, width, self._cell, *self._bounds)
+    def frame_size(self, width: int, height: int, max_frame_pixels: int | None) -> tuple[int, int]:
+        """A video's frames have an image's bounds, and one more."""
+        _refuse_below(max_frame_pixels, self.cell, "--max_frame_pixels")
+        least, most = self._bounds
+        most = min(most, max_frame_pixels or max(least, _MOST_TOKENS_IN_A_FRAME * self.cell**2))
+        return self._capped(width, height, (min(least, most), most))
+
+    def _rounded(self, width: int, height: int, bounds: tuple[int, int] | None = None) -> tuple[int, int]:
+        height, width = processor_size(height, width, self.cell, *bounds or self._bounds)
         return width, height
 
-    def _capped(self, width: int, height: int) -> tuple[int, int]:
+    def _capped(self, width: int, height: int, bounds: tuple[int, int] | None = None) -> tuple[int, int]:
         """The processor rounds small and narrow images up, which can break the cap that it was given."""
-        cell, most = self._cell, self._bounds[1]
-        width, height = self._rounded(width, height)
+        cell, most = self.cell, (bounds or self._bounds)[1]
+        width, height = self._rounded(width, height, bounds)
         if width * height <= most:
             return width, height
         height, width = fit_within(height, width, cell, min_pixels=0, max_pixels=most)
@@ -119,18 +132,76 @@ class TileSizing(Sizing):
             images.size = SizeDict(longest_edge=tile * across if images.do_image_splitting else tile)
             images.max_image_size = {"longest_edge": tile}
             self.processor.image_seq_len = (tile // cell) ** 2
-        one_tile = images.max_image_size["longest_edge"] ** 2
-        if min_pixels is not None and min_pixels > one_tile:
-            raise UsageError(
-                f"--min_pixels {min_pixels} cannot be honoured: this model guarantees one tile to an image, "
-                f"so use at most {one_tile}."
-            )
+        _refuse_above_one_tile(min_pixels, images.max_image_size["longest_edge"] ** 2)
 
     def size_class(self, width: int, height: int) -> Hashable:
         return self.processor.image_processor.get_number_of_image_patches(height, width, {})
 
 
-_BY_IMAGE_PROCESSOR = {"Qwen2VL": PatchGridSizing, "Idefics3": TileSizing, "SmolVLM": TileSizing}
+class InternTileSizing(Sizing):
+    """InternVL: tiles of a fixed size, with one more for the whole image if there are several."""
+
+    def limit(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        images = self.processor.image_processor
+        tile = images.size["height"] * images.size["width"]
+        _refuse_above_one_tile(min_pixels, tile)
+        if max_pixels is not None:
+            _refuse_below_tiles(max_pixels, tile)
+            images.max_patches = min(images.max_patches, max(max_pixels // tile - 1, 1))
+            images.min_patches = min(images.min_patches, images.max_patches)
+
+    def size_class(self, width: int, height: int) -> Hashable:
+        return self.processor.image_processor.get_number_of_image_patches(height, width, {"crop_to_patches": True})
+
+
+class AnyResolutionSizing(Sizing):
+    """LLaVA-OneVision: a lone image gets the best of several grids of tiles, and one tile for the whole of it.
+
+    The model has its own list of grids, so we leave the processor's alone, and shrink an image until a small one wins.
+    """
+
+    def limit(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        _refuse_above_one_tile(min_pixels, self._tile)
+        if max_pixels is not None:
+            _refuse_below_tiles(max_pixels, self._tile + min(map(math.prod, self._grids)))
+            self.processor.image_processor.largest_grid_area = max_pixels - self._tile
+
+    def fit(self, images: list[Image.Image]) -> tuple[list[Image.Image], dict[str, Any]]:
+        if len(images) > 1:
+            return images, {}
+        return [image.resize(self._shrunk(*image.size), Image.Resampling.BICUBIC) for image in images], {}
+
+    def size_class(self, width: int, height: int) -> Hashable:
+        size = self._shrunk(width, height)[::-1]
+        return self.processor._get_num_multimodal_tokens(image_sizes=[size]).num_image_tokens[0]
+
+    def adds_up(self, images: int) -> bool:
+        return images < 2  # several get one tile each
+
+    @property
+    def _tile(self) -> int:
+        return self.config.vision_config.image_size**2
+
+    @property
+    def _grids(self) -> list[list[int]]:
+        return self.processor.image_processor.image_grid_pinpoints  # each its height and width
+
+    def _shrunk(self, width: int, height: int) -> tuple[int, int]:
+        largest = getattr(self.processor.image_processor, "largest_grid_area", math.inf)
+        while math.prod(select_best_resolution((height, width), self._grids)) > largest:
+            tall, wide = select_best_resolution((height, width), [g for g in self._grids if math.prod(g) <= largest])
+            scale = min(wide / width, tall / height, 0.99)
+            width, height = max(int(width * scale), 1), max(int(height * scale), 1)
+        return width, height
+
+
+_BY_IMAGE_PROCESSOR = {
+    "Qwen2VL": PatchGridSizing,
+    "Idefics3": TileSizing,
+    "SmolVLM": TileSizing,
+    "GotOcr2": InternTileSizing,
+    "LlavaOnevision": AnyResolutionSizing,
+}
 
 
 def sizing_for(processor: Any, config: PreTrainedConfig) -> Sizing:
@@ -138,6 +209,19 @@ def sizing_for(processor: Any, config: PreTrainedConfig) -> Sizing:
     return _BY_IMAGE_PROCESSOR.get(maker, Sizing)(processor, config)
 
 
-def _refuse_below(max_pixels: int | None, cell: int) -> None:
+def _refuse_below(max_pixels: int | None, cell: int, flag: str = "--max_pixels") -> None:
     if max_pixels is not None and max_pixels < cell**2:
-        raise UsageError(f"--max_pixels {max_pixels} is less than one image token. Use at least {cell**2}.")
+        raise UsageError(f"{flag} {max_pixels} is less than one image token. Use at least {cell**2}.")
+
+
+def _refuse_below_tiles(max_pixels: int, least: int) -> None:
+    if max_pixels < least:
+        raise UsageError(f"--max_pixels {max_pixels} is less than this model's tiles take. Use at least {least}.")
+
+
+def _refuse_above_one_tile(min_pixels: int | None, tile: int) -> None:
+    if min_pixels is not None and min_pixels > tile:
+        raise UsageError(
+            f"--min_pixels {min_pixels} cannot be honoured: this model guarantees one tile to an image, "
+            f"so use at most {tile}."
+        )

@@ -12,7 +12,7 @@ from open_r1.errors import UsageError, describe_failure
 from open_r1.rewards.lookup import Reward
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_IMAGE_ARGUMENTS = ("images", "original_image_sizes", "seen_image_sizes")
+_IMAGE_ARGUMENTS = ("images", "videos", "original_image_sizes", "seen_image_sizes")
 _LARGEST = 1e18  # rewards are squared in float32
 
 

@@ -10,8 +10,9 @@ import torch
 from accelerate import PartialState
 from transformers import PreTrainedModel
 
-from open_r1.data.chats import place_images, tidy_chat
+from open_r1.data.chats import place_media, tidy_chat
 from open_r1.data.images import image_sources, load_image
+from open_r1.data.videos import Clip, video_sources
 from open_r1.errors import UsageError
 from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.loading import loading_whole
@@ -60,7 +61,7 @@ class RewardModel:
     def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Completion], images: Any = None, **columns: Any
     ) -> list[float]:
-        """A prompt is a chat. Its images stand in its parts, or else in the list that `images` has for it."""
+        """A prompt is a chat. Its videos stand in its parts, and its images there or in the list that `images` has."""
         asked = zip(prompts, images or [None] * len(prompts), strict=True)
         rewards: list[float] = []
         with visiting(self.model, self._device):
@@ -69,19 +70,30 @@ class RewardModel:
         return rewards
 
     def _rewards(self, prompt: Any, images: Any, replies: Sequence[str]) -> list[float]:
+        clips = []
         if not isinstance(prompt, str):
             prompt, inline = tidy_chat(prompt)
-            images = inline or images
+            images, clips = inline.get("image") or images, inline.get("video", [])
         images = [load_image(source) for source in image_sources(images, Path())]
         if isinstance(prompt, str) and images:
             raise UsageError("a prompt with images must be a chat")
-        prompt = prompt if isinstance(prompt, str) else place_images(prompt, len(images))
-        self._encoder.check(prompt, [image.size for image in images])
+        media = {"image": len(images)} | ({"video": len(clips)} if clips else {})
+        prompt = prompt if isinstance(prompt, str) else place_media(prompt, media)
+        self._encoder.check(prompt, [image.size for image in images], clips)
+        clips = list(map(self._clip, clips))
         tokens = [self._encoder.encode_reply(prompt, reply) for reply in replies]
-        group = with_ends_read(Group(self._encoder.encode(prompt, images), tokens))
+        group = with_ends_read(Group(self._encoder.encode(prompt, images, clips), tokens))
         rewards: dict[int, float] = {}
         for own in (unshared_passes if self._path is None else shared_passes)([group], MAX_TOKENS_PER_PASS):
             values = score(self.model, own.groups, self._path, HeadSettings()).values
             lengths = [len(group.completions[row]) for row in own.rows]
             rewards.update(zip(own.rows, final_values(values, lengths).tolist(), strict=True))
         return [rewards[row] for row in range(len(replies))]
+
+    def _clip(self, video: Any) -> Clip:
+        """A trainer gives the policy's own frames."""
+        if isinstance(video, Clip):
+            size = self._encoder.frame_size(video.shape.size)
+            return Clip([frame.resize(size) for frame in video.frames], video.seconds_apart)
+        (source,) = video_sources(video, Path())
+        return self._encoder.load_video(source)

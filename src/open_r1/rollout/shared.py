@@ -14,7 +14,7 @@ from open_r1.rollout.cache import GroupCache
 from open_r1.rollout.drawing import check_chosen, choose
 from open_r1.rollout.layers import quick_layers
 from open_r1.rollout.settings import SamplingSettings
-from open_r1.sharing.attention import run_backbone
+from open_r1.sharing.attention import run_decoder
 from open_r1.sharing.head import entropy, finish_logits
 from open_r1.sharing.prefill import Prefill
 
@@ -65,7 +65,7 @@ def decode(
                     positions = positions[..., going_on]
             cache.advance()
             positions = positions + 1
-            output = run_backbone(model, cache.attend, input_ids=chosen.unsqueeze(0), position_ids=positions)
+            output = run_decoder(model, cache.attend, positions, input_ids=chosen.unsqueeze(0))
             hidden = output.last_hidden_state[0]
 
     check_chosen(chooser.tokens)

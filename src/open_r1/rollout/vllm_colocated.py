@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import set_zero3_state
 
 from open_r1.errors import UsageError, first_line
+from open_r1.modeling.shapes import key_width
 from open_r1.processes import Processes
 from open_r1.rollout.drawing import own_randomness
 from open_r1.rollout.vllm_requests import Request, Response, Weights, in_dtype
@@ -29,6 +30,7 @@ class EngineSettings:
     context_length: int  # the longest prompt and its completion
     most_images: int  # in one prompt
     sequences: int  # that one process samples at once
+    most_videos: int = 0
     log_probs_mode: str = "raw_logprobs"
     memory_share: float = 0.3
     tensor_parallel_size: int = 1
@@ -57,13 +59,12 @@ def engine_arguments(
         "distributed_executor_backend": "external_launcher",
     }
     if hasattr(config, "vision_config"):
-        arguments |= {"limit_mm_per_prompt": {"image": settings.most_images, "video": 0}}
+        arguments |= {"limit_mm_per_prompt": {"image": settings.most_images, "video": settings.most_videos}}
         # As in the trainer: a GPU resizes to slightly other pixels.
         arguments |= {"mm_processor_device": "cpu", "mm_device_do_normalize": False}
     if device.type == "cpu":  # where a share of the memory would be a share of the whole machine's
         text = config.get_text_config()
-        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        for_each_token = 2 * text.num_hidden_layers * text.num_key_value_heads * head_size * settings.dtype.itemsize
+        for_each_token = 2 * text.num_hidden_layers * key_width(text) * settings.dtype.itemsize
         cache = max(64 << 20, for_each_token * sequences * (settings.context_length + 128))
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache}
     return arguments | dict(settings.options)

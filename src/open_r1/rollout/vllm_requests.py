@@ -23,17 +23,18 @@ _NEVER = -100.0  # the lowest logit bias that vLLM's server takes
 class Request:
     """One prompt and its whole group."""
 
-    token_ids: list[int]  # with one placeholder for each image, which vLLM expands
+    token_ids: list[int]  # with one placeholder for each image and video, which vLLM expands
     images: Sequence[Image.Image]
     image_options: dict[str, Any]
     expanded_ids: list[int]  # what it must arrive at
     sampling: dict[str, Any]  # vLLM's `SamplingParams`
+    videos: Sequence[tuple[Any, dict[str, Any]]] = ()  # frames, and the metadata that has their times
 
     @property
     def engine_prompt(self) -> dict[str, Any]:
         prompt: dict[str, Any] = {"prompt_token_ids": self.token_ids}
-        if self.images:
-            prompt |= {"multi_modal_data": {"image": list(self.images)}, "mm_processor_kwargs": self.image_options}
+        if media := {kind: list(own) for kind, own in (("image", self.images), ("video", self.videos)) if own}:
+            prompt |= {"multi_modal_data": media, "mm_processor_kwargs": self.image_options}
         return prompt
 
 
@@ -109,7 +110,7 @@ def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: 
     expanded, given = prompt.token_ids.tolist(), prompt.unprocessed
     if given is None:
         return Request(expanded, (), {}, expanded, sampling)
-    return Request(given.token_ids, given.images, dict(given.options), expanded, sampling)
+    return Request(given.token_ids, given.images, dict(given.options), expanded, sampling, given.videos)
 
 
 def in_dtype(weights: Weights, dtype: torch.dtype) -> Weights:

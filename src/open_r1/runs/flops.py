@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.shapes import PROJECTOR_NAMES, TowerShape, head_size
 
 # Dense 16-bit TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -66,22 +67,19 @@ class FlopCounter:
     """Linear layers and attention. Recomputation is left out."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        text, vision = model.config.get_text_config(), model.config.vision_config
+        text = model.config.get_text_config()
         decoder, head = list(model.get_decoder().modules()), model.get_output_embeddings()
         language = {id(module) for module in (*decoder, *head.modules())}
         others = {name: module for name, module in model.named_modules() if id(module) not in language}
-        on_tokens = {name for name in others if "merger" in name or "connector" in name}
+        on_tokens = {name for name in others if any(word in name for word in PROJECTOR_NAMES)}
         self._decoder, self._head = _Cost.of(decoder), _Cost.of(list(head.modules()))
         if experts := getattr(text, "num_experts", 0):  # a token meets only the experts that it is routed to
             stacks = [p for module in decoder for p in module.parameters(recurse=False) if len(_shape(p)) == 3]
             self._decoder += _Cost.of_weights(stacks, text.num_experts_per_tok / experts)
         self._projector = _Cost.of([others[name] for name in on_tokens])
         self._tower = _Cost.of([module for name, module in others.items() if name not in on_tokens])
-        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        self._for_each_key = 4 * text.num_hidden_layers * text.num_attention_heads * head_size
-        self._values_in_a_patch = 3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
-        self._vision = vision
-        self._image_token = model.config.image_token_id
+        self._for_each_key = 4 * text.num_hidden_layers * text.num_attention_heads * head_size(text)
+        self._config = model.config
 
     def prompt_flops(self, prompt: Prompt, backward: bool) -> int:
         return self._decoder_flops(len(prompt) - 1, 0, backward) + self.vision_flops(prompt, backward)
@@ -99,20 +97,15 @@ class FlopCounter:
         if not prompt.image_inputs or prompt.image_features is not None:
             return 0
         backward = backward and self._tower.trained + self._projector.trained > 0
-        patches = prompt.image_inputs["pixel_values"].numel() // self._values_in_a_patch
-        image_tokens = int((prompt.token_ids == self._image_token).sum())
-        linear = self._tower.flops(patches, backward) + self._projector.flops(image_tokens, backward)
-        return linear + self._tower_attention(prompt, patches) * (3 if backward else 1)
+        tower = TowerShape.of(self._config)
+        views = tower.views(prompt)
+        linear = self._tower.flops(sum(views), backward)
+        linear += self._projector.flops(sum(views) // tower.patches_in_a_token, backward)
+        return linear + self._tower_attention(tower, views) * (3 if backward else 1)
 
-    def _tower_attention(self, prompt: Prompt, patches: int) -> int:
-        """Patches attend within their image, or their tile."""
-        vision, inputs = self._vision, prompt.image_inputs
-        grids = inputs.get("image_grid_thw")
-        pairs = patches**2 // inputs["pixel_values"].size(1) if grids is None else int(grids.prod(1).square().sum())
-        layers = getattr(vision, "depth", None) or vision.num_hidden_layers
+    def _tower_attention(self, tower: TowerShape, views: Sequence[int]) -> int:
+        vision, pairs = self._config.vision_config, sum(patches**2 for patches in views)
         if whole := getattr(vision, "fullatt_block_indexes", None):  # Qwen2.5-VL's other layers attend in windows
-            in_windows = min(pairs, patches * (vision.window_size // vision.patch_size) ** 2)
-            all_pairs = len(whole) * pairs + (layers - len(whole)) * in_windows
-        else:
-            all_pairs = layers * pairs
-        return 4 * (getattr(vision, "embed_dim", None) or vision.hidden_size) * all_pairs
+            in_windows = min(pairs, sum(views) * (vision.window_size // vision.patch_size) ** 2)
+            return 4 * tower.width * (len(whole) * pairs + (tower.layers - len(whole)) * in_windows)
+        return 4 * tower.width * tower.layers * pairs

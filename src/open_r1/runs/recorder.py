@@ -89,11 +89,20 @@ def _prompt_record(example: Example) -> Record:
         "source_row": example.place.source_row,
         "question": example.question,
         "solution": example.solution,
-        "images": [
-            {"path": str(image)} if isinstance(image, Path) else {"embedded": index}
-            for index, image in enumerate(example.images)
-        ],
+        "images": _whereabouts(example.images),
+        **({"videos": _whereabouts(example.videos)} if example.videos else {}),
     }
+
+
+def _whereabouts(sources: Sequence[Any]) -> list[Record]:
+    return [
+        {"path": str(own)}
+        if isinstance(own, Path)
+        else {"frames": _whereabouts(own)}
+        if isinstance(own, tuple)
+        else {"embedded": index}
+        for index, own in enumerate(sources)
+    ]
 
 
 def _rollout_record(step: int, rollout: Rollout) -> Record:

@@ -13,8 +13,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from open_r1.modeling.families import Family
 from open_r1.sharing.mlp import lean_mlps
-from open_r1.sharing.packing import Plan
+from open_r1.sharing.packing import PackedRow, Plan
+from open_r1.sharing.tower import embedded, joined, tower_features
 
 # (layer, query, key, value, scale, dropout) -> output. Inputs are (batch, heads, tokens, head size), after the
 # rotary embedding; the output is (batch, tokens, heads, head size).
@@ -82,12 +84,20 @@ def install_attention(model: PreTrainedModel) -> None:
     model.get_decoder().config._attn_implementation = _NAME
 
 
-def run_backbone(model: PreTrainedModel, attend: Attend, **inputs: Any) -> Any:
-    """The model without its head, with `attend` in place of its attention and its cache."""
+def run_row(model: PreTrainedModel, family: Family, row: PackedRow, attend: Attend, **options: Any) -> Any:
+    """The model without its head."""
+    features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
+    return run_decoder(model, attend, row.positions, **embedded(model, row.token_ids, features), **options)
+
+
+def run_decoder(model: PreTrainedModel, attend: Attend, positions: Tensor, **inputs: Any) -> Any:
+    """The language model, with `attend` in place of its attention and its cache."""
+    positions = positions.to(model.get_input_embeddings().weight.device)
     # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
-    no_mask = inputs["input_ids"].new_empty((1, 1, 0, 0), dtype=torch.bool)
+    no_mask = positions.new_empty((1, 1, 0, 0), dtype=torch.bool)
     with lean_mlps(model):
-        return model.base_model(**inputs, attention_mask=no_mask, use_cache=False, attend=attend)
+        decoder = model.get_decoder()
+        return decoder(**inputs, position_ids=positions, attention_mask=no_mask, use_cache=False, attend=attend)
 
 
 def _attention(

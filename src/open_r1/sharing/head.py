@@ -14,6 +14,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from open_r1.modeling.scalar import has_scalar_head
 
 _TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
+_STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "is_top1": lambda logits, tokens: (logits.argmax(dim=-1) == tokens).float(),
+    "mean_logits": lambda logits, tokens: logits.mean(dim=-1),
+    "log_sum_sq_probs": lambda logits, tokens: logits.softmax(dim=-1).square_().sum(dim=-1).log(),
+}
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class HeadSettings:
     entropy_gradient: bool = False  # only an entropy bonus needs it, and it costs memory
     suppressed: tuple[int, ...] = ()  # tokens whose probability `kept_log_mass` leaves out
     entropies: bool = True  # without them, they are given as 0
-    statistics: bool = False  # what TRL's supervised trainers read beside the log-probs
+    statistics: tuple[str, ...] = ()  # of `_STATISTICS`: what a supervised trainer's loss reads beside the log-probs
 
 
 def token_scores(
@@ -37,7 +42,7 @@ def token_scores(
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if has_scalar_head(model):
         return {"values": _values(head, hidden)}
-    targets = torch.tensor([token for completion in completions for token in completion], device=hidden.device)
+    targets = torch.tensor([token for completion in completions for token in completion]).to(hidden.device, torch.long)
     sizes: int | list[int] = _TOKENS_AT_ONCE
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
@@ -46,7 +51,7 @@ def token_scores(
         # One name for each stage, so that the last stage's values are freed.
         log_probs = finish_logits(project(head, states, settings.fp32).float(), config)
         log_probs = log_probs if settings.temperature == 1 else log_probs / settings.temperature
-        scores = _statistics(log_probs.detach(), tokens) if settings.statistics else {}
+        scores = {name: _STATISTICS[name](log_probs.detach(), tokens) for name in settings.statistics}
         log_probs = log_probs.log_softmax(dim=-1)
         scores["log_probs"] = log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
         if settings.suppressed:
@@ -74,14 +79,6 @@ def _values(head: nn.Module, hidden: Tensor) -> Tensor:
         for layer in (module for module in head.modules() if isinstance(module, nn.Linear)):  # peft wraps a copy
             stack.enter_context(replaced_forward(layer, partial(project, layer, fp32=True)))
         return head(hidden).squeeze(-1)
-
-
-def _statistics(logits: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-    return {
-        "is_top1": (logits.argmax(dim=-1) == tokens).float(),
-        "mean_logits": logits.mean(dim=-1),
-        "log_sum_sq_probs": logits.softmax(dim=-1).square_().sum(dim=-1).log(),
-    }
 
 
 def entropy(log_probs: Tensor) -> Tensor:

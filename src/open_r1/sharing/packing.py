@@ -13,16 +13,14 @@ A prompt that is already prefilled has no trunk in the row. Its keys are appende
 
 import itertools
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from open_r1.modeling.families import Family
+from open_r1.modeling.families import Family, TowerInputs
 from open_r1.modeling.prompt import Group, Prompt
 
 
@@ -42,20 +40,29 @@ class Plan:
     def key_offsets(self) -> Tensor:
         return self._offsets(self.key_lengths)
 
+    def to(self, device: torch.device) -> "Plan":
+        return replace(self, key_index=self.key_index.to(device))
+
     def _offsets(self, lengths: list[int]) -> Tensor:
         return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=self.key_index.device)
 
 
 @dataclass(frozen=True)
 class PackedRow:
-    inputs: dict[str, Any]  # the backbone's arguments, for a batch of one
+    """On the CPU."""
+
+    token_ids: Tensor  # (tokens,)
+    positions: Tensor  # `position_ids` for a batch of one
+    pieces: list[TowerInputs]  # of its images and videos, unless their `features` are known
+    features: Tensor | None
     plan: Plan
     branch_index: Tensor  # (completion tokens,): the place in the row that predicts each, in order
 
+    def __len__(self) -> int:
+        return len(self.token_ids)
 
-def plan_row(
-    shapes: Sequence[tuple[int, Sequence[int]]], device: torch.device, prefilled: Container[int] = ()
-) -> tuple[Plan, Tensor]:
+
+def plan_row(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
     """The plan and `branch_index` for groups given as (prompt length, completion lengths).
 
     The groups whose places are in `prefilled` find their trunks' keys after the row's own, in turn.
@@ -78,13 +85,12 @@ def plan_row(
             query_lengths.append(length)
             key_lengths.append(len(trunk) + length)
             keys += [trunk, branches[-1]]
-    return Plan(query_lengths, key_lengths, torch.cat(keys).to(device)), torch.cat(branches).to(device)
+    return Plan(query_lengths, key_lengths, torch.cat(keys)), torch.cat(branches)
 
 
 def pack(
     model: PreTrainedModel, family: Family, groups: Sequence[Group], prefilled: Container[Prompt] = ()
 ) -> PackedRow:
-    device = model.get_input_embeddings().weight.device
     tokens, positions = [], []
     for group in groups:
         # Always our own positions: the model's stored `rope_deltas` belong to whichever batch it saw last.
@@ -96,23 +102,12 @@ def pack(
             tokens += [group.prompt.token_ids[-1:], torch.tensor(completion[:-1], dtype=torch.long)]
             positions.append(prompt_positions[..., -1:] + torch.arange(len(completion)))
 
-    inputs = {
-        "input_ids": torch.cat(tokens).unsqueeze(0).to(device),
-        "position_ids": torch.cat(positions, -1).to(device),
-    }
     with_images = [g.prompt for g in groups if g.prompt.image_inputs and g.prompt not in prefilled]
+    known = [prompt.image_features for prompt in with_images if prompt.image_features is not None]
+    if known and len(known) == len(with_images):
+        pieces, features = [], torch.cat(known, dim=1)
+    else:
+        pieces, features = [piece for prompt in with_images for piece in family.pieces(model.config, prompt)], None
     shapes = [(len(group.prompt), [len(own) for own in group.completions]) for group in groups]
     places = {place for place, group in enumerate(groups) if group.prompt in prefilled}
-    return PackedRow(inputs | _image_inputs(with_images, family, device), *plan_row(shapes, device, places))
-
-
-def _image_inputs(prompts: Sequence[Prompt], family: Family, device: torch.device) -> dict[str, Any]:
-    features = [prompt.image_features for prompt in prompts if prompt.image_features is not None]
-    if features and len(features) == len(prompts):
-        last, *earlier = map(family.wrap_features, torch.cat(features, dim=1).to(device))
-        output = SimpleNamespace(pooler_output=last, deepstack_features=earlier)
-        return {"mm_encoder_outputs": {"image": output}}
-    return {
-        name: torch.cat([prompt.image_inputs[name] for prompt in prompts], dim=family.image_axis).to(device)
-        for name in (prompts[0].image_inputs if prompts else ())
-    }
+    return PackedRow(torch.cat(tokens), torch.cat(positions, -1), pieces, features, *plan_row(shapes, places))

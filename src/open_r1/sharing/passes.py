@@ -16,6 +16,7 @@ class Pass:
     rows: list[int] = field(default_factory=list)  # each completion's place among those of the batch
     tokens: int = 0
     finishes: Prompt | None = None  # in place of groups: a split group's prompt, whose backward pass this is
+    owner: int | None = None  # under sequence parallelism: the place in the team of the rank that has the groups
 
 
 def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] | None = None) -> list[Pass]:

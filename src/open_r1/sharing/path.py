@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from open_r1.modeling.families import FAMILIES, Family
+from open_r1.errors import UsageError
+from open_r1.modeling.families import FAMILIES, UNLISTED, Family, unlisted_part
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.sharing.attention import Kernel, flash_segments, install_attention, sdpa_segments
 
@@ -35,18 +36,38 @@ class SharedPath:
         return [*groups, Group(self.filler, [[0]])]
 
 
-def shared_path(config: PreTrainedConfig, attention: str | None = None) -> SharedPath | None:
-    """The shared path for this model, or None, with a warning, if packing is not proven exact for it."""
-    if config.model_type not in FAMILIES:
-        obstacle = f"model type {config.model_type} is not one of {', '.join(FAMILIES)}"
-    elif _has_sliding_window(config.get_text_config()):
-        obstacle = "the model has sliding-window layers"
-    else:
-        if attention not in (None, "sdpa", "flash_attention_2"):
-            logger.warning(f"attn_implementation {attention} applies to the vision tower; packed rows run on SDPA.")
-        kernel = flash_segments if attention == "flash_attention_2" else sdpa_segments
-        return SharedPath(FAMILIES[config.model_type], kernel)
-    logger.warning(f"Taking the slower unshared path, where each completion computes its own prompt: {obstacle}.")
+def shared_path(config: PreTrainedConfig, attention: str | None = None, is_verified: bool = False) -> SharedPath | None:
+    """The shared path for this model, or None, with a warning, if packing is not known to be exact for it."""
+    obstacle, unlisted = sharing_obstacle(config), unlisted_part(config)
+    if obstacle and is_verified:
+        raise UsageError(f"--sharing_verified cannot be honoured: {obstacle}. Leave it out.")
+    if not obstacle and unlisted and not is_verified:
+        obstacle = f"model type {unlisted} is not one of {', '.join(FAMILIES)}. open-r1 verify-sharing tests it"
+    if obstacle:
+        logger.warning(f"Taking the slower unshared path, where each completion computes its own prompt: {obstacle}.")
+        return None
+    if attention not in (None, "sdpa", "flash_attention_2"):
+        logger.warning(f"attn_implementation {attention} applies to the vision tower; packed rows run on SDPA.")
+    kernel = flash_segments if attention == "flash_attention_2" else sdpa_segments
+    return SharedPath(FAMILIES.get(config.model_type, UNLISTED), kernel)
+
+
+def sharing_obstacle(config: PreTrainedConfig) -> str | None:
+    """What rules a packed row out, even where a short comparison would not show it."""
+    text = config.get_text_config()
+    layer_types = set(getattr(text, "layer_types", None) or ())
+    if "sliding_attention" in layer_types or (not layer_types and getattr(text, "sliding_window", None)):
+        return "the model has sliding-window layers"
+    if others := sorted(layer_types - {"full_attention"}):
+        return f"the model has {' and '.join(others)} layers, and a packed row needs full attention"
+    if unlisted_part(config) is None:
+        return None
+    for kind in filter(None, (MODEL_MAPPING.get(type(part), None) for part in (config, text))):
+        kind = kind[0] if isinstance(kind, tuple) else kind
+        if getattr(kind, "_is_stateful", False):  # how older releases say it
+            return "the model has layers that carry state from token to token"
+        if not kind._supports_attention_backend:
+            return "the model's attention cannot be replaced"
     return None
 
 
@@ -77,9 +98,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(was_training)
-
-
-def _has_sliding_window(config: PreTrainedConfig) -> bool:
-    if layer_types := getattr(config, "layer_types", None):
-        return any(layer_type != "full_attention" for layer_type in layer_types)
-    return getattr(config, "sliding_window", None) is not None

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sharing.attention import run_backbone
+from open_r1.sharing.attention import run_row
 from open_r1.sharing.packing import pack
 from open_r1.sharing.path import SharedPath
 
@@ -40,18 +40,19 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath)
     """One packed row. Prompts that are prefilled together share one graph, and so one backward pass."""
     # With one completion of one token, a packed group is exactly its prompt.
     row = pack(model, path.family, path.with_filler([Group(prompt, [[0]]) for prompt in prompts]))
-    lengths = [len(prompt) for prompt in prompts]
+    device, lengths = model.get_input_embeddings().weight.device, [len(prompt) for prompt in prompts]
+    plan = row.plan.to(device)
     captured: list[Tensor] | None = []
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
         if captured is not None:
             captured.append(torch.cat([key, value])[:, :, : sum(lengths)])
-        return path.kernel(row.plan, query, key, value, *options)
+        return path.kernel(plan, query, key, value, *options)
 
-    hidden = run_backbone(model, attend, **row.inputs).last_hidden_state[0].detach()
+    hidden = run_row(model, path.family, row, attend).last_hidden_state[0].detach()
     # Gradient checkpointing keeps `attend` and calls it again. It must not hold on to the graph that holds it.
     by_prompt, captured = zip(*(layer.split(lengths, dim=2) for layer in captured or ()), strict=True), None
     return [
-        Prefill(list(layers), hidden[last].clone(), row.inputs["position_ids"][..., last : last + 1])
+        Prefill(list(layers), hidden[last].clone(), row.positions[..., last : last + 1].to(device))
         for layers, last in zip(by_prompt, row.branch_index.tolist(), strict=False)
     ]

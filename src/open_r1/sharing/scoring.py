@@ -9,12 +9,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sharing.attention import run_backbone
+from open_r1.sharing.attention import Attend, run_row
 from open_r1.sharing.head import HeadSettings, token_scores
-from open_r1.sharing.packing import pack
+from open_r1.sharing.packing import PackedRow, pack
 from open_r1.sharing.path import SharedPath, run_in_forward
-from open_r1.sharing.router import balancing_loss
+from open_r1.sharing.router import balancing_loss, routing_by_token
+from open_r1.sharing.ulysses import Team, run_share, shares_of
 from open_r1.sharing.unshared import unshared_states
+
+_ROUTING = {"output_router_logits": True}
 
 
 class Scores(NamedTuple):
@@ -51,25 +54,63 @@ def score(
     On the shared path, equal completions of a prompt are computed once, and a prompt whose `Prefill.layers` are in
     `prefilled` is not computed again. The router's loss needs every prompt computed here.
     """
-    computed = groups if path is None else [group.distinct() for group in groups]
-    completions = [completion for group in computed for completion in group.completions]
-    lengths = [len(completion) for completion in completions]
 
     def computation(model: PreTrainedModel) -> Scores:
         if path is None:
             states, losses = zip(*(unshared_states(model, group, router_loss) for group in groups), strict=True)
-            hidden, loss = torch.cat(states), torch.stack(losses).mean()
-        else:
-            hidden, routing = _shared_states(model, computed, path, prefilled or {}, router_loss)
-            hidden, loss = hidden[: sum(lengths)], torch.zeros((), device=hidden.device)  # a filler's state is last
-            if router_loss:
-                loss = balancing_loss(routing, groups, model.config.get_text_config().num_experts_per_tok)
-        rows = slice(None) if path is None else _places_among_distinct(groups)
-        padded = {
-            name: pad_sequence(list(flat.split(lengths)), batch_first=True)[rows]
-            for name, flat in token_scores(model, hidden, completions, head).items()
-        }
-        return Scores.blank(next(iter(padded.values())))._replace(**padded, router_loss=loss)
+            flat = token_scores(model, torch.cat(states), _completions(groups), head)
+            return _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean())
+        distinct, known = [group.distinct() for group in groups], prefilled or {}
+        row, completions = pack(model, path.family, path.with_filler(distinct), known), _completions(distinct)
+        attend = _attending(model, path, row, [known[group.prompt] for group in groups if group.prompt in known])
+        output = run_row(model, path.family, row, attend, **_ROUTING if router_loss else {})
+        hidden = output.last_hidden_state[0, _predicting(row, completions)]
+        routing = routing_by_token(output.router_logits, model.config) if router_loss else None
+        return _for_each_completion(token_scores(model, hidden, completions, head), routing, groups)
+
+    return run_in_forward(wrapped, computation)
+
+
+def score_together(
+    wrapped: nn.Module,
+    groups: Sequence[Group],
+    path: SharedPath,
+    head: HeadSettings,
+    router_loss: bool,
+    team: Team,
+    owner: int,
+) -> Scores | Tensor:
+    """`score`, by a team of ranks, of the groups that one of them has.
+
+    The others get a zero to add to their loss. Its backward pass does their part of the owner's.
+    """
+
+    def computation(model: PreTrainedModel) -> Scores | Tensor:
+        dealt = None
+        if team.place == owner:
+            distinct = [group.distinct() for group in groups]
+            whole = pack(model, path.family, path.with_filler(distinct))
+            dealt = [(share, _completions(distinct)) for share in shares_of(whole, path.family, team.size)]
+        share, completions = team.deal(dealt, owner)
+        output = run_share(model, team, share, _attending(model, path, share.row), **_ROUTING if router_loss else {})
+
+        hidden, places = output.last_hidden_state[0], _predicting(share.row, completions)
+        is_mine = places % team.size == team.place
+        keeps = iter(is_mine.tolist())
+        my_tokens = [[token for token in completion if next(keeps)] for completion in completions]
+        my_places = (places[is_mine] // team.size).to(hidden.device)
+        mine = token_scores(model, hidden[my_places], my_tokens, head)
+        # One table and one exchange, so that its backward pass runs on every rank, whichever scores a loss reads.
+        scores = torch.stack(list(mine.values()), dim=1)
+        table = scores.new_zeros(len(hidden), len(mine)).index_copy(0, my_places, scores)
+        if router_loss:
+            table = torch.cat([table, routing_by_token(output.router_logits, model.config).flatten(1)], dim=1)
+        table = team.whole(table, len(share.row))
+        if team.place != owner:
+            return table[:0].sum()
+        routing = table[:, len(mine) :].unflatten(1, (2, -1)) if router_loss else None
+        flat = zip(mine, table[places, : len(mine)].unbind(1), mine.values(), strict=True)
+        return _for_each_completion({n: v if own.requires_grad else v.detach() for n, v, own in flat}, routing, groups)
 
     return run_in_forward(wrapped, computation)
 
@@ -83,28 +124,37 @@ def final_values(values: Tensor, lengths: Sequence[int]) -> Tensor:
     return values[list(range(len(values))), [length - 1 for length in lengths]]
 
 
-def _shared_states(
-    model: PreTrainedModel,
-    groups: Sequence[Group],
-    path: SharedPath,
-    prefilled: Mapping[Prompt, Sequence[Tensor]],
-    with_routing: bool,
-) -> tuple[Tensor, Sequence[Tensor]]:
-    """The state that predicts each completion token and, if asked for, each layer's router logits."""
-    row = pack(model, path.family, path.with_filler(groups), prefilled)
-    appended = [prefilled[group.prompt] for group in groups if group.prompt in prefilled]
+def _attending(
+    model: PreTrainedModel, path: SharedPath, row: PackedRow, prefilled: Sequence[Sequence[Tensor]] = ()
+) -> Attend:
+    plan = row.plan.to(model.get_input_embeddings().weight.device)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        if appended:
-            trunks = [layers[layer][:, :, :-1] for layers in appended]
+        if prefilled:
+            trunks = [layers[layer][:, :, :-1] for layers in prefilled]
             key, value = torch.cat([torch.cat([key, value]), *trunks], dim=2).split(1)
-        return path.kernel(row.plan, query, key, value, *options)
+        return path.kernel(plan, query, key, value, *options)
 
-    output = run_backbone(model, attend, **row.inputs, **{"output_router_logits": True} if with_routing else {})
-    return output.last_hidden_state[0].index_select(0, row.branch_index), output.router_logits if with_routing else ()
+    return attend
 
 
-def _places_among_distinct(groups: Sequence[Group]) -> list[int]:
+def _completions(groups: Sequence[Group]) -> list[Sequence[int]]:
+    return [completion for group in groups for completion in group.completions]
+
+
+def _predicting(row: PackedRow, completions: Sequence[Sequence[int]]) -> Tensor:
+    return row.branch_index[: sum(map(len, completions))]  # a filler's place is last
+
+
+def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], rows: Any = slice(None)) -> Scores:
+    lengths = [len(completion) for completion in _completions(groups)]
+    padded = {name: pad_sequence(list(own.split(lengths)), batch_first=True)[rows] for name, own in flat.items()}
+    return Scores.blank(next(iter(padded.values())))._replace(**padded)
+
+
+def _for_each_completion(flat: Mapping[str, Tensor], routing: Tensor | None, groups: Sequence[Group]) -> Scores:
+    """From the scores of the distinct completions' tokens."""
     places: dict[tuple[int, ...], int] = {}
     keys = [(index, *completion) for index, group in enumerate(groups) for completion in group.completions]
-    return [places.setdefault(key, len(places)) for key in keys]
+    scores = _padded(flat, [group.distinct() for group in groups], [places.setdefault(k, len(places)) for k in keys])
+    return scores if routing is None else scores._replace(router_loss=balancing_loss(routing, groups))

@@ -34,7 +34,8 @@ def padded_batch(
     for name, first in prompts[0].image_inputs.items():
         values = [prompt.image_inputs[name] for prompt in prompts]
         if isinstance(first, Tensor):
-            batch[name] = torch.cat(values).to(device, model.dtype if first.is_floating_point() else None)
+            is_pixels = first.is_floating_point() and first.dim() > 1  # 16 bits would round a video's frame times
+            batch[name] = torch.cat(values).to(device, model.dtype if is_pixels else None)
         else:
             batch[name] = [item for value in values for item in value]
     return batch

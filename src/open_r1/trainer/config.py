@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import trl
 
+from open_r1.data.videos import VideoOptions
 from open_r1.engines.settings import settle_engine
 from open_r1.errors import UsageError
 from open_r1.flags import flag
@@ -23,12 +24,14 @@ _OTHER_COUNTS = ("steps_per_generation", "num_generations_eval", "num_ppo_epochs
 
 
 @dataclass
-class CommonOptions:
+class CommonOptions(VideoOptions):
     """Our options, in any trainer."""
 
     _given: ClassVar[dict[str, Any]]  # on each instance: its fields before any were resolved
 
     share_prompt: bool = flag(True, "Compute each prompt once. false computes it again for every completion.")
+    sharing_verified: bool = flag(False, "Share for an unlisted model family that open-r1 verify-sharing has passed.")
+    ulysses_size: int = flag(1, "Processes that compute each packed row together. It changes memory, not the result.")
     max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
     min_pixels: int | None = flag(None, "The smallest area of an image as the model sees it.")
     max_prompt_length: int | None = flag(None, "Skip and report rows with more prompt tokens. Nothing is ever cut.")

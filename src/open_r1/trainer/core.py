@@ -9,7 +9,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from open_r1.data.replies import REPLIES_OF
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.checkpoint import PromptSettings
-from open_r1.modeling.families import FAMILIES
+from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.parameters import vision_parameters
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import refuse_reward_model
@@ -38,6 +38,7 @@ from open_r1.runs.recorder import RunRecorder
 from open_r1.runs.summary import Batching
 from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.ulysses import Team
 from open_r1.trainer import reuse
 from open_r1.trainer.checks import check_arguments
 from open_r1.trainer.config import CommonOptions, PromptOptions, given_settings, options_of
@@ -94,6 +95,7 @@ class Core(Surviving):
         self._setup = set_up_model(model, processor, args, options, attention, self._peft_config)
         self._processes = Processes(args.process_index, args.world_size)
         self._options = options
+        self._team = Team(options.ulysses_size) if options.ulysses_size > 1 else None
         args.model_init_kwargs, args.pad_to_multiple_of = self._setup.init_kwargs, None
 
     def _settle_rows(self, args: Any, train: Any, evaluation: Any, **screening: Any) -> tuple[Any, Any]:
@@ -102,10 +104,11 @@ class Core(Surviving):
             raise UsageError("--eval_strategy and --eval_on_start need an `eval_dataset`.")
         encoder, options = self._setup.encoder, self._options
         screen = Screen(encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, **screening)
+        screen = replace(screen, video=encoder.video)
         self._rows = RowStore(encoder, screen, self._processes, REPLIES_OF[self.command])
         train = self._rows.handles(train, "train_dataset")
         evaluation = None if evaluation is None else self._rows.handles(evaluation, "eval_dataset")
-        if any(rows.mixes_text_and_images for rows in self._rows.screened):
+        if any(rows.mixes_kinds for rows in self._rows.screened):
             self._setup = for_mixed_rows(self._setup, args)
         # The loader carries only handles, and SIGTERM would kill its workers. A thread of ours decodes the rows.
         if args.dataloader_num_workers:
@@ -159,11 +162,12 @@ class Core(Surviving):
             sampling["max_new_tokens"] if sampling else None,
             options.min_pixels,
             options.max_pixels,
+            **asdict(self._setup.encoder.video),
         )
         settings = {"model_name_or_path": self._setup.config.name_or_path, **given_settings(args), **settings}
         summary = describe_run(self, rows, self._setup.path, batching, sampling)
         self._recorder = RunRecorder(args.output_dir, settings, summary, rows.problems, debug_log)
-        flop_counter = FlopCounter(self._bare(self.model)) if self._setup.config.model_type in FAMILIES else None
+        flop_counter = FlopCounter(self._bare(self.model)) if unlisted_part(self._setup.config) is None else None
         is_half = args.bf16 or args.fp16 or options.pure_bf16  # the known peaks are for 16 bits
         peak = options.peak_tflops or (peak_tflops(args.device) if is_half else None)
         self.meter = StepMeter(args.device, self._processes, self._report, flop_counter, peak, self._phases)
@@ -174,11 +178,11 @@ class Core(Surviving):
 
     def _at_start(self) -> None:
         """By now the engine has cast the weights, and the caller has had the last word on them."""
-        policy, self._features = self._bare(self.model), None
-        if self._setup.path is not None and self._has_whole_tower() and reuse.vision_is_frozen(policy):
+        policy, path, self._features = self._bare(self.model), self._setup.path, None
+        if path is not None and self._has_whole_tower() and reuse.vision_is_frozen(policy):
             is_same = self._reference is None or self._reference.has_the_policys(vision_parameters(policy))
             if all(self._processes.gather(is_same)):
-                self._features = FeatureCache(self._options.vision_cache_gb * 1e9, self.meter.count_images)
+                self._features = FeatureCache(path.family, self._options.vision_cache_gb * 1e9, self.meter.count_images)
         if self._features is None and self._options.vision_cache_gb != PromptOptions.vision_cache_gb:
             logger.warning(
                 "--vision_cache_gb has no effect. It needs the shared path and a frozen vision tower that the "
@@ -198,7 +202,7 @@ class Core(Surviving):
 
     def _make_scorer(self, has_features: bool) -> Scorer:
         path, encoder, stand_in = self._setup.path, self._setup.encoder, None
-        calls_tower = not has_features and any(rows.rows_with_images for rows in self._rows.screened)
+        calls_tower = not has_features and any(rows.most_images or rows.most_videos for rows in self._rows.screened)
         if not Engine.of(self.args).is_plain:
             stand_in = encoder.smallest_image_prompt() if calls_tower else encoder.encode(".")
         can_keep = path is not None and reuse.prefill_can_keep_its_graph(self.args) and not self.aux_loss_enabled
@@ -210,8 +214,9 @@ class Core(Surviving):
             self.meter,
             self.accelerator.autocast,
             stand_in,
-            keeps_prefills=can_keep and self._options.reuse_prefill,
+            keeps_prefills=can_keep and self._options.reuse_prefill and self._team is None,
             router_loss=self.aux_loss_enabled,
+            team=self._team,
         )
 
     def _with_features(self, rows: Sequence[LoadedRow], model: nn.Module) -> list[LoadedRow]:

@@ -24,6 +24,8 @@ def describe_run(
     else:
         kernel = "flash-attn" if path.kernel is flash_segments else "SDPA"
         attention = f"shared prompt: packed rows on {kernel}"
+        if (size := options_of(args).ulysses_size) > 1:
+            attention += f", each split over {size} processes"
     return RunSummary(
         trainer=trainer.command,
         model=config.name_or_path,

@@ -74,6 +74,10 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
             super()._build(model, args, ref_model=None if self._peft_config else _LOADED_LATER, **trl_arguments)
 
     @property
+    def _statistics(self) -> tuple[str, ...]:
+        return ("is_top1", "mean_logits", *["log_sum_sq_probs"] * self.args.use_weighting)
+
+    @property
     def ref_model(self) -> Any:
         return self._ref_model
 

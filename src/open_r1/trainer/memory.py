@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from open_r1.engines.engine import Engine
-from open_r1.errors import UsageError, first_line
+from open_r1.errors import UsageError, first_line, is_out_of_memory
 
 
 @contextmanager
@@ -21,11 +19,6 @@ def advising_on_memory(args: Any, uses_peft: bool, phase: Callable[[], str]) -> 
         raise UsageError(
             f"Ran out of memory in {phase()} ({first_line(error):.200}). These would help:{advice}"
         ) from error
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    signs = ("can't allocate memory", "out of memory", "bad_alloc")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
@@ -55,6 +48,9 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         "--reuse_prefill false": is_running and samples and args.reuse_prefill and engine.is_plain and not uses_vllm,
         "--gradient_checkpointing true": phase in ("update", "critic") and not args.gradient_checkpointing,
         "--logit_computation_mini_batch_size 0": is_running and args.logit_computation_mini_batch_size > 1,
+        "--ulysses_size 2: two GPUs compute each pass together": (
+            is_running and not is_sampling and args.ulysses_size == 1 and args.world_size % 2 == 0
+        ),
         "--bf16": not (args.bf16 or args.fp16 or args.pure_bf16),
         f"--max_pixels {(args.max_pixels or 2 * 401408) // 2}: fewer image tokens": is_running,
         f"--max_completion_length {max((length or 0) // 2, 1)}": is_running and samples,

@@ -24,6 +24,7 @@ from open_r1.overrides import replaced
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.runs.summary import Batching
 from open_r1.sharing.scoring import Scores
+from open_r1.sharing.ulysses import check_team_size
 from open_r1.trainer import advantages, batches, reuse
 from open_r1.trainer.batches import PROMPTS, Batch, Generation
 from open_r1.trainer.critic import Critic, critic_config
@@ -64,6 +65,7 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
     def _check_backend(self, args: Any, sampling: SamplingSettings) -> None:
         super()._check_backend(args, sampling)
         self._critic_config = critic_config(args.critic_model_name_or_path, self._setup)
+        check_team_size(args.ulysses_size, self._critic_config, args.world_size)
 
     def _batching(self) -> Batching:
         completions, left_over = self.args.generation_batch_size, super()._batching().rows_left_over_per_epoch

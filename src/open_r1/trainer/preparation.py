@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import create_model_from_path
 
+from open_r1.data.videos import VideoSettings
 from open_r1.engines import fsdp
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
@@ -20,11 +21,13 @@ from open_r1.modeling.loading import (
     load_config,
     load_processor,
     mend_transposing_under_zero3,
+    reads_images,
     usable_attention,
 )
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path
+from open_r1.sharing.ulysses import check_team_size
 from open_r1.trainer.config import PromptOptions
 
 logger = logging.getLogger(__name__)
@@ -76,8 +79,15 @@ def set_up_model(
         raise UsageError(f"--router_aux_loss_coef cannot be honoured: {config.model_type} is not a mixture of experts.")
     if processor is None:
         processor = load_processor(model if isinstance(model, str) else config.name_or_path, config, **hub_options)
-    encoder = PromptEncoder(processor, config, options.min_pixels, options.max_pixels, args.chat_template_kwargs)
+    if options.freeze_vision and not reads_images(config):
+        raise UsageError(f"--freeze_vision cannot be honoured: {config.model_type} has no vision tower. Leave it out.")
+    limits = options.min_pixels, options.max_pixels
+    encoder = PromptEncoder(processor, config, *limits, args.chat_template_kwargs, VideoSettings.of(options))
     path = _choose_path(config, args, options, attention)
+    if options.ulysses_size != 1:
+        check_team_size(options.ulysses_size, config, args.world_size)
+        if path is None:
+            raise UsageError("--ulysses_size splits packed rows, and this run takes the unshared path. Leave it out.")
     return ModelSetup(config, encoder, path, attention, init_kwargs or None, dtype)
 
 
@@ -105,8 +115,9 @@ def for_mixed_rows(setup: ModelSetup, args: Any) -> ModelSetup:
         return setup
     if setup.path is None:
         raise UsageError(
-            "Rows with and without images cannot be mixed under DeepSpeed or FSDP on the unshared path: ranks would "
-            "wait for each other for ever. Use DDP with --ddp_find_unused_parameters, or rows of one kind."
+            "Rows of different kinds (text, images, both images and video) cannot be mixed under DeepSpeed or FSDP "
+            "on the unshared path: ranks would wait for each other for ever. "
+            "Use DDP with --ddp_find_unused_parameters, or rows of one kind."
         )
     return replace(setup, path=replace(setup.path, filler=setup.encoder.smallest_image_prompt()))
 
@@ -146,10 +157,12 @@ def _choose_path(
     config: PreTrainedConfig, args: Any, options: PromptOptions, attention: str | None
 ) -> SharedPath | None:
     if not options.share_prompt:
+        if options.sharing_verified:
+            raise UsageError("--sharing_verified has no effect with --share_prompt false.")
         return None
     if args.neftune_noise_alpha is not None:
         logger.warning(
             "Taking the slower unshared path: --neftune_noise_alpha draws noise for each completion's prompt."
         )
         return None
-    return shared_path(config, attention)
+    return shared_path(config, attention, options.sharing_verified)

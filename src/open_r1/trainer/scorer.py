@@ -16,7 +16,8 @@ from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.passes import Pass, shared_passes, unshared_passes, with_finishing_passes
 from open_r1.sharing.path import SharedPath, run_in_forward
 from open_r1.sharing.prefill import Prefill, prefill
-from open_r1.sharing.scoring import Scores, score
+from open_r1.sharing.scoring import Scores, score, score_together
+from open_r1.sharing.ulysses import Team
 
 Prefills = dict[Prompt, Prefill]
 
@@ -44,6 +45,7 @@ class Scorer:
     # Whether a prompt's graph can outlive one call of the model. Those engines need it inside the call.
     keeps_prefills: bool = False
     router_loss: bool = False
+    team: Team | None = None  # its ranks compute each pass together, one rank's after another's
 
     def plan(self, groups: Sequence[Group], wanted: Sequence[bool] | None = None) -> list[Pass]:
         """As many passes on every rank, and at least one. Those that a rank does not need are empty, and first."""
@@ -53,6 +55,12 @@ class Scorer:
             passes = shared_passes(groups, self.max_tokens_per_pass, wanted)
         if self.keeps_prefills and torch.is_grad_enabled():
             passes = with_finishing_passes(passes)
+        if (team := self.team) is not None:
+            passes = [
+                replace(passes[place] if owner == team.place else Pass(), owner=owner)
+                for owner, count in enumerate(team.gather(len(passes)))
+                for place in range(count)
+            ]
         count = max(*self.processes.gather(len(passes)), 1)
         return [Pass() for _ in range(count - len(passes))] + passes
 
@@ -100,15 +108,9 @@ class Scorer:
         is the one in which ranks add up their gradients.
         """
         own, scores = passes[0], scores.detached()
-        if not own.groups:
-            if own.finishes is not None:
-                self.meter.count_prompt(own.finishes, backward=True)
-            lent = [] if own.finishes is None else prefills.pop(own.finishes).layers
-            zero = self._zero(model, reduces, lent)
-            return scores._replace(log_probs=scores.log_probs + zero, values=scores.values + zero)
-        prefilled = self._prefilled(model, passes, prefills)
-        self.meter.count(own.groups, self.path is not None, torch.is_grad_enabled(), prefilled)
-        new = score(model, own.groups, self.path, self.head, self.router_loss, prefilled)
+        new = self._score(model, passes, prefills, reduces)
+        if isinstance(new, Tensor):
+            return scores._replace(log_probs=scores.log_probs + new, values=scores.values + new)
 
         def joined(known: Tensor, part: Tensor) -> Tensor:
             if not part.dim():  # a mean over the completions
@@ -118,12 +120,27 @@ class Scorer:
 
         return Scores(*map(joined, scores, new))
 
+    def _score(self, model: nn.Module, passes: Sequence[Pass], prefills: Prefills, reduces: bool) -> Scores | Tensor:
+        """The first pass's scores or, if it has no groups, a zero with a graph."""
+        own = passes[0]
+        if own.owner is not None:
+            assert self.path is not None and self.team is not None
+            self.meter.count(own.groups, True, torch.is_grad_enabled())
+            return score_together(model, own.groups, self.path, self.head, self.router_loss, self.team, own.owner)
+        if own.finishes is not None:
+            self.meter.count_prompt(own.finishes, backward=True)
+        if not own.groups:
+            return self._zero(model, reduces, [] if own.finishes is None else prefills.pop(own.finishes).layers)
+        prefilled = self._prefilled(model, passes, prefills)
+        self.meter.count(own.groups, self.path is not None, torch.is_grad_enabled(), prefilled)
+        return score(model, own.groups, self.path, self.head, self.router_loss, prefilled)
+
     @torch.no_grad()
     def without_gradient(
         self, scores: Scores, model: nn.Module, passes: Sequence[Pass], in_full: bool = False
     ) -> Scores:
         """The log-probs or the values alone, unless `in_full`."""
-        plainest = replace(self, head=replace(self.head, entropies=False, statistics=False), router_loss=False)
+        plainest = replace(self, head=replace(self.head, entropies=False, statistics=()), router_loss=False)
         scorer, prefills = self if in_full else plainest, Prefills()
         with self.autocast():
             for place in range(len(passes)):

@@ -34,6 +34,7 @@ class SFTTrainer(Supervised, trl.SFTTrainer):
     command = "sft"
     config_class = SFTConfig
     _metric_names = ("mean_token_accuracy", "entropy")
+    _statistics = ("is_top1",)
 
     def _check(self, args: Any) -> None:
         refuse_unsupported(args, _UNSUPPORTED)

@@ -63,6 +63,7 @@ class Supervised(Core):
     _metric_names: tuple[str, ...]  # of its validation, beside the loss
     _phases: tuple[str, ...] = ("loading",)
     _has_reference = False
+    _statistics: Any = ()  # the further `Scores` that its loss reads
 
     def __init__(
         self,
@@ -98,7 +99,7 @@ class Supervised(Core):
         self._build(model, args, processing_class=self._setup.encoder.processor, **given)
         self.loss_is_scaled_for_ga = True  # here, since every pass has a backward pass of its own
         self._adopt_model(self._has_reference)
-        self._head = HeadSettings(mini_batch_size=args.logit_computation_mini_batch_size, statistics=True)
+        self._head = HeadSettings(mini_batch_size=args.logit_computation_mini_batch_size, statistics=self._statistics)
         replies = self._rows.screened[0].examples.replies
         left_over = len(train) % at_once * args.dataloader_drop_last
         self._start_records(run_settings or {}, Batching(rows, rows * (replies.count if replies else 0), left_over))

@@ -63,6 +63,8 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
         if args.vllm_mode == "server":
             if hasattr(setup.config, "vision_config") and not setup.encoder.image_limits():
                 raise UsageError(f"--vllm_mode server cannot size images for {setup.config.model_type}. Use colocate.")
+            if any(rows.most_videos for rows in self._rows.screened):
+                raise UsageError("--vllm_mode server cannot be given a video's own frames and times. Use colocate.")
             wait_for_server(url := server_url(args), args.vllm_server_timeout)
             image_token = getattr(setup.config, "image_token_id", None)
             limits = setup.encoder.image_limits()
@@ -99,6 +101,7 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
             self._compute_dtype,
             self._context_length,
             most_images=max(rows.most_images for rows in self._rows.screened) or 1,
+            most_videos=max(rows.most_videos for rows in self._rows.screened),
             sequences=args.per_device_train_batch_size * args.steps_per_generation,
             log_probs_mode=self._log_probs_mode,
             memory_share=args.vllm_gpu_memory_utilization,

@@ -1,0 +1,110 @@
+"""Each process's memory on a long prompt, with and without `--ulysses_size`: `python -m benchmarks.ulysses`."""
+
+import argparse
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+
+from benchmarks.measure import DEVICE, fixed_bytes, varied_reward
+from benchmarks.processes import describe_machine
+from benchmarks.tables import markdown
+from benchmarks.workloads import Workload, save_model, video_row, weights_dtype
+from open_r1.runs.meter import peak_bytes
+from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from tests.support.data import chat
+
+PROCESSES = 2
+_FRAME, _TOKENS_IN_A_PAIR = (448, 308), 176
+
+
+def one_rank(folder: Path, kind: str, tokens: int, size: int, checkpointing: bool, dtype: str) -> None:
+    """One whole GRPO step, in which every process has a long prompt of its own."""
+    frames = 2 * max(tokens // _TOKENS_IN_A_PAIR, 1)
+    args = GRPOConfig(
+        str(folder / "run"),
+        ulysses_size=size,
+        gradient_checkpointing=checkpointing,
+        max_frames=frames,
+        max_completion_length=16,
+        generation_kwargs={"min_new_tokens": 16},
+        model_init_kwargs={"dtype": dtype},
+        offload_ref_model=False,
+        bf16=False,
+        max_steps=1,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    with tempfile.TemporaryDirectory() as clips:
+        rows = [
+            video_row(Path(clips), _FRAME, frames, seed)
+            if kind == "video"
+            else {"prompt": chat("ab"[seed] * tokens, 0)}
+            for seed in range(PROCESSES)
+        ]
+        trainer = Qwen2VLGRPOTrainer(str(folder / "model"), varied_reward, args, Dataset.from_list(rows))
+        fixed, began = fixed_bytes(trainer), time.perf_counter()
+        trainer.train()
+    log = trainer.state.log_history[0]
+    result = {
+        "bytes": peak_bytes(args.device) - fixed,
+        "seconds": time.perf_counter() - began,
+        "grad_norm": log["grad_norm"],
+        "tokens": round(log["num_tokens"] / PROCESSES / args.num_generations - log["completions/mean_length"]),
+    }
+    (folder / f"rank{args.process_index}.json").write_text(json.dumps(result))
+    torch.distributed.destroy_process_group()
+
+
+def launch(folder: Path, *arguments: object) -> list[dict[str, float]]:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        address = ["--master_addr=127.0.0.1", f"--master_port={listener.getsockname()[1]}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={PROCESSES}", *address]
+    given = ["-m", "benchmarks.ulysses", "--as_rank", json.dumps([str(folder), *arguments])]
+    subprocess.run([*torchrun, *given], check=True, stdout=sys.stderr)
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(PROCESSES)]
+
+
+def compare(folder: Path, kind: str, tokens: int, checkpointing: bool, dtype: str) -> list[str]:
+    whole, split = (launch(folder, kind, tokens, size, checkpointing, dtype) for size in (1, PROCESSES))
+    return [
+        f"{kind}, {whole[0]['tokens']:,} tokens" + ", gradient checkpointing" * checkpointing,
+        *(", ".join(f"{rank['bytes'] / 1e9:.2f}" for rank in own) + " GB" for own in (whole, split)),
+        ", ".join(f"{own['bytes'] / unsplit['bytes']:.2f}" for own, unsplit in zip(split, whole, strict=True)),
+        f"{whole[0]['seconds']:.0f} s, {split[0]['seconds']:.0f} s",
+        f"{abs(split[0]['grad_norm'] / whole[0]['grad_norm'] - 1):.0e}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompts", nargs="+", choices=["video", "text"], default=["video", "text"])
+    parser.add_argument("--tokens", type=int, default=8000)
+    parser.add_argument("--gradient_checkpointing", action="store_true")
+    parser.add_argument("--real_size", action="store_true", help="Qwen2-VL-2B's size in bf16, for two GPUs")
+    parser.add_argument("--as_rank", type=json.loads, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.as_rank:
+        return one_rank(Path(flags.as_rank[0]), *flags.as_rank[1:])
+    if DEVICE.type == "cuda" and torch.cuda.device_count() < PROCESSES:
+        parser.error(f"this needs {PROCESSES} GPUs, or none")
+    workload = replace(Workload(_FRAME, 16), model="2b" if flags.real_size else "small")
+    rows = [["prompt", "each rank, unsplit", "split", "share", "step, unsplit and split", "gap in the gradient's norm"]]
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(Path(folder, "model"), workload)
+        given = flags.tokens, flags.gradient_checkpointing, weights_dtype(workload)
+        rows += [compare(Path(folder), kind, *given) for kind in flags.prompts]
+    print(f"{describe_machine()}\n\n{markdown(rows)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""A model's dimensions, whatever its family's config calls them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from open_r1.modeling.prompt import Prompt
+
+PROJECTOR_NAMES = ("merger", "connector", "multi_modal_projector")  # what turns the tower's patches into tokens
+
+
+def head_size(text_config: Any) -> int:
+    return getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+
+
+def key_width(text_config: Any) -> int:
+    heads = getattr(text_config, "num_key_value_heads", None) or text_config.num_attention_heads
+    return heads * head_size(text_config)
+
+
+@dataclass(frozen=True)
+class TowerShape:
+    layers: int
+    width: int
+    mlp_width: int
+    patch_side: int  # in pixels
+    frames_in_a_patch: int
+    patches_in_a_token: int
+
+    @classmethod
+    def of(cls, config: Any) -> "TowerShape":
+        vision = config.vision_config
+        width = getattr(vision, "embed_dim", None) or vision.hidden_size
+        merged = getattr(vision, "spatial_merge_size", None) or getattr(config, "scale_factor", None)
+        return cls(
+            getattr(vision, "depth", None) or vision.num_hidden_layers,
+            width,
+            getattr(vision, "intermediate_size", None) or int(width * vision.mlp_ratio),
+            vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0],
+            getattr(vision, "temporal_patch_size", 1),
+            (merged or round(1 / getattr(config, "downsample_ratio", 1))) ** 2,
+        )
+
+    def views(self, prompt: Prompt) -> list[int]:
+        """The patches of each image, pair of frames or tile. Patches attend within one of those."""
+        inputs = prompt.image_inputs
+        if grids := [grid for name, own in inputs.items() if name.endswith("grid_thw") for grid in own.tolist()]:
+            return [height * width for times, height, width in grids for _ in range(times)]
+        shape = inputs["pixel_values"].shape
+        return [(shape[-2] // self.patch_side) * (shape[-1] // self.patch_side)] * shape[:-3].numel()

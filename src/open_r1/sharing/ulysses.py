@@ -1,0 +1,150 @@
+"""Sequence parallelism, as in DeepSpeed-Ulysses: a team of ranks computes one packed row together.
+
+Tokens are dealt out in turn, so every rank gets an even part of the prompts and of the completions. Only attention
+needs other tokens than its own, and around it the ranks trade:
+
+    all heads of my tokens -> my heads of all tokens -> attention -> all heads of my tokens
+
+Each row belongs to one rank, which alone has a loss for it. The others' parts of its gradient reach them backwards
+through the exchanges, and the engine's reduction adds the parts up. So a step is the same as without a team.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from open_r1.errors import UsageError
+from open_r1.modeling.families import Family, TowerInputs, token_kinds
+from open_r1.sharing.attention import Attend, run_decoder
+from open_r1.sharing.packing import PackedRow
+from open_r1.sharing.tower import embedded, joined, tower_features
+
+Item = TypeVar("Item")
+
+
+def check_team_size(size: int, config: PreTrainedConfig, processes: int) -> None:
+    heads = config.get_text_config().num_attention_heads
+    if size < 1 or heads % size or processes % size:
+        common = math.gcd(heads, processes)
+        works = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        by_heads = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+        raise UsageError(
+            f"--ulysses_size {size} must divide both the model's {heads} attention heads (as {by_heads} do) and the "
+            f"{processes} process(es). Here, use one of {works}."
+        )
+
+
+class Team:
+    """Consecutive ranks. Every one of them must make the same calls."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.place = size, dist.get_rank() % size
+        self._for_tensors, _ = dist.new_subgroups(size)
+        self._for_objects, _ = dist.new_subgroups(size, backend="gloo")  # NCCL would stage them on the GPU
+
+    def gather(self, mine: Item) -> list[Item]:
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, mine, self._for_objects)
+        return gathered
+
+    def deal(self, items: Sequence[Item] | None, owner: int) -> Item:
+        """One of the owner's items to each rank."""
+        mine: list[Any] = [None]
+        dist.scatter_object_list(mine, list(items) if items else None, group=self._for_objects, group_src=owner)
+        return mine[0]
+
+    def exchange(self, parts: Tensor) -> Tensor:
+        """Part i goes to rank i, and part i of the result came from it."""
+        return _Exchange.apply(parts, self._for_tensors)
+
+    def mine(self, by_token: Tensor) -> Tensor:
+        """This rank's part of (..., tokens). The parts are padded to one length."""
+        return pad(by_token, (0, -by_token.size(-1) % self.size))[..., self.place :: self.size]
+
+    def whole(self, part: Tensor, tokens: int) -> Tensor:
+        """From every rank's (its tokens, ...) to (tokens, ...)."""
+        return _in_order(self.exchange(part.expand(self.size, *part.shape)), tokens)
+
+
+class _Exchange(torch.autograd.Function):
+    """torch's differentiable forms of its all-to-all are private or deprecated."""
+
+    @staticmethod
+    def forward(context: Any, parts: Tensor, group: Any) -> Tensor:
+        context.group, received = group, parts.new_empty(parts.shape)
+        dist.all_to_all_single(received, parts.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(gradient, context.group), None
+
+
+def _in_order(parts: Tensor, tokens: int) -> Tensor:
+    return parts.transpose(0, 1).flatten(0, 1)[:tokens]  # from (ranks, a rank's tokens, ...)
+
+
+def attending_together(team: Team, attend: Attend, tokens: int) -> Attend:
+    """`attend` sees the whole row, with this rank's heads."""
+
+    def together(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        if (copies := math.lcm(key.size(1), team.size) // key.size(1)) > 1:  # every rank needs whole key heads
+            key, value = (own.repeat_interleave(copies, dim=1) for own in (key, value))
+        # One exchange for all three. Each is (ranks, my tokens, a rank's heads, head size).
+        by_rank = [own[0].unflatten(0, (team.size, -1)).transpose(1, 2) for own in (query, key, value)]
+        whole = _in_order(team.exchange(torch.cat(by_rank, dim=2)), tokens).transpose(0, 1).unsqueeze(0)
+        output = attend(layer, *whole.split([own.size(2) for own in by_rank], dim=1), *options)[0]
+        dealt = pad(output, (0, 0, 0, 0, 0, -tokens % team.size)).unflatten(0, (-1, team.size)).transpose(0, 1)
+        return team.exchange(dealt).transpose(0, 1).flatten(1, 2).unsqueeze(0)
+
+    return together
+
+
+@dataclass(frozen=True)
+class Share:
+    """A row as one rank gets it: all of its tokens, and a run of its images' pieces."""
+
+    row: PackedRow
+    is_spare: bool = False  # no piece was left for this rank, and it repeats one: sharded weights need the call
+
+
+def shares_of(row: PackedRow, family: Family, size: int) -> list[Share]:
+    if not row.pieces:
+        return [Share(row)] * size
+    costs = [_cost(piece) for piece in row.pieces]
+    middles = [end - cost / 2 for end, cost in zip(itertools.accumulate(costs), costs, strict=True)]
+    ranks = [int(middle * size / sum(costs)) for middle in middles]
+    runs = [[piece for piece, own in zip(row.pieces, ranks, strict=True) if own == rank] for rank in range(size)]
+    spare = [min(row.pieces, key=_cost)]
+    return [Share(replace(row, pieces=[joined(run or spare, family)]), is_spare=not run) for run in runs]
+
+
+def _cost(piece: TowerInputs) -> int:
+    return sum(values.numel() for values in piece.values() if isinstance(values, Tensor))
+
+
+def run_share(model: PreTrainedModel, team: Team, share: Share, attend: Attend, **options: Any) -> Any:
+    """The decoder's output for this rank's tokens."""
+    row, features = share.row, share.row.features
+    if row.pieces:
+        own = tower_features(model, row.pieces[0])[:, : 0 if share.is_spare else None]
+        counts = team.gather(own.size(1))
+        own = pad(own, (0, 0, 0, max(counts) - own.size(1)))
+        everyones = team.exchange(own.expand(team.size, *own.shape))
+        features = torch.cat([part[:, :count] for part, count in zip(everyones, counts, strict=True)], dim=1)
+    # Any text token can pad. The row's last is one, whereas token 0 might be a placeholder.
+    token_ids = team.mine(pad(row.token_ids, (0, -len(row) % team.size), value=int(row.token_ids[-1])))
+    if features is not None:
+        places = token_kinds(model.config, row.token_ids).nonzero()[:, 0]
+        features = features[:, places % team.size == team.place]
+    inputs = embedded(model, token_ids, features)
+    attend = attending_together(team, attend, len(row))
+    return run_decoder(model, attend, team.mine(row.positions), **inputs, **options)

@@ -1,0 +1,108 @@
+"""`open-r1 verify-sharing`: whether the shared path gives a checkpoint the unshared path's results."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+from PIL import Image
+from transformers import PreTrainedModel
+
+from open_r1.errors import CheckFailed, UsageError, first_line, is_out_of_memory
+from open_r1.flags import Parser
+from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.families import unlisted_part
+from open_r1.modeling.loading import reads_images
+from open_r1.modeling.prompt import Group
+from open_r1.modeling.scalar import refuse_reward_model
+from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.sharing.attention import install_attention
+from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.path import SharedPath, prepare_model, shared_path, sharing_obstacle
+from open_r1.sharing.scoring import score
+
+# In fp32, rounding leaves about 1e-5. A wrong position, mask or image gives 1e-2 or more.
+LARGEST_ERROR = 1e-3
+_ROWS = [("What is in the picture?", [(112, 84)]), ("Name a colour.", []), ("Do these differ?", [(56, 140), (84, 84)])]
+_REPLIES = ["It is noise, and nothing more than that.", "No", "I cannot tell."]
+_SAMPLED_TOKENS = 8  # enough for decoding's quicker layers to take over
+
+
+def main(argv: Sequence[str]) -> str:
+    parser = Parser(prog="open-r1 verify-sharing", description="Compare the shared and unshared paths on a model.")
+    parser.add_argument("--model_name_or_path", required=True)
+    parser.add_argument("--use_cpu", action="store_true", help="if the GPU cannot hold the model twice over in fp32")
+    flags = parser.parse_flags(argv)
+    name = flags.model_name_or_path
+    refuse_reward_model(name)
+    checkpoint = find_checkpoint(name)
+    verdict = f"{name} ({checkpoint.config.model_type}) cannot share prompts"
+    if obstacle := sharing_obstacle(checkpoint.config):
+        raise CheckFailed(f"{verdict}: {obstacle}. It trains on the unshared path.")
+    encoder = checkpoint.encoder()
+    groups = _groups(encoder, reads_images(checkpoint.config))
+    device = None if flags.use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    path = shared_path(checkpoint.config, is_verified=True)
+    assert path is not None
+    try:
+        model = checkpoint.load(dtype="float32").to(device or "cpu").requires_grad_().eval()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            errors = dict(_errors(model, groups, path, encoder.placeholder_ids))
+    except (RuntimeError, ValueError, TypeError, AttributeError, LookupError) as error:
+        if is_out_of_memory(error):
+            raise UsageError("Ran out of memory: this needs 8 bytes for each parameter. Try --use_cpu.") from error
+        raise CheckFailed(f"{verdict}: the comparison ended in {type(error).__name__}: {first_line(error)}") from error
+
+    table = [f"{'ok' if error <= LARGEST_ERROR else 'DIFFERS':8} {error:.1e}  {what}" for what, error in errors.items()]
+    if not all(error <= LARGEST_ERROR for error in errors.values()):
+        raise CheckFailed("\n".join([*table, f"{verdict}. It trains on the unshared path."]))
+    advice = "Pass --sharing_verified to use it." if unlisted_part(checkpoint.config) else "It is on by default."
+    return "\n".join([*table, f"The shared path agrees to within {LARGEST_ERROR:g}. {advice}"])
+
+
+def _groups(encoder: PromptEncoder, with_images: bool) -> list[Group]:
+    noise, groups = random.Random(0), []
+    for question, sizes in _ROWS:
+        images = [Image.frombytes("RGB", size, noise.randbytes(3 * size[0] * size[1])) for size in sizes * with_images]
+        chat = [{"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": question}]}]
+        prompt = chat if images or encoder.processor.chat_template else question
+        try:
+            encoder.check(prompt, sizes * with_images)
+        except UsageError as error:
+            raise UsageError(f"The comparison cannot be made: {error}.") from error
+        groups.append(Group(encoder.encode(prompt, images), [encoder.encode_reply(prompt, own) for own in _REPLIES]))
+    return groups
+
+
+def _errors(
+    model: PreTrainedModel, groups: Sequence[Group], path: SharedPath, placeholders: tuple[int, ...]
+) -> Iterator[tuple[str, float]]:
+    """The unshared side goes first, while the model still has its own attention."""
+    prepare_model(model, None)
+    weights = torch.linspace(-1, 2, len(groups) * len(_REPLIES), device=model.device).view(len(groups), -1, 1)
+    expected = []
+    for group, own in zip(groups, weights, strict=True):  # one at a time, which takes less memory
+        log_probs = score(model, [group], None, HeadSettings()).log_probs
+        (log_probs * own).sum().backward()
+        expected.append(log_probs.detach())
+    size = _gradient_norm(model)
+
+    install_attention(model)
+    log_probs = score(model, groups, path, HeadSettings()).log_probs
+    yield "the largest gap in a log-prob", (log_probs - torch.cat(expected)).abs().max().item()
+    (-log_probs * weights.flatten(0, 1)).sum().backward()  # what is left is the difference, and no copy is needed
+    yield "the relative error of the gradient", _gradient_norm(model) / size
+    model.zero_grad()
+
+    settings = SamplingSettings(_SAMPLED_TOKENS, (), placeholders)
+    prompts = [group.prompt for group in groups]
+    sampled = Sampler(settings, path, with_entropies=True).sample(model, prompts, 2, seeds=range(len(prompts)))
+    with torch.no_grad():
+        whole = torch.cat([score(model, [group], None, HeadSettings()).entropies for group in sampled]).cpu()
+    decoded = torch.tensor([own for group in sampled for own in group.entropies or ()])
+    yield "the largest gap in the entropy of a sampled token", (decoded - whole).abs().max().item()
+
+
+def _gradient_norm(model: PreTrainedModel) -> float:
+    return torch.nn.utils.get_total_norm([own.grad for own in model.parameters() if own.grad is not None]).item()
