@@ -1,5 +1,7 @@
 """Models outside the family table, and layers that a packed row cannot have."""
 
+import re
+
 import pytest
 import transformers as tf
 
@@ -25,12 +27,12 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 4096, "max_window_laye
         (tf.Llama4TextConfig, "chunked_attention layers"),
         (tf.FalconH1Config, "layers"),
         (tf.MambaConfig, "layers"),
-        (tf.GPTJConfig, "attention cannot be replaced"),
+        (tf.RwkvConfig, "attention cannot be replaced|carry state"),
     ],
 )
 def test_other_layers_fall_back_and_cannot_be_switched_on(config, reason, caplog):
-    assert shared_path(config()) is None and reason in caplog.text
-    with pytest.raises(UsageError, match=f"--sharing_verified cannot be honoured: .*{reason}"):
+    assert shared_path(config()) is None and re.search(reason, caplog.text)
+    with pytest.raises(UsageError, match=f"--sharing_verified cannot be honoured: .*({reason})"):
         shared_path(config(), is_verified=True)
 
 

@@ -324,3 +324,19 @@ def test_the_model_labelled_verdicts(name, allowed):
 def test_the_model_labelled_format_cases():
     cases = read_jsonl(SHARED_DATA / "grading" / "format_cases.jsonl")
     assert format_reward([case["completion"] for case in cases]) == [case["ok"] for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("completion", "correct"),
+    [
+        ("46 + 2 is a common operation, but", False),
+        ("To calculate 50 - 2, we simply", False),
+        ("We need to solve the equation 6 × 8 =", False),
+        ("(40 + 6) + 2", False),
+        ("46 + 2 = 48.", True),
+        ("46 + 2 is 48", True),
+        ("It is 96/2", True),
+    ],
+)
+def test_untagged_text_that_only_repeats_a_sum_has_not_answered_it(completion, correct):
+    assert accuracy_reward([completion], [48]) == [correct]

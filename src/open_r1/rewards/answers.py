@@ -8,12 +8,13 @@ from open_r1.rewards.letters import leads_with_letter, split_label
 from open_r1.rewards.notation import plain
 from open_r1.rewards.solutions import LONGEST_ANSWER, Kind
 from open_r1.rewards.statements import announced, conclusion, has_answer, sentences
-from open_r1.rewards.values import last_clause
+from open_r1.rewards.values import last_clause, stated_values
 
 _MOST_SPELLINGS = 4  # of one answer, in several blocks or boxes
 _CHANGED_MIND = re.compile(r"\b(?:answer(?: is| should be| ?:)|actually|wait|correction)", re.I)
 _YES_OR_NO = re.compile(r"(?:yes|no)\s*[,.!\n]", re.I)
 _BARE_NUMBER = re.compile(r"[\d.]+")
+_OPEN_SUM = re.compile(r"[-(]*[\d.]+(?:[ )]*(?:[-+*×÷]|\\times|\\cdot|\\div)[-( ]*[\d.]+)+[ )=]*")
 _DETAIL = re.compile(r"\s*(?:- \w|\d+\. [A-Z]|\w+ of (?:them|these)\b|One is\b)")
 _TOTAL = re.compile(r"\b(?:there are|in total|a total of|I see|shows|contains)\b", re.I)
 # What makes a box only a part of the answer: "-□", "4 or □", "30, □", "□ + 1", "□\pi", "□ or 4".
@@ -85,4 +86,6 @@ def _closing_answer(text: str, kind: Kind) -> str:
     if _DETAIL.match(answer):  # of the total that came before it
         totals = (line for line in reversed(above) if not _DETAIL.match(line))
         answer = total if has_answer(total := next(totals, ""), kind) and _TOTAL.search(total) else answer
-    return last_clause(answer)
+    answer = last_clause(answer)
+    # "To add 46 + 2, we" only repeats a question, and the sum in it has the solution's value.
+    return "" if any(_OPEN_SUM.fullmatch(value[0]) for value in stated_values(answer)) else answer
