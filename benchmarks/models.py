@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import Qwen2VLConfig
+from transformers import Qwen2_5_VLConfig, Qwen2VLConfig
 
 QWEN_VOCABULARY = 151_936
 
@@ -27,3 +27,16 @@ def qwen2_vl(scale: int, vocabulary: int | None = None, **token_ids: Any) -> Qwe
     }
     vision = {"embed_dim": 1280 // scale, "depth": 32 // scale, "num_heads": 16 // scale, "hidden_size": 1536 // scale}
     return Qwen2VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **token_ids)
+
+
+def qwen2_5_vl(size: str) -> Qwen2_5_VLConfig:
+    """The shape of the 3B, 7B or 32B model."""
+    width, mlp_width, layers, heads, key_heads, vocabulary, tower_mlp_width = {
+        "3B": (2048, 11008, 36, 16, 2, QWEN_VOCABULARY, 3420),
+        "7B": (3584, 18944, 28, 28, 4, 152_064, 3420),
+        "32B": (5120, 27648, 64, 40, 8, 152_064, 3456),
+    }[size]
+    text = {"hidden_size": width, "intermediate_size": mlp_width, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    text |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+    vision = {"hidden_size": 1280, "intermediate_size": tower_mlp_width, "out_hidden_size": width}
+    return Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=size == "3B")

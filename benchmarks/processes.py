@@ -1,6 +1,9 @@
 """Each measurement gets a fresh process, so that it starts from nothing and has its own peak of memory."""
 
-from collections.abc import Callable
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from multiprocessing import get_context
@@ -14,6 +17,15 @@ Result = TypeVar("Result")
 def in_own_process(function: Callable[..., Result], *arguments: Any) -> Result:
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
+
+
+def launch(processes: int, arguments: Sequence[str]) -> None:
+    """Python with these arguments, under torchrun on loopback if there are several processes."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        address = ["--master_addr=127.0.0.1", f"--master_port={listener.getsockname()[1]}"]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={processes}", *address] * (processes > 1)
+    subprocess.run([sys.executable, *torchrun, *arguments], check=True, stdout=sys.stderr)
 
 
 def describe_machine() -> str:

@@ -2,9 +2,6 @@
 
 import argparse
 import json
-import socket
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -14,7 +11,7 @@ import torch
 from datasets import Dataset
 
 from benchmarks.measure import DEVICE, fixed_bytes, varied_reward
-from benchmarks.processes import describe_machine
+from benchmarks.processes import describe_machine, launch
 from benchmarks.tables import markdown
 from benchmarks.workloads import Workload, save_model, video_row, weights_dtype
 from open_r1.runs.meter import peak_bytes
@@ -64,18 +61,13 @@ def one_rank(folder: Path, kind: str, tokens: int, size: int, checkpointing: boo
     torch.distributed.destroy_process_group()
 
 
-def launch(folder: Path, *arguments: object) -> list[dict[str, float]]:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        address = ["--master_addr=127.0.0.1", f"--master_port={listener.getsockname()[1]}"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={PROCESSES}", *address]
-    given = ["-m", "benchmarks.ulysses", "--as_rank", json.dumps([str(folder), *arguments])]
-    subprocess.run([*torchrun, *given], check=True, stdout=sys.stderr)
+def measure(folder: Path, *arguments: object) -> list[dict[str, float]]:
+    launch(PROCESSES, ["-m", "benchmarks.ulysses", "--as_rank", json.dumps([str(folder), *arguments])])
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(PROCESSES)]
 
 
 def compare(folder: Path, kind: str, tokens: int, checkpointing: bool, dtype: str) -> list[str]:
-    whole, split = (launch(folder, kind, tokens, size, checkpointing, dtype) for size in (1, PROCESSES))
+    whole, split = (measure(folder, kind, tokens, size, checkpointing, dtype) for size in (1, PROCESSES))
     return [
         f"{kind}, {whole[0]['tokens']:,} tokens" + ", gradient checkpointing" * checkpointing,
         *(", ".join(f"{rank['bytes'] / 1e9:.2f}" for rank in own) + " GB" for own in (whole, split)),

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Teaches SmolVLM-256M to count drawn shapes with GRPO, and scores it before and after. Two CPU cores are enough.
+# Teaches SmolVLM-256M to count drawn shapes with GRPO, scores it before and after, and writes a report.
+# Two CPU cores are enough.
 # Environment: SEED, OUTPUT_DIR, MODEL, STEPS, TEST_ROWS.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
@@ -38,9 +39,10 @@ open-r1 grpo "${task[@]}" \
   --beta 0 \
   --freeze_vision \
   --gradient_checkpointing false \
-  --logging_steps 5 \
+  --logging_steps 1 \
   --save_strategy no \
   --seed "$seed" >&2
 
 evaluate after "$out/run"
 python "$ROOT/run_scripts/compare_counts.py" "$out/before" "$out/after"
+open-r1 report "$out/run"

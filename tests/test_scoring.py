@@ -181,7 +181,7 @@ def test_the_mini_batch_size_never_changes_the_result(checkpoint, mini_batch_siz
     expected = whole.score().log_probs
     if mini_batch_size == "automatic":
         mini_batch_size = 0
-        monkeypatch.setattr(head, "_TOKENS_AT_ONCE", 4)
+        monkeypatch.setattr(head, "TOKENS_AT_ONCE", 4)
     actual = split.score(mini_batch_size=mini_batch_size).log_probs
     torch.testing.assert_close(actual, expected)
     (actual.sum() + expected.sum()).backward()

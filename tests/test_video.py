@@ -17,6 +17,7 @@ from open_r1.modeling.rows import load_row
 from open_r1.rewards.model import RewardModel
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import build_request
+from open_r1.sharing.path import prepare_model
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load, load_with_random_head
 from tests.support.launching import small_run
@@ -73,7 +74,11 @@ def test_frame_times_reach_the_positions_or_the_prompt(checkpoint, tmp_path):
         if family == "qwen3_vl":
             assert all(f"<{middle}.0 seconds>" in encoder.shown(prompt) for middle in (1, 5, 9))
         else:
-            times = FAMILIES[family].positions(model, prompt)[0, 0, prompt.token_ids == model.config.video_token_id]
+            prepare_model(model, None)
+            positions = FAMILIES[family].positions(model, prompt)[0, 0]
+            places = (prompt.token_ids == model.config.video_token_id).nonzero()[:, 0]
+            times = positions[places]
+            assert positions[places[-1] + 1] == times[-1] + 1  # the question follows the clip's end
             assert ((times.unique() - times[0]) / model.config.vision_config.tokens_per_second).tolist() == [0, 4, 8]
 
 

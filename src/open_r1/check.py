@@ -23,6 +23,10 @@ from open_r1.rewards.solutions import as_text
 if TYPE_CHECKING:
     from open_r1.modeling.encoding import PromptEncoder
 
+_MAIN_FLAGS = (
+    "dataset_name model_name_or_path config trainer question_column solution_column image_column image_folder "
+    "reward_funcs max_prompt_length max_pixels json"
+)
 _SAMPLES = 5
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -48,17 +52,19 @@ def main(argv: Sequence[str]) -> str:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(prog="open-r1 check", description="List the rows that training would skip. Loads no weights.")
+    parser = Parser(
+        _MAIN_FLAGS, prog="open-r1 check", description="List the rows that training would skip. Loads no weights."
+    )
     parser.add_fields(DataOptions)
     add = parser.add_argument
     add("--dataset_train_split", "--dataset_split", default="train")
     add("--trainer", choices=list(REPLIES_OF), help="whose columns the rows must have. Default: grpo, or a run.json's")
     add("--reward_funcs", nargs="+", help=REWARD_FUNCS_HELP)
     add("--model_name_or_path", help="also measure the prompts with this model's processor")
-    add("--max_prompt_length", type=int)
+    add("--max_prompt_length", type=int, help="list the rows with more prompt tokens")
     add("--max_length", type=int, help="of a prompt with its reply")
     add("--max_completion_length", type=int, default=512, help="for the length reward")
-    add("--max_pixels", type=int)
+    add("--max_pixels", type=int, help="the largest area of an image as the model sees it")
     add("--min_pixels", type=int)
     add_video_flags(parser)
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)

@@ -11,14 +11,16 @@ from open_r1.errors import CheckFailed, Terminated, UsageError, suggestion
 
 # Imported only when chosen: most of them load torch.
 COMMANDS = {
+    "check": ("open_r1.check", "list what is wrong with a dataset"),
+    "plan": ("open_r1.plan.command", "estimate whether a training command fits your GPUs"),
     "grpo": ("open_r1.grpo", "train with GRPO"),
+    "eval": ("open_r1.evaluation.command", "score checkpoints"),
+    "report": ("open_r1.report.command", "write an HTML page with a run's curves, findings and rollouts"),
     "sft": ("open_r1.sft", "train on given answers"),
     "dpo": ("open_r1.dpo", "train on chosen and rejected answers, with DPO"),
     "reward-model": ("open_r1.reward_model", "train a reward model on chosen and rejected answers"),
     "ppo": ("open_r1.ppo", "train with PPO"),
     "sft-data": ("open_r1.sft_data", "turn a run's correct rollouts into data for sft"),
-    "check": ("open_r1.check", "list what is wrong with a dataset"),
-    "eval": ("open_r1.evaluation.command", "score checkpoints"),
     "compare": ("open_r1.evaluation.compare", "compare evaluations with a paired test"),
     "regrade": ("open_r1.evaluation.regrade", "grade saved predictions again"),
     "merge": ("open_r1.merge", "fold a LoRA adapter into its base model"),

@@ -4,13 +4,16 @@ import sys
 from collections.abc import Sequence
 
 from open_r1.cli import run_command
-from open_r1.trainer import DPOConfig, DPOTrainer
+from open_r1.trainer import DPOTrainer
 from open_r1.trainer.arguments import parse_arguments
 from open_r1.trainer.command import train
 
+_MAIN_FLAGS = "question_template max_length beta"
+
 
 def main(argv: Sequence[str]) -> str:
-    return train(parse_arguments(argv, DPOConfig, "open-r1 dpo"), DPOTrainer)
+    given = parse_arguments(argv, DPOTrainer, "Train on chosen and rejected answers, with DPO.", _MAIN_FLAGS)
+    return train(given, DPOTrainer)
 
 
 if __name__ == "__main__":

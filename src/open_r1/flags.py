@@ -1,6 +1,7 @@
 """Command-line parsing whose mistakes are `UsageError`s, and `--config` files."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from dataclasses import field, fields
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError, suggestion
+from open_r1.help import Help
 from open_r1.runs.folder import settings_of
 
 Options = TypeVar("Options")
@@ -24,8 +26,13 @@ def build(kind: type[Options], flags: argparse.Namespace, **overrides: Any) -> O
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, main_flags: str = "", **options: Any) -> None:
+        """With `main_flags`, `--help` explains those, and only names the others."""
+        if main_flags:
+            options |= {"add_help": False, "usage": "%(prog)s FLAGS"}
         super().__init__(allow_abbrev=False, **options)
+        if main_flags:
+            self.add_argument("-h", "--help", action=Help, const=main_flags.split())
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
@@ -38,11 +45,15 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(*names, default=option.default, help=option.metadata["help"])
 
     def parse_flags(self, argv: Sequence[str]) -> argparse.Namespace:
-        flags, unknown = self.parse_known_args(argv)
+        """A mistyped flag comes first: argparse would report only that the flag it stands for is missing."""
+        typed = (word for word in argv if re.fullmatch(r"--[a-z][\w-]*(=.*)?", word, re.S))
+        unknown = [word for word in typed if word.partition("=")[0] not in self._option_string_actions]
+        if not unknown:
+            flags, unknown = self.parse_known_args(argv)
         if unknown:
-            typed = unknown[0].partition("=")[0]
-            known = [f"--{action.dest}" for action in self._actions]
-            raise UsageError(f"Unknown flag {typed}.{suggestion(typed, known)} See {self.prog} --help.")
+            name = unknown[0].partition("=")[0]
+            known = [f"--{action.dest}" for action in self._actions if action.option_strings]
+            raise UsageError(f"Unknown flag {name}.{suggestion(name, known)} See {self.prog} --help.")
         return flags
 
     def parse_flags_and_config(self, argv: Sequence[str], is_training_config: bool = False) -> argparse.Namespace:

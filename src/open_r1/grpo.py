@@ -4,13 +4,15 @@ import sys
 from collections.abc import Sequence
 
 from open_r1.cli import run_command
-from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer, Qwen2VLGRPOVLLMTrainer
-from open_r1.trainer.arguments import RewardArguments, parse_arguments
+from open_r1.trainer import Qwen2VLGRPOTrainer, Qwen2VLGRPOVLLMTrainer
+from open_r1.trainer.arguments import parse_arguments
 from open_r1.trainer.command import train
+
+_MAIN_FLAGS = "reward_funcs question_template num_generations max_completion_length beta"
 
 
 def main(argv: Sequence[str]) -> str:
-    given = parse_arguments(argv, GRPOConfig, "open-r1 grpo", RewardArguments)
+    given = parse_arguments(argv, Qwen2VLGRPOTrainer, "Train with GRPO.", _MAIN_FLAGS)
     return train(given, Qwen2VLGRPOVLLMTrainer if given.training.use_vllm else Qwen2VLGRPOTrainer)
 
 

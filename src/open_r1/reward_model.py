@@ -4,13 +4,16 @@ import sys
 from collections.abc import Sequence
 
 from open_r1.cli import run_command
-from open_r1.trainer import RewardConfig, RewardTrainer
+from open_r1.trainer import RewardTrainer
 from open_r1.trainer.arguments import parse_arguments
 from open_r1.trainer.command import train
 
+_MAIN_FLAGS = "question_template max_length num_train_epochs"
+
 
 def main(argv: Sequence[str]) -> str:
-    return train(parse_arguments(argv, RewardConfig, "open-r1 reward-model"), RewardTrainer)
+    given = parse_arguments(argv, RewardTrainer, "Train a reward model on chosen and rejected answers.", _MAIN_FLAGS)
+    return train(given, RewardTrainer)
 
 
 if __name__ == "__main__":

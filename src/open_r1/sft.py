@@ -4,13 +4,16 @@ import sys
 from collections.abc import Sequence
 
 from open_r1.cli import run_command
-from open_r1.trainer import SFTConfig, SFTTrainer
+from open_r1.trainer import SFTTrainer
 from open_r1.trainer.arguments import parse_arguments
 from open_r1.trainer.command import train
 
+_MAIN_FLAGS = "question_template max_length num_train_epochs"
+
 
 def main(argv: Sequence[str]) -> str:
-    return train(parse_arguments(argv, SFTConfig, "open-r1 sft"), SFTTrainer)
+    given = parse_arguments(argv, SFTTrainer, "Train on given answers.", _MAIN_FLAGS)
+    return train(given, SFTTrainer)
 
 
 if __name__ == "__main__":

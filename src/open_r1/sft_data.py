@@ -5,7 +5,7 @@ import json
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ from open_r1.data.columns import Cells
 from open_r1.data.example import Example
 from open_r1.data.examples import Examples, is_dialogue, question_cell
 from open_r1.data.images import image_size, load_image
-from open_r1.data.options import DataOptions
 from open_r1.data.textfiles import read_mapping
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError, suggestion
 from open_r1.flags import Parser
 from open_r1.runs.folder import Record, RunFolder, make_output_dir, read_whole_records, settings_of, write_records
+from open_r1.runs.reopening import reopen_data
 
 _PROMPT_FLAGS = ("question_template", "system_prompt", "chat_template_kwargs", "max_pixels", "min_pixels")
 _VIDEO_DEFAULTS = asdict(VideoSettings())
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> str:
     if not kept:
         raise UsageError(f"No rollout of {flags.run_dir} can be kept: {left_out}. See --rewards and --min_reward.")
 
-    examples = _examples(settings, flags)
+    examples = reopen_data(settings, flags.dataset_name, flags.image_folder)
     sampled = {record["row"]: record for record in read_whole_records(run.prompts)}
     rows = [_same_row(examples, sampled[row]) for row in sorted(kept)]
     make_output_dir(flags.output_dir)
@@ -103,18 +103,6 @@ def _reward(rewards: Mapping[str, float | None], name: str) -> float | None:
         if logged in rewards:
             return rewards[logged]
     raise UsageError(f"--rewards: the run has no {name}.{suggestion(name, rewards)} It has {', '.join(rewards)}.")
-
-
-def _examples(settings: Mapping[str, Any], flags: argparse.Namespace) -> Examples:
-    """The run's data, since its records hold neither whole chats nor embedded images."""
-    options = {own.name: settings.get(own.name) for own in fields(DataOptions)}
-    if flags.dataset_name:
-        options |= {"dataset_name": flags.dataset_name, "data_file_paths": None, "image_folders": None}
-    options["image_folder"] = flags.image_folder or options["image_folder"]
-    try:
-        return DataOptions(**options).examples([settings.get("dataset_train_split", "train")], needs_solution=False)
-    except UsageError as error:
-        raise UsageError(f"The run's data cannot be opened. Say where it is with --dataset_name. ({error})") from error
 
 
 def _same_row(examples: Examples, sampled: Record) -> Example:

@@ -1,6 +1,12 @@
 """What the fast paths are held to: plain transformers, one completion at a time, with none of our code."""
 
+import inspect
+
+import pytest
 import torch
+from transformers import Qwen2VLModel, Qwen3VLProcessor
+
+MISPLACES_TEXT_AFTER_VIDEOS = "current_pos += max" in inspect.getsource(Qwen2VLModel.get_rope_index)
 
 
 def prompt_inputs(processor, row):
@@ -10,6 +16,8 @@ def prompt_inputs(processor, row):
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     images = {"images": [row["images"]]} if row["images"] else {}
     if videos := row.get("videos"):  # each its frames, and the seconds between them
+        if MISPLACES_TEXT_AFTER_VIDEOS and not isinstance(processor, Qwen3VLProcessor):
+            pytest.skip("this release of transformers is no reference for a video's positions")
         times = [
             {"fps": 1 / apart, "total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}
             for frames, apart in videos

@@ -13,6 +13,7 @@ from open_r1.data.textfiles import read_mapping
 from open_r1.engines.engine import is_set, uses_fsdp
 from open_r1.errors import UsageError, suggestion
 
+_SHIPPED = Path(__file__).with_name("configs")  # in a checkout, a link to local_scripts/
 _FSDP_KEYS = (
     "version",
     "reshard_after_forward",
@@ -63,18 +64,24 @@ def _choose_device(args: Any) -> None:
         raise UsageError("--fp16 needs a GPU. On a CPU use --bf16, or leave it out for fp32.")
 
 
-def _mapping(flag: str, given: Any) -> dict[str, Any]:
+def engine_config(flag: str, given: Any) -> dict[str, Any]:
+    """From an object, its JSON, a file, or the name of a shipped config."""
     if isinstance(given, dict):
         return json.loads(json.dumps(given))
     if str(given).startswith("{"):
         return json.loads(given)
-    if not Path(given).is_file():
-        raise UsageError(f"{flag} {given} does not exist. See local_scripts/ for configs.")
-    return read_mapping(Path(given))
+    if Path(given).is_file():
+        return read_mapping(Path(given))
+    # The package has them too, so a checkout's command works wherever it is installed.
+    shipped = {file.stem: file for file in sorted(_SHIPPED.glob("zero*" if flag == "--deepspeed" else "fsdp*"))}
+    name = os.path.normpath(given).removeprefix("local_scripts/").removesuffix(".json")
+    if name not in shipped:
+        raise UsageError(f"{flag} {given} does not exist. Give a file, or one of {', '.join(shipped)}.")
+    return read_mapping(shipped[name])
 
 
 def _deepspeed_config(given: Any, on_cpu: bool) -> dict[str, Any]:
-    config = _mapping("--deepspeed", given)
+    config = engine_config("--deepspeed", given)
     if importlib.util.find_spec("deepspeed") is None:
         raise UsageError('--deepspeed needs DeepSpeed. Install it with: pip install ".[deepspeed]"')
     zero = config.get("zero_optimization", {})
@@ -93,7 +100,8 @@ def _deepspeed_config(given: Any, on_cpu: bool) -> dict[str, Any]:
 
 def _settle_fsdp(args: Any) -> None:
     config = {
-        key.removeprefix("fsdp_"): value for key, value in _mapping("--fsdp_config", args.fsdp_config or {}).items()
+        key.removeprefix("fsdp_"): value
+        for key, value in engine_config("--fsdp_config", args.fsdp_config or {}).items()
     }
     if config.pop("activation_checkpointing", False) or is_set("FSDP_ACTIVATION_CHECKPOINTING"):
         raise UsageError("FSDP's activation_checkpointing is not supported. Use --gradient_checkpointing.")

@@ -16,11 +16,17 @@ from open_r1.rewards.lookup import REWARD_FUNCS_HELP
 from open_r1.rollout.vllm_requests import require_vllm
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_MAIN_FLAGS = (
+    "model_name_or_path dataset_name output_dir dataset_split question_template max_completion_length max_pixels "
+    "reward_funcs num_generations batch_size dtype use_vllm"
+)
 _LEAST = {"batch_size": 1, "max_completion_length": 1, "num_generations": 0, "top_k": 0}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(prog="open-r1 eval", description="Score checkpoints with training's own prompts and grader.")
+    parser = Parser(
+        _MAIN_FLAGS, prog="open-r1 eval", description="Score checkpoints with training's own prompts and grader."
+    )
     add = parser.add_argument
     add("--model_name_or_path", nargs="+", required=True, help="models or LoRA adapters; several are compared")
     add("--base_model_name_or_path", help="for an adapter whose base model has moved")
@@ -56,7 +62,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         add(f"--{name}", type=type(default), default=default, help="for those samples")
     add("--seed", type=int, default=0, help="for those samples")
     add("--batch_size", type=int, help="rows at once on each device; default: 8, or 256 with vLLM")
-    add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], default="float32")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16", "auto"],
+        default="float32",
+        help="What the model computes in.",
+    )
     add("--attn_implementation")
     add("--share_prompt", type=string_to_bool, nargs="?", const=True, default=True, help="false uses `generate`")
     add("--sharing_verified", type=string_to_bool, nargs="?", const=True, default=False, help="see verify-sharing")

@@ -113,7 +113,7 @@ class PromptEncoder:
             clips = [video.blank(self.frame_size(video.size)) for video in videos]
             return len(self.encode(prompt, [Image.new("RGB", size) for size in image_sizes], clips))
         visual = sum(map(self._image_tokens, image_sizes)) + sum(map(self._video_tokens, videos))
-        return self._text_length(prompt) + visual
+        return self.text_length(prompt) + visual
 
     def check(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[Any] = ()) -> None:
         """Refuse a prompt that the model could not read."""
@@ -178,7 +178,7 @@ class PromptEncoder:
             chat, tokenize=False, add_generation_prompt=add_generation_prompt, **self._chat_template_kwargs
         )
 
-    def _text_length(self, prompt: Chat | str) -> int:
+    def text_length(self, prompt: Chat | str) -> int:
         text, add_special_tokens = self._render(prompt)
         return len(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
 
@@ -186,7 +186,7 @@ class PromptEncoder:
         size_class = self._sizing.size_class(*size)
         if size_class not in self._tokens_by_size_class:
             expanded = len(self.encode(_ONE_IMAGE, [Image.new("RGB", size)]))
-            self._tokens_by_size_class[size_class] = expanded - self._text_length(_ONE_IMAGE)
+            self._tokens_by_size_class[size_class] = expanded - self.text_length(_ONE_IMAGE)
         return self._tokens_by_size_class[size_class]
 
     def _video_tokens(self, video: ClipShape) -> int:
@@ -194,7 +194,7 @@ class PromptEncoder:
         cell = self._grid.cell
         expanded = len(self.encode(_ONE_VIDEO, videos=[video.blank((cell, cell))]))
         further = video.frames // 2 * (math.prod(self.frame_size(video.size)) // cell**2 - 1)
-        return expanded - self._text_length(_ONE_VIDEO) + further
+        return expanded - self.text_length(_ONE_VIDEO) + further
 
     @property
     def _grid(self) -> PatchGridSizing:

@@ -1,11 +1,9 @@
 """Loading a checkpoint's parts. The class always comes from the config, never from the folder's name."""
 
-import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ import transformers.integrations.deepspeed
 from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    MODEL_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -22,7 +19,6 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.core_model_loading import Transpose
 from transformers.utils import cached_file, is_flash_attn_2_available
 
 from open_r1.errors import UsageError, first_line
@@ -47,6 +43,12 @@ def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
     if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
         raise UsageError(f"--model_name_or_path {name} holds no weights (*.safetensors).")
     check_weight_files(name)
+    return load_bare_config(name, **hub_options)
+
+
+def load_bare_config(name: str, **hub_options: Any) -> PreTrainedConfig:
+    """Whether or not there are weights beside it."""
+    folder = Path(name)
     if not folder.is_dir() and (folder.exists() or name.startswith((".", "/")) or name.count("/") > 1):
         raise UsageError(f"--model_name_or_path {name} is not a folder. Give a model's folder or its Hub name.")
     try:
@@ -74,34 +76,11 @@ def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> A
 
 
 def load_model(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
-    return loader.from_pretrained(name, **options)
+    return auto_class(config).from_pretrained(name, **options)
 
 
-def import_model_code(config: PreTrainedConfig) -> None:
-    """Import the classes of the model's parts now.
-
-    A class first imported while ZeRO-3 builds a model loses its decorators' `__init__` afterwards, which breaks
-    the next model built from it: the reference.
-    """
-    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        MODEL_MAPPING.get(type(part), None)
-
-
-@functools.cache
-def mend_transposing_under_zero3() -> None:
-    """transformers transposes a checkpoint's experts unless they have the parameter's shape, which ZeRO-3 hides."""
-    convert = Transpose.convert
-
-    def by_true_shape(self: Any, *inputs: Any, model: Any = None, **options: Any) -> Any:
-        def true_shape(name: str) -> Any:
-            parameter = model.get_parameter(name)
-            return SimpleNamespace(shape=getattr(parameter, "ds_shape", parameter.shape))
-
-        shapes = SimpleNamespace(get_parameter=true_shape)
-        return convert(self, *inputs, model=shapes if self.check_dims else model, **options)
-
-    Transpose.convert = by_true_shape
+def auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
 
 
 def usable_attention(requested: str | None, device: torch.device, half_precision: bool) -> str | None:

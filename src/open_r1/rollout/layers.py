@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from open_r1.sharing.head import replaced_forward
 
-_MOST_BYTES = 2**30  # of repacked copies. In training, they take the room that gradients do not need yet.
+MOST_REPACKED_BYTES = 2**30  # of repacked copies. In training, they take the room that gradients do not need yet.
 _WITH_ONE_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
@@ -61,7 +61,7 @@ def _linears_to_repack(model: PreTrainedModel) -> Iterator[list[nn.Linear]]:
         linears = {name: child for name, child in module.named_children() if type(child) is nn.Linear}
         together += [[linears.pop(name) for name in names] for names in _WITH_ONE_INPUT if linears.keys() >= {*names}]
         together += [[layer] for layer in linears.values()]
-    room = _MOST_BYTES
+    room = MOST_REPACKED_BYTES
     for layers in together:
         is_plain = all(type(layer) is nn.Linear and layer.weight.dtype == torch.float32 for layer in layers)
         if is_plain and (size := sum(layer.weight.nbytes for layer in layers)) <= room:

@@ -33,6 +33,7 @@ class RunFolder:
         self.prompts = self.path / "prompts" / "train.jsonl"
         self.rollouts = self.path / "rollouts" / "train.jsonl"
         self.skipped_rows = self.path / "skipped_rows.jsonl"
+        self.report = self.path / "report.html"
         self.validation = self.path / "validation"
         self._described_rows: set[int] = set()
 
@@ -52,7 +53,15 @@ class RunFolder:
     def clear(self) -> None:
         """Remove a run's records, model and checkpoints, which would otherwise pass for the next run's."""
         model_files = [file for pattern in (*_MODEL_FILES, REWARD_MODEL_FILE) for file in self.path.glob(pattern)]
-        for file in (self.metrics, self.eval_metrics, self.prompts, self.rollouts, self.skipped_rows, *model_files):
+        for file in (
+            self.metrics,
+            self.eval_metrics,
+            self.prompts,
+            self.rollouts,
+            self.skipped_rows,
+            self.report,
+            *model_files,
+        ):
             file.unlink(missing_ok=True)
         for folder in (*self.path.glob("checkpoint-*"), *self.validation.glob("step-*")):
             shutil.rmtree(folder)
@@ -99,8 +108,12 @@ def make_output_dir(path: str | Path) -> None:
         raise UsageError(f"--output_dir {path} cannot be created: {error.strerror}.") from error
 
 
+def write_text(path: Path, text: str) -> None:
+    _replace(path, [text])
+
+
 def write_json(path: Path, content: Record) -> None:
-    _replace(path, [_to_json(content, indent=2) + "\n"])
+    write_text(path, _to_json(content, indent=2) + "\n")
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
@@ -129,7 +142,7 @@ def _replace(path: Path, lines: Iterable[str]) -> None:
     """A reader sees the old file or the new one, never a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
+    with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(lines)
     draft.replace(path)
 

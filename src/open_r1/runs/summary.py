@@ -5,6 +5,11 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 
+def largest_vllm_gap(in_fp32: bool) -> float:
+    """The mean gap in log-prob that rounding explains. A stale cache or another prompt gives 0.5 or more."""
+    return 1e-3 if in_fp32 else 0.05
+
+
 class Batching(NamedTuple):
     prompts_per_step: float
     completions_per_step: int

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.modeling.scalar import has_scalar_head
 
-_TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
+TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
 _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "is_top1": lambda logits, tokens: (logits.argmax(dim=-1) == tokens).float(),
     "mean_logits": lambda logits, tokens: logits.mean(dim=-1),
@@ -43,7 +43,7 @@ def token_scores(
     if has_scalar_head(model):
         return {"values": _values(head, hidden)}
     targets = torch.tensor([token for completion in completions for token in completion]).to(hidden.device, torch.long)
-    sizes: int | list[int] = _TOKENS_AT_ONCE
+    sizes: int | list[int] = TOKENS_AT_ONCE
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
 

@@ -13,6 +13,7 @@ from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from open_r1.errors import UsageError
 from open_r1.modeling.families import FAMILIES, UNLISTED, Family, unlisted_part
+from open_r1.modeling.mends import mend_positions_after_videos
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.sharing.attention import Kernel, flash_segments, install_attention, sdpa_segments
 
@@ -75,6 +76,7 @@ def prepare_model(model: PreTrainedModel, path: SharedPath | None) -> None:
     """Call once, before a training engine wraps the model. Ordinary calls of the model behave as before."""
     if path is not None:
         install_attention(model)
+    mend_positions_after_videos(model)
     ordinary_forward = model.forward
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against this signature

@@ -12,13 +12,26 @@ from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
-from open_r1.data.replies import Replies
+from open_r1.data.replies import REPLIES_OF, Replies
 from open_r1.errors import UsageError, first_line
 from open_r1.flags import Parser, build, flag
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
 from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP
 from open_r1.trainer.checks import require
 
+_MAIN_FLAGS = (
+    "model_name_or_path dataset_name output_dir {} per_device_train_batch_size learning_rate max_pixels deepspeed "
+    "use_peft config"
+)
+_IN_SHORT = {  # in place of TRL's and transformers' help
+    "model_name_or_path": "A model's folder, or its Hub name.",
+    "output_dir": "The run folder: records, checkpoints and the final model.",
+    "deepspeed": "A config file, or a shipped one: zero2, zero3, zero3_offload, zero1_no_optimizer.",
+    "fsdp_config": "A config file, or a shipped one: fsdp2_full_shard, fsdp2_hybrid_shard, fsdp2_offload.",
+    "num_generations": "Completions of each prompt, which share it.",
+    "use_peft": "Train a LoRA adapter.",
+    "max_completion_length": "The most tokens in a completion.",
+}
 _UNSUPPORTED = {
     "dataset_streaming": "every row is checked before training starts",
     "ignore_bias_buffers": "no supported model has such buffers",
@@ -110,14 +123,32 @@ class _Parser(Parser, HfArgumentParser):
         return super().add_argument(*names, **options)
 
 
-def parse_arguments(
-    argv: Sequence[str], config_class: Any, prog: str, script_class: type = ScriptArguments
-) -> Arguments:
+def training_parser(config_class: Any, prog: str, script_class: type, about: str, main_flags: str) -> Parser:
     kinds = [script_class, ModelArguments, config_class]
-    parser = _Parser(dataclass_types=kinds, prog=prog, usage=f"{prog} FLAGS")
+    parser = _Parser(main_flags, dataclass_types=kinds, prog=prog, description=about)
+    for action in parser._actions:
+        action.help = _IN_SHORT.get(action.dest, action.help)
+    return parser
+
+
+def parse_arguments(argv: Sequence[str], trainer_class: Any, about: str, own_flags: str) -> Arguments:
+    """`own_flags` are those that this trainer's help leads with, beside every trainer's."""
+    samples = REPLIES_OF[trainer_class.command] is None
+    kinds = [RewardArguments if samples else ScriptArguments, ModelArguments, trainer_class.config_class]
+    main_flags = _MAIN_FLAGS.format(own_flags)
+    flags = parse_training_flags(
+        training_parser(kinds[2], f"open-r1 {trainer_class.command}", kinds[0], about, main_flags), argv
+    )
+    script, model, training = (_build(kind, flags) for kind in kinds)
+    training.model_init_kwargs = model.init_kwargs() | (training.model_init_kwargs or {})
+    # Permission to overwrite is for one command. It must not come back through --config run.json.
+    return Arguments(script, model, training, asdict(script) | asdict(model) | {"overwrite_output_dir": False})
+
+
+def parse_training_flags(parser: Any, argv: Sequence[str]) -> argparse.Namespace:
     flags = parser.parse_flags_and_config(argv)
     if not flags.model_name_or_path:
-        raise UsageError(f"--model_name_or_path is required. See {prog} --help.")
+        raise UsageError(f"--model_name_or_path is required. See {parser.prog} --help.")
     for name, reason in _UNSUPPORTED.items():
         if getattr(flags, name):
             raise UsageError(f"--{name} cannot be honoured: {reason}. Leave it out.")
@@ -127,12 +158,9 @@ def parse_arguments(
             raise UsageError(f"--{option.name} has no effect without --use_peft, and every weight would be trained.")
         if "bnb" in option.name and not flags.load_in_4bit and getattr(flags, option.name) != option.default:
             raise UsageError(f"--{option.name} has no effect without --load_in_4bit.")
-    for name in config_class._VALID_DICT_FIELDS:
+    for name in parser.dataclass_types[-1]._VALID_DICT_FIELDS:
         _check_json(name, getattr(flags, name, None))
-    script, model, training = (_build(kind, flags) for kind in kinds)
-    training.model_init_kwargs = model.init_kwargs() | (training.model_init_kwargs or {})
-    # Permission to overwrite is for one command. It must not come back through --config run.json.
-    return Arguments(script, model, training, asdict(script) | asdict(model) | {"overwrite_output_dir": False})
+    return flags
 
 
 def _check_json(name: str, value: Any) -> None:

@@ -35,6 +35,7 @@ class Assembled(Core, Validating):
     """The constructor of `Qwen2VLGRPOTrainer`."""
 
     command = "grpo"
+    config_class: Any = GRPOConfig
     _phases: tuple[str, ...] = ("loading", "sampling", "rewards", "reference")
     _measures_prompts = False
     _reuses_prefill = False

@@ -65,6 +65,7 @@ class Core(Surviving):
     """Goes before the TRL trainer among a class's bases."""
 
     command: str  # as in `open-r1 COMMAND`
+    config_class: Any
     _phases: tuple[str, ...]  # of a step, beside the update
     _head: HeadSettings
     _reference: Reference | None = None

@@ -15,7 +15,8 @@ from open_r1.engines import fsdp
 from open_r1.engines.companion import Companion
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
-from open_r1.modeling.loading import import_model_code, load_config, load_processor
+from open_r1.modeling.loading import load_config, load_processor
+from open_r1.modeling.mends import import_model_code
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import training_the_head
 from open_r1.rollout.drawing import own_randomness

@@ -17,7 +17,8 @@ def advising_on_memory(args: Any, uses_peft: bool, phase: Callable[[], str]) -> 
             raise
         advice = "".join(f"\n  {line}" for line in _advice(args, uses_peft, phase()))
         raise UsageError(
-            f"Ran out of memory in {phase()} ({first_line(error):.200}). These would help:{advice}"
+            f"Ran out of memory in {phase()} ({first_line(error):.200}). These would help:{advice}\n"
+            "open-r1 plan, with the same flags, estimates which of them are enough."
         ) from error
 
 
@@ -54,9 +55,9 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         "--bf16": not (args.bf16 or args.fp16 or args.pure_bf16),
         f"--max_pixels {(args.max_pixels or 2 * 401408) // 2}: fewer image tokens": is_running,
         f"--max_completion_length {max((length or 0) // 2, 1)}": is_running and samples,
-        "--deepspeed local_scripts/zero3.json: shard weights and optimizer among the GPUs": not engine.shards_weights,
-        "--deepspeed local_scripts/zero3_offload.json: keep them in CPU memory": not engine.fsdp,
-        "--fsdp_config local_scripts/fsdp2_offload.json: keep weights and optimizer in CPU memory": engine.fsdp,
+        "--deepspeed zero3: shard weights and optimizer among the GPUs": not engine.shards_weights,
+        "--deepspeed zero3_offload: keep them in CPU memory": not engine.fsdp,
+        "--fsdp_config fsdp2_offload: keep weights and optimizer in CPU memory": engine.fsdp,
         "--offload_ref_model true": given.get("offload_ref_model") is False
         and not (uses_peft or engine.shards_weights),
         "--freeze_vision": not (args.freeze_vision or uses_peft),

@@ -43,6 +43,7 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
     """Takes the arguments of `Qwen2VLGRPOTrainer`, with a `PPOConfig`."""
 
     command = "ppo"
+    config_class = PPOConfig
     _name = "PPO"
     _tag_names = ["trl", "ppo"]  # noqa: RUF012
     _paper = {"title": "Proximal Policy Optimization Algorithms", "id": "1707.06347"}  # noqa: RUF012

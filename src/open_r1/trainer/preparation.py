@@ -17,13 +17,12 @@ from open_r1.errors import UsageError
 from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import (
-    import_model_code,
     load_config,
     load_processor,
-    mend_transposing_under_zero3,
     reads_images,
     usable_attention,
 )
+from open_r1.modeling.mends import import_model_code, mend_transposing_under_zero3
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path

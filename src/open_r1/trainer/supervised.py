@@ -59,7 +59,6 @@ class ReplyOptions(CommonOptions):
 class Supervised(Core):
     """A subclass gives `_loss`."""
 
-    config_class: Any
     _metric_names: tuple[str, ...]  # of its validation, beside the loss
     _phases: tuple[str, ...] = ("loading",)
     _has_reference = False

@@ -17,6 +17,7 @@ from open_r1.overrides import replaced
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
 from open_r1.rollout.vllm_requests import Backend, VLLMSampler, log_probs_mode, require_vllm
+from open_r1.runs.summary import largest_vllm_gap
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.batches import SCORED, Batch
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
@@ -24,10 +25,6 @@ from open_r1.trainer.reuse import has_dropout
 from open_r1.trainer.vllm_server import ServedVLLM, server_url, wait_for_server
 
 logger = logging.getLogger(__name__)
-
-# Mean gaps in log-prob that rounding does not explain. A stale cache or another prompt gives 0.5 or more.
-_LARGEST_GAP_IN_FP32 = 1e-3
-_LARGEST_GAP_IN_16_BITS = 0.05
 
 
 class PolicyWeights(VLLMGeneration):
@@ -154,7 +151,7 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
         return super()._loss_inputs(inputs, scores) | {"sampling_per_token_logps": theirs}
 
     def _warn_of_gap(self, gap: float) -> None:
-        limit = _LARGEST_GAP_IN_FP32 if self._compute_dtype == torch.float32 else _LARGEST_GAP_IN_16_BITS
+        limit = largest_vllm_gap(in_fp32=self._compute_dtype == torch.float32)
         if gap <= limit or self._last_warned_step == self.state.global_step:
             return
         self._last_warned_step = self.state.global_step

@@ -1,0 +1,124 @@
+"""The bytes that a pass keeps for its backward pass, and those that it needs only for a moment."""
+
+from dataclasses import dataclass
+
+from open_r1.plan.job import Job
+from open_r1.sharing.head import TOKENS_AT_ONCE
+
+_BACKWARD_TEMPORARIES = 0.5  # of one layer's saved tensors
+
+
+@dataclass(frozen=True)
+class Load:
+    """One pass on one device."""
+
+    prompts: int  # times that one is computed
+    completions: int
+    is_whole_micro_batch: bool = True
+
+    @classmethod
+    def largest(cls, job: Job) -> "Load":
+        """As `sharing/passes.py` splits a micro-batch whose prompts and completions all have their full length."""
+        budget, prompt, completion = job.max_tokens_per_pass, job.prompt_tokens, job.completion_tokens
+        if not job.share_prompt:
+            prompts = completions = min(job.group_size, max(budget // (prompt + completion), 1))
+        else:
+            in_a_piece = min(job.group_size, max(max(budget - prompt, budget // 2) // completion, 1))
+            fitting = budget // (prompt + in_a_piece * completion) if in_a_piece == job.group_size else 1
+            prompts = min(job.prompts, max(fitting, 1))
+            completions = prompts * in_a_piece
+        return cls(prompts, completions, completions == job.prompts * job.group_size and job.ulysses_size == 1)
+
+
+def saved_for_backward(job: Job, load: Load) -> float:
+    model = job.model
+    tokens, patches = _tokens(job, load), _patches(job, load) * job.trains_vision
+    parts = [(model.layers, _decoder_layer(job, load), tokens * model.width)]
+    if model.tower is not None:
+        parts.append((model.tower.layers, patches * _tower_layer(job), patches * model.tower.width))
+    widest = max(layer for _, layer, _ in parts)
+    if job.gradient_checkpointing:
+        kept = widest + sum(layers * inputs * _state_bytes(job) for layers, _, inputs in parts)
+    else:
+        kept = sum(layers * layer for layers, layer, _ in parts)
+    return (kept + widest * _BACKWARD_TEMPORARIES) / job.ulysses_size + _pixels(job, load)
+
+
+def without_gradient(job: Job, load: Load) -> float:
+    """One layer's MLP is the widest moment."""
+    model = job.model
+    decoder = _tokens(job, load) * (3 * model.mlp_width * job.compute_bytes + 4 * model.width * _state_bytes(job))
+    tower = 0 if model.tower is None else 3 * model.tower.mlp_width * job.compute_bytes + 16 * model.tower.width
+    return max(decoder, _patches(job, load) * tower) + _pixels(job, load)
+
+
+def logits(job: Job, load: Load, backward: bool) -> float:
+    """In fp32, for one mini-batch: the log-probs, and beside them entropies' terms or the gradients."""
+    if job.trainer == "reward-model":
+        return 0
+    at_once = job.logit_computation_mini_batch_size * job.completion_tokens or TOKENS_AT_ONCE
+    tokens = min(load.completions * job.completion_tokens / job.ulysses_size, at_once)
+    return tokens * job.model.vocabulary * 4 * (3 if backward else 2)
+
+
+def key_value_cache(job: Job) -> float:
+    """Our cache has fp32 keys, and holds a prompt once beside the prefill's own copy."""
+    for_a_token, group = job.model.layers * job.model.key_width, job.group_size
+    if not job.share_prompt:
+        return (
+            job.sampled_prompts
+            * group
+            * (job.prompt_tokens + job.completion_tokens)
+            * for_a_token
+            * 2
+            * _state_bytes(job)
+        )
+    cached = (job.prompt_tokens + group * job.completion_tokens) * (4 + job.compute_bytes)
+    return job.sampled_prompts * for_a_token * (cached + job.prompt_tokens * 2 * job.compute_bytes)
+
+
+def _tokens(job: Job, load: Load) -> int:
+    return load.prompts * job.prompt_tokens + load.completions * job.completion_tokens
+
+
+def _patches(job: Job, load: Load) -> int:
+    return 0 if job.model.tower is None else load.prompts * job.image_tokens * job.model.tower.patches_in_a_token
+
+
+def _pixels(job: Job, load: Load) -> float:
+    tower = job.model.tower
+    return 0 if tower is None else _patches(job, load) * 3 * tower.frames_in_a_patch * tower.patch_side**2 * 4
+
+
+def _state_bytes(job: Job) -> int:
+    return 4 if job.casts else job.compute_bytes
+
+
+def _is_lean(job: Job) -> bool:
+    """Whether `sharing/mlp.py` applies."""
+    return job.share_prompt and not (job.gradient_checkpointing or job.lora_rank or job.zero_stage == 3)
+
+
+def _decoder_layer(job: Job, load: Load) -> float:
+    model, size = job.model, job.compute_bytes
+    norms = 2 * model.width * (4 + _state_bytes(job))
+    # Each projection keeps its input. They share it, unless each makes a copy of its own by casting or by dropout.
+    inputs = model.width * size * (5 if job.casts or job.lora_rank else 2)
+    attention = 3 * model.query_width * size
+    mlp = model.mlp_width * size * (2 if _is_lean(job) and not model.has_experts else 4)
+    dropout_masks = (5 * model.width + model.query_width + model.mlp_width) * size * bool(job.lora_rank)
+    # Every completion has a copy of its prompt's keys and values, and on a CPU a mask too.
+    seen = load.completions * (job.prompt_tokens + job.completion_tokens)
+    keys = (seen + load.prompts * job.prompt_tokens * job.share_prompt) * 2 * model.key_width * size
+    masks = seen * job.completion_tokens * size * (job.on_cpu and job.share_prompt)
+    return _tokens(job, load) * (norms + inputs + attention + mlp + dropout_masks) + keys + masks
+
+
+def _tower_layer(job: Job) -> float:
+    """For one patch."""
+    tower, size = job.model.tower, job.compute_bytes
+    assert tower is not None
+    lean, whole = (2, 4) if job.model.tower_is_gated else (1, 3)
+    return tower.width * (2 * _state_bytes(job) + 9 * size) + tower.mlp_width * size * (
+        lean if _is_lean(job) else whole
+    )

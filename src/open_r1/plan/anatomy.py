@@ -1,0 +1,83 @@
+"""How many parameters a model has, and where. It is built on torch's meta device, so no weights exist."""
+
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from open_r1.errors import UsageError, first_line
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
+from open_r1.modeling.loading import auto_class, reads_images
+from open_r1.modeling.parameters import vision_parameters
+from open_r1.modeling.shapes import TowerShape, head_size, key_width
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    parameters: int
+    in_vision: int
+    in_a_layer: int  # of the decoder
+    in_quantizable: int  # the decoder's linear layers
+    in_embeddings: int  # with the head's, unless they are tied
+    adapter_width: int  # the inputs and outputs of the adapted layers: times the rank, an adapter's parameters
+    adapts_vision: bool
+    layers: int
+    width: int
+    query_width: int
+    key_width: int
+    mlp_width: int  # that one token meets
+    heads: int
+    vocabulary: int
+    has_experts: bool
+    tower: TowerShape | None
+    tower_is_gated: bool
+    file_bytes: int  # of one weight
+
+    @classmethod
+    def of(cls, config: Any, lora_targets: Any = None) -> "Anatomy":
+        try:
+            with torch.device("meta"):
+                model = auto_class(config).from_config(copy.deepcopy(config))
+            return cls._of_model(model, lora_targets)
+        except (AttributeError, ValueError) as error:
+            raise UsageError(f"Model type {config.model_type} cannot be planned for: {first_line(error)}") from error
+
+    @classmethod
+    def _of_model(cls, model: Any, lora_targets: Any) -> "Anatomy":
+        config, text, decoder = model.config, model.config.get_text_config(), model.get_decoder()
+        vision = vision_parameters(model) if reads_images(config) else {}
+        embeddings = {
+            id(own.weight): own.weight for own in (model.get_input_embeddings(), model.get_output_embeddings())
+        }
+        linears = {name: own for name, own in model.named_modules() if isinstance(own, nn.Linear) and name != "lm_head"}
+        adapted = {name: own for name, own in linears.items() if _is_adapted(name, lora_targets)}
+        experts = getattr(text, "num_experts_per_tok", 0)
+        return cls(
+            parameters=model.num_parameters(),
+            in_vision=sum(own.numel() for own in vision.values()),
+            in_a_layer=decoder.num_parameters(exclude_embeddings=True) // text.num_hidden_layers,
+            in_quantizable=sum(own.weight.numel() for name, own in linears.items() if f"{name}.weight" not in vision),
+            in_embeddings=sum(own.numel() for own in embeddings.values()),
+            adapter_width=sum(own.in_features + own.out_features for own in adapted.values()),
+            adapts_vision=any(f"{name}.weight" in vision for name in adapted),
+            layers=text.num_hidden_layers,
+            width=text.hidden_size,
+            query_width=text.num_attention_heads * head_size(text),
+            key_width=key_width(text),
+            mlp_width=experts * getattr(text, "moe_intermediate_size", text.intermediate_size)
+            or text.intermediate_size,
+            heads=text.num_attention_heads,
+            vocabulary=text.vocab_size,
+            has_experts=bool(experts),
+            tower=TowerShape.of(config) if vision else None,
+            tower_is_gated=any("gate_proj" in name for name in vision),
+            file_bytes=(config.dtype or torch.float32).itemsize,
+        )
+
+
+def _is_adapted(name: str, targets: Any) -> bool:
+    targets = [targets] if isinstance(targets, str) else targets or [DEFAULT_LORA_TARGETS]
+    return any(own == "all-linear" or name.endswith(f".{own}") or re.fullmatch(own, name) for own in targets)

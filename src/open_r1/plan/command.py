@@ -1,0 +1,105 @@
+"""`open-r1 plan`."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from open_r1.data.textfiles import read_mapping
+from open_r1.flags import Parser
+from open_r1.modeling.loading import load_bare_config
+from open_r1.plan.anatomy import Anatomy
+from open_r1.plan.estimate import PARTS, Estimate, estimate
+from open_r1.plan.job import Job
+from open_r1.plan.prompts import lengths_of
+from open_r1.plan.remedies import Remedy, applied, options_that_fit
+from open_r1.plan.settings import GB, GIB, check_counts, job_of
+from open_r1.trainer import DPOConfig, GRPOConfig, PPOConfig, RewardConfig, SFTConfig
+from open_r1.trainer.arguments import RewardArguments, ScriptArguments, parse_training_flags, training_parser
+
+_CONFIGS = {"grpo": GRPOConfig, "ppo": PPOConfig, "sft": SFTConfig, "dpo": DPOConfig, "reward-model": RewardConfig}
+_MAIN_FLAGS = (
+    "model_name_or_path num_gpus gpu_memory dataset_name prompt_tokens max_pixels max_completion_length deepspeed "
+    "use_peft per_device_train_batch_size trainer json"
+)
+
+
+def main(argv: Sequence[str]) -> str:
+    flags = _parse(argv)
+    config = load_bare_config(
+        flags.model_name_or_path, revision=flags.model_revision, trust_remote_code=flags.trust_remote_code
+    )
+    model = Anatomy.of(config, flags.lora_target_modules)
+    lengths = lengths_of(flags, config, model.tower, flags.trainer)
+    job = job_of(flags, config, model, lengths)
+    expected = estimate(job)
+    fits = expected.peak <= job.device_bytes
+    options = [] if fits else options_that_fit(job)
+    if flags.json:
+        content = {
+            "fits": fits,
+            "peak_gb": expected.peak / GB,
+            "device_gb": job.device_bytes / GB,
+            "offloaded_gb": expected.offloaded / GB,
+            "prompt_tokens": job.prompt_tokens,
+            "phases": {name: {part: size / GB for part, size in own.items()} for name, own in expected.phases.items()},
+            "changes": [{"flags": _flags(own), "peak_gb": estimate(applied(job, own)).peak / GB} for own in options],
+        }
+        return json.dumps(content)
+    heading = [
+        f"{flags.trainer} on {flags.model_name_or_path}: {job.trained / 1e6:,.0f}M of {model.parameters / 1e6:,.0f}M "
+        "parameters train.",
+        f"Prompts of {job.prompt_tokens:,} tokens ({lengths.origin}), each with {job.group_size} × "
+        f"{job.completion_tokens:,} more.",
+    ]
+    return "\n".join([*heading, "", *_table(expected), "", *_verdict(job, expected, options)])
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    first = Parser(prog="open-r1 plan", add_help=False)
+    first.add_argument("--trainer", choices=list(_CONFIGS))
+    first.add_argument("--config", type=Path)
+    early = first.parse_known_args(argv)[0]
+    trainer = early.trainer or (read_mapping(early.config) if early.config else {}).get("summary", {}).get(
+        "trainer", "grpo"
+    )
+    script = RewardArguments if trainer in ("grpo", "ppo") else ScriptArguments
+    about = "Estimate the memory on each device for a training command's flags. Loads no weights."
+    parser = training_parser(_CONFIGS[trainer], "open-r1 plan", script, about, _MAIN_FLAGS)
+    add = parser.add_argument
+    add("--trainer", choices=list(_CONFIGS), default=trainer, help="whose flags these are")
+    add("--num_gpus", "--nproc_per_node", type=int, help="over all nodes. Default: this machine's GPUs, or its CPU")
+    add("--gpu_memory", "--gpu_memory_gb", type=float, help="of one, as sold: 24, 40, 80. Default: this one's, or 80")
+    add("--prompt_tokens", type=int, help="the longest prompt, with its images. Default: measured on --dataset_name")
+    add("--json", action="store_true", help="print one JSON object")
+    flags = parse_training_flags(parser, argv)
+    check_counts(flags)
+    return flags
+
+
+def _table(expected: Estimate) -> list[str]:
+    rows = {part: [own[part] for own in expected.phases.values()] for part in PARTS}
+    rows = {part: sizes for part, sizes in rows.items() if part != "vLLM" or any(sizes)}
+    rows["total"] = [sum(own.values()) for own in expected.phases.values()]
+    lines = [f"{'GB on a device':16}" + "".join(f"{name:>11}" for name in expected.phases)]
+    return lines + [f"{part:16}" + "".join(f"{size / GB:11.2f}" for size in sizes) for part, sizes in rows.items()]
+
+
+def _verdict(job: Job, expected: Estimate, options: Sequence[Sequence[Remedy]]) -> list[str]:
+    fits, size = expected.peak <= job.device_bytes, f"{job.device_bytes / GB:.1f} GB"
+    where = f"{size} of CPU memory" if job.on_cpu else f"{job.devices} × {job.device_bytes / GIB:.0f} GiB ({size})"
+    lines = [f"It {'fits' if fits else 'does not fit'} in {where}: the peak is {expected.peak / GB:.1f} GB."]
+    if expected.offloaded:
+        lines.append(f"Each process also keeps {expected.offloaded / GB:.1f} GB in CPU memory.")
+    if not fits:
+        lines.append("These would fit, the cheapest first:" if options else "No change of flags makes it fit.")
+    for option in options:
+        costs = "; ".join(dict.fromkeys(remedy.cost for remedy in option))
+        lines.append(f"  {estimate(applied(job, option)).peak / GB:5.1f} GB  {_flags(option)}  ({costs})")
+    if not job.on_cpu:
+        lines.append("GPU figures are estimates: the method has been checked against measured peaks on a CPU alone.")
+    return lines
+
+
+def _flags(option: Sequence[Remedy]) -> str:
+    return " ".join(remedy.flags for remedy in option)

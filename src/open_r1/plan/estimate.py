@@ -1,0 +1,142 @@
+"""The bytes on one device at each of a step's high-water marks."""
+
+from dataclasses import dataclass
+
+from open_r1.plan import activations
+from open_r1.plan.activations import Load
+from open_r1.plan.job import Job
+from open_r1.rollout.layers import MOST_REPACKED_BYTES
+
+PARTS = ("weights", "gradients", "optimizer", "reference", "activations", "logits", "KV cache", "vLLM", "runtime")
+LIBRARIES = {"cpu": 0.85e9, "gpu": 1.2e9}  # in a process; a CUDA context, NCCL and kernels' workspaces
+_ALLOCATOR_SLACK = {"cpu": 0.3, "gpu": 0.15}  # of what is allocated and freed within a step
+
+Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    phases: dict[str, Parts]
+    offloaded: float  # bytes of CPU memory in each process
+
+    @property
+    def peak_phase(self) -> str:
+        return max(self.phases, key=lambda name: sum(self.phases[name].values()))
+
+    @property
+    def peak(self) -> float:
+        return sum(self.phases[self.peak_phase].values())
+
+
+def estimate(job: Job) -> Estimate:
+    """Once the optimizer has its state, so from the second step on."""
+    load, models = Load.largest(job), 2 if job.trainer == "ppo" else 1  # the critic trains as the policy does
+    held = {"weights": models * _weights(job), "optimizer": models * _optimizer(job), "reference": _reference(job)}
+    gradients = models * _gradients(job)
+    away = {
+        "weights": job.offloads_weights,
+        "optimizer": job.offloads_optimizer,
+        "reference": job.offloads_weights if job.shards_weights else job.offload_ref_model,
+    }
+    away = {name: is_away and not job.on_cpu for name, is_away in away.items()}
+    offloaded = sum(held[name] for name in held if away[name]) + gradients * away["optimizer"]
+    always = {name: 0 if away[name] else size for name, size in held.items()}
+    always["vLLM"] = 0 if job.vllm_sleeps else job.vllm_share * job.device_bytes
+    gradients *= not away["optimizer"]
+    # DDP's buckets are a second copy, and ZeRO keeps its partition.
+    standing = gradients if job.zero_stage == 3 or (job.is_plain and job.devices > 1) else 0
+    fresh = 0 if job.zero_stage == 3 else gradients
+    always["gradients"] = standing
+
+    prefill = _kept_prefill(job)
+    phases = {"sampling": _sampling(job, prefill)} if job.sampled_prompts else {}
+    if job.has_reference:
+        phases["reference"] = {
+            "weights": _working_weights(job, backward=False) + prefill["weights"],
+            "reference": held["reference"] if away["reference"] and not job.shards_weights else 0,
+            "activations": activations.without_gradient(job, load) / job.ulysses_size + prefill["activations"],
+            "logits": activations.logits(job, load, backward=False),
+        }
+    # In a step's first backward pass, gradients appear only as activations are freed.
+    accumulates = job.micro_batches > 1 or not load.is_whole_micro_batch or models > 1
+    head = 4 * job.model.vocabulary * job.model.width * (not job.lora_rank and job.trainer != "reward-model")
+    phases["backward"] = {
+        "weights": _working_weights(job, backward=True) + prefill["weights"],
+        "gradients": fresh * accumulates + head,
+        "activations": activations.saved_for_backward(job, load),
+        "logits": activations.logits(job, load, backward=True),
+    }
+    in_fp32 = 4 * job.trained / job.shard_size * bool(job.zero_stage and not away["optimizer"])  # ZeRO casts them
+    phases["update"] = {"gradients": fresh + max(in_fp32, head)}
+
+    kind, totals = "cpu" if job.on_cpu else "gpu", {}
+    churn = max(own.get("activations", 0) + own.get("logits", 0) + own.get("KV cache", 0) for own in phases.values())
+    always["runtime"] = LIBRARIES[kind] + _ALLOCATOR_SLACK[kind] * churn
+    for name, own in phases.items():
+        totals[name] = {part: always.get(part, 0) + own.get(part, 0) for part in PARTS}
+    return Estimate(totals, offloaded)
+
+
+def _weights(job: Job) -> float:
+    model = job.model
+    quantized = model.in_quantizable * bool(job.quantized_bits)
+    bits = {0: 0, 4: 4.5, 8: 8}[job.quantized_bits]  # a block of 64 has a scale too
+    adapter = job.trained * bool(job.lora_rank) * (job.weight_bytes if job.zero_stage else 4)
+    whole = (model.parameters - quantized) * job.weight_bytes + quantized * bits / 8 + adapter
+    return whole / (job.shard_size if job.shards_weights else 1)
+
+
+def _gradients(job: Job) -> float:
+    size = 4 if job.lora_rank and not job.zero_stage else job.weight_bytes
+    return job.trained * size / (job.shard_size if job.fsdp or job.zero_stage >= 2 else 1)
+
+
+def _optimizer(job: Job) -> float:
+    """With DeepSpeed's fp32 master weights, or with `--pure_bf16`'s two moments and its compensation."""
+    size = 6 if job.pure_bf16 else job.optimizer_bytes + 4 * bool(job.zero_stage)
+    return job.trained * size / (1 if job.is_plain else job.shard_size)
+
+
+def _reference(job: Job) -> float:
+    return _weights(job) if job.has_reference and not job.lora_rank else 0
+
+
+def _working_weights(job: Job, backward: bool) -> float:
+    """Copies that a pass makes: gathered layers, or autocast's 16-bit weights."""
+    model = job.model
+    if job.shards_weights:
+        return (model.in_embeddings + 3 * model.in_a_layer) * job.compute_bytes
+    if not (job.casts and backward):
+        return 0
+    # It keeps those that train until the forward pass ends. The others stay only if a layer saves them.
+    return 2 * (job.trained if job.gradient_checkpointing else model.parameters)
+
+
+def _kept_prefill(job: Job) -> Parts:
+    """The first micro-batch's prompts keep their graph from sampling until they are trained on."""
+    applies = job.sampled_prompts and job.share_prompt and job.reuse_prefill and job.is_plain
+    if not applies or job.uses_vllm or job.lora_rank or job.ulysses_size > 1:  # LoRA has dropout by default
+        return {"weights": 0, "activations": 0}
+    prompts = min(job.prompts, max(job.max_tokens_per_pass // job.prompt_tokens, 1))
+    copies = 0 if job.gradient_checkpointing else _working_weights(job, backward=True)
+    return {"weights": copies, "activations": activations.saved_for_backward(job, Load(prompts, 0))}
+
+
+def _sampling(job: Job, prefill: Parts) -> Parts:
+    model = job.model
+    if job.uses_vllm:
+        return {"vLLM": job.vllm_share * job.device_bytes * job.vllm_sleeps}
+    if job.shards_weights:
+        copies = model.parameters * job.compute_bytes if job.ds3_gather_for_generation else _working_weights(job, False)
+    else:
+        copies = 2 * job.trained * job.casts
+    if job.on_cpu and job.compute_bytes == 4 and job.share_prompt:
+        copies += min(4 * (model.parameters - model.in_vision), MOST_REPACKED_BYTES)
+    at_once = min(job.sampled_prompts, max(job.max_tokens_per_pass // job.prompt_tokens, 1))
+    load = Load(at_once if job.share_prompt else job.sampled_prompts * job.group_size, 0)
+    return {
+        "weights": copies + prefill["weights"],
+        "activations": max(activations.without_gradient(job, load), prefill["activations"]),
+        "logits": job.sampled_prompts * job.group_size * model.vocabulary * 4 * 3,
+        "KV cache": activations.key_value_cache(job),
+    }

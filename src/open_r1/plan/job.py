@@ -1,0 +1,87 @@
+"""What a memory estimate is made from."""
+
+from dataclasses import dataclass
+
+from open_r1.plan.anatomy import Anatomy
+
+
+@dataclass(frozen=True)
+class Job:
+    """Most fields are the training flags of the same name."""
+
+    model: Anatomy
+    trainer: str
+    devices: int
+    device_bytes: float
+    on_cpu: bool
+
+    prompt_tokens: int
+    image_tokens: int  # among those
+    prompts: int  # in a micro-batch
+    micro_batches: int  # in a step
+    sampled_prompts: int  # at once, on one device; 0 for a trainer that samples nothing
+    group_size: int
+    completion_tokens: int
+
+    zero_stage: int  # 0 without DeepSpeed
+    fsdp: bool
+    shard_size: int  # the devices that share one copy
+    offloads_optimizer: bool
+    offloads_weights: bool
+    half_compute: bool
+    dtype_bytes: int
+    pure_bf16: bool
+    optimizer_bytes: float  # for each trained parameter
+    lora_rank: int  # 0 without an adapter
+    quantized_bits: int
+
+    has_reference: bool
+    offload_ref_model: bool
+    ds3_gather_for_generation: bool
+    vllm_share: float  # of the device, for a colocated engine
+    uses_vllm: bool
+    vllm_sleeps: bool
+
+    share_prompt: bool
+    reuse_prefill: bool
+    freeze_vision: bool
+    gradient_checkpointing: bool
+    max_tokens_per_pass: int
+    logit_computation_mini_batch_size: int
+    ulysses_size: int
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.fsdp or self.zero_stage == 3
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.fsdp or self.zero_stage)
+
+    @property
+    def trains_vision(self) -> bool:
+        has_any = self.model.tower is not None and not self.freeze_vision
+        return has_any and (self.model.adapts_vision or not self.lora_rank)
+
+    @property
+    def trained(self) -> int:
+        """Parameters."""
+        if self.lora_rank:
+            return self.lora_rank * self.model.adapter_width
+        return self.model.parameters - self.model.in_vision * self.freeze_vision
+
+    @property
+    def compute_bytes(self) -> int:
+        return 2 if self.half_compute or self.pure_bf16 else self.dtype_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one weight on the device, as `preparation.py` and the engines settle it."""
+        if self.pure_bf16 or (self.zero_stage and self.half_compute):
+            return 2
+        return 4 if self.half_compute and not self.lora_rank else self.dtype_bytes
+
+    @property
+    def casts(self) -> bool:
+        """Whether autocast makes 16-bit copies of fp32 weights and states. FSDP gathers in 16 bits instead."""
+        return self.weight_bytes > self.compute_bytes and not self.fsdp

@@ -1,0 +1,79 @@
+"""How long a job's prompts are: as given, as measured on its data, or as its limits allow."""
+
+import argparse
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from open_r1.data.example import BadRow
+from open_r1.data.images import image_size
+from open_r1.data.options import DataOptions
+from open_r1.data.replies import REPLIES_OF
+from open_r1.data.videos import VideoSettings
+from open_r1.errors import UsageError
+from open_r1.flags import build
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.loading import load_processor
+from open_r1.modeling.shapes import TowerShape
+
+logger = logging.getLogger(__name__)
+
+_MOST_ROWS = 2000
+_TEXT_TOKENS = 64
+_USUAL_IMAGE_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Lengths:
+    prompt: int
+    image: int  # among the prompt's tokens
+    origin: str
+    reply: int | None = None
+
+
+def lengths_of(flags: argparse.Namespace, config: Any, tower: TowerShape | None, trainer: str) -> Lengths:
+    if flags.prompt_tokens:
+        return _guessed(flags.prompt_tokens, tower, "--prompt_tokens")
+    if flags.dataset_name or flags.data_file_paths:
+        try:
+            return _measured(flags, config, trainer)
+        except UsageError as error:
+            logger.warning(f"The prompts cannot be measured, so their length is assumed. {error}")
+    if tower and flags.max_pixels:
+        tokens = flags.max_pixels // (tower.patch_side**2 * tower.patches_in_a_token) + _TEXT_TOKENS
+        if tokens < (flags.max_prompt_length or math.inf):
+            return _guessed(tokens, tower, "one image at --max_pixels")
+    if flags.max_prompt_length:
+        return _guessed(flags.max_prompt_length, tower, "--max_prompt_length")
+    return _guessed(_USUAL_IMAGE_TOKENS + _TEXT_TOKENS, tower, "assumed: give --dataset_name or --prompt_tokens")
+
+
+def _guessed(tokens: int, tower: TowerShape | None, origin: str) -> Lengths:
+    return Lengths(tokens, max(tokens - _TEXT_TOKENS, 0) if tower else 0, origin)
+
+
+def _measured(flags: argparse.Namespace, config: Any, trainer: str) -> Lengths:
+    processor = load_processor(flags.model_name_or_path, config, trust_remote_code=flags.trust_remote_code)
+    encoder = PromptEncoder(processor, config, flags.min_pixels, flags.max_pixels, video=VideoSettings.of(flags))
+    examples = build(DataOptions, flags).examples([flags.dataset_train_split], False, replies=REPLIES_OF[trainer])
+    rows, found, problems = examples.rows[:: math.ceil(len(examples) / _MOST_ROWS)], [], []
+    for row in rows:
+        try:
+            example = examples[row]
+            with example.place.named_in_errors():
+                sizes, videos = list(map(image_size, example.images)), list(map(encoder.video.shape, example.videos))
+                encoder.check(example.prompt, sizes, videos)
+        except BadRow as bad:
+            problems.append(bad.problem)
+            continue
+        if (tokens := encoder.length(example.prompt, sizes, videos)) <= (flags.max_prompt_length or math.inf):
+            visual = tokens - encoder.text_length(example.prompt)
+            reply = max((len(encoder.encode_reply(example.prompt, own)) for own in example.replies), default=0)
+            found.append((tokens, visual, reply))
+    if not found:
+        raise UsageError(f"No row is usable: {problems[0] if problems else 'all are over --max_prompt_length'}.")
+    if problems:
+        logger.warning(f"{len(problems)} of the {len(rows)} rows that were read are bad. open-r1 check lists them.")
+    origin = f"the longest of {len(found):,} rows" + f", out of {len(examples):,}" * (len(found) < len(examples))
+    return Lengths(*max(found)[:2], origin, max(reply for *_, reply in found) or None)

@@ -1,0 +1,122 @@
+"""From training flags to a `Job`. TRL's configs cannot be built here: they would choose this machine's devices."""
+
+import argparse
+import os
+from typing import Any
+
+import torch
+
+from open_r1.engines.settings import engine_config
+from open_r1.errors import UsageError
+from open_r1.plan.anatomy import Anatomy
+from open_r1.plan.job import Job
+from open_r1.plan.prompts import Lengths
+from open_r1.sharing.path import shared_path
+from open_r1.sharing.ulysses import check_team_size
+
+GB = 1e9
+GIB = 2**30  # in which cards are sold
+_USUAL_REPLY_TOKENS = 512
+_COUNTS = ("num_gpus", "gpu_memory", "prompt_tokens", "per_device_train_batch_size", "gradient_accumulation_steps")
+_COUNTS_IF_PRESENT = ("num_generations", "max_completion_length", "max_tokens_per_pass", "max_prompt_length")
+
+
+def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Lengths) -> Job:
+    given = vars(flags)
+    devices, device_bytes, on_cpu = _devices(flags)
+    engine = _engine(flags, devices)
+    _refuse_what_training_would(flags, engine)
+    if flags.ulysses_size != 1:
+        check_team_size(flags.ulysses_size, config, devices)
+
+    samples, prompts = flags.trainer in ("grpo", "ppo"), flags.per_device_train_batch_size
+    together = given.get("steps_per_generation") or flags.gradient_accumulation_steps * given.get("num_mini_batches", 1)
+    sampled = (given.get("generation_batch_size") or 0) // devices or prompts * together
+    reply = lengths.reply or max((given.get("max_length") or 0) - lengths.prompt, 0) or _USUAL_REPLY_TOKENS
+    uses_vllm = bool(given.get("use_vllm"))
+    dtype = flags.dtype or "float32"
+    return Job(
+        model,
+        flags.trainer,
+        devices,
+        device_bytes,
+        on_cpu,
+        prompt_tokens=lengths.prompt,
+        image_tokens=lengths.image,
+        prompts=prompts,
+        micro_batches=flags.gradient_accumulation_steps,
+        sampled_prompts=sampled * samples,
+        group_size=flags.num_generations if samples else 1 if flags.trainer == "sft" else 2,
+        completion_tokens=(flags.max_completion_length or 4096) if samples else reply,
+        **engine,
+        half_compute=bool(flags.fp16 or (not on_cpu if flags.bf16 is None else flags.bf16)),
+        dtype_bytes=model.file_bytes if dtype == "auto" else getattr(torch, dtype).itemsize,
+        pure_bf16=flags.pure_bf16,
+        optimizer_bytes=_optimizer_bytes(str(getattr(flags.optim, "value", flags.optim))),
+        lora_rank=flags.lora_r * flags.use_peft,
+        quantized_bits=4 * flags.load_in_4bit or 8 * flags.load_in_8bit,
+        has_reference=given.get("beta", 0) != 0,
+        offload_ref_model=given.get("offload_ref_model", False),
+        ds3_gather_for_generation=given.get("ds3_gather_for_generation", True),
+        vllm_share=flags.vllm_gpu_memory_utilization if uses_vllm and flags.vllm_mode == "colocate" else 0,
+        uses_vllm=uses_vllm,
+        vllm_sleeps=given.get("vllm_enable_sleep_mode", False),
+        share_prompt=flags.share_prompt and shared_path(config, is_verified=flags.sharing_verified) is not None,
+        reuse_prefill=flags.reuse_prefill,
+        freeze_vision=flags.freeze_vision,
+        gradient_checkpointing=False not in (flags.gradient_checkpointing, given.get("activation_checkpointing")),
+        max_tokens_per_pass=flags.max_tokens_per_pass,
+        logit_computation_mini_batch_size=flags.logit_computation_mini_batch_size,
+        ulysses_size=flags.ulysses_size,
+    )
+
+
+def check_counts(flags: argparse.Namespace) -> None:
+    for name in (*_COUNTS, *_COUNTS_IF_PRESENT):
+        if (value := getattr(flags, name, None)) is not None and not value > 0:
+            raise UsageError(f"--{name} must be above 0, not {value}.")
+
+
+def _devices(flags: argparse.Namespace) -> tuple[int, float, bool]:
+    """Without any of the flags, this machine's."""
+    is_asked = flags.num_gpus or flags.gpu_memory
+    if flags.use_cpu or not (is_asked or torch.cuda.is_available()):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (flags.num_gpus or 1)
+        return flags.num_gpus or 1, flags.gpu_memory * GIB if flags.gpu_memory else memory, True
+    here = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 80 * GIB
+    return flags.num_gpus or torch.cuda.device_count() or 1, flags.gpu_memory * GIB if flags.gpu_memory else here, False
+
+
+def _engine(flags: argparse.Namespace, devices: int) -> dict[str, Any]:
+    is_fsdp = bool(flags.fsdp or flags.fsdp_config)
+    if is_fsdp and flags.deepspeed:
+        raise UsageError("--deepspeed and --fsdp are two engines. Choose one.")
+    zero = engine_config("--deepspeed", flags.deepspeed).get("zero_optimization", {}) if flags.deepspeed else {}
+    fsdp = engine_config("--fsdp_config", flags.fsdp_config or {})
+    size = fsdp.get("shard_size", devices)
+
+    def offloads(what: str) -> bool:
+        return zero.get(f"offload_{what}", {}).get("device", "none") != "none" or bool(fsdp.get("cpu_offload"))
+
+    return {
+        "zero_stage": zero.get("stage", 0),
+        "fsdp": is_fsdp,
+        "shard_size": min(devices, 8 if size == "node" else size),  # a node's usual GPUs
+        "offloads_optimizer": offloads("optimizer"),
+        "offloads_weights": offloads("param"),
+    }
+
+
+def _refuse_what_training_would(flags: argparse.Namespace, engine: dict[str, Any]) -> None:
+    is_sharded = engine["fsdp"] or engine["zero_stage"] == 3
+    if (flags.load_in_4bit or flags.load_in_8bit) and (is_sharded or not flags.use_peft):
+        raise UsageError("--load_in_4bit and --load_in_8bit need --use_peft, and cannot be sharded.")
+    if flags.pure_bf16 and (flags.use_peft or engine["zero_stage"]):
+        raise UsageError("--pure_bf16 goes with neither --use_peft nor DeepSpeed.")
+
+
+def _optimizer_bytes(name: str) -> float:
+    sizes = {"sgd": 0, "adafactor": 0, "4bit": 1, "8bit": 2, "adam": 8, "lion": 4, "rmsprop": 4, "adagrad": 4}
+    if (size := next((size for word, size in sizes.items() if word in name), None)) is None:
+        raise UsageError(f"The state of --optim {name} has no known size. Plan with adamw_torch instead.")
+    return size

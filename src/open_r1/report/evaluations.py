@@ -1,0 +1,92 @@
+"""The evaluations that belong to a run."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from open_r1.data.textfiles import read_mapping
+from open_r1.errors import UsageError
+from open_r1.evaluation.stats import wilson_interval
+from open_r1.report.reading import Run
+from open_r1.runs.folder import Record, RunFolder, settings_of
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    label: str
+    run: int | None  # the place of the run whose model was scored
+    results: Record
+
+    @property
+    def accuracy(self) -> float:
+        return self.results["correct"] / self.results["total"]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson_interval(self.results["correct"], self.results["total"])
+
+
+def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluation]:
+    """Those in a run's folder, its first and last validation, those of its model beside it, and their baselines."""
+    found: dict[Path, Evaluation] = {}
+    for place, run in enumerate(runs):
+        folder = run.folder.resolve()
+        beside = _readable([*_results_in(folder.parent, depth=2)], notes=[])  # others' files are not ours to judge
+        of_run = {file: own for file, own in beside.items() if _scored_model_in(own, folder)}
+        sources = [own.get("sources") for own in of_run.values()]
+        for file, own in beside.items():
+            is_start = own.get("model_name_or_path") == run.settings.get("model_name_or_path")
+            if is_start and own.get("sources") in sources and not file.is_relative_to(folder):
+                found.setdefault(file, Evaluation(_label(file, folder), None, own))
+        validations = RunFolder(folder).validation
+        steps = sorted(map(_step, validations.glob("step-*")))
+        ends = steps[:1] + steps[-1:]
+        inside = [f for f in _results_in(folder, depth=3) if f.parent.parent != validations or _step(f.parent) in ends]
+        for file, own in (_readable(inside, run.notes) | of_run).items():
+            found[file] = Evaluation(_label(file, folder), place, own)
+    for folder in named:
+        problems: list[str] = []
+        if not (results := _readable(_results_in(folder.resolve(), depth=1), problems)) or problems:
+            raise UsageError(f"--evaluations: {problems[0] if problems else f'{folder} holds no results.json.'}")
+        for file, own in results.items():
+            found.setdefault(file, Evaluation(_label(file, folder.resolve()), None, own))
+    return sorted(found.values(), key=lambda own: (own.run is not None, own.run, own.results.get("step", math.inf)))
+
+
+def _results_in(folder: Path, depth: int) -> list[Path]:
+    return [file for level in range(depth + 1) for file in sorted(folder.glob("*/" * level + "results.json"))]
+
+
+def _readable(files: Sequence[Path], notes: list[str]) -> dict[Path, Record]:
+    results: dict[Path, Record] = {}
+    for file in files:
+        try:
+            own = settings_of(read_mapping(file), file)
+        except UsageError as error:
+            notes.append(str(error))
+            continue
+        correct, total = own.get("correct"), own.get("total")
+        if isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total:
+            results[file] = own
+        else:
+            notes.append(f"{file} has no graded rows.")
+    return results
+
+
+def _scored_model_in(results: Record, folder: Path) -> bool:
+    """A relative name started wherever the command did, which was some folder above."""
+    name = results.get("model_name_or_path")
+    if not isinstance(name, str) or "step" in results:  # validation, which its own run lists
+        return False
+    return any(Path(os.path.normpath(start / name)).is_relative_to(folder) for start in folder.parents)
+
+
+def _step(folder: Path) -> int:
+    digits = folder.name.removeprefix("step-").partition("_")[0]
+    return int(digits) if digits.isdecimal() else -1
+
+
+def _label(file: Path, folder: Path) -> str:
+    return str(file.parent.relative_to(folder.parent))

@@ -1,0 +1,127 @@
+"""What has gone wrong in a run, in plain words. docs/runs.md lists the thresholds."""
+
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from open_r1.report.reading import Run
+from open_r1.runs.summary import largest_vllm_gap
+
+FEWEST_STEPS_FOR_A_TREND = 5  # logged ones
+_MASTERED = 0.9  # of the deciding reward
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    evidence: str
+    advice: str
+
+
+class _Ends(NamedTuple):
+    """A metric's means over the first and the last fifth of the logged steps."""
+
+    early: float
+    late: float
+    is_a_trend: bool
+
+
+def findings_of(run: Run) -> list[Finding]:
+    checks = (_collapsed_entropy, _no_signal, _cut_off, _format_only, _vllm_drift, _skipped_updates)
+    return [finding for check in checks if (finding := check(run))]
+
+
+def _ends(run: Run, metric: str) -> _Ends | None:
+    if not (values := run.series(metric)[1]):
+        return None
+    fifth = max(len(values) // 5, min(len(values) // 2, 3), 1)
+    early, late = statistics.fmean(values[:fifth]), statistics.fmean(values[-fifth:])
+    return _Ends(early, late, len(values) >= FEWEST_STEPS_FOR_A_TREND)
+
+
+def _accuracy(run: Run) -> _Ends | None:
+    return _ends(run, f"rewards/{run.deciding_reward}/mean")
+
+
+def _has_mastered(run: Run) -> bool:
+    accuracy = _accuracy(run)
+    return accuracy is not None and accuracy.late >= _MASTERED
+
+
+def _collapsed_entropy(run: Run) -> Finding | None:
+    entropy = _ends(run, "entropy")
+    # Supervised training is meant to lower it, and a model that is always right has no reason to vary.
+    if not (entropy and entropy.is_a_trend and run.reward_names) or _has_mastered(run):
+        return None
+    if entropy.late > entropy.early * (0.25 if entropy.late < 0.05 else 0.1):
+        return None
+    return Finding(
+        "Entropy collapsed",
+        f"It fell from {entropy.early:.2g} to {entropy.late:.2g}: the model has stopped trying other answers.",
+        f"Try --learning_rate {(run.settings.get('learning_rate') or 1e-6) / 2:g}, --epsilon_high 0.28 or "
+        "--entropy_coef 0.001.",
+    )
+
+
+def _no_signal(run: Run) -> Finding | None:
+    share = _ends(run, "frac_reward_zero_std")
+    if not (share and share.is_a_trend and share.late >= 0.75):
+        return None
+    evidence = f"In {share.late:.0%} of recent groups all completions got the same reward, so they teach nothing."
+    advice = f"--num_generations {2 * (run.settings.get('num_generations') or 8)}"
+    if run.summary.get("trainer") != "ppo" and not run.settings.get("dynamic_sampling"):
+        advice = f"--dynamic_sampling or {advice}"
+    if _has_mastered(run):
+        evidence, advice = f"{evidence} Nearly all are solved.", f"harder rows, {advice}"
+    return Finding("Most groups have no signal", evidence, f"Try {advice}.")
+
+
+def _cut_off(run: Run) -> Finding | None:
+    share, limit = _ends(run, "completions/clipped_ratio"), run.settings.get("max_completion_length") or 512
+    if not (share and share.late > 0.25):
+        return None
+    return Finding(
+        "Many answers are cut off",
+        f"{share.late:.0%} of recent completions reached the length limit before they ended.",
+        f"Try --max_completion_length {2 * limit}, or add length to --reward_funcs.",
+    )
+
+
+def _format_only(run: Run) -> Finding | None:
+    name = next((name for name in run.reward_names if name.startswith("format")), None)
+    form, accuracy = _ends(run, f"rewards/{name}/mean"), _accuracy(run)
+    if not (form and accuracy and form.is_a_trend) or _has_mastered(run):
+        return None
+    if form.late - form.early < 0.2 or accuracy.late - accuracy.early > 0.05:
+        return None
+    weights = " ".join("0.1" if own == name else "1" for own in run.reward_names)
+    return Finding(
+        "The format reward rises while accuracy does not",
+        f"{name} went from {form.early:.2f} to {form.late:.2f}, and {run.deciding_reward} from {accuracy.early:.2f} "
+        f"to {accuracy.late:.2f}: the model is learning the tags, not the task.",
+        f"Try --reward_weights {weights}, and see below whether right answers are graded as right.",
+    )
+
+
+def _vllm_drift(run: Run) -> Finding | None:
+    gap = _ends(run, "vllm/logprob_gap")
+    limit = largest_vllm_gap(in_fp32=str(run.summary.get("precision")).startswith("float32"))
+    if not (gap and gap.late > limit):
+        return None
+    dropout = "--lora_dropout 0, or " * bool(run.settings.get("use_peft") and run.settings.get("lora_dropout"))
+    return Finding(
+        "vLLM's log-probs drifted from the trainer's",
+        f"They are {gap.late:.2g} apart on average, and rounding explains up to {limit:g}: samples are off the policy.",
+        f"Try {dropout}--use_vllm false to compare.",
+    )
+
+
+def _skipped_updates(run: Run) -> Finding | None:
+    shares = run.series("skipped_update_ratio")[1]
+    if run.settings.get("fp16") or not any(shares):  # its loss scaler finds its level by overflowing
+        return None
+    return Finding(
+        "Some updates were skipped",
+        f"{statistics.fmean(shares):.1%} of them had a gradient that was not finite.",
+        "Try a lower --learning_rate.",
+    )

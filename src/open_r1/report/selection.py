@@ -1,0 +1,154 @@
+"""Choosing the rollouts that a page has room for, and putting them in the form that browser.js reads.
+
+Whole rows are chosen, so that each can be followed over time.
+"""
+
+import itertools
+import json
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from open_r1.report.pictures import Pictures
+from open_r1.report.reading import SOLVED_AT, GroupIndex, Run, completions_of, is_number
+from open_r1.rewards.answers import extract_answer
+from open_r1.rewards.solutions import Kind, as_text, read_solution, solution_text
+from open_r1.runs.folder import Record
+
+# For a whole page.
+MOST_BYTES = 15_000_000
+MOST_COMPLETIONS = 20_000
+_MOST_LISTED = 1000  # of the rows never solved
+_LONGEST_TEXT = 8000
+_FEWEST_ROWS = 50  # in a run that repeats a few rows many times, each gives up some of its groups
+
+
+@dataclass(frozen=True)
+class Selection:
+    data: dict[str, Any]
+    notes: list[str]  # what was sampled, and what is missing
+
+
+def select(run: Run, pictures: Pictures, share: float) -> Selection:
+    by_row: dict[int, list[GroupIndex]] = defaultdict(list)
+    for group in run.groups:
+        by_row[group.row].append(group)
+    unsolved = _never_solved(run, by_row)
+    listed = [_listing(run, row, by_row[row]) for row in unsolved[: int(_MOST_LISTED * share)]]
+    room, completions_left = MOST_BYTES * share - len(script_json(listed)), MOST_COMPLETIONS * share
+    for_a_row = (own / min(len(by_row) or 1, _FEWEST_ROWS) for own in (room, completions_left))
+    bytes_for_a_row, completions_for_a_row = for_a_row
+
+    rows: dict[int, Any] = {}
+    groups: list[dict[str, Any]] = []
+    for row in _in_order_of_interest(run, list(by_row), unsolved):
+        if completions_left <= 0 or not pictures.has_time:
+            break
+        prompt = run.prompts.get(row, {"row": row})
+        own, size, count = [], 0, 0
+        for group in _spread_out(by_row[row]):
+            own.append(_group(run, group, _kind(prompt)))
+            size, count = size + len(script_json(own[-1])), count + len(group.lines)
+            if size > bytes_for_a_row or count >= completions_for_a_row:
+                break
+        described = _listing(run, row, by_row[row], _LONGEST_TEXT) | {"pictures": pictures.of(prompt)}
+        described["missing"] = pictures.missing.get(row)
+        if (room := room - size - len(script_json(described))) < 0:
+            break
+        rows[row], completions_left = described, completions_left - count
+        groups += own
+    groups.sort(key=lambda group: (group["step"], group["row"]))
+    data: dict[str, Any] = {
+        "name": run.name,
+        "rewards": run.reward_names,
+        "deciding": run.deciding_reward,
+        "solvedAt": SOLVED_AT,
+    }
+    data |= {"rows": rows, "groups": groups, "neverSolved": listed, "neverSolvedCount": len(unsolved)}
+    return Selection(data | {"rowCount": len(by_row)}, _notes(run, rows, groups, len(by_row)))
+
+
+def script_json(content: Any) -> bytes:
+    """JSON that cannot end the script element around it."""
+    text = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
+    return text.replace("<", "\\u003c").encode(errors="backslashreplace")
+
+
+def _never_solved(run: Run, by_row: dict[int, list[GroupIndex]]) -> list[int]:
+    """Among all the rollouts, with the rows that were tried most first."""
+    name = run.deciding_reward or ""
+    best = {row: [group.best[name] for group in groups if name in group.best] for row, groups in by_row.items()}
+    unsolved = [row for row, own in best.items() if own and max(own) < SOLVED_AT]
+    return sorted(unsolved, key=lambda row: (-len(best[row]), row))
+
+
+def _in_order_of_interest(run: Run, rows: list[int], unsolved: list[int]) -> list[int]:
+    """Some of the newest rows, then rows at random. One place in five goes to a row that was never solved."""
+    random.Random(0).shuffle(rows)
+    turns = itertools.zip_longest(*(rows[start::4] for start in range(4)), unsolved)
+    newest = [group.row for group in run.groups[-8:]]
+    return [row for row in dict.fromkeys(itertools.chain(newest, *turns)) if row is not None]
+
+
+def _spread_out(groups: Sequence[GroupIndex]) -> Iterator[GroupIndex]:
+    """The last and the first, then ever finer steps between them, so that any beginning of this spans the run."""
+    strides = (2**power for power in reversed(range(len(groups).bit_length())))
+    places = itertools.chain([len(groups) - 1], *(range(0, len(groups), stride) for stride in strides))
+    return (groups[place] for place in dict.fromkeys(places))
+
+
+def _listing(run: Run, row: int, groups: Sequence[GroupIndex], longest: int = 160) -> dict[str, Any]:
+    prompt = run.prompts.get(row, {})
+    solution = prompt.get("solution")
+    return {
+        "row": row,
+        "question": _shortened(str(prompt.get("question", "(not recorded)")), longest),
+        "solution": None if solution is None else _shortened(solution_text(solution) or as_text(solution), longest),
+        "tries": sum(len(group.lines) for group in groups),
+    }
+
+
+def _kind(prompt: Record) -> Kind:
+    return Kind.NUMBER if prompt.get("solution") is None else read_solution(solution_text(prompt["solution"])).kind
+
+
+def _group(run: Run, group: GroupIndex, kind: Kind) -> dict[str, Any]:
+    completions = [
+        {
+            "text": _shortened(record["completion"], _LONGEST_TEXT),
+            "answer": (answer := extract_answer(record["completion"], kind)) and _shortened(answer, 160),
+            "rewards": [_rounded(record["rewards"].get(name)) for name in run.reward_names],
+            "advantage": None if record.get("left_out") else _rounded(record.get("advantage")),
+        }
+        for record in completions_of(group)
+    ]
+    return {"step": group.step, "row": group.row, "completions": completions}
+
+
+def _rounded(value: Any) -> float | None:
+    return float(f"{value:.4g}") if is_number(value) else None
+
+
+def _shortened(text: str, longest: int) -> str:
+    if len(text) <= longest:
+        return text
+    return f"{text[: longest // 2]} [… {len(text) - longest:,} characters left out …] {text[-longest // 2 :]}"
+
+
+def _notes(run: Run, rows: dict[int, Any], groups: Sequence[dict[str, Any]], row_count: int) -> list[str]:
+    shown, total = sum(len(group["completions"]) for group in groups), sum(len(group.lines) for group in run.groups)
+    notes = [f"All {total:,} rollouts are here."]
+    if shown < total:
+        notes = [
+            f"Sampled: {shown:,} of {total:,} rollouts are here, in whole groups, from {len(rows):,} of {row_count:,} "
+            "rows. They are the newest rows and others at random, with one place in five for a row that was never "
+            "solved. The curves, the findings and the count of rows never solved use the whole run."
+        ]
+    if reasons := [row["missing"] for row in rows.values() if row["missing"]]:
+        notes.append(
+            f"{len(reasons):,} of these rows lack a picture, the first because {reasons[0].rstrip('.')}. "
+            "open-r1 report takes --dataset_name and --image_folder for data that has moved."
+        )
+    return notes

@@ -1,0 +1,20 @@
+"""A run's data again, since its records hold neither whole chats nor embedded images."""
+
+from dataclasses import fields
+
+from open_r1.data.examples import Examples
+from open_r1.data.options import DataOptions
+from open_r1.errors import UsageError
+from open_r1.runs.folder import Record
+
+
+def reopen_data(settings: Record, dataset_name: str | None, image_folder: str | None) -> Examples:
+    """The last two say where it is now, if it has moved."""
+    options = {own.name: settings.get(own.name) for own in fields(DataOptions)}
+    if dataset_name:
+        options |= {"dataset_name": dataset_name, "data_file_paths": None, "image_folders": None}
+    options["image_folder"] = image_folder or options["image_folder"]
+    try:
+        return DataOptions(**options).examples([settings.get("dataset_train_split", "train")], needs_solution=False)
+    except UsageError as error:
+        raise UsageError(f"The run's data cannot be opened. Say where it is with --dataset_name. ({error})") from error
