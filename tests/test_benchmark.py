@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from torch.nn.attention import SDPBackend
 
-from benchmarks import gpu, grading, learning, plot, startup, tables
+from benchmarks import gpu, grading, learning, plan, plot, startup, tables, ulysses
 from benchmarks.measure import Measurement, measure
-from benchmarks.models import qwen2_vl
+from benchmarks.models import qwen2_5_vl, qwen2_vl
 from benchmarks.workloads import SIDES, Workload, save_model
 from tests.support.launching import run
 
@@ -24,9 +24,31 @@ def test_all_sides_take_the_same_steps(tmp_path, changes, computations):
     assert (unshared.prompt_computations, ours.prompt_computations) == pytest.approx((computations, 2))
 
 
-def test_the_real_size_is_qwen2_vl_2bs():
+def test_both_sides_read_the_same_video(tmp_path):
+    save_model(tmp_path, workload := Workload((84, 56), 2, frames=4))
+    runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES[1:]]
+    assert {own.prompt_tokens for own in runs} == {52 + 6}
+
+
+@pytest.mark.slow
+def test_the_sequence_parallel_benchmark_takes_one_step_both_ways(tmp_path):
+    save_model(tmp_path / "model", Workload((84, 56), 2))
+    prompt, *_, gap = ulysses.compare(tmp_path, "video", 176, checkpointing=False, dtype="float32")
+    assert prompt == "video, 222 tokens" and float(gap) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["clevr", "clevr, LoRA"])
+def test_the_plan_is_near_a_measured_peak(tmp_path, name):
+    planned, _, measured = plan.compare(plan.CASES[name], tmp_path)
+    assert planned == pytest.approx(measured, rel=0.2)
+
+
+def test_the_real_sizes_are_the_published_models():
     with torch.device("meta"):
-        assert gpu.AutoModelForImageTextToText.from_config(qwen2_vl(1)).num_parameters() == 2_208_985_600
+        configs = [qwen2_vl(1), *map(qwen2_5_vl, ("3B", "7B", "32B"))]
+        counts = [gpu.AutoModelForImageTextToText.from_config(config).num_parameters() for config in configs]
+    assert counts == [2_208_985_600, 3_754_622_976, 8_292_166_656, 33_452_718_336]
 
 
 @pytest.mark.parametrize("kind", startup.KINDS)

@@ -184,4 +184,28 @@ def test_the_module_exits_with_status_2_and_no_traceback():
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert f"usage: open-r1 {command}" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    explained = [line for line in out.partition("other flags")[0].splitlines() if line.startswith("  --")]
+    assert f"usage: open-r1 {command}" in out and len(explained) <= 14
+    assert "other flags" not in out or (len(explained) >= 12 and all(len(line.split()) > 2 for line in explained))
+    assert main([command, "--hepl"]) == 2 and "Did you mean --help?" in capsys.readouterr().err
+
+
+def test_help_explains_any_flag_by_a_word_of_its_name(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["grpo", "--help", "frames"])
+    out = " ".join(capsys.readouterr().out.split())
+    assert "evenly spread" in out and "(default: 32)" in out and "--beta" not in out
+
+
+def test_a_mistyped_required_flag_gets_its_suggestion(capsys):
+    assert main(["eval", "--model_name_or_pth", "M", "--output_dir=O"]) == 2
+    assert "Did you mean --model_name_or_path?" in capsys.readouterr().err
+
+
+def test_the_list_of_commands_and_the_report_load_no_large_library():
+    """Which is why they start at once."""
+    code = "import sys, open_r1.cli as cli; cli.main([]); assert not {'numpy', 'PIL', 'yaml'} & set(sys.modules)"
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; import open_r1.report.command; assert 'torch' not in sys.modules"], check=True
+    )

@@ -1,4 +1,4 @@
-"""The worked example of a new task, run as docs/rewards.md shows it."""
+"""The worked examples, run as the docs show them."""
 
 import json
 import runpy

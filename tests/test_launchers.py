@@ -119,3 +119,5 @@ def test_the_quickstart_runs_on_the_real_model(tmp_path):
         assert line.startswith(name) and f"({results['correct']} of 5 held-out scenes" in line
     assert "best constant answer  20.0%" in out
     assert len(rollouts(tmp_path / "run")) == 2 * 32
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert out.endswith("report.html\n") and "<b>before</b>" in page and "<b>after</b>" in page

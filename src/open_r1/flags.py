@@ -52,7 +52,7 @@ class Parser(argparse.ArgumentParser):
             flags, unknown = self.parse_known_args(argv)
         if unknown:
             name = unknown[0].partition("=")[0]
-            known = [f"--{action.dest}" for action in self._actions if action.option_strings]
+            known = ["--help", *(f"--{action.dest}" for action in self._actions if action.option_strings)]
             raise UsageError(f"Unknown flag {name}.{suggestion(name, known)} See {self.prog} --help.")
         return flags
 

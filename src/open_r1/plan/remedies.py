@@ -21,17 +21,18 @@ class Remedy:
 
 def options_that_fit(job: Job) -> list[list[Remedy]]:
     """The cheapest set of remedies that fits; then others, each without the dearest remedy of those before it."""
-    available = list(_remedies(job))
+    available = [*_mild_remedies(job), *_drastic_remedies(job)]
     options: list[list[Remedy]] = []
     while len(options) < _MOST_OPTIONS and (option := _cheapest(job, available)):
         options.append(option)
         available.remove(option[-1])
     counts = (job.devices * 2**power for power in range(1, 10) if job.devices * 2**power <= _MOST_DEVICES)
     for count in () if job.on_cpu else counts:
-        engine = [] if job.shards_weights or job.quantized_bits or job.pure_bf16 else [_zero(job, 3, count)]
-        more = [Remedy(f"--num_gpus {count}", "more GPUs", {"devices": count, "shard_size": count}), *engine]
-        if _fits(job, more):
-            return [*options, more]
+        more = Remedy(f"--num_gpus {count}", "more GPUs", {"devices": count, "shard_size": count})
+        larger = applied(job, [more])
+        mild = [] if _fits(larger, []) else _cheapest(larger, list(_mild_remedies(larger)))
+        if _fits(larger, mild):
+            return [*options, [more, *mild]]
     return options
 
 
@@ -56,15 +57,18 @@ def _cheapest(job: Job, available: Sequence[Remedy]) -> list[Remedy]:
     return []
 
 
-def _zero(job: Job, stage: int, devices: int, offloads: bool = False) -> Remedy:
+def _zero(stage: int, devices: int, offloads: bool = False) -> Remedy:
     changes = {"zero_stage": stage, "shard_size": devices, "offloads_optimizer": offloads, "offloads_weights": offloads}
     cost = "much slower, and needs CPU memory" if offloads else "more communication"
     return Remedy(f"--deepspeed zero{stage}{'_offload' * offloads}", cost, changes, "engine")
 
 
-def _remedies(job: Job) -> Iterator[Remedy]:
-    samples, is_full = job.sampled_prompts > 0, not job.lora_rank
-    can_use_zero = not (job.fsdp or job.pure_bf16 or job.quantized_bits)
+def _can_use_zero(job: Job) -> bool:
+    return not (job.fsdp or job.pure_bf16 or job.quantized_bits)
+
+
+def _mild_remedies(job: Job) -> Iterator[Remedy]:
+    """The same training, a little slower."""
     if job.vllm_share and not job.vllm_sleeps and not job.on_cpu:
         yield Remedy("--vllm_enable_sleep_mode", "a moment at each step", {"vllm_sleeps": True})
     if job.logit_computation_mini_batch_size:
@@ -72,13 +76,13 @@ def _remedies(job: Job) -> Iterator[Remedy]:
     for budget in (4096, 2048):
         if budget < job.max_tokens_per_pass:
             yield Remedy(f"--max_tokens_per_pass {budget}", "more passes", {"max_tokens_per_pass": budget}, "budget")
-    if samples and job.reuse_prefill:
+    if job.sampled_prompts and job.reuse_prefill:
         yield Remedy("--reuse_prefill false", "each prompt once more", {"reuse_prefill": False})
     if job.has_reference and not job.offload_ref_model:
         yield Remedy("--offload_ref_model true", "a copy at each use", {"offload_ref_model": True})
-    for stage in (2, 3) if can_use_zero and job.devices > 1 else ():
+    for stage in (2, 3) if _can_use_zero(job) and job.devices > 1 else ():
         if stage > job.zero_stage:
-            yield _zero(job, stage, job.devices)
+            yield _zero(stage, job.devices)
     if not job.gradient_checkpointing:
         yield Remedy("--gradient_checkpointing true", "a third more compute", {"gradient_checkpointing": True})
     if not (job.half_compute or job.pure_bf16 or job.on_cpu):
@@ -86,12 +90,16 @@ def _remedies(job: Job) -> Iterator[Remedy]:
     for size in (2, 4, 8) if job.share_prompt else ():
         if size > job.ulysses_size and job.devices % size == job.model.heads % size == 0:
             yield Remedy(f"--ulysses_size {size}", "more communication", {"ulysses_size": size}, "team")
+
+
+def _drastic_remedies(job: Job) -> Iterator[Remedy]:
+    samples, is_full = job.sampled_prompts > 0, not job.lora_rank
     if job.is_plain and job.devices == 1 and is_full and not job.pure_bf16:
         yield Remedy("--pure_bf16", "16-bit weights, with compensated updates", {"pure_bf16": True}, "engine")
     if samples and job.shards_weights and job.ds3_gather_for_generation and not job.uses_vllm:
         yield Remedy("--ds3_gather_for_generation false", "very slow sampling", {"ds3_gather_for_generation": False})
-    if can_use_zero and not (job.offloads_weights or job.on_cpu):
-        yield _zero(job, 3, job.devices, offloads=True)
+    if _can_use_zero(job) and not (job.offloads_weights or job.on_cpu):
+        yield _zero(3, job.devices, offloads=True)
     if job.trains_vision:
         yield Remedy("--freeze_vision", "the vision tower does not learn", {"freeze_vision": True})
     if not job.pure_bf16 and (is_full or job.dtype_bytes > 2):

@@ -1,0 +1,107 @@
+"""`open-r1 plan`. benchmarks/plan.py holds its estimates to measured peaks."""
+
+import json
+
+import pytest
+
+from benchmarks.models import qwen2_5_vl
+from open_r1.cli import main
+from open_r1.modeling.checkpoint import find_checkpoint
+from tests.support import data
+from tests.support.checkpoints import SHARED_FAMILIES
+
+BILLIONS = 8.292166656
+
+
+@pytest.fixture
+def plan(tmp_path, capsys, no_weights_load):
+    """For a folder that has a 7B model's config and nothing else."""
+    qwen2_5_vl("7B").save_pretrained(tmp_path / "7b")
+
+    def planned(flags):
+        assert main(["plan", f"--model_name_or_path={tmp_path}/7b", "--json", *flags.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return planned
+
+
+@pytest.mark.parametrize(
+    ("flags", "weights", "optimizer", "reference"),
+    [
+        ("--num_gpus 1", 4, 8, 0),
+        ("--num_gpus 1 --offload_ref_model false --optim adamw_bnb_8bit", 4, 2, 4),
+        ("--num_gpus 1 --pure_bf16", 2, 6, 0),
+        ("--num_gpus 4 --deepspeed zero2", 2, 3, 0),
+        ("--num_gpus 4 --deepspeed local_scripts/zero3.json", 0.5, 3, 0.5),
+        ("--num_gpus 4 --deepspeed zero3 --beta 0", 0.5, 3, 0),
+        ("--num_gpus 4 --deepspeed zero3_offload", 0, 0, 0),
+        ("--num_gpus 4 --fsdp_config fsdp2_full_shard", 1, 2, 1),
+        ("--num_gpus 16 --fsdp_config fsdp2_hybrid_shard", 0.5, 1, 0.5),
+        ("--num_gpus 4 --deepspeed zero3 --trainer ppo", 1, 6, 0.5),
+        ("--num_gpus 4 --deepspeed zero3 --trainer sft", 0.5, 3, 0),
+    ],
+)
+def test_bytes_for_each_parameter(plan, flags, weights, optimizer, reference):
+    held = plan(flags)["phases"]["update"]
+    expected = [size * BILLIONS for size in (weights, optimizer, reference)]
+    assert [held["weights"], held["optimizer"], held["reference"]] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--num_gpus 1 --gpu_memory 24",
+        "--num_gpus 4 --gpu_memory 40 --gradient_checkpointing false",
+        "--num_gpus 8 --gpu_memory 80 --use_vllm --prompt_tokens 16000",
+    ],
+)
+def test_each_change_that_is_offered_fits_and_none_of_its_flags_is_spare(plan, flags):
+    first = plan(flags)
+    assert not first["fits"] and len(first["changes"]) > 1
+    for change in first["changes"]:
+        again = plan(f"{flags} {change['flags']}")
+        assert again["fits"] and again["peak_gb"] == pytest.approx(change["peak_gb"])
+    words = first["changes"][0]["flags"].split(" --")
+    assert not any(plan(f"{flags} {' --'.join(words[:count])}")["fits"] for count in range(1, len(words)))
+
+
+def test_the_text_names_every_part_and_says_that_gpu_figures_are_estimates(checkpoint, capsys):
+    assert main(["plan", f"--model_name_or_path={checkpoint()}", "--num_gpus=2", "--gpu_memory=24"]) == 0
+    out = capsys.readouterr().out
+    for said in ("weights", "gradients", "optimizer", "reference", "activations", "logits", "KV cache", "assumed"):
+        assert said in out
+    assert "It fits in 2 × 24 GiB" in out and "GPU figures are estimates" in out
+
+
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, "qwen3_vl_moe", "llama", "gemma2", "llava"])
+def test_prompts_are_measured_on_the_data(checkpoint, tmp_path, capsys, family):
+    sizes = [[]] * 2 if family in ("llama", "gemma2") else data.MIXED_SIZES
+    given = [f"--dataset_name={data.write_r1v_file(tmp_path, sizes)}", "--question_template={question}", "--json"]
+    assert main(["plan", f"--model_name_or_path={checkpoint(family)}", *given]) == 0
+    encoder = find_checkpoint(checkpoint(family)).encoder()
+    longest = max(len(encoder.encode(**row)) for row in data.r1v_rows(sizes))
+    assert json.loads(capsys.readouterr().out)["prompt_tokens"] == longest
+
+
+def test_a_runs_own_settings_give_its_number_of_trained_parameters(checkpoint, tmp_path, capsys):
+    given = [f"--model_name_or_path={checkpoint()}", f"--dataset_name={data.write_r1v_file(tmp_path / 'd', [[]])}"]
+    assert main(["sft", *given, "--use_peft", "--max_steps=1", f"--output_dir={tmp_path}/run"]) == 0
+    capsys.readouterr()
+    assert main(["plan", f"--config={tmp_path}/run/run.json", "--json"]) == 0
+    trained = json.loads((tmp_path / "run" / "run.json").read_text())["summary"]["trainable_parameters"]
+    assert json.loads(capsys.readouterr().out)["phases"]["update"]["optimizer"] == pytest.approx(8e-9 * trained)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num_gpu 2", "Did you mean --num_gpus?"),
+        ("--gpu_memory 0", "--gpu_memory must be above 0"),
+        ("--deepspeed mine/zero3.json", "does not exist. Give a file, or one of zero1_no_optimizer, zero2,"),
+        ("--num_gpus 8 --ulysses_size 8", "use one of 1, 2, 4"),
+        ("--load_in_4bit", "need --use_peft"),
+    ],
+)
+def test_a_mistake_is_named(checkpoint, capsys, flags, message):
+    assert main(["plan", f"--model_name_or_path={checkpoint()}", *flags.split()]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,148 @@
+"""`open-r1 report`: what it finds, what it survives and what it samples. test_report_page.py opens it in a browser."""
+
+import json
+import re
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from open_r1.cli import main
+from open_r1.report import selection
+from open_r1.report.findings import findings_of
+from open_r1.report.reading import completions_of, read_run
+from tests.support import data
+from tests.support.launching import SMALL_RUN
+from tests.support.runs import write_run
+from tests.support.videos import write_mixed_rows
+
+
+def report(*arguments):
+    assert main(["report", *map(str, arguments)]) == 0
+    return (arguments[0] / "report.html").read_text(encoding="utf-8")
+
+
+def browsed(page):
+    return json.loads(re.search('type="application/json">(.*?)</script>', page, re.S)[1])[0]
+
+
+@pytest.mark.parametrize(
+    ("trends", "title", "advice"),
+    [
+        ({}, None, None),
+        ({"entropy": (1, 0.02)}, "Entropy collapsed", "--learning_rate 5e-07"),
+        ({"entropy": (1, 0.02), "rewards/accuracy_reward/mean": (0.3, 0.98)}, None, None),
+        ({"frac_reward_zero_std": (0.2, 0.9)}, "Most groups have no signal", "--dynamic_sampling"),
+        ({"completions/clipped_ratio": (0.1, 0.5)}, "Many answers are cut off", "--max_completion_length 256"),
+        ({"completions/clipped_ratio": (0.9, 0.05)}, None, None),
+        ({"rewards/accuracy_reward/mean": (0.3, 0.31)}, "The format reward rises", "--reward_weights 1 0.1"),
+        ({"vllm/logprob_gap": (0.01, 0.4)}, "vLLM's log-probs drifted", "--use_vllm false"),
+        ({"skipped_update_ratio": (0, 0.1)}, "Some updates were skipped", "--learning_rate"),
+    ],
+    ids=str,
+)
+def test_each_fault_is_found_alone_and_a_healthy_run_shows_none(tmp_path, trends, title, advice):
+    found = findings_of(read_run(write_run(tmp_path, trends=trends, images=0), "run"))
+    assert [own.title.startswith(title) and advice in own.advice for own in found] == [True] * bool(title)
+
+
+def test_half_a_line_a_damaged_one_and_a_moved_image_are_said_and_survived(tmp_path):
+    run = write_run(tmp_path / "run")
+    for name in ("metrics.jsonl", "rollouts/train.jsonl", "prompts/train.jsonl"):
+        first, rest = (run / name).read_bytes().split(b"\n", 1)
+        lines = b"\xef\xbb\xbf" + first + b"\r\n\r\n\x00\x00\n" + rest + '{"step": 21, "completion": "é'.encode()[:-1]
+        (run / name).write_bytes(lines)
+    (run / "images" / "1.png").unlink()
+    page = report(run)
+    assert page.count("is half written") == page.count("1 damaged line(s)") == 3 and "All 80 rollouts are here" in page
+    rows = browsed(page)["rows"]
+    assert "1.png does not exist" in rows["1"]["missing"] and rows["2"]["pictures"][0].startswith("data:image/jpeg")
+
+
+@given(text=st.text() | st.just('x", "completion_ids": [1]'), ids=st.lists(st.integers(0, 99)))
+def test_skipping_the_token_ids_changes_nothing_else(tmp_path_factory, text, ids):
+    run = tmp_path_factory.mktemp("run")
+    record = {"step": 1, "row": 0, "completion": text, "completion_ids": ids, "rewards": {text: 1}}
+    (run / "metrics.jsonl").touch()
+    (run / "rollouts").mkdir()
+    data.write_jsonl(run / "rollouts" / "0.jsonl", [record] * 2)
+    (group,) = read_run(run, "").groups
+    assert completions_of(group) == [record] * 2 and group.best == {text: 1}
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_long_run_is_sampled_within_the_budget_and_says_so(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr(selection, "MOST_BYTES", 300_000)
+    content = browsed(report(write_run(tmp_path, 400, rows, groups=2, images=0, text=lambda rng: "<b>" * 60)))
+    shown = sum(len(group["completions"]) for group in content["groups"])
+    assert 250_000 > len(selection.script_json(content["groups"])) / 1.2 > 150_000
+    assert content["notes"][0].startswith(f"Sampled: {shown} of 3,200 rollouts")
+    steps = [group["step"] for group in content["groups"]]
+    assert min(steps) < 20 and max(steps) == 400 and any(150 < step < 250 for step in steps)
+    assert [own["row"] for own in content["neverSolved"]] == [0] and "0" in content["rows"]
+
+
+def test_a_real_run_with_embedded_images_validation_and_evaluations(checkpoint, tmp_path):
+    data.dataset().save_to_disk(tmp_path / "rows")
+    given = [f"--dataset_name={tmp_path}/rows", "--max_completion_length=4"]
+    training = [
+        *SMALL_RUN,
+        "--max_steps=2",
+        "--per_device_train_batch_size=2",
+        "--eval_strategy=steps",
+        "--eval_steps=1",
+    ]
+    training += [f"--eval_dataset_name={tmp_path}/rows", f"--output_dir={tmp_path}/run"]
+    assert main(["grpo", f"--model_name_or_path={checkpoint()}", *training, *given]) == 0
+    for name, model in (("before", checkpoint()), ("run/test", tmp_path / "run"), ("other", checkpoint("qwen3_vl"))):
+        assert main(["eval", *given, f"--model_name_or_path={model}", f"--output_dir={tmp_path / name}"]) == 0
+    page = report(tmp_path / "run")
+    labels = re.findall("<td><b>(.*?)</b>", page)
+    assert labels == ["before", "run/validation/step-1", "run/validation/step-2", "run/test"]
+    low, high = json.loads((tmp_path / "before" / "results.json").read_text())["interval"]
+    assert f"{low:.1%} to {high:.1%}" in page and "<b>other</b>" in report(
+        tmp_path / "run", "--evaluations", tmp_path / "other"
+    )
+    for title in ("token_reward", "Validation accuracy", "Loss", "KL", "Entropy", "Learning rate", "Completion length"):
+        assert f"<b>{title}</b>" in page
+    assert "Groups with no signal" in page and "time went" in page and "://" not in page
+
+    def pictures(page):
+        return [len(row["pictures"]) for _, row in sorted(browsed(page)["rows"].items())]
+
+    assert pictures(page) == [1, 0, 2, 1]
+    shutil.move(tmp_path / "rows", tmp_path / "moved")
+    assert pictures(report(tmp_path / "run")) == [0] * 4
+    assert pictures(report(tmp_path / "run", "--dataset_name", tmp_path / "moved")) == [1, 0, 2, 1]
+
+
+@pytest.mark.parametrize("command", ["grpo", "sft"])
+def test_video_rows_and_a_trainer_without_rollouts(checkpoint, tmp_path, command):
+    given = [f"--dataset_name={write_mixed_rows(tmp_path / 'data')[0]}", f"--model_name_or_path={checkpoint()}"]
+    given += ["--max_frames=2", "--per_device_train_batch_size=4", "--max_steps=1", "--logging_steps=1"]
+    assert main([command, *given, *SMALL_RUN * (command == "grpo"), f"--output_dir={tmp_path}/run"]) == 0
+    page = report(tmp_path / "run")
+    if command == "grpo":
+        assert len(browsed(page)["rows"]["1"]["pictures"]) == 4
+    else:
+        assert "Token accuracy" in page and "Rollouts" not in page
+
+
+def test_a_run_that_has_only_started(tmp_path):
+    (tmp_path / "run.json").write_text('{"format_version": 1}')
+    assert "Too few steps" in report(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("{0}", "Did you mean {0}/run?"),
+        ("{0}/run --evaluations {0}/run", "holds no results.json"),
+        ("{0}/run --output {0}/run", "cannot be written"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, capsys, arguments, message):
+    write_run(tmp_path / "run", steps=1, images=0)
+    assert main(["report", *arguments.format(tmp_path).split()]) == 2
+    assert message.format(tmp_path) in capsys.readouterr().err
