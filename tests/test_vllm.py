@@ -11,9 +11,15 @@ import pytest
 import torch
 
 from open_r1.cli import main
+from open_r1.data.videos import VideoSettings
+from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.modeling.rows import load_row
 from open_r1.processes import ONE_PROCESS
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import VLLMSampler
+from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.path import prepare_model
+from open_r1.sharing.scoring import score
 from open_r1.trainer.vllm_server import ServedVLLM, wait_for_server
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load
@@ -21,6 +27,7 @@ from tests.support.launching import SMALL_RUN, case, environment_with, free_port
 from tests.support.training import metrics, rollouts
 from tests.support.videos import write_mixed_rows
 from tests.test_encoding import encoder_for
+from tests.test_video import mixed_rows
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -135,9 +142,7 @@ def test_a_server_samples_from_the_trainers_prompts_and_pixels(checkpoint):
     prompts = [encoder.encode(row["prompt"], row["images"]) for row in rows]
     settings = SamplingSettings(6, encoder.end_token_ids(model.generation_config), encoder.placeholder_ids, top_k=20)
     with served(folder) as port:
-        server = ServedVLLM(
-            f"http://127.0.0.1:{port}", 0, ONE_PROCESS, model.config.image_token_id, encoder.image_limits()
-        )
+        server = ServedVLLM(f"http://127.0.0.1:{port}", 0, ONE_PROCESS, model.config, encoder.image_limits())
         groups = VLLMSampler(settings, server).sample(None, prompts, count=3)
         server.forget()
         for needs, message in (
@@ -150,6 +155,20 @@ def test_a_server_samples_from_the_trainers_prompts_and_pixels(checkpoint):
         assert len(group.completions) == 3
         for ids, log_probs in zip(group.completions, group.log_probs, strict=True):
             assert log_probs == pytest.approx(plain.log_probs(model, encoder.processor, row, ids)[0].tolist(), abs=1e-4)
+
+
+def test_a_server_samples_from_the_trainers_frames(checkpoint, tmp_path):
+    folder = checkpoint("qwen2_5_vl", wide=True)
+    model, encoder = load(folder)[0], find_checkpoint(folder).encoder(video=VideoSettings(max_frames=10))
+    prompts = [load_row(example, encoder, []).prompt for example in mixed_rows(tmp_path)[0]]
+    settings = SamplingSettings(6, encoder.end_token_ids(model.generation_config), encoder.placeholder_ids)
+    with served(folder) as port:
+        server = ServedVLLM(f"http://127.0.0.1:{port}", 0, ONE_PROCESS, model.config, encoder.image_limits())
+        groups = VLLMSampler(settings, server).sample(None, prompts, count=2)
+    prepare_model(model, None)
+    for group in groups:
+        for ours, theirs in zip(score(model, [group], None, HeadSettings()).log_probs, group.log_probs, strict=True):
+            assert ours[: len(theirs)].tolist() == pytest.approx(theirs, abs=1e-4)
 
 
 def recipe(script, model, rows, folder, **environment):

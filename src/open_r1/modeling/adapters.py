@@ -4,12 +4,12 @@ import copy
 from typing import Any
 
 import torch
-import transformers
 from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import BitsAndBytesConfig, PreTrainedConfig
 from transformers.modeling_utils import set_zero3_state
 
 from open_r1.errors import UsageError, suggestion
+from open_r1.modeling.loading import saved_class
 
 # The language model's linear layers, and none of the vision tower's, which can have the same last names.
 DEFAULT_LORA_TARGETS = r"(?!.*(visual|vision|connector)).*\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj"
@@ -20,7 +20,7 @@ _NOT_QUANTIZED = ["lm_head", "visual", "vision_model", "vision_tower", "connecto
 def check_lora_targets(peft_config: Any, config: PreTrainedConfig) -> None:
     """peft finds this out only after the weights load, and passes over a mistyped name if another one matches."""
     targets = getattr(peft_config, "target_modules", None)
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    architecture = saved_class(config)
     if (
         not targets
         or targets == "all-linear"

@@ -79,6 +79,11 @@ def load_model(name: str, config: PreTrainedConfig, **options: Any) -> PreTraine
     return auto_class(config).from_pretrained(name, **options)
 
 
+def saved_class(config: PreTrainedConfig) -> Any:
+    """The one that the config names, or None if it is not transformers' own."""
+    return getattr(transformers, (config.architectures or [""])[0], None)
+
+
 def auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
 

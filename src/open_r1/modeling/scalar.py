@@ -10,12 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.errors import UsageError
-from open_r1.modeling.loading import model_file
+from open_r1.modeling.loading import model_file, saved_class
 from open_r1.runs.folder import FORMAT_VERSION, REWARD_MODEL_FILE, write_json
 
 
@@ -38,7 +37,7 @@ def has_scalar_head(model: nn.Module) -> bool:
 
 def load_scalar_model(name: str, config: PreTrainedConfig, load: Callable[[Any], PreTrainedModel]) -> PreTrainedModel:
     """A reward model as it was saved, or a language model with a new head. `load` is given the class."""
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    architecture = saved_class(config)
     if architecture is None or not architecture.can_generate():
         raise UsageError(f"{name} cannot take a scalar head: it is not one of transformers' own generating models.")
     if is_reward_model(name):

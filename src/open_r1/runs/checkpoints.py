@@ -61,7 +61,7 @@ def manifest(folder: str | Path) -> dict[str, Any]:
     return settings_of(read_mapping(path), path) if path.is_file() else {}
 
 
-def find_checkpoint(given: object, output_dir: str) -> str | None:
+def checkpoint_to_resume(given: object, output_dir: str) -> str | None:
     """The folder that `--resume_from_checkpoint` means. `auto` is `true`, or a fresh start if there is none."""
     word = str(given).lower()
     if word in ("none", "false"):

@@ -28,7 +28,6 @@ _RANGES: Ranges = {
     "beta": (lambda value: value >= 0, "0 or more"),
     "learning_rate": (lambda value: value >= 0, "0 or more"),
     "router_aux_loss_coef": (lambda value: value is None or value >= 0, "0 or more"),
-    "max_prompt_length": (lambda value: value is None or value >= 1, "at least 1"),
     "ref_model_mixup_alpha": (lambda value: 0 <= value <= 1, "from 0 to 1"),
     "ref_model_sync_steps": (lambda value: value >= 1, "at least 1"),
     "max_tokens_per_pass": (lambda value: value >= 1, "at least 1"),

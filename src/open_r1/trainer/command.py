@@ -5,7 +5,7 @@ from typing import Any
 from open_r1.data.replies import REPLIES_OF
 from open_r1.engines.failures import failing_together
 from open_r1.rewards.lookup import find_rewards, needs_solution
-from open_r1.runs.checkpoints import find_checkpoint
+from open_r1.runs.checkpoints import checkpoint_to_resume
 from open_r1.runs.folder import RunFolder
 from open_r1.trainer.arguments import Arguments, RewardArguments
 from open_r1.trainer.memory import advising_on_memory
@@ -26,7 +26,7 @@ def train(given: Arguments, trainer_class: Any) -> str:
 
 def _train(given: Arguments, trainer_class: Any) -> Any:
     script, model, training = given.script, given.model, given.training
-    checkpoint = find_checkpoint(training.resume_from_checkpoint, training.output_dir)
+    checkpoint = checkpoint_to_resume(training.resume_from_checkpoint, training.output_dir)
     overwrites = replaces_a_run(training, given.models_read, checkpoint, script.overwrite_output_dir)
     training.resume_from_checkpoint = checkpoint
     own = {}

@@ -4,19 +4,16 @@ A constructor calls `_settle_model`, `_settle_rows` and `_settle_layout`, which 
 load; then TRL's constructor; then `_adopt_model` and `_start_records`.
 """
 
-import functools
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import optimi
 from accelerate.utils import is_peft_model
-from torch import Tensor, nn
-from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback
+from torch import nn
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from open_r1.data.chats import Template
 from open_r1.data.replies import REPLIES_OF
@@ -24,20 +21,16 @@ from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.families import unlisted_part
-from open_r1.modeling.parameters import vision_parameters
-from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.modeling.screening import Screen
 from open_r1.overrides import replaced
 from open_r1.processes import Processes
-from open_r1.runs.checkpoints import find_checkpoint, manifest
+from open_r1.runs.checkpoints import checkpoint_to_resume, manifest
 from open_r1.runs.flops import FlopCounter, peak_tflops
 from open_r1.runs.meter import StepMeter
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
 from open_r1.runs.summary import Batching
-from open_r1.sharing.features import FeatureCache
-from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.ulysses import Team
 from open_r1.trainer import reuse
 from open_r1.trainer.checks import check_arguments
@@ -47,8 +40,7 @@ from open_r1.trainer.preparation import for_mixed_rows, make_trainable, set_up_m
 from open_r1.trainer.reference import Reference
 from open_r1.trainer.resuming import check_layout, describe_layout
 from open_r1.trainer.rows import RowStore
-from open_r1.trainer.scorer import Learner, Scorer
-from open_r1.trainer.survival import Surviving
+from open_r1.trainer.scoring import Scoring
 
 logger = logging.getLogger(__name__)
 
@@ -61,15 +53,13 @@ class _AtStart(TrainerCallback):
         self._action()
 
 
-class Core(Surviving):
+class Core(Scoring):
     """Goes before the TRL trainer among a class's bases."""
 
     command: str  # as in `open-r1 COMMAND`
     config_class: Any
     _phases: tuple[str, ...]  # of a step, beside the update
-    _head: HeadSettings
-    _reference: Reference | None = None
-    _features: FeatureCache | None = None
+    _writes_text = True
 
     # Before the weights load
 
@@ -89,7 +79,7 @@ class Core(Surviving):
             raise UsageError("--load_in_4bit and --load_in_8bit cannot be sharded. Use DDP, or ZeRO-1 or 2.")
         if self._peft_config is not None and self._peft_config.is_prompt_learning:
             raise UsageError("`peft_config` cannot be a prompt-learning method: its tokens would not be scored.")
-        if isinstance(model, str) and self.command != "reward-model":
+        if isinstance(model, str) and self._writes_text:
             refuse_reward_model(model)
         if args.ddp_find_unused_parameters is None:  # with reentrant checkpointing, it marks parameters ready twice
             args.ddp_find_unused_parameters = not reuse.is_reentrant(args)
@@ -104,8 +94,9 @@ class Core(Surviving):
         if (args.eval_on_start or args.eval_strategy != "no") and evaluation is None:
             raise UsageError("--eval_strategy and --eval_on_start need an `eval_dataset`.")
         encoder, options = self._setup.encoder, self._options
-        screen = Screen(encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, **screening)
-        screen = replace(screen, video=encoder.video)
+        screen = Screen(
+            encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, video=encoder.video, **screening
+        )
         self._rows = RowStore(encoder, screen, self._processes, REPLIES_OF[self.command])
         train = self._rows.handles(train, "train_dataset")
         evaluation = None if evaluation is None else self._rows.handles(evaluation, "eval_dataset")
@@ -121,7 +112,7 @@ class Core(Surviving):
     def _settle_layout(self, args: Any, order: Mapping[str, Any]) -> None:
         """`order` has the trainer's own settings that decide which rows a step gets."""
         self._layout = describe_layout(args, self.command, self._rows.screened[0], self._peft_config is not None, order)
-        if checkpoint := find_checkpoint(args.resume_from_checkpoint, args.output_dir):
+        if checkpoint := checkpoint_to_resume(args.resume_from_checkpoint, args.output_dir):
             check_layout(checkpoint, self._layout, args.ignore_data_skip)
 
     # Once they have
@@ -176,88 +167,6 @@ class Core(Surviving):
         progress = ProgressLines if args.disable_tqdm else Progress
         for callback in (self._recorder, self.meter, _AtStart(self._at_start), progress):
             self.add_callback(callback)
-
-    def _at_start(self) -> None:
-        """By now the engine has cast the weights, and the caller has had the last word on them."""
-        policy, path, self._features = self._bare(self.model), self._setup.path, None
-        if path is not None and self._has_whole_tower() and reuse.vision_is_frozen(policy):
-            is_same = self._reference is None or self._reference.has_the_policys(vision_parameters(policy))
-            if all(self._processes.gather(is_same)):
-                self._features = FeatureCache(path.family, self._options.vision_cache_gb * 1e9, self.meter.count_images)
-        if self._features is None and self._options.vision_cache_gb != PromptOptions.vision_cache_gb:
-            logger.warning(
-                "--vision_cache_gb has no effect. It needs the shared path and a frozen vision tower that the "
-                "reference has too; and, with sharded weights, sampling on gathered ones without vLLM."
-            )
-        self.__dict__.pop("_scorer", None)
-
-    def _has_whole_tower(self) -> bool:
-        """Ranks differ in which features they already have, so the tower must run where its weights are whole."""
-        return not Engine.of(self.args).shards_weights
-
-    # Scoring
-
-    @functools.cached_property
-    def _scorer(self) -> Scorer:
-        return self._make_scorer(has_features=self._features is not None)
-
-    def _make_scorer(self, has_features: bool) -> Scorer:
-        path, encoder, stand_in = self._setup.path, self._setup.encoder, None
-        calls_tower = not has_features and any(rows.most_images or rows.most_videos for rows in self._rows.screened)
-        if not Engine.of(self.args).is_plain:
-            stand_in = encoder.smallest_image_prompt() if calls_tower else encoder.encode(".")
-        can_keep = path is not None and reuse.prefill_can_keep_its_graph(self.args) and not self.aux_loss_enabled
-        return Scorer(
-            path if path is None or calls_tower else replace(path, filler=None),
-            self._head,
-            self._options.max_tokens_per_pass,
-            self._processes,
-            self.meter,
-            self.accelerator.autocast,
-            stand_in,
-            keeps_prefills=can_keep and self._options.reuse_prefill and self._team is None,
-            router_loss=self.aux_loss_enabled,
-            team=self._team,
-        )
-
-    def _with_features(self, rows: Sequence[LoadedRow], model: nn.Module) -> list[LoadedRow]:
-        """Repeats of a row stay one object."""
-        if self._features is None:
-            return list(rows)
-        distinct = list(dict.fromkeys(rows))
-        with self.accelerator.autocast():
-            prompts = self._features.attach(model, [row.prompt for row in distinct])
-        attached = {row: replace(row, prompt=prompt) for row, prompt in zip(distinct, prompts, strict=True)}
-        return [attached[row] for row in rows]
-
-    def _learner(self, model: nn.Module) -> Learner:
-        def backward(loss: Tensor) -> None:
-            self.accelerator.backward(loss, **{"scale_wrt_gas": False} if self.is_deepspeed_enabled else {})
-
-        return Learner(model, functools.partial(self._accumulating, model), backward, self.accelerator.sync_gradients)
-
-    @contextmanager
-    def _accumulating(self, model: nn.Module) -> Iterator[None]:
-        """Around a pass that is not its micro-batch's last: no step, no metrics, and under DDP no reduction."""
-        names = ("_total_train_tokens", "_entropy_window_stats")  # what TRL's losses add to as they go
-        tallies = {name: getattr(self, name) for name in names if hasattr(self, name)}
-        with (
-            self.accelerator.no_sync(model) if Engine.of(self.args).is_plain else nullcontext(),
-            replaced(self.accelerator, sync_gradients=False),
-            replaced(self, **tallies),
-            self._unlogged(),
-        ):
-            yield
-
-    def _unlogged(self) -> AbstractContextManager[None]:
-        return replaced(self, _metrics={"train": defaultdict(list), "eval": defaultdict(list)})
-
-    def _report(self, metric: str, value: float) -> None:
-        self._metrics["train" if self.model.training else "eval"][metric].append(value)
-
-    def _bare(self, model: nn.Module) -> PreTrainedModel:
-        unwrapped = self.accelerator.unwrap_model(model)
-        return unwrapped.get_base_model() if is_peft_model(unwrapped) else unwrapped
 
     # transformers' hooks
 

@@ -88,16 +88,17 @@ class Critic:
         self, groups: Sequence[Group], like: Tensor, loss_of: Callable[[Scores], Tensor], ends_update: bool
     ) -> Scores:
         """Add one micro-batch's gradient, and return its scores."""
-        companion, seen = self.companion, []
+        companion, latest = self.companion, Scores.blank(like)
         learner = Learner(companion.model, companion.accumulating, companion.backward, ends_update)
 
         def noted(scores: Scores, is_scored: Tensor) -> Tensor:
-            seen.append(scores.detached())
+            nonlocal latest
+            latest = scores.detached()
             return loss_of(scores)
 
         with nullcontext() if ends_update else companion.accumulating():
-            companion.backward(self._scorer.loss(Scores.blank(like), learner, self._plan(groups), noted), ends_update)
-        return seen[-1]
+            companion.backward(self._scorer.loss(latest, learner, self._plan(groups), noted), ends_update)
+        return latest
 
     def _plan(self, groups: Sequence[Group]) -> list[Any]:
         if not self.has_policys_tower:

@@ -120,4 +120,4 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
         inputs = {"input_ids": mask, "completion_mask": mask, "attention_mask": replies["tokens"]}
         with replaced(self, ref_model=lambda **_: reference):
             loss = trl.DPOTrainer.compute_loss(self, lambda **_: outputs, inputs)
-        return loss if tokens_in_step is None else loss / self.current_gradient_accumulation_steps
+        return self._part_of_step(loss, tokens_in_step)

@@ -36,6 +36,7 @@ class RewardTrainer(Supervised, trl.RewardTrainer):
 
     command = "reward-model"
     config_class = RewardConfig
+    _writes_text = False
     _metric_names = ("accuracy", "margin")
 
     def _check(self, args: Any) -> None:
@@ -74,7 +75,7 @@ class RewardTrainer(Supervised, trl.RewardTrainer):
         if self.aux_loss_enabled:
             self._report("aux_loss", self.accelerator.gather(scores.router_loss.detach()).mean().item())
             loss = loss + self.router_aux_loss_coef * scores.router_loss
-        return loss if tokens_in_step is None else loss / self.current_gradient_accumulation_steps
+        return self._part_of_step(loss, tokens_in_step)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.args.should_save:

@@ -5,9 +5,12 @@ from typing import Any
 import trl
 
 from open_r1.errors import UsageError
-from open_r1.trainer.checks import Ranges, check_choices, check_ranges
+from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
 from open_r1.trainer.config import PromptOptions, completions_in_a_step
 
+_UNSUPPORTED: Unsupported = {
+    "use_transformers_continuous_batching": ((False,), "it takes no images, and shares no prompt")
+}
 _CHOICES = {
     "loss_type": ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"),
     "scale_rewards": ("group", "batch", "none"),
@@ -29,11 +32,7 @@ _RANGES: Ranges = {
 def check_rollout_arguments(args: trl.GRPOConfig, options: PromptOptions, reward_count: int) -> None:
     check_choices(args, _CHOICES)
     check_ranges(args, _RANGES)
-    if args.use_transformers_continuous_batching:
-        raise UsageError(
-            "--use_transformers_continuous_batching cannot be honoured: it takes no images, and shares no prompt. "
-            "Leave it out."
-        )
+    refuse_unsupported(args, _UNSUPPORTED)
     if reward_count == 0:
         raise UsageError("--reward_funcs is empty. Name at least one reward.")
     if args.reward_weights is not None and len(args.reward_weights) != reward_count:

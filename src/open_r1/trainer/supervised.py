@@ -147,6 +147,9 @@ class Supervised(Core):
         """This micro-batch's part of its step's loss. In validation there is no step, and it is given every row."""
         raise NotImplementedError
 
+    def _part_of_step(self, mean_loss: Tensor, tokens_in_step: Tensor | None) -> Tensor:
+        return mean_loss if tokens_in_step is None else mean_loss / self.current_gradient_accumulation_steps
+
     def _couples_passes(self, passes: Sequence[Pass], rows: int) -> bool:
         """Whether a reply's gradient depends on the score of one in another pass."""
         return sum(len(own.groups) for own in passes) > rows

@@ -49,7 +49,7 @@ class Surviving(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
         """Raises `Terminated` after saving, if any process gets SIGTERM."""
-        checkpoint = checkpoints.find_checkpoint(resume_from_checkpoint, self.args.output_dir)
+        checkpoint = checkpoints.checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
         if checkpoint is not None:
             self._restore_own_state(Path(checkpoint))
             if self.args.should_save:

@@ -1,5 +1,7 @@
 """vLLM behind `vllm serve`, through TRL's client."""
 
+import base64
+import io
 import itertools
 import logging
 import time
@@ -49,12 +51,12 @@ class ServedVLLM:
     """Every process sends its own requests. The first one sends the weights."""
 
     def __init__(
-        self, url: str, group_port: int, processes: Processes, image_token: int | None, image_options: dict[str, Any]
+        self, url: str, group_port: int, processes: Processes, config: Any, image_options: dict[str, Any]
     ) -> None:
         self._url = url
         self._client = VLLMClient(base_url=url, group_port=group_port)
         self._processes = processes
-        self._image_token = image_token
+        self._placeholders = {kind: getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")}
         self._image_options = image_options  # the pixel limits, which the server's own processor lacks
         self._shapes: list[tuple[str, str, list[int]]] = []
 
@@ -72,8 +74,8 @@ class ServedVLLM:
             )
         if served["weight_transfer_config"] is None:
             raise UsageError(f"The vLLM server at {self._url} cannot receive weights. {_ADVICE}.")
-        if self._image_token is not None:  # a server can be set to refuse images, or our limits for them
-            self._render([Image.new("RGB", (56, 56))], {})
+        if self._placeholders["image"] is not None:  # a server can be set to refuse images, or our limits for them
+            self._render_images([Image.new("RGB", (56, 56))], {})
 
     def connect(self, device: Any, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -106,29 +108,55 @@ class ServedVLLM:
         """The server has its GPUs to itself."""
 
     def _generate(self, request: Request) -> Response:
-        features = self._features(request) if request.images else None
+        features = self._features(request) if request.images or request.videos else None
         output = self._client.generate([request.expanded_ids], [features], generation_kwargs=request.sampling)
         log_probs = [[only for (only,) in completion] for completion in output["logprobs"]]
         return Response(output["prompt_ids"][0], output["completion_ids"], log_probs)
 
     def _features(self, request: Request) -> dict[str, Any]:
-        """The images as the server preprocesses them, placed on our own prompt's tokens."""
-        features = self._render(request.images, request.image_options)
-        lengths = [span["length"] for span in features["mm_placeholders"]["image"]]
-        return features | {"mm_placeholders": {"image": image_spans(request.expanded_ids, self._image_token, lengths)}}
-
-    def _render(self, images: Sequence[Image.Image], options: dict[str, Any]) -> dict[str, Any]:
-        content = [{"type": "image", "image": image} for image in images]
-        asked = {
-            "model": self._client.model,
-            "messages": to_openai_messages([{"role": "user", "content": content}]),
-            "max_tokens": 1,
-            "mm_processor_kwargs": self._image_options | options,
+        """The images and videos as the server preprocesses them, placed on our own prompt's tokens."""
+        options = request.image_options.get("images_kwargs", request.image_options)
+        parts = [self._render_images(request.images, options)] if request.images else []
+        parts += [self._render_video(*video) for video in request.videos]  # a request has one frame rate
+        features: dict[str, Any] = {}
+        for part in parts:
+            for name, by_kind in part.items():
+                for kind, items in (by_kind or {}).items():
+                    features.setdefault(name, {}).setdefault(kind, []).extend(items)
+        features["mm_placeholders"] = {
+            kind: image_spans(request.expanded_ids, self._placeholders[kind], [span["length"] for span in spans])
+            for kind, spans in features["mm_placeholders"].items()
         }
+        return features
+
+    def _render_images(self, images: Sequence[Image.Image], options: dict[str, Any]) -> dict[str, Any]:
+        content = [{"type": "image", "image": image} for image in images]
+        messages = to_openai_messages([{"role": "user", "content": content}])
+        return self._render(messages, mm_processor_kwargs=self._image_options | options)
+
+    def _render_video(self, frames: Any, metadata: dict[str, Any]) -> dict[str, Any]:
+        """`video/jpeg` is vLLM's name for a list of frames. It opens each by its content, so they can be lossless."""
+        url = "data:video/jpeg;base64," + ",".join(map(_as_png, frames))
+        features = self._render(
+            [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}],
+            mm_processor_kwargs={"do_resize": False, "do_sample_frames": False},
+            media_io_kwargs={"video": {"fps": metadata["fps"], "num_frames": -1}},
+        )
+        # The server's prefix cache goes by this, and the same frames at other times have other positions.
+        features["mm_hashes"]["video"][0] += f"-{metadata['fps']}"
+        return features
+
+    def _render(self, messages: list[Any], **options: Any) -> dict[str, Any]:
+        asked = {"model": self._client.model, "messages": messages, "max_tokens": 1, **options}
         answer = self._client.session.post(f"{self._url}/v1/chat/completions/render", json=asked)
         if not answer.ok:
-            raise UsageError(f"The vLLM server did not take an image ({answer.text:.300}). {_ADVICE}.")
+            raise UsageError(f"The vLLM server did not take an image or a video ({answer.text:.300}). {_ADVICE}.")
         return answer.json()["features"]
+
+
+def _as_png(frame: Any) -> str:
+    Image.fromarray(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def image_spans(token_ids: Sequence[int], image_token: int | None, lengths: Sequence[int]) -> list[dict[str, int]]:

@@ -60,12 +60,11 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
         if args.vllm_mode == "server":
             if hasattr(setup.config, "vision_config") and not setup.encoder.image_limits():
                 raise UsageError(f"--vllm_mode server cannot size images for {setup.config.model_type}. Use colocate.")
-            if any(rows.most_videos for rows in self._rows.screened):
-                raise UsageError("--vllm_mode server cannot be given a video's own frames and times. Use colocate.")
+            if setup.config.model_type.startswith("qwen3") and any(rows.most_videos for rows in self._rows.screened):
+                raise UsageError("--vllm_mode server cannot place Qwen3-VL's frames between their times. Use colocate.")
             wait_for_server(url := server_url(args), args.vllm_server_timeout)
-            image_token = getattr(setup.config, "image_token_id", None)
             limits = setup.encoder.image_limits()
-            self._server = ServedVLLM(url, args.vllm_group_port, self._processes, image_token, limits)
+            self._server = ServedVLLM(url, args.vllm_group_port, self._processes, setup.config, limits)
             self._server.check(self._log_probs_mode, needed)
 
     def _make_sampler(self, sampling: SamplingSettings) -> VLLMSampler:
