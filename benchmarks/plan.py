@@ -38,6 +38,9 @@ CASES = {
     "clevr, DDP on 2": Case(_CLEVR, _KEEP, processes=2),
     "clevr, ZeRO-3 on 2": Case(_CLEVR, f"{_KEEP} --deepspeed=zero3", processes=2),
     "large, DPO": Case(MAIN["large"], _KEEP, trainer="dpo"),
+    "clevr, G = 24, frozen tower": Case(_CLEVR, f"{_KEEP} --num_generations=24 --freeze_vision"),
+    "large, SFT on two rows": Case(MAIN["large"], f"{_KEEP} --per_device_train_batch_size=2", trainer="sft"),
+    "clevr, PPO": Case(_CLEVR, f"{_KEEP} --num_generations=4", trainer="ppo"),
     "SmolVLM-256M, frozen tower": Case(Workload((480, 320), 16, model="smolvlm"), f"{_KEEP} --freeze_vision --beta=0"),
 }
 
@@ -55,7 +58,7 @@ def compare(case: Case, folder: Path) -> tuple[float, float, float]:
         "--use_cpu",
     ]
     flags += ["--question_template=direct", "--max_steps=2", "--logging_steps=1", "--save_strategy=no"]
-    if case.trainer == "grpo":
+    if case.trainer in ("grpo", "ppo"):
         flags += [f"--max_completion_length={length}", f'--generation_kwargs={{"min_new_tokens": {length}}}']
         flags += ["--reward_funcs", "benchmarks.measure:varied_reward"]
     flags += ["--per_device_train_batch_size=1", *case.flags.split()]

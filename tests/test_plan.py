@@ -65,6 +65,16 @@ def test_each_change_that_is_offered_fits_and_none_of_its_flags_is_spare(plan, f
     assert not any(plan(f"{flags} {' --'.join(words[:count])}")["fits"] for count in range(1, len(words)))
 
 
+def test_nothing_is_offered_that_training_would_refuse(plan):
+    offered = str(plan("--gpu_memory 24 --sync_ref_model --fp16 --generation_batch_size 2")["changes"])
+    assert "zero3_offload" in offered and not any(flag in offered for flag in ("peft", "pure_bf16", "num_gpus"))
+
+
+def test_without_data_the_limits_give_the_prompts_length(plan):
+    lengths = [plan(flags)["prompt_tokens"] for flags in ("--max_pixels 78400", "--max_pixels 78400 --max_frames 64")]
+    assert lengths == [100 + 64, 32 * 100 + 64]
+
+
 def test_the_text_names_every_part_and_says_that_gpu_figures_are_estimates(checkpoint, capsys):
     assert main(["plan", f"--model_name_or_path={checkpoint()}", "--num_gpus=2", "--gpu_memory=24"]) == 0
     out = capsys.readouterr().out
@@ -85,7 +95,19 @@ def test_prompts_are_measured_on_the_data(checkpoint, tmp_path, capsys, family):
 
 def test_a_runs_own_settings_give_its_number_of_trained_parameters(checkpoint, tmp_path, capsys):
     given = [f"--model_name_or_path={checkpoint()}", f"--dataset_name={data.write_r1v_file(tmp_path / 'd', [[]])}"]
-    assert main(["sft", *given, "--use_peft", "--max_steps=1", f"--output_dir={tmp_path}/run"]) == 0
+    assert (
+        main(
+            [
+                "sft",
+                *given,
+                "--use_peft",
+                "--lora_modules_to_save=lm_head",
+                "--max_steps=1",
+                f"--output_dir={tmp_path}/run",
+            ]
+        )
+        == 0
+    )
     capsys.readouterr()
     assert main(["plan", f"--config={tmp_path}/run/run.json", "--json"]) == 0
     trained = json.loads((tmp_path / "run" / "run.json").read_text())["summary"]["trainable_parameters"]
@@ -100,6 +122,10 @@ def test_a_runs_own_settings_give_its_number_of_trained_parameters(checkpoint, t
         ("--deepspeed mine/zero3.json", "does not exist. Give a file, or one of zero1_no_optimizer, zero2,"),
         ("--num_gpus 8 --ulysses_size 8", "use one of 1, 2, 4"),
         ("--load_in_4bit", "need --use_peft"),
+        ("--use_peft --lora_target_modules q_prj", "matches no layer"),
+        ("--use_peft --lora_target_modules *proj", "neither a name nor a regular expression"),
+        ("--num_gpus 2 --ulysses_size 2 --share_prompt false", "takes the unshared path"),
+        ("--max_frames 1", "--max_frames must be at least 2"),
     ],
 )
 def test_a_mistake_is_named(checkpoint, capsys, flags, message):

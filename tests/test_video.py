@@ -15,9 +15,10 @@ from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.families import FAMILIES
 from open_r1.modeling.rows import load_row
 from open_r1.rewards.model import RewardModel
+from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import build_request
-from open_r1.sharing.path import prepare_model
+from open_r1.sharing.path import prepare_model, shared_path
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load, load_with_random_head
 from tests.support.launching import small_run
@@ -91,6 +92,15 @@ def test_the_quick_length_is_the_real_length_and_frames_obey_max_pixels(checkpoi
     prompt = encoder.encode(chat, [data.picture(size)], [shape.blank(encoder.frame_size(size))])
     assert encoder.length(chat, [size], [shape]) == len(prompt)
     assert 0 < prompt.image_inputs["pixel_values_videos"].numel() / 3 / shape.frames <= 9000
+
+
+def test_generate_continues_from_where_a_long_clip_ends(checkpoint, tmp_path):
+    encoder = find_checkpoint(checkpoint("qwen2_5_vl")).encoder(video=VideoSettings(max_frames=6))
+    prompts, model = [load_row(mixed_rows(tmp_path)[0][1], encoder, []).prompt], load(checkpoint("qwen2_5_vl"))[0]
+    prepare_model(model, path := shared_path(model.config))
+    greedy = SamplingSettings(12, (256,), encoder.placeholder_ids, do_sample=False)
+    (shared,), (unshared,) = (Sampler(greedy, own).sample(model, prompts, 1) for own in (path, None))
+    assert shared.completions == unshared.completions
 
 
 def test_vllm_is_given_the_same_frames_and_times(checkpoint, tmp_path):

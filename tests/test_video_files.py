@@ -25,6 +25,7 @@ FORMATS = {
     "h264.ts": {},  # its times do not start at 0, and it has no index
     "h264.flv": {},
     "fragments.mp4": {"movflags": "frag_keyframe+empty_moov"},
+    "open groups.mp4": {"options": {"x264-params": "open-gop=1:keyint=24:b-adapt=0:bframes=3:scenecut=0"}},
     "vp9.webm": {"codec": "libvpx-vp9"},
     "no length.webm": {"codec": "libvpx-vp9", "live": "1"},  # as a browser records
     "mpeg4.avi": {"codec": "mpeg4"},
@@ -42,7 +43,7 @@ def decoded(monkeypatch):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_frame_is_what_the_clip_shows_at_its_time(tmp_path, name):
-    file = write_clip(tmp_path / name, numbered(320), options={"g": "24"}, **FORMATS[name])
+    file = write_clip(tmp_path / name, numbered(320), **{"options": {"g": "24"}} | FORMATS[name])
     every_half_second, spread = (VideoSettings(max_frames=most).load(file) for most in (100, 5))
     assert (numbers(every_half_second), every_half_second.seconds_apart) == (list(range(0, 320, 5)), 0.5)
     assert (numbers(spread), spread.seconds_apart) == ([0, 80, 160, 240], 8)
@@ -53,6 +54,12 @@ def test_uneven_frames_go_by_their_times_and_a_short_clip_repeats_its_last(tmp_p
     file = write_clip(tmp_path / "a.mkv", numbered(5), times=[0, 0.1, 0.2, 1.2, 2.4])
     assert numbers(VideoSettings().load(file)) == [0, 2, 2, 3, 3, 4]
     assert numbers(VideoSettings().load(write_clip(tmp_path / "b.mp4", numbered(8)[7:]))) == [7, 7]
+
+
+@pytest.mark.parametrize("kind", ["mp4", "flv", "ts"])
+def test_a_long_still_ending_is_neither_lost_nor_taken_for_a_cut(tmp_path, kind):
+    file = write_clip(tmp_path / f"a.{kind}", numbered(21), times=[*(place / 10 for place in range(20)), 8.2])
+    assert numbers(VideoSettings().load(file)) == [0, 5, 10, 15, *[19] * 13, 20]
 
 
 @given(count=st.integers(1, 200), fps=st.floats(0.1, 30), most=st.integers(2, 40))
@@ -93,6 +100,7 @@ def test_bad_clips_are_reported_by_row_and_barely_decoded(tmp_path, capsys, deco
     write_clip(tmp_path / "long.webm", numbered(500), **FORMATS["no length.webm"])
     (tmp_path / "text.mp4").write_text("Not Found")
     (tmp_path / "empty.mp4").touch()
+    noise[0].save(tmp_path / "still.png")
     (tmp_path / "playlist.mp4").write_text("ffconcat version 1.0\nfile good.mp4\n")
     reasons = {
         "index lost.mp4": "it is corrupt",
@@ -103,6 +111,7 @@ def test_bad_clips_are_reported_by_row_and_barely_decoded(tmp_path, capsys, deco
         "text.mp4": "not a video",
         "empty.mp4": "not a video",
         "playlist.mp4": "not a video",
+        "still.png": "is a still image",
         "gone.mp4": "does not exist",
         ".": "is a folder",
         "https://example.invalid/a.mp4": "is a URL",

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,26 +31,42 @@ def measure(source: Path | bytes, most_seconds: float) -> tuple[tuple[int, int],
         first = _first(_decoded(container, stream))
         width, height = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
         size, start = (height, width) if first.rotation % 180 else (width, height), first.time
-    with _opened(source) as (container, stream):
-        origin = (container.start_time or 0) / av.time_base
-        if stated > _SECONDS_WORTH_SEEKING:
-            _seek(container, stream, origin + stated - _SECONDS_WORTH_SEEKING)
-        ends: dict[int, float] = {}
-        for packet in container.demux():
-            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None and not packet.is_corrupt:
-                end = float((stamp + (packet.duration or 0)) * packet.time_base)
-                ends[packet.stream.index] = max(end, ends.get(packet.stream.index, end))
-                _refuse_longer(0 if stated else end - start, most_seconds)  # a browser's recording states no length
-        if stream.index not in ends or max(ends.values()) - min(origin, 0) < stated - _SLACK:
-            raise _Flaw(f"is cut off: it ends before the {stated:.1f} s that its header states")
-        seconds = ends[stream.index] - start
-        # A trimmed file can hold packets past its end.
-        return size, min(seconds, stated or seconds)
+    # Where the sound outlasts the picture, the last seconds hold none of its packets.
+    for tail in (_SECONDS_WORTH_SEEKING, math.inf):
+        with _opened(source) as (container, stream):
+            origin = (container.start_time or 0) / av.time_base
+            if stated > tail:
+                _seek(container, stream, origin + stated - tail)
+            picture, last = _packet_times(container, stream, None if stated else start, most_seconds)
+        # Decoding order and the last frame's own length can each put a whole file's end a few frames off.
+        slack = _SLACK + 3 * max((later - own for own, later in itertools.pairwise(picture)), default=0)
+        if picture and last - min(origin, 0) >= stated - slack:
+            return size, picture[-1] - start
+    raise UsageError(f"{_name(source)} is cut off: it ends before the {stated:.1f} s that its header states")
+
+
+def _packet_times(container: Any, stream: Any, start: float | None, most_seconds: float) -> tuple[list[float], float]:
+    """When each of the picture's remaining packets ends, in order; and when any stream's last does.
+
+    `start` is given for a file that states no length, such as a browser's recording, to stop at the limit.
+    """
+    picture, last = [], -math.inf
+    for packet in container.demux():
+        if (stamp := packet.dts if packet.pts is None else packet.pts) is not None and not packet.is_corrupt:
+            end = float((stamp + (packet.duration or 0)) * packet.time_base)
+            last = max(last, end)
+            if packet.stream.index == stream.index and not packet.is_discard:  # as those past a trimmed file's end are
+                picture.append(end)
+            _refuse_longer(0 if start is None else end - start, most_seconds)
+    return sorted(picture), last
 
 
 def frames_at(source: Path | bytes, times: Sequence[float]) -> Iterator[Image.Image]:
     """What is on the screen at each of these rising times. Long stretches between them are skipped, not decoded."""
     with _opened(source) as (container, stream):
+        # FFmpeg would paint over damage. But after a seek, a sound file's frames can lack their references too.
+        if times[1] - times[0] <= _SECONDS_WORTH_SEEKING:
+            stream.codec_context.options = {"err_detect": "explode"}
         upcoming = _decoded(container, stream)
         shown = _first(upcoming)
         start, rotation, following = shown.time, shown.rotation, next(upcoming, None)
@@ -69,7 +86,7 @@ def _from_key_frame(container: Any, stream: Any, start: float, time: float) -> I
     """Frames from one at or before `time`. In a container without an index, a seek can land after it."""
     for margin in (0, *(2**power for power in range(24))):
         _seek(container, stream, time - margin)
-        frames = _decoded(container, stream)
+        frames = _decoded(container, stream, True)
         if (first := next(frames, None)) is not None and first.time <= time:
             return itertools.chain([first], frames)
         if time - margin < start - _SECONDS_WORTH_SEEKING:
@@ -81,8 +98,8 @@ def _seek(container: Any, stream: Any, time: float) -> None:
     container.seek(max(int(time / stream.time_base), 0), stream=stream)
 
 
-def _decoded(container: Any, stream: Any) -> Iterator[Any]:
-    for frame in container.decode(stream):
+def _decoded(container: Any, stream: Any, after_seek: bool = False) -> Iterator[Any]:
+    for frame in itertools.dropwhile(lambda own: after_seek and own.is_corrupt, container.decode(stream)):
         if frame.time is None:
             raise _Flaw("has no frame times. Put it into a container, such as MP4")
         if frame.is_corrupt:
@@ -101,9 +118,13 @@ def _refuse_longer(seconds: float, most_seconds: float) -> None:
         raise _Flaw(f"lasts {seconds:,.0f} s or more, and --max_video_seconds is {most_seconds:g}")
 
 
+def _name(source: Path | bytes) -> str:
+    return f"the video {source!s:.300}" if isinstance(source, Path) else "its embedded video"
+
+
 @contextmanager
 def _opened(source: Path | bytes) -> Iterator[tuple[Any, Any]]:
-    name = f"the video {source!s:.300}" if isinstance(source, Path) else "its embedded video"
+    name = _name(source)
     try:
         # With no protocol allowed, a playlist that poses as a video cannot make FFmpeg fetch anything.
         with (
@@ -117,8 +138,8 @@ def _opened(source: Path | bytes) -> Iterator[tuple[Any, Any]]:
                 raise _Flaw("has no picture that can be decoded")
             if stream.width * stream.height > MOST_PIXELS:
                 raise _Flaw(f"has frames of more than {MOST_PIXELS:,} pixels. Scale it down")
-            # FFmpeg would otherwise paint over damage.
-            stream.codec_context.options = {"err_detect": "explode"}
+            if container.format.name == "image2" or container.format.name.endswith("_pipe"):
+                raise _Flaw("is a still image")
             yield container, stream
     except _Flaw as flaw:
         raise UsageError(f"{name} {flaw}") from flaw

@@ -49,8 +49,9 @@ def mend_positions_after_videos(model: PreTrainedModel) -> None:
         is_video = mm_token_type_ids == 2
         for row, last in (is_video[:, :-1] & ~is_video[:, 1:]).nonzero().tolist():
             gap = positions[:, row, : last + 1].max() + 1 - positions[0, row, last + 1]
+            highest = positions[:, row].max()
             positions[:, row, last + 1 :] += gap
-            deltas[row] += gap
+            deltas[row] += positions[:, row].max() - highest
         return positions, deltas
 
     model.base_model.get_rope_index = get_rope_index

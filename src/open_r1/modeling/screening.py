@@ -69,7 +69,7 @@ class Screen:
             usable=sorted(row for share in shares for row in share.usable),
             problems=sorted((p for share in shares for p in share.problems), key=lambda problem: problem.place.row),
             prompt_lengths=sorted(length for share in shares for length in share.prompt_lengths),
-            mixes_kinds=len({kind for share in shares for kind in share.kinds}) > 1,
+            tower_calls={count for share in shares for count in share.tower_calls},
             most_images=max(share.most_images for share in shares),
             most_videos=max(share.most_videos for share in shares),
             longest_prompt=max(share.longest_prompt for share in shares),
@@ -121,7 +121,7 @@ class Screen:
         if example.replies and not isinstance(example.prompt, str):
             findings.rows_with_earlier_replies += any(turn["role"] == "assistant" for turn in example.prompt)
         findings.usable.append(example.place.row)
-        findings.kinds.add(bool(sizes) + bool(videos))
+        findings.tower_calls.add(bool(sizes) + bool(videos))
         findings.longest_prompt = max([findings.longest_prompt, *findings.prompt_lengths[-1:]])
         findings.most_videos = max(findings.most_videos, len(videos))
         findings.most_images = max(findings.most_images, len(sizes))
@@ -133,7 +133,7 @@ class _Findings:
     usable: list[int] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     prompt_lengths: list[int] = field(default_factory=list)
-    kinds: set[int] = field(default_factory=set)
+    tower_calls: set[int] = field(default_factory=set)
     rows_with_earlier_replies: int = 0
     most_images: int = 0
     most_videos: int = 0
@@ -148,7 +148,7 @@ class ScreenedRows:
     usable: list[int]
     problems: list[Problem]  # training adds those that only decoding shows
     prompt_lengths: list[int]  # sorted, with those that are too long; empty unless they were measured
-    mixes_kinds: bool  # rows differ in how often a model's own forward calls its tower: for images, and for videos
+    tower_calls: set[int]  # that a model's own forward makes for a row: one for its images, and one for its videos
     most_images: int  # in one row
     most_videos: int
     longest_prompt: int  # among the usable rows, if prompts were measured

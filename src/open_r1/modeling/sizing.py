@@ -18,7 +18,7 @@ from open_r1.errors import UsageError
 
 _LONGEST_ASPECT = 200  # Qwen's processor refuses more, and others would run out of memory
 _THICKEST_STRIP = 64  # a thinner one is stretched up to this; past it, the long side shrinks instead
-_MOST_TOKENS_IN_A_FRAME = 768  # by default, as in qwen-vl-utils
+MOST_TOKENS_IN_A_FRAME = 768  # by default, as in qwen-vl-utils
 
 
 def within_aspect(width: int, height: int) -> tuple[int, int]:
@@ -100,7 +100,7 @@ class PatchGridSizing(Sizing):
         """A video's frames have an image's bounds, and one more."""
         _refuse_below(max_frame_pixels, self.cell, "--max_frame_pixels")
         least, most = self._bounds
-        most = min(most, max_frame_pixels or max(least, _MOST_TOKENS_IN_A_FRAME * self.cell**2))
+        most = min(most, max_frame_pixels or max(least, MOST_TOKENS_IN_A_FRAME * self.cell**2))
         return self._capped(width, height, (min(least, most), most))
 
     def _rounded(self, width: int, height: int, bounds: tuple[int, int] | None = None) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Anatomy:
     in_embeddings: int  # with the head's, unless they are tied
     adapter_width: int  # the inputs and outputs of the adapted layers: times the rank, an adapter's parameters
     adapts_vision: bool
+    beside_adapter: int  # parameters of --lora_modules_to_save, of which a copy trains
     layers: int
     width: int
     query_width: int
@@ -37,16 +39,21 @@ class Anatomy:
     file_bytes: int  # of one weight
 
     @classmethod
-    def of(cls, config: Any, lora_targets: Any = None) -> "Anatomy":
+    def of(cls, config: Any, lora_targets: Any = None, trained_whole: Sequence[str] = ()) -> "Anatomy":
         try:
             with torch.device("meta"):
                 model = auto_class(config).from_config(copy.deepcopy(config))
-            return cls._of_model(model, lora_targets)
+            anatomy = cls._of_model(model, lora_targets, trained_whole)
         except (AttributeError, ValueError) as error:
             raise UsageError(f"Model type {config.model_type} cannot be planned for: {first_line(error)}") from error
+        except re.error as error:
+            raise UsageError(f"--lora_target_modules is neither a name nor a regular expression: {error}.") from error
+        if lora_targets and not anatomy.adapter_width:
+            raise UsageError(f"--lora_target_modules matches no layer of {config.model_type}.")
+        return anatomy
 
     @classmethod
-    def _of_model(cls, model: Any, lora_targets: Any) -> "Anatomy":
+    def _of_model(cls, model: Any, lora_targets: Any, trained_whole: Sequence[str]) -> "Anatomy":
         config, text, decoder = model.config, model.config.get_text_config(), model.get_decoder()
         vision = vision_parameters(model) if reads_images(config) else {}
         embeddings = {
@@ -63,6 +70,12 @@ class Anatomy:
             in_embeddings=sum(own.numel() for own in embeddings.values()),
             adapter_width=sum(own.in_features + own.out_features for own in adapted.values()),
             adapts_vision=any(f"{name}.weight" in vision for name in adapted),
+            beside_adapter=sum(
+                own.numel()
+                for name, part in model.named_modules()
+                if name.endswith((*trained_whole,))
+                for own in part.parameters()
+            ),
             layers=text.num_hidden_layers,
             width=text.hidden_size,
             query_width=text.num_attention_heads * head_size(text),

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> str:
     config = load_bare_config(
         flags.model_name_or_path, revision=flags.model_revision, trust_remote_code=flags.trust_remote_code
     )
-    model = Anatomy.of(config, flags.lora_target_modules)
+    model = Anatomy.of(config, flags.lora_target_modules, flags.lora_modules_to_save or ())
     lengths = lengths_of(flags, config, model.tower, flags.trainer)
     job = job_of(flags, config, model, lengths)
     expected = estimate(job)

@@ -8,8 +8,9 @@ from open_r1.plan.job import Job
 from open_r1.rollout.layers import MOST_REPACKED_BYTES
 
 PARTS = ("weights", "gradients", "optimizer", "reference", "activations", "logits", "KV cache", "vLLM", "runtime")
-LIBRARIES = {"cpu": 0.85e9, "gpu": 1.2e9}  # in a process; a CUDA context, NCCL and kernels' workspaces
-_ALLOCATOR_SLACK = {"cpu": 0.3, "gpu": 0.15}  # of what is allocated and freed within a step
+LIBRARIES = {"cpu": 0.92e9, "gpu": 1.2e9}  # in a process; a CUDA context, NCCL and kernels' workspaces
+_ALLOCATOR_SLACK = 0.15  # of what is allocated and freed within a step
+_MOST_KEPT_BY_MALLOC = 0.3e9  # freed blocks that a CPU process does not give back
 
 Parts = dict[str, float]
 
@@ -59,7 +60,12 @@ def estimate(job: Job) -> Estimate:
         }
     # In a step's first backward pass, gradients appear only as activations are freed.
     accumulates = job.micro_batches > 1 or not load.is_whole_micro_batch or models > 1
-    head = 4 * job.model.vocabulary * job.model.width * (not job.lora_rank and job.trainer != "reward-model")
+    head = (
+        4
+        * job.model.vocabulary
+        * job.model.width
+        * ((job.model.beside_adapter > 0 or not job.lora_rank) and job.trainer != "reward-model")
+    )
     phases["backward"] = {
         "weights": _working_weights(job, backward=True) + prefill["weights"],
         "gradients": fresh * accumulates + head,
@@ -71,7 +77,9 @@ def estimate(job: Job) -> Estimate:
 
     kind, totals = "cpu" if job.on_cpu else "gpu", {}
     churn = max(own.get("activations", 0) + own.get("logits", 0) + own.get("KV cache", 0) for own in phases.values())
-    always["runtime"] = LIBRARIES[kind] + _ALLOCATOR_SLACK[kind] * churn
+    always["runtime"] = (
+        LIBRARIES[kind] + _ALLOCATOR_SLACK * churn + job.on_cpu * min(churn + fresh, _MOST_KEPT_BY_MALLOC)
+    )
     for name, own in phases.items():
         totals[name] = {part: always.get(part, 0) + own.get(part, 0) for part in PARTS}
     return Estimate(totals, offloaded)

@@ -50,6 +50,12 @@ class Job:
     logit_computation_mini_batch_size: int
     ulysses_size: int
 
+    # What training would refuse with the other flags, so that no remedy offers it.
+    allows_pure_bf16: bool
+    allows_adapter: bool
+    allows_more_devices: bool
+    has_own_shard_size: bool
+
     @property
     def shards_weights(self) -> bool:
         return self.fsdp or self.zero_stage == 3
@@ -67,7 +73,7 @@ class Job:
     def trained(self) -> int:
         """Parameters."""
         if self.lora_rank:
-            return self.lora_rank * self.model.adapter_width
+            return self.lora_rank * self.model.adapter_width + self.model.beside_adapter
         return self.model.parameters - self.model.in_vision * self.freeze_vision
 
     @property

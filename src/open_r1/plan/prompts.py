@@ -16,6 +16,7 @@ from open_r1.flags import build
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_processor
 from open_r1.modeling.shapes import TowerShape
+from open_r1.modeling.sizing import MOST_TOKENS_IN_A_FRAME
 
 logger = logging.getLogger(__name__)
 
@@ -33,17 +34,19 @@ class Lengths:
 
 
 def lengths_of(flags: argparse.Namespace, config: Any, tower: TowerShape | None, trainer: str) -> Lengths:
+    video = VideoSettings.of(flags)
     if flags.prompt_tokens:
         return _guessed(flags.prompt_tokens, tower, "--prompt_tokens")
-    if flags.dataset_name or flags.data_file_paths:
-        try:
-            return _measured(flags, config, trainer)
-        except UsageError as error:
-            logger.warning(f"The prompts cannot be measured, so their length is assumed. {error}")
-    if tower and flags.max_pixels:
-        tokens = flags.max_pixels // (tower.patch_side**2 * tower.patches_in_a_token) + _TEXT_TOKENS
-        if tokens < (flags.max_prompt_length or math.inf):
-            return _guessed(tokens, tower, "one image at --max_pixels")
+    if (flags.dataset_name or flags.data_file_paths) and (measured := _measured(flags, config, video, trainer)):
+        return measured
+    cell = tower.patch_side**2 * tower.patches_in_a_token if tower else 0
+    if cell and video != VideoSettings():
+        area = min(flags.max_pixels or math.inf, video.max_frame_pixels or MOST_TOKENS_IN_A_FRAME * cell)
+        tokens, origin = video.max_frames // 2 * int(area // cell), "one video at --max_frames"
+    else:
+        tokens, origin = cell and (flags.max_pixels or 0) // cell, "one image at --max_pixels"
+    if tokens and tokens + _TEXT_TOKENS < (flags.max_prompt_length or math.inf):
+        return _guessed(tokens + _TEXT_TOKENS, tower, origin)
     if flags.max_prompt_length:
         return _guessed(flags.max_prompt_length, tower, "--max_prompt_length")
     return _guessed(_USUAL_IMAGE_TOKENS + _TEXT_TOKENS, tower, "assumed: give --dataset_name or --prompt_tokens")
@@ -53,10 +56,16 @@ def _guessed(tokens: int, tower: TowerShape | None, origin: str) -> Lengths:
     return Lengths(tokens, max(tokens - _TEXT_TOKENS, 0) if tower else 0, origin)
 
 
-def _measured(flags: argparse.Namespace, config: Any, trainer: str) -> Lengths:
-    processor = load_processor(flags.model_name_or_path, config, trust_remote_code=flags.trust_remote_code)
-    encoder = PromptEncoder(processor, config, flags.min_pixels, flags.max_pixels, video=VideoSettings.of(flags))
-    examples = build(DataOptions, flags).examples([flags.dataset_train_split], False, replies=REPLIES_OF[trainer])
+def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trainer: str) -> Lengths | None:
+    """A plan is often made where the data or the model's files are not."""
+    data = build(DataOptions, flags)
+    try:
+        processor = load_processor(flags.model_name_or_path, config, trust_remote_code=flags.trust_remote_code)
+        examples = data.examples([flags.dataset_train_split], needs_solution=False, replies=REPLIES_OF[trainer])
+    except UsageError as error:
+        logger.warning(f"The prompts cannot be measured, so their length is assumed. {error}")
+        return None
+    encoder = PromptEncoder(processor, config, flags.min_pixels, flags.max_pixels, video=video)
     rows, found, problems = examples.rows[:: math.ceil(len(examples) / _MOST_ROWS)], [], []
     for row in rows:
         try:

@@ -27,8 +27,9 @@ def options_that_fit(job: Job) -> list[list[Remedy]]:
         options.append(option)
         available.remove(option[-1])
     counts = (job.devices * 2**power for power in range(1, 10) if job.devices * 2**power <= _MOST_DEVICES)
-    for count in () if job.on_cpu else counts:
-        more = Remedy(f"--num_gpus {count}", "more GPUs", {"devices": count, "shard_size": count})
+    for count in counts if job.allows_more_devices and not job.on_cpu else ():
+        shard_size = job.shard_size if job.has_own_shard_size else count
+        more = Remedy(f"--num_gpus {count}", "more GPUs", {"devices": count, "shard_size": shard_size})
         larger = applied(job, [more])
         mild = [] if _fits(larger, []) else _cheapest(larger, list(_mild_remedies(larger)))
         if _fits(larger, mild):
@@ -94,7 +95,7 @@ def _mild_remedies(job: Job) -> Iterator[Remedy]:
 
 def _drastic_remedies(job: Job) -> Iterator[Remedy]:
     samples, is_full = job.sampled_prompts > 0, not job.lora_rank
-    if job.is_plain and job.devices == 1 and is_full and not job.pure_bf16:
+    if job.is_plain and job.devices == 1 and is_full and job.allows_pure_bf16 and not job.pure_bf16:
         yield Remedy("--pure_bf16", "16-bit weights, with compensated updates", {"pure_bf16": True}, "engine")
     if samples and job.shards_weights and job.ds3_gather_for_generation and not job.uses_vllm:
         yield Remedy("--ds3_gather_for_generation false", "very slow sampling", {"ds3_gather_for_generation": False})
@@ -102,11 +103,11 @@ def _drastic_remedies(job: Job) -> Iterator[Remedy]:
         yield _zero(3, job.devices, offloads=True)
     if job.trains_vision:
         yield Remedy("--freeze_vision", "the vision tower does not learn", {"freeze_vision": True})
-    if not job.pure_bf16 and (is_full or job.dtype_bytes > 2):
+    if job.allows_adapter and (is_full or job.dtype_bytes > 2):
         adapter = {"lora_rank": job.lora_rank or 16, "dtype_bytes": 2}
         cost = "only an adapter learns" if is_full else "16-bit frozen weights"
         yield Remedy("--use_peft " * is_full + "--dtype bfloat16", cost, adapter, "engine" * (job.devices == 1))
-    if not (job.pure_bf16 or job.shards_weights or job.quantized_bits):
+    if job.allows_adapter and not (job.shards_weights or job.quantized_bits):
         quantized = {"lora_rank": job.lora_rank or 16, "dtype_bytes": 2, "quantized_bits": 4}
         flags = "--use_peft " * is_full + "--dtype bfloat16 --load_in_4bit"
         yield Remedy(flags, "an adapter on 4-bit weights", quantized, "engine")

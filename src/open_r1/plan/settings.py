@@ -25,7 +25,24 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     given = vars(flags)
     devices, device_bytes, on_cpu = _devices(flags)
     engine = _engine(flags, devices)
-    _refuse_what_training_would(flags, engine)
+    optimizer = str(getattr(flags.optim, "value", flags.optim))
+    allows_pure_bf16 = optimizer in ("adamw_torch", "adamw_torch_fused") and not flags.fp16
+    shares = flags.share_prompt and shared_path(config, is_verified=flags.sharing_verified) is not None
+    refusals = {
+        "--load_in_4bit and --load_in_8bit need --use_peft, and cannot be sharded": (
+            flags.load_in_4bit or flags.load_in_8bit
+        )
+        and (engine["fsdp"] or engine["zero_stage"] == 3 or not flags.use_peft),
+        "--pure_bf16 goes with none of --use_peft, DeepSpeed, --fp16 and another --optim": flags.pure_bf16
+        and (flags.use_peft or engine["zero_stage"] or not allows_pure_bf16),
+        f"--optim {optimizer} cannot step FSDP's shards": engine["fsdp"] and optimizer.endswith("bit"),
+        "--ulysses_size splits packed rows, and this run takes the unshared path": flags.ulysses_size > 1
+        and not shares,
+        f"--freeze_vision and --max_pixels need a vision tower, and {config.model_type} has none": model.tower is None
+        and (flags.freeze_vision or flags.max_pixels),
+    }
+    for reason in (reason for reason, applies in refusals.items() if applies):
+        raise UsageError(f"Training would not start: {reason}.")
     if flags.ulysses_size != 1:
         check_team_size(flags.ulysses_size, config, devices)
 
@@ -52,7 +69,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         half_compute=bool(flags.fp16 or (not on_cpu if flags.bf16 is None else flags.bf16)),
         dtype_bytes=model.file_bytes if dtype == "auto" else getattr(torch, dtype).itemsize,
         pure_bf16=flags.pure_bf16,
-        optimizer_bytes=_optimizer_bytes(str(getattr(flags.optim, "value", flags.optim))),
+        optimizer_bytes=_optimizer_bytes(optimizer),
         lora_rank=flags.lora_r * flags.use_peft,
         quantized_bits=4 * flags.load_in_4bit or 8 * flags.load_in_8bit,
         has_reference=given.get("beta", 0) != 0,
@@ -61,13 +78,16 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         vllm_share=flags.vllm_gpu_memory_utilization if uses_vllm and flags.vllm_mode == "colocate" else 0,
         uses_vllm=uses_vllm,
         vllm_sleeps=given.get("vllm_enable_sleep_mode", False),
-        share_prompt=flags.share_prompt and shared_path(config, is_verified=flags.sharing_verified) is not None,
+        share_prompt=shares,
         reuse_prefill=flags.reuse_prefill,
         freeze_vision=flags.freeze_vision,
         gradient_checkpointing=False not in (flags.gradient_checkpointing, given.get("activation_checkpointing")),
         max_tokens_per_pass=flags.max_tokens_per_pass,
         logit_computation_mini_batch_size=flags.logit_computation_mini_batch_size,
         ulysses_size=flags.ulysses_size,
+        allows_pure_bf16=allows_pure_bf16,
+        allows_adapter=not (flags.pure_bf16 or given.get("sync_ref_model")),
+        allows_more_devices=not given.get("generation_batch_size"),
     )
 
 
@@ -102,17 +122,10 @@ def _engine(flags: argparse.Namespace, devices: int) -> dict[str, Any]:
         "zero_stage": zero.get("stage", 0),
         "fsdp": is_fsdp,
         "shard_size": min(devices, 8 if size == "node" else size),  # a node's usual GPUs
+        "has_own_shard_size": "shard_size" in fsdp,
         "offloads_optimizer": offloads("optimizer"),
         "offloads_weights": offloads("param"),
     }
-
-
-def _refuse_what_training_would(flags: argparse.Namespace, engine: dict[str, Any]) -> None:
-    is_sharded = engine["fsdp"] or engine["zero_stage"] == 3
-    if (flags.load_in_4bit or flags.load_in_8bit) and (is_sharded or not flags.use_peft):
-        raise UsageError("--load_in_4bit and --load_in_8bit need --use_peft, and cannot be sharded.")
-    if flags.pure_bf16 and (flags.use_peft or engine["zero_stage"]):
-        raise UsageError("--pure_bf16 goes with neither --use_peft nor DeepSpeed.")
 
 
 def _optimizer_bytes(name: str) -> float:

@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -45,10 +46,12 @@ def check_team_size(size: int, config: PreTrainedConfig, processes: int) -> None
 class Team:
     """Consecutive ranks. Every one of them must make the same calls."""
 
-    def __init__(self, size: int) -> None:
-        self.size, self.place = size, dist.get_rank() % size
-        self._for_tensors, _ = dist.new_subgroups(size)
-        self._for_objects, _ = dist.new_subgroups(size, backend="gloo")  # NCCL would stage them on the GPU
+    def __init__(self, size: int, timeout_seconds: float) -> None:
+        self.size, self.place, timeout = size, dist.get_rank() % size, timedelta(seconds=timeout_seconds)
+        self._for_tensors, _ = dist.new_subgroups(size, timeout=timeout)
+        self._for_objects, _ = dist.new_subgroups(
+            size, timeout=timeout, backend="gloo"
+        )  # NCCL would stage them on the GPU
 
     def gather(self, mine: Item) -> list[Item]:
         gathered: list[Any] = [None] * self.size

@@ -86,7 +86,7 @@ class Core(Scoring):
         self._setup = set_up_model(model, processor, args, options, attention, self._peft_config)
         self._processes = Processes(args.process_index, args.world_size)
         self._options = options
-        self._team = Team(options.ulysses_size) if options.ulysses_size > 1 else None
+        self._team = Team(options.ulysses_size, args.ddp_timeout) if options.ulysses_size > 1 else None
         args.model_init_kwargs, args.pad_to_multiple_of = self._setup.init_kwargs, None
 
     def _settle_rows(self, args: Any, train: Any, evaluation: Any, **screening: Any) -> tuple[Any, Any]:
@@ -100,7 +100,8 @@ class Core(Scoring):
         self._rows = RowStore(encoder, screen, self._processes, REPLIES_OF[self.command])
         train = self._rows.handles(train, "train_dataset")
         evaluation = None if evaluation is None else self._rows.handles(evaluation, "eval_dataset")
-        if any(rows.mixes_kinds for rows in self._rows.screened):
+        tower_calls = {count for rows in self._rows.screened for count in rows.tower_calls}
+        if len(tower_calls) > 1 or 2 in tower_calls:  # the stand-in prompt makes one
             self._setup = for_mixed_rows(self._setup, args)
         # The loader carries only handles, and SIGTERM would kill its workers. A thread of ours decodes the rows.
         if args.dataloader_num_workers:

@@ -18,7 +18,7 @@ def advising_on_memory(args: Any, uses_peft: bool, phase: Callable[[], str]) -> 
         advice = "".join(f"\n  {line}" for line in _advice(args, uses_peft, phase()))
         raise UsageError(
             f"Ran out of memory in {phase()} ({first_line(error):.200}). These would help:{advice}\n"
-            "open-r1 plan, with the same flags, estimates which of them are enough."
+            "open-r1 plan, with the same flags, estimates which of them are enough, and knows others."
         ) from error
 
 
@@ -49,9 +49,6 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         "--reuse_prefill false": is_running and samples and args.reuse_prefill and engine.is_plain and not uses_vllm,
         "--gradient_checkpointing true": phase in ("update", "critic") and not args.gradient_checkpointing,
         "--logit_computation_mini_batch_size 0": is_running and args.logit_computation_mini_batch_size > 1,
-        "--ulysses_size 2: two GPUs compute each pass together": (
-            is_running and not is_sampling and args.ulysses_size == 1 and args.world_size % 2 == 0
-        ),
         "--bf16": not (args.bf16 or args.fp16 or args.pure_bf16),
         f"--max_pixels {(args.max_pixels or 2 * 401408) // 2}: fewer image tokens": is_running,
         f"--max_completion_length {max((length or 0) // 2, 1)}": is_running and samples,

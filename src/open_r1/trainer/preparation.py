@@ -114,9 +114,9 @@ def for_mixed_rows(setup: ModelSetup, args: Any) -> ModelSetup:
         return setup
     if setup.path is None:
         raise UsageError(
-            "Rows of different kinds (text, images, both images and video) cannot be mixed under DeepSpeed or FSDP "
-            "on the unshared path: ranks would wait for each other for ever. "
-            "Use DDP with --ddp_find_unused_parameters, or rows of one kind."
+            "Rows with and without images or videos cannot be mixed, and no row can have both, under DeepSpeed or FSDP "
+            "on the unshared path: ranks would wait for each other for ever. Use DDP with "
+            "--ddp_find_unused_parameters, or rows of one kind."
         )
     return replace(setup, path=replace(setup.path, filler=setup.encoder.smallest_image_prompt()))
 

@@ -1,0 +1,157 @@
+"""The docs' commands, on tiny models and made-up rows; and their links and flags."""
+
+import argparse
+import functools
+import re
+import runpy
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from open_r1.cli import COMMANDS, main
+from tests.support import data
+from tests.support.launching import environment_with, free_port, needs_deepspeed
+from tests.support.runs import write_run
+from tests.support.videos import write_mixed_rows
+
+PAGES = [data.ROOT / "README.md", *sorted((data.ROOT / "docs").glob("*.md"))]
+TRAINERS = ("grpo", "sft", "dpo", "reward-model", "ppo")
+FAMILY_OF = {
+    "Qwen/Qwen2-VL": "qwen2_vl",
+    "Qwen/Qwen2.5-VL": "qwen2_5_vl",
+    "llava-hf/": "llava",
+    "HuggingFaceTB/": "llama",
+}
+# Of other programs, and of the trainers that users move from.
+OTHERS_FLAGS = "nproc_per_node no-build-isolation no-deps nodes gpus-per-node workloads seconds save rounds table "
+OTHERS_FLAGS += "freeze_vision_modules torch_dtype task_type is_reward_customized_from_vlm_module reward_method prompts"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+@pytest.fixture
+def tiny(checkpoint, tmp_path, monkeypatch):
+    """Goes to a folder that has the files that the docs name. Returns what makes a command small."""
+    for name in ("examples", "local_scripts", "src"):
+        (tmp_path / name).symlink_to(data.ROOT / name)
+    write_mixed_rows(tmp_path)
+    (tmp_path / "train.jsonl").rename(tmp_path / "clips.jsonl")
+    data.write_r1v_file(tmp_path, data.MIXED_SIZES * 2, lambda row: {"chosen": "yes", "rejected": "no"})
+    for name in ("test", "answers", "pairs"):
+        (tmp_path / f"{name}.jsonl").symlink_to("train.jsonl")
+    monkeypatch.chdir(tmp_path)
+
+    def model_for(name):
+        family = next((own for start, own in FAMILY_OF.items() if name.startswith(start)), None)
+        return checkpoint(family or "qwen2_vl") if family or name == "M" else name
+
+    def small(command, flags):
+        flags = [model_for(word).replace("leonardPKU/clevr_cogen_a_train", "train.jsonl") for word in flags]
+        if "--config" in flags:
+            named = re.search("model_name_or_path: (.*)", Path(flags[flags.index("--config") + 1]).read_text())[1]
+            flags.append(f"--model_name_or_path={model_for(named)}")
+        if "--help" not in flags:
+            flags += ["--max_steps=1"] * (command in TRAINERS)
+            flags += ["--max_completion_length=4"] * (command in ("grpo", "ppo", "eval"))
+        return flags
+
+    return small
+
+
+def status_of(arguments):
+    try:
+        return main(arguments)
+    except SystemExit as end:  # of --help
+        return end.code
+
+
+def prepare_earlier_runs(page, tiny):
+    """What a page's commands read, and none of them writes. The README's own run needs torchrun."""
+    for folder in {"README.md": ["run"], "evaluation.md": ["clevr"], "runs.md": ["run", "clevr"]}.get(page.name, ()):
+        flags = ["--model_name_or_path", "M", "--dataset_name=train.jsonl", f"--output_dir=outputs/{folder}"]
+        assert main(["grpo", *tiny("grpo", flags)]) == 0
+    if page.name == "trainers.md":  # a random model earns no rewards, so its rollouts are made up
+        run = write_run(Path("outputs/grpo"), images=0, dataset_name="text.jsonl")
+        run.joinpath("run.json").write_text(
+            '{"format_version": 1, "dataset_name": "text.jsonl", "summary": {"sampling": {"eos_token_id": [151000]}}}'
+        )
+        data.write_jsonl(Path("text.jsonl"), [{"problem": f"Question {row}?", "solution": "3"} for row in range(5)])
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if any(w[0] == "open-r1" for w in commands(p))], ids=lambda p: p.stem
+)
+def test_a_pages_commands_run_in_order(page, tiny):
+    prepare_earlier_runs(page, tiny)
+    for program, *words in commands(page):
+        if program == "open-r1":
+            assert status_of([words[0], *tiny(words[0], words[1:])]) == 0, words
+        elif program == "python" and words[0].startswith("examples/"):
+            runpy.run_path(words[0])["main"](Path(words[1]))
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize(
+    "words", [w for page in PAGES for w in commands(page) if w[0] == "torchrun"], ids=lambda w: w[-1]
+)
+def test_the_torchrun_commands_run_on_two_processes(words, tiny):
+    launcher = ["torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    done = subprocess.run([*launcher, *tiny("grpo", words[2:])], env=environment_with(), capture_output=True, text=True)
+    assert "Trained for 1 steps" in done.stdout, done.stderr[-5000:]
+
+
+def test_the_python_examples_run(checkpoint, reward_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.load_dataset", lambda *args, **options: data.dataset())
+    data.picture((56, 56)).save("0.png")
+    names = {}
+    for code in (code for page in PAGES for code in blocks(page, "python")):
+        code = code.replace("Qwen/Qwen2-VL-2B-Instruct", checkpoint()).replace("outputs/judge", reward_model())
+        exec(code.replace("max_pixels=401408", "max_pixels=401408, max_steps=1, max_completion_length=4"), names)
+    assert names["brevity"]([[1]]) == [1] and Path("outputs/clevr/model.safetensors").exists()
+
+
+@functools.cache
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_and_named_files_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target.resolve())), (file, anchor)
+    named = re.findall(r"\b(?:run_scripts|local_scripts|examples|src/open_r1|tests)/[\w/]+\.\w+", text)
+    named += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    assert [name for name in named if not (data.ROOT / name).exists()] == []
+
+
+def test_every_flag_that_the_docs_or_a_message_name_exists(monkeypatch):
+    known = set(OTHERS_FLAGS.split())
+    original = argparse._ActionsContainer._add_action
+
+    def noting(parser, action):
+        known.update(name[2:] for name in action.option_strings)
+        return original(parser, action)
+
+    monkeypatch.setattr(argparse._ActionsContainer, "_add_action", noting)
+    for command in COMMANDS:
+        assert status_of([command, "--help"]) == 0
+    advising = [
+        data.ROOT / "src/open_r1" / name for name in ("report/findings.py", "plan/remedies.py", "trainer/memory.py")
+    ]
+    for file in [*PAGES, *advising]:
+        named = re.findall(r"(?<![\w-])--([a-z][\w-]*\w)(?![\w*-])", file.read_text(encoding="utf-8"))
+        assert sorted(set(named) - known) == [], file.name
