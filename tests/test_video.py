@@ -21,7 +21,7 @@ from open_r1.rollout.vllm_requests import build_request
 from open_r1.sharing.path import prepare_model, shared_path
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load, load_with_random_head
-from tests.support.launching import small_run
+from tests.support.launching import needs_deepspeed, small_run, train_under
 from tests.support.training import make_trainer, metrics, record_calls, rollouts, train, vision_tower
 from tests.support.videos import write_mixed_rows
 from tests.test_encoding import encoder_for
@@ -177,3 +177,13 @@ def test_what_cannot_work_is_refused(checkpoint, tmp_path, capsys, no_weights_lo
     given = [f"--dataset_name={mixed_rows(tmp_path)[1]}", f"--model_name_or_path={checkpoint(family)}"]
     assert main(["grpo", *given, f"--output_dir={tmp_path}/run", flag]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize("kept", [(0, 1), (3, 3)], ids=["text and a clip", "an image and clips in every row"])
+def test_rows_that_would_hang_unshared_ranks_are_refused(checkpoint, tmp_path, kept):
+    records = data.read_jsonl(file := mixed_rows(tmp_path)[1])
+    data.write_jsonl(file, [records[row] for row in kept])
+    _, err = train_under("zero3", checkpoint(), file, tmp_path / "run", "--share_prompt=false", fails=True)
+    assert "ranks would wait for each other for ever" in err

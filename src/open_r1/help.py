@@ -34,14 +34,17 @@ class Help(argparse.Action):
         parser.exit()
 
 
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(value)
+    return str(value).lower() if isinstance(value, bool) else str(getattr(value, "value", value))
+
+
 def _explained(flag: argparse.Action) -> str:
     text = " ".join((flag.help or "").replace("%%", "%").split())
     if flag.choices:
         text += f" One of {', '.join(map(str, flag.choices))}."
     if flag.default not in (None, "", []) and "default" not in text.lower():
-        value = (
-            " ".join(flag.default) if isinstance(flag.default, list) else getattr(flag.default, "value", flag.default)
-        )
-        text += f" (default: {str(value).lower() if isinstance(value, bool) else value})"
+        text += f" (default: {_as_typed(flag.default)})"
     name = f"  --{flag.dest} ".ljust(_COLUMN)
     return textwrap.fill(text.strip(), _WIDTH, initial_indent=name, subsequent_indent=" " * _COLUMN) or name

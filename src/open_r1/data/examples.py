@@ -84,9 +84,9 @@ class Examples:
         # Some datasets list a chat's own images in a column as well.
         images = image_sources(inline.get("image") or unpacked(cells.first(names.images)[1]), source.image_folder)
         videos = video_sources(inline.get("video") or unpacked(cells.first(names.videos)[1]), source.image_folder)
-        media = {"image": len(images)} | (
-            {"video": len(videos)} if "video" in inline or cells.has(names.videos) else {}
-        )
+        media = {"image": len(images)}
+        if "video" in inline or cells.has(names.videos):  # elsewhere, <video> is text
+            media["video"] = len(videos)
         if not images and not videos:
             cells.refuse_unrecognised_media(names)
 

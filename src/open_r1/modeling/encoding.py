@@ -71,9 +71,8 @@ class PromptEncoder:
             given = self._unprocessed(unexpanded.token_ids.tolist(), images, videos)
             options |= copy.deepcopy(dict(given.options)) | ({"images": [given.images]} if images else {})
             if videos:
-                options["videos"], options["videos_kwargs"]["video_metadata"] = map(
-                    list, zip(*given.videos, strict=True)
-                )
+                options["videos"] = [frames for frames, _ in given.videos]
+                options["videos_kwargs"]["video_metadata"] = [metadata for _, metadata in given.videos]
         inputs = dict(self.processor(text=[text], **options))
         inputs.pop("attention_mask", None)
         token_ids = inputs.pop("input_ids")[0]
@@ -212,12 +211,13 @@ class PromptEncoder:
 def _with_metadata(clip: Clip) -> tuple[np.ndarray, dict[str, Any]]:
     """To the processor, the clip is a whole video whose every frame was chosen."""
     count = len(clip.frames)
-    times = {"fps": 1 / clip.seconds_apart, "duration": count * clip.seconds_apart}
-    return np.stack([np.asarray(frame) for frame in clip.frames]), {
+    metadata = {
+        "fps": 1 / clip.seconds_apart,
+        "duration": count * clip.seconds_apart,
         "total_num_frames": count,
         "frames_indices": list(range(count)),
-        **times,
     }
+    return np.stack([np.asarray(frame) for frame in clip.frames]), metadata
 
 
 def _check_pixel_limits(min_pixels: int | None, max_pixels: int | None) -> None:

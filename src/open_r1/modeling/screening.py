@@ -85,14 +85,11 @@ class Screen:
             logger.warning(f"Skipping {len(rows.bad)} of {len(examples)} rows. {_listed(rows.bad)}")
         if rows.too_long:
             needed = max(problem.prompt_tokens or 0 for problem in rows.too_long)
+            has_videos = any(examples[problem.place.row].videos for problem in rows.too_long[:_ROWS_NAMED])
+            bounds = "--max_pixels or --max_frames" if has_videos else "--max_pixels"
             logger.warning(
                 f"Skipping {len(rows.too_long)} of {len(examples)} rows for their length. {_listed(rows.too_long)}\n"
-                f"To keep them all, raise {' and '.join(self.limits)} to {needed} or lower --max_pixels"
-                + (
-                    " or --max_frames."
-                    if any(examples[p.place.row].videos for p in rows.too_long[:_ROWS_NAMED])
-                    else "."
-                )
+                f"To keep them all, raise {' and '.join(self.limits)} to {needed} or lower {bounds}."
             )
         return rows
 

@@ -65,14 +65,8 @@ def key_value_cache(job: Job) -> float:
     """Our cache has fp32 keys, and holds a prompt once beside the prefill's own copy."""
     for_a_token, group = job.model.layers * job.model.key_width, job.group_size
     if not job.share_prompt:
-        return (
-            job.sampled_prompts
-            * group
-            * (job.prompt_tokens + job.completion_tokens)
-            * for_a_token
-            * 2
-            * _state_bytes(job)
-        )
+        tokens = job.sampled_prompts * group * (job.prompt_tokens + job.completion_tokens)
+        return tokens * for_a_token * 2 * _state_bytes(job)
     cached = (job.prompt_tokens + group * job.completion_tokens) * (4 + job.compute_bytes)
     return job.sampled_prompts * for_a_token * (cached + job.prompt_tokens * 2 * job.compute_bytes)
 
@@ -119,6 +113,5 @@ def _tower_layer(job: Job) -> float:
     tower, size = job.model.tower, job.compute_bytes
     assert tower is not None
     lean, whole = (2, 4) if job.model.tower_is_gated else (1, 3)
-    return tower.width * (2 * _state_bytes(job) + 9 * size) + tower.mlp_width * size * (
-        lean if _is_lean(job) else whole
-    )
+    mlp = tower.mlp_width * size * (lean if _is_lean(job) else whole)
+    return tower.width * (2 * _state_bytes(job) + 9 * size) + mlp

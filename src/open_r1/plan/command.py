@@ -60,9 +60,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     first.add_argument("--trainer", choices=list(_CONFIGS))
     first.add_argument("--config", type=Path)
     early = first.parse_known_args(argv)[0]
-    trainer = early.trainer or (read_mapping(early.config) if early.config else {}).get("summary", {}).get(
-        "trainer", "grpo"
-    )
+    summary = read_mapping(early.config).get("summary", {}) if early.config else {}  # of a run.json
+    trainer = early.trainer or summary.get("trainer", "grpo")
     script = RewardArguments if trainer in ("grpo", "ppo") else ScriptArguments
     about = "Estimate the memory on each device for a training command's flags. Loads no weights."
     parser = training_parser(_CONFIGS[trainer], "open-r1 plan", script, about, _MAIN_FLAGS)

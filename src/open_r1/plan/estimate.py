@@ -21,12 +21,8 @@ class Estimate:
     offloaded: float  # bytes of CPU memory in each process
 
     @property
-    def peak_phase(self) -> str:
-        return max(self.phases, key=lambda name: sum(self.phases[name].values()))
-
-    @property
     def peak(self) -> float:
-        return sum(self.phases[self.peak_phase].values())
+        return max(sum(parts.values()) for parts in self.phases.values())
 
 
 def estimate(job: Job) -> Estimate:
@@ -60,12 +56,7 @@ def estimate(job: Job) -> Estimate:
         }
     # In a step's first backward pass, gradients appear only as activations are freed.
     accumulates = job.micro_batches > 1 or not load.is_whole_micro_batch or models > 1
-    head = (
-        4
-        * job.model.vocabulary
-        * job.model.width
-        * ((job.model.beside_adapter > 0 or not job.lora_rank) and job.trainer != "reward-model")
-    )
+    head = _head_gradient(job)
     phases["backward"] = {
         "weights": _working_weights(job, backward=True) + prefill["weights"],
         "gradients": fresh * accumulates + head,
@@ -75,14 +66,15 @@ def estimate(job: Job) -> Estimate:
     in_fp32 = 4 * job.trained / job.shard_size * bool(job.zero_stage and not away["optimizer"])  # ZeRO casts them
     phases["update"] = {"gradients": fresh + max(in_fp32, head)}
 
-    kind, totals = "cpu" if job.on_cpu else "gpu", {}
-    churn = max(own.get("activations", 0) + own.get("logits", 0) + own.get("KV cache", 0) for own in phases.values())
-    always["runtime"] = (
-        LIBRARIES[kind] + _ALLOCATOR_SLACK * churn + job.on_cpu * min(churn + fresh, _MOST_KEPT_BY_MALLOC)
-    )
-    for name, own in phases.items():
-        totals[name] = {part: always.get(part, 0) + own.get(part, 0) for part in PARTS}
+    always["runtime"] = _runtime(job, phases, fresh)
+    totals = {name: {part: always.get(part, 0) + own.get(part, 0) for part in PARTS} for name, own in phases.items()}
     return Estimate(totals, offloaded)
+
+
+def _runtime(job: Job, phases: dict[str, Parts], fresh_gradients: float) -> float:
+    churn = max(own.get("activations", 0) + own.get("logits", 0) + own.get("KV cache", 0) for own in phases.values())
+    kept = min(churn + fresh_gradients, _MOST_KEPT_BY_MALLOC) if job.on_cpu else 0
+    return LIBRARIES["cpu" if job.on_cpu else "gpu"] + _ALLOCATOR_SLACK * churn + kept
 
 
 def _weights(job: Job) -> float:
@@ -97,6 +89,12 @@ def _weights(job: Job) -> float:
 def _gradients(job: Job) -> float:
     size = 4 if job.lora_rank and not job.zero_stage else job.weight_bytes
     return job.trained * size / (job.shard_size if job.fsdp or job.zero_stage >= 2 else 1)
+
+
+def _head_gradient(job: Job) -> float:
+    """Each mini-batch of logits makes one of its own, which is then added to the others'."""
+    is_trained = job.model.beside_adapter > 0 or not job.lora_rank
+    return 4 * job.model.vocabulary * job.model.width if is_trained and job.trainer != "reward-model" else 0
 
 
 def _optimizer(job: Job) -> float:

@@ -28,21 +28,6 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     optimizer = str(getattr(flags.optim, "value", flags.optim))
     allows_pure_bf16 = optimizer in ("adamw_torch", "adamw_torch_fused") and not flags.fp16
     shares = flags.share_prompt and shared_path(config, is_verified=flags.sharing_verified) is not None
-    refusals = {
-        "--load_in_4bit and --load_in_8bit need --use_peft, and cannot be sharded": (
-            flags.load_in_4bit or flags.load_in_8bit
-        )
-        and (engine["fsdp"] or engine["zero_stage"] == 3 or not flags.use_peft),
-        "--pure_bf16 goes with none of --use_peft, DeepSpeed, --fp16 and another --optim": flags.pure_bf16
-        and (flags.use_peft or engine["zero_stage"] or not allows_pure_bf16),
-        f"--optim {optimizer} cannot step FSDP's shards": engine["fsdp"] and optimizer.endswith("bit"),
-        "--ulysses_size splits packed rows, and this run takes the unshared path": flags.ulysses_size > 1
-        and not shares,
-        f"--freeze_vision and --max_pixels need a vision tower, and {config.model_type} has none": model.tower is None
-        and (flags.freeze_vision or flags.max_pixels),
-    }
-    for reason in (reason for reason, applies in refusals.items() if applies):
-        raise UsageError(f"Training would not start: {reason}.")
     if flags.ulysses_size != 1:
         check_team_size(flags.ulysses_size, config, devices)
 
@@ -52,7 +37,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     reply = lengths.reply or max((given.get("max_length") or 0) - lengths.prompt, 0) or _USUAL_REPLY_TOKENS
     uses_vllm = bool(given.get("use_vllm"))
     dtype = flags.dtype or "float32"
-    return Job(
+    job = Job(
         model,
         flags.trainer,
         devices,
@@ -89,6 +74,23 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         allows_adapter=not (flags.pure_bf16 or given.get("sync_ref_model")),
         allows_more_devices=not given.get("generation_batch_size"),
     )
+    if obstacle := _obstacle(job, flags, optimizer):
+        raise UsageError(f"Training would not start: {obstacle}.")
+    return job
+
+
+def _obstacle(job: Job, flags: argparse.Namespace, optimizer: str) -> str | None:
+    if job.quantized_bits and (job.shards_weights or not job.lora_rank):
+        return "--load_in_4bit and --load_in_8bit need --use_peft, and cannot be sharded"
+    if job.pure_bf16 and (job.lora_rank or job.zero_stage or not job.allows_pure_bf16):
+        return "--pure_bf16 goes with none of --use_peft, DeepSpeed, --fp16 and another --optim"
+    if job.fsdp and optimizer.endswith("bit"):
+        return f"--optim {optimizer} cannot step FSDP's shards"
+    if job.ulysses_size > 1 and not job.share_prompt:
+        return "--ulysses_size splits packed rows, and this run takes the unshared path"
+    if job.model.tower is None and (flags.freeze_vision or flags.max_pixels):
+        return f"--freeze_vision and --max_pixels need a vision tower, and {flags.model_name_or_path} has none"
+    return None
 
 
 def check_counts(flags: argparse.Namespace) -> None:

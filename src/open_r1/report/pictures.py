@@ -54,10 +54,8 @@ class Pictures:
         if isinstance(examples := self._examples, UsageError):
             raise examples
         example = examples[prompt["row"]] if prompt["row"] <= examples.rows[-1] else None
-        if example is None or (example.question, str(example.solution)) != (
-            prompt["question"],
-            str(prompt["solution"]),
-        ):
+        recorded = prompt["question"], str(prompt["solution"])
+        if example is None or (example.question, str(example.solution)) != recorded:
             raise UsageError(f"{examples.name} has changed since the run")
         return example.images, example.videos
 

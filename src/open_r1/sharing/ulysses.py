@@ -49,9 +49,8 @@ class Team:
     def __init__(self, size: int, timeout_seconds: float) -> None:
         self.size, self.place, timeout = size, dist.get_rank() % size, timedelta(seconds=timeout_seconds)
         self._for_tensors, _ = dist.new_subgroups(size, timeout=timeout)
-        self._for_objects, _ = dist.new_subgroups(
-            size, timeout=timeout, backend="gloo"
-        )  # NCCL would stage them on the GPU
+        # NCCL would stage objects on the GPU.
+        self._for_objects, _ = dist.new_subgroups(size, timeout=timeout, backend="gloo")
 
     def gather(self, mine: Item) -> list[Item]:
         gathered: list[Any] = [None] * self.size

@@ -16,12 +16,7 @@ from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import (
-    load_config,
-    load_processor,
-    reads_images,
-    usable_attention,
-)
+from open_r1.modeling.loading import load_config, load_processor, reads_images, usable_attention
 from open_r1.modeling.mends import import_model_code, mend_transposing_under_zero3
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
@@ -130,9 +125,9 @@ def loading_options(setup: ModelSetup, args: Any, dtype: torch.dtype | None) -> 
 def load_with_scalar_head(
     name: str, config: PreTrainedConfig, setup: ModelSetup, args: Any, quantization: Any
 ) -> PreTrainedModel:
-    options = loading_options(setup, args, config.dtype) | (
-        {"quantization_config": quantization} if quantization else {}
-    )
+    options = loading_options(setup, args, config.dtype)
+    if quantization:
+        options["quantization_config"] = quantization
     if name != setup.config.name_or_path:  # the revision is that model's
         options.pop("revision", None)
     return load_scalar_model(name, config, lambda kind: create_model_from_path(name, kind, **options))
