@@ -149,11 +149,14 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
 
 
 def fixed_bytes(trainer: Trainer) -> int:
+    return held_bytes(trainer) + 3 * sum(own.nbytes for own in trainer.model.parameters())  # a gradient and two moments
+
+
+def held_bytes(trainer: Trainer) -> int:
     with torch.no_grad():
         for weight in (*trainer.model.parameters(), *trainer.ref_model.parameters()):
             weight.sum()  # a weight that is mapped from its file takes memory only once it is read
-    held = psutil.Process().memory_info().rss if DEVICE.type == "cpu" else torch.cuda.memory_allocated()
-    return held + 3 * sum(weight.nbytes for weight in trainer.model.parameters())  # a gradient and two moments
+    return psutil.Process().memory_info().rss if DEVICE.type == "cpu" else torch.cuda.memory_allocated()
 
 
 def _now() -> float:

@@ -1,5 +1,6 @@
 """Each measurement gets a fresh process, so that it starts from nothing and has its own peak of memory."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -19,13 +20,13 @@ def in_own_process(function: Callable[..., Result], *arguments: Any) -> Result:
         return process.submit(function, *arguments).result()
 
 
-def launch(processes: int, arguments: Sequence[str]) -> None:
+def launch(processes: int, arguments: Sequence[str], **variables: str) -> None:
     """Python with these arguments, under torchrun on loopback if there are several processes."""
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         address = ["--master_addr=127.0.0.1", f"--master_port={listener.getsockname()[1]}"]
     torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={processes}", *address] * (processes > 1)
-    subprocess.run([sys.executable, *torchrun, *arguments], check=True, stdout=sys.stderr)
+    subprocess.run([sys.executable, *torchrun, *arguments], check=True, stdout=sys.stderr, env=os.environ | variables)
 
 
 def describe_machine() -> str:

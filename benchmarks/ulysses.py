@@ -6,11 +6,13 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
+from transformers import Trainer, TrainerCallback
 
-from benchmarks.measure import DEVICE, fixed_bytes, varied_reward
+from benchmarks.measure import DEVICE, held_bytes, varied_reward
 from benchmarks.processes import describe_machine, launch
 from benchmarks.tables import markdown
 from benchmarks.workloads import Workload, save_model, video_row, weights_dtype
@@ -20,6 +22,23 @@ from tests.support.data import chat
 
 PROCESSES = 2
 _FRAME, _TOKENS_IN_A_PAIR = (448, 308), 176
+# glibc then gives every freed tensor back, so that the resident size is what is allocated, as a GPU reports it.
+_NO_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+
+
+class Activations(TrainerCallback):
+    """The peak of sampling, the reference's pass and training, above what a process holds between two steps."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for weight in self._trainer.model.parameters():  # or they would count on the side that has two backward passes
+            weight.grad = torch.zeros_like(weight)
+        self._held = held_bytes(self._trainer)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bytes = peak_bytes(args.device) - self._held
 
 
 def one_rank(folder: Path, kind: str, tokens: int, size: int, checkpointing: bool, dtype: str) -> None:
@@ -48,11 +67,12 @@ def one_rank(folder: Path, kind: str, tokens: int, size: int, checkpointing: boo
             for seed in range(PROCESSES)
         ]
         trainer = Qwen2VLGRPOTrainer(str(folder / "model"), varied_reward, args, Dataset.from_list(rows))
-        fixed, began = fixed_bytes(trainer), time.perf_counter()
+        trainer.add_callback(activations := Activations(trainer))
+        began = time.perf_counter()
         trainer.train()
     log = trainer.state.log_history[0]
     result = {
-        "bytes": peak_bytes(args.device) - fixed,
+        "bytes": activations.bytes,
         "seconds": time.perf_counter() - began,
         "grad_norm": log["grad_norm"],
         "tokens": round(log["num_tokens"] / PROCESSES / args.num_generations - log["completions/mean_length"]),
@@ -62,7 +82,9 @@ def one_rank(folder: Path, kind: str, tokens: int, size: int, checkpointing: boo
 
 
 def measure(folder: Path, *arguments: object) -> list[dict[str, float]]:
-    launch(PROCESSES, ["-m", "benchmarks.ulysses", "--as_rank", json.dumps([str(folder), *arguments])])
+    launch(
+        PROCESSES, ["-m", "benchmarks.ulysses", "--as_rank", json.dumps([str(folder), *arguments])], **_NO_FREED_BLOCKS
+    )
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(PROCESSES)]
 
 
