@@ -24,7 +24,6 @@ from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
 from tests.support.checkpoints import save_checkpoint
 from tests.support.data import picture
 
-KINDS = ("jsonl", "parquet")
 # (kind, rows, image side): more rows, then larger images.
 CASES = [("jsonl", 70_000, 64), ("jsonl", 700_000, 64), ("jsonl", 70_000, 512)]
 CASES += [("parquet", 70_000, 16), ("parquet", 70_000, 96)]

@@ -3,7 +3,6 @@
 import argparse
 import json
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,41 +40,47 @@ class Activations(TrainerCallback):
         self.bytes = peak_bytes(args.device) - self._held
 
 
+def _frames(tokens: int) -> int:
+    return 2 * max(tokens // _TOKENS_IN_A_PAIR, 1)
+
+
+def _row(folder: Path, kind: str, tokens: int, seed: int) -> dict[str, Any]:
+    if kind == "video":
+        return video_row(folder, _FRAME, _frames(tokens), seed)
+    return {"prompt": chat("abcd"[seed] * tokens, 0)}
+
+
 def one_rank(folder: Path, kind: str, tokens: int, size: int, checkpointing: bool, dtype: str) -> None:
-    """One whole GRPO step, in which every process has a long prompt of its own."""
-    frames = 2 * max(tokens // _TOKENS_IN_A_PAIR, 1)
+    """A short step to warm up, then one in which every process has a long prompt of its own."""
     args = GRPOConfig(
         str(folder / "run"),
         ulysses_size=size,
         gradient_checkpointing=checkpointing,
-        max_frames=frames,
+        max_frames=_frames(tokens),
         max_completion_length=16,
         generation_kwargs={"min_new_tokens": 16},
         model_init_kwargs={"dtype": dtype},
         offload_ref_model=False,
         bf16=False,
-        max_steps=1,
+        max_steps=2,
+        shuffle_dataset=False,
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
     )
     with tempfile.TemporaryDirectory() as clips:
-        rows = [
-            video_row(Path(clips), _FRAME, frames, seed)
-            if kind == "video"
-            else {"prompt": chat("ab"[seed] * tokens, 0)}
-            for seed in range(PROCESSES)
-        ]
+        lengths = [1] * PROCESSES + [tokens] * PROCESSES
+        rows = [_row(Path(clips), kind, length, seed) for seed, length in enumerate(lengths)]
         trainer = Qwen2VLGRPOTrainer(str(folder / "model"), varied_reward, args, Dataset.from_list(rows))
         trainer.add_callback(activations := Activations(trainer))
-        began = time.perf_counter()
         trainer.train()
-    log = trainer.state.log_history[0]
+    warm_up, log = trainer.state.log_history[:2]
+    for_a_completion = (log["num_tokens"] - warm_up["num_tokens"]) / PROCESSES / args.num_generations
     result = {
         "bytes": activations.bytes,
-        "seconds": time.perf_counter() - began,
+        "seconds": log["seconds/step"],
         "grad_norm": log["grad_norm"],
-        "tokens": round(log["num_tokens"] / PROCESSES / args.num_generations - log["completions/mean_length"]),
+        "tokens": round(for_a_completion - log["completions/mean_length"]),
     }
     (folder / f"rank{args.process_index}.json").write_text(json.dumps(result))
     torch.distributed.destroy_process_group()

@@ -51,7 +51,7 @@ def test_the_real_sizes_are_the_published_models():
     assert counts == [2_208_985_600, 3_754_622_976, 8_292_166_656, 33_452_718_336]
 
 
-@pytest.mark.parametrize("kind", startup.KINDS)
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 def test_start_up_is_measured_on_all_the_rows(checkpoint, tmp_path, kind):
     dataset = startup.write_dataset(tmp_path, kind, rows=30, image_side=40)
     assert startup.start_up(checkpoint(), dataset).rows == 30
