@@ -66,8 +66,9 @@ def test_each_qwen_family_with_mixed_rows_and_checkpointing(checkpoint, tmp_path
     assert_same_steps(checkpoint(family), tmp_path, sizes, loss_type="grpo", gradient_checkpointing=True)
 
 
-@pytest.mark.parametrize("family", [*SHARED_FAMILIES[3:], "llava"])
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm", "internvl", "llava"])
 def test_the_other_families(checkpoint, tmp_path, family):
+    """Stock TRL fails on LLaVA-OneVision's inputs."""
     assert_same_steps(checkpoint(family), tmp_path, loss_type="grpo", gradient_checkpointing=True)
 
 

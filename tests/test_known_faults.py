@@ -10,6 +10,7 @@ import transformers
 from datasets import Dataset
 
 from open_r1.errors import UsageError
+from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.trainer import GRPOConfig
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
@@ -224,7 +225,7 @@ def test_the_class_comes_from_the_config(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
 def test_saved_models_load_whole_in_plain_transformers(checkpoint, tmp_path, family):
-    max_pixels = 4000 if "qwen" in family else 300
+    max_pixels = 300 if family in ("idefics3", "smolvlm") else 4000
     trainer = make_trainer(
         checkpoint(family), tmp_path, max_pixels=max_pixels, save_strategy="steps", learning_rate=1e-2
     )
@@ -232,7 +233,9 @@ def test_saved_models_load_whole_in_plain_transformers(checkpoint, tmp_path, fam
     trainer.save_model()
     (row,) = data.rows([[(400, 300)]])
     expected = plain.prompt_inputs(trainer.processing_class, row)
-    assert expected["input_ids"].numel() < plain.prompt_inputs(load(checkpoint(family))[1], row)["input_ids"].numel()
+    unbounded = plain.prompt_inputs(load(checkpoint(family))[1], row)["input_ids"].numel()
+    assert expected["input_ids"].numel() < unbounded or family == "llava_onevision"  # whose images we shrink ourselves
+    assert len(find_checkpoint(str(tmp_path)).encoder().encode(row["prompt"], row["images"])) < unbounded
     for folder in (tmp_path, tmp_path / "checkpoint-1"):
         model, processor = load(folder)
         assert "shared_prompt" not in (folder / "config.json").read_text()

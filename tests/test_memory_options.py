@@ -164,7 +164,8 @@ def test_the_flops_behind_mfu_are_those_that_torch_counts(checkpoint, family):
     by_operation = counted.get_flop_counts()["Global"]
     linear = sum(flops for name, flops in by_operation.items() if str(name).endswith((".mm", "addmm", "convolution")))
     forward, both = (counter.prompt_flops(group.prompt, b) + counter.completion_flops(group, b) for b in (False, True))
-    assert forward == pytest.approx(linear, rel=0.01) and both == 3 * forward
+    # InternVL's class token is left out. It is one of 17 in this tower, and one of 1,025 in a real one.
+    assert forward == pytest.approx(linear, rel=0.02 if family == "internvl" else 0.01) and both == 3 * forward
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3"])

@@ -121,7 +121,8 @@ def test_a_split_group_computes_its_prompt_once(checkpoint, tmp_path, family, ch
     assert prompt == rollouts(tmp_path)[0]["prompt_tokens"] and sum(pieces) == 16 * 6 and max(pieces) <= 30
     model, processor = load(checkpoint(family))
     plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
-    plain.assert_same_gradients(gradients, plain.gradients(model))
+    unread = {name: torch.zeros_like(own) for name, own in model.named_parameters() if own.grad is None}
+    plain.assert_same_gradients(gradients, plain.gradients(model) | unread)  # LLaVA's tower has a last norm to spare
 
 
 @pytest.mark.parametrize(

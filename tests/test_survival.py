@@ -202,7 +202,7 @@ def test_non_finite_gradients_never_reach_the_weights_and_end_the_run(checkpoint
     [
         ("_compute_loss", "--per_device_train_batch_size 1 --gradient_accumulation_steps 4", "--steps_per_generation"),
         ("_model_for_sampling", "--steps_per_generation 1", "--per_device_train_batch_size"),
-        ("_adopt_model", "zero3.json", "--max_pixels"),
+        ("_adopt_model", "--deepspeed zero3", "--max_pixels"),
     ],
 )
 def test_running_out_of_memory_names_the_flags_that_would_help(grpo, monkeypatch, capsys, where, helps, does_not):

@@ -1,6 +1,7 @@
 """The trainer in one process: what it computes once, and what its options do."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_another_family_trains_unshared_and_says_so(checkpoint, tmp_path, family
         Dataset.from_dict({"prompt": [[{"role": "user", "content": q}] for q in "ab"]}) if family == "gemma2" else None
     )
     (gradients,) = train(make_trainer(checkpoint(family), tmp_path, dataset))
-    assert f"model type {family} is not one of" in caplog.text
+    assert {"llava": "model type llava is not one of", "gemma2": "sliding-window layers"}[family] in caplog.text
     assert "unshared" in json.loads((tmp_path / "run.json").read_text())["summary"]["attention"]
     assert all(gradient.isfinite().all() for gradient in gradients.values())
 
@@ -116,9 +117,7 @@ def test_freeze_vision_trains_the_language_model_alone(checkpoint, tmp_path, fam
     in_graph = []
     vision_tower(trainer.model).register_forward_hook(lambda _, __, out: in_graph.append(out[0].requires_grad))
     (frozen,) = train(trainer)
-    language = {
-        name: g for name, g in everything.items() if not any(s in name for s in ("visual", "vision", "connector"))
-    }
+    language = {name: own for name, own in everything.items() if re.search("language_model|text_model|lm_head", name)}
     assert len(language) < len(everything)
     plain.assert_same_gradients(frozen, language)
     assert in_graph == [False] * 3  # once for each row with images

@@ -22,7 +22,7 @@ from open_r1.sharing.path import prepare_model
 from open_r1.sharing.scoring import score
 from open_r1.trainer.vllm_server import ServedVLLM, wait_for_server
 from tests.support import data, plain
-from tests.support.checkpoints import VIDEO_FAMILIES, load
+from tests.support.checkpoints import TEXT_FAMILIES, VIDEO_FAMILIES, load
 from tests.support.launching import SMALL_RUN, case, environment_with, free_port, run, train_under
 from tests.support.training import metrics, rollouts
 from tests.support.videos import write_mixed_rows
@@ -38,9 +38,14 @@ ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
 HERE = ON_GPU if torch.cuda.is_available() else ON_CPU
 
 
+def write_rows(folder, family="qwen2_vl"):
+    most_images = 0 if family in TEXT_FAMILIES else 1 if family == "llava_onevision" else 2
+    return data.write_r1v_file(folder / "data", [own[::-1][:most_images] for own in SIZES])
+
+
 @pytest.fixture
 def rows(tmp_path):
-    return data.write_r1v_file(tmp_path / "data", SIZES)
+    return write_rows(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +54,7 @@ def rows(tmp_path):
         case("single", "qwen2_vl", "--vllm_device=cuda:7 --top_k=20 --top_p=0.9"),
         case("single", "qwen2_5_vl", "--use_peft --lora_dropout=0 --temperature=0.7 --learning_rate=0.01"),
         case("single", "qwen3_vl", "--do_eval --eval_dataset_name=ROWS"),
-        case("single", "idefics3", ""),
+        *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision", "qwen3")),
         case("ddp", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
@@ -57,10 +62,12 @@ def rows(tmp_path):
         case("fsdp2_full_shard", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
     ],
 )
-def test_vllm_follows_the_policy(checkpoint, rows, tmp_path, engine, family, flags):
+def test_vllm_follows_the_policy(checkpoint, tmp_path, engine, family, flags):
     """Every step sees the same images again, in mixed sizes, through a vision tower that is being trained."""
+    rows = write_rows(tmp_path, family)
     batch = f"--per_device_train_batch_size={4 if engine == 'single' else 2}"
-    given = [*THREE_STEPS, batch, *flags.replace("ROWS", rows).split()]
+    given = [own for own in THREE_STEPS if not (family in TEXT_FAMILIES and "pixels" in own)]
+    given += [batch, *flags.replace("ROWS", rows).split()]
     _, err = train_under(engine, checkpoint(family, wide=True), rows, tmp_path / "run", *given, **HERE)
     logs = metrics(tmp_path / "run")
     assert len(logs) == 3 and all(log["vllm/logprob_gap"] < 1e-4 for log in logs) and logs[2]["kl"] > 1e-3
@@ -94,8 +101,9 @@ def test_a_resumed_run_samples_what_a_straight_one_does(checkpoint, rows, tmp_pa
     assert rollouts(tmp_path / "run") == rollouts(tmp_path / "straight")
 
 
-def test_eval_gives_transformers_greedy_answers_for_a_model_and_an_adapter(checkpoint, rows, tmp_path):
-    model, adapter = checkpoint(wide=True), tmp_path / "adapter"
+@pytest.mark.parametrize("family", ["qwen2_vl", "llava_onevision"])
+def test_eval_gives_transformers_greedy_answers_for_a_model_and_an_adapter(checkpoint, tmp_path, family):
+    model, adapter, rows = checkpoint(family, wide=True), tmp_path / "adapter", write_rows(tmp_path, family)
     lora = [
         f"--model_name_or_path={model}",
         f"--output_dir={adapter}",

@@ -243,3 +243,8 @@ def test_without_vllm_or_its_server_the_run_says_what_to_do(grpo, monkeypatch):
     monkeypatch.setattr(vllm_trainer, "require_vllm", lambda: None)
     said = grpo("--vllm_mode=server", f"--vllm_server_port={free_port()}", "--vllm_server_timeout=0")
     assert "does not answer" in said and "run_scripts/vllm_server.sh" in said
+
+
+def test_several_images_are_refused_where_vllm_would_tile_them(checkpoint, grpo, tmp_path):
+    rows = data.write_r1v_file(tmp_path / "two", [[(56, 56)] * 2])
+    assert "several images" in grpo(f"--model_name_or_path={checkpoint('llava_onevision')}", f"--dataset_name={rows}")

@@ -196,13 +196,13 @@ _BUILDERS |= {"llava": _llava, "gemma2": _gemma2, "granite": _text}  # not in th
 
 def _widen(config):
     """vLLM's kernels take no head of fewer than 32 values."""
-    text, vision = config.text_config, config.vision_config
+    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
     text.hidden_size, text.head_dim = 128, 32
     if "mrope_section" in text.rope_parameters:
         text.rope_parameters["mrope_section"] = [8, 4, 4]
     if config.model_type == "qwen2_vl":
         vision.embed_dim, vision.hidden_size = 64, 128
-    else:
+    elif vision is not None:
         vision.hidden_size, vision.out_hidden_size = 64, 128
 
 

@@ -37,6 +37,7 @@ from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.lookup import find_rewards, needs_solution, solution_check
 from open_r1.rollout.settings import SamplingSettings
+from open_r1.rollout.vllm_requests import check_image_count
 from open_r1.runs.folder import make_output_dir
 
 logger = logging.getLogger(__name__)
@@ -121,6 +122,8 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             template = checkpoint.trained_with.template(given, flags.system_prompt)
             rows = screen.admit(Examples(sources, template, needs_solution(rewards)), processes)
             check_signatures(rewards, rows.column_names)
+            if flags.use_vllm:
+                check_image_count(checkpoint.config.model_type, rows.most_images)
             parts = [model_label] * (len(models) > 1)
             parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
             folder = Path(flags.output_dir, "-".join(parts).replace("/", "-"))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from open_r1.modeling.checkpoint import Checkpoint, weight_files
+from open_r1.modeling.checkpoint import Checkpoint, files_for_vllm
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.screening import ScreenedRows
 from open_r1.processes import Processes
@@ -58,7 +58,7 @@ def with_vllm(
         memory_share=flags.vllm_gpu_memory_utilization,
         options=flags.vllm_engine_kwargs or {},
     )
-    files = weight_files(checkpoint.base or checkpoint.name)
+    files = files_for_vllm(checkpoint.base or checkpoint.name)
     engine = ColocatedVLLM(checkpoint.config, encoder.processor, settings, device, processes, files)
     if checkpoint.base:
         engine.load_weights(checkpoint.merged().named_parameters)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from safetensors import safe_open
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from open_r1.data.chats import Template, template_text
@@ -124,13 +125,20 @@ def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
     return Checkpoint(name, base, config, trained_with)
 
 
-def weight_files(name: str, revision: str | None = None) -> list[Path]:
-    """A model's safetensors, if it has any."""
+def files_for_vllm(name: str, revision: str | None = None) -> list[Path]:
+    """A model's safetensors, if it has any that vLLM can read."""
     patterns = ["model*.safetensors", "model.safetensors.index.json"]
     if not Path(name).is_dir() and not model_file(name, "config.json"):
         return []
     folder = name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=patterns)
-    return [file for pattern in patterns for file in Path(folder).glob(pattern)]
+    files = [file for pattern in patterns for file in Path(folder).glob(pattern)]
+    return [] if any(_has_flat_tower(file) for file in files if file.suffix == ".safetensors") else files
+
+
+def _has_flat_tower(file: Path) -> bool:
+    """transformers 5 saves SigLIP and CLIP without the `vision_model` in their names, which vLLM looks for."""
+    with safe_open(file, "pt") as weights:
+        return any("vision_tower.embeddings.patch_embedding." in name for name in weights.keys())  # noqa: SIM118
 
 
 def _any_config(name: str) -> Path | None:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import os
 import random
+import re
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -179,9 +180,14 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
 def load_all(model: Any, weights: Weights, is_tied: bool) -> None:
     """Load into vLLM's model, and make sure that every weight found a place and every place a weight."""
     filled: set[str] = set()
+    spare: tuple[str, ...] = ("lm_head.",) if is_tied else ()
+    # vLLM keeps SigLIP and CLIP one level deeper, and leaves out what follows the layer that gives the features.
+    if is_nested := hasattr(getattr(model, "vision_tower", None), "vision_model"):
+        spare += ("model.vision_tower.",)
     for name, weight in weights():
-        places = model.load_weights([(name, weight)])
-        if not places and not (is_tied and name.startswith("lm_head.")):
+        theirs = re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name) if is_nested else name
+        places = model.load_weights([(theirs, weight)])
+        if not places and not name.startswith(spare):
             raise RuntimeError(f"vLLM has no place for the weight {name}.")
         filled |= places
     if unfilled := sorted({name for name, _ in model.named_parameters()} - filled):

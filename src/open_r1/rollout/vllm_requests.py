@@ -141,6 +141,14 @@ def log_probs_mode(settings: SamplingSettings) -> str:
     return "processed_logprobs"
 
 
+def check_image_count(model_type: str, most_images: int) -> None:
+    if model_type == "llava_onevision" and most_images > 1:
+        raise UsageError(
+            "--use_vllm cannot take rows with several images for LLaVA-OneVision: it cuts each into tiles, where the "
+            "model's own processor gives each one tile. Leave it out."
+        )
+
+
 def require_vllm() -> None:
     if importlib.util.find_spec("vllm") is None:
         raise UsageError('--use_vllm needs vLLM. Install it with: pip install ".[vllm]"')

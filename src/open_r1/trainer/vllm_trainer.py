@@ -12,11 +12,11 @@ from torch import Tensor
 from trl.generation.vllm_generation import VLLMGeneration
 
 from open_r1.errors import UsageError, first_line
-from open_r1.modeling.checkpoint import weight_files
+from open_r1.modeling.checkpoint import files_for_vllm
 from open_r1.overrides import replaced
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
-from open_r1.rollout.vllm_requests import Backend, VLLMSampler, log_probs_mode, require_vllm
+from open_r1.rollout.vllm_requests import Backend, VLLMSampler, check_image_count, log_probs_mode, require_vllm
 from open_r1.runs.summary import largest_vllm_gap
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.batches import SCORED, Batch
@@ -56,6 +56,7 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
                 f"--vllm_max_model_length is {self._context_length}, and the longest prompt with its completion needs "
                 f"{needed}. Leave it out, or lower --max_prompt_length."
             )
+        check_image_count(setup.config.model_type, max(rows.most_images for rows in self._rows.screened))
         require_vllm()
         if args.vllm_mode == "server":
             if hasattr(setup.config, "vision_config") and not setup.encoder.image_limits():
@@ -106,7 +107,7 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
             options=own_options | (getattr(args, "vllm_engine_kwargs", None) or {}),
         )
         config, revision = self._setup.config, (self._setup.init_kwargs or {}).get("revision")
-        files = [] if hasattr(config, "quantization_config") else weight_files(config.name_or_path, revision)
+        files = [] if hasattr(config, "quantization_config") else files_for_vllm(config.name_or_path, revision)
         engine = ColocatedVLLM(config, self.processing_class, settings, args.device, self._processes, files)
         engine.rest()
         return engine
