@@ -53,15 +53,8 @@ class RunFolder:
     def clear(self) -> None:
         """Remove a run's records, model and checkpoints, which would otherwise pass for the next run's."""
         model_files = [file for pattern in (*_MODEL_FILES, REWARD_MODEL_FILE) for file in self.path.glob(pattern)]
-        for file in (
-            self.metrics,
-            self.eval_metrics,
-            self.prompts,
-            self.rollouts,
-            self.skipped_rows,
-            self.report,
-            *model_files,
-        ):
+        records = [self.metrics, self.eval_metrics, self.prompts, self.rollouts, self.skipped_rows, self.report]
+        for file in records + model_files:
             file.unlink(missing_ok=True)
         for folder in (*self.path.glob("checkpoint-*"), *self.validation.glob("step-*")):
             shutil.rmtree(folder)

@@ -47,10 +47,8 @@ class StepMeter(TrainerCallback):
     def ask(self, groups: Sequence[Group], backward: bool = False) -> None:
         """Add what one pass over the groups would cost if nothing were shared or skipped."""
         for group in groups:
-            prompt_tokens, completion_tokens = (
-                len(group.prompt) * len(group.completions),
-                sum(map(len, group.completions)),
-            )
+            prompt_tokens = len(group.prompt) * len(group.completions)
+            completion_tokens = sum(map(len, group.completions))
             self._sums["prompt tokens asked for"] += prompt_tokens
             self._sums["tokens"] += prompt_tokens + completion_tokens if backward else 0
             self._sums["sampled tokens"] += completion_tokens if self.phase_name == "sampling" else 0

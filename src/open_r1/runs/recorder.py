@@ -95,14 +95,12 @@ def _prompt_record(example: Example) -> Record:
 
 
 def _whereabouts(sources: Sequence[Any]) -> list[Record]:
-    return [
-        {"path": str(own)}
-        if isinstance(own, Path)
-        else {"frames": _whereabouts(own)}
-        if isinstance(own, tuple)
-        else {"embedded": index}
-        for index, own in enumerate(sources)
-    ]
+    def of(index: int, source: Any) -> Record:
+        if isinstance(source, tuple):
+            return {"frames": _whereabouts(source)}
+        return {"path": str(source)} if isinstance(source, Path) else {"embedded": index}
+
+    return [of(index, source) for index, source in enumerate(sources)]
 
 
 def _rollout_record(step: int, rollout: Rollout) -> Record:
