@@ -1,6 +1,7 @@
 """Video rows, beside text and images, in every trainer and in evaluation."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,7 +184,7 @@ def test_what_cannot_work_is_refused(checkpoint, tmp_path, capsys, no_weights_lo
 @needs_deepspeed
 @pytest.mark.parametrize("kept", [(0, 1), (3, 3)], ids=["text and a clip", "an image and clips in every row"])
 def test_rows_that_would_hang_unshared_ranks_are_refused(checkpoint, tmp_path, kept):
-    records = data.read_jsonl(file := mixed_rows(tmp_path)[1])
+    records = data.read_jsonl(file := Path(mixed_rows(tmp_path)[1]))
     data.write_jsonl(file, [records[row] for row in kept])
     _, err = train_under("zero3", checkpoint(), file, tmp_path / "run", "--share_prompt=false", fails=True)
     assert "ranks would wait for each other for ever" in err
