@@ -111,6 +111,8 @@ def assert_same_critic(resumed, straight):
 
 @pytest.mark.parametrize("flags", ["", "--use_peft", "--use_peft --load_in_4bit --bf16", "--pure_bf16 --freeze_vision"])
 def test_a_run_resumed_during_its_warm_up_is_a_straight_one(command, tmp_path, flags):
+    if "4bit" in flags:
+        pytest.importorskip("bitsandbytes")
     assert command("straight", *RESUMED, *flags.split()) == 0
     assert (
         command("resumed", *RESUMED, *flags.split(), "--resume_from_checkpoint", tmp_path / "straight/checkpoint-1")
