@@ -20,11 +20,25 @@ use_project() {
   fi
 }
 
+# use_first_gpu: for a script of one process. Keeps the first of the visible GPUs; an empty list stays empty.
+use_first_gpu() {
+  local visible=${CUDA_VISIBLE_DEVICES-0}
+  export CUDA_VISIBLE_DEVICES=${visible%%,*}
+}
+
+# refuse_unusable_gpu PROCESSES FLAGS: exits with status 2 and one message, where each rank would print its own.
+refuse_unusable_gpu() {
+  if command -v nvidia-smi >/dev/null; then
+    python -m open_r1.engines.devices "$@" || exit
+  fi
+}
+
 # launch_qwen SCRIPT FLAGS: what the Qwen2-VL recipes share. A later flag overrides an earlier one.
 launch_qwen() {
   local script=$1
   shift
   use_project
+  refuse_unusable_gpu "${NPROC_PER_NODE:-auto}" "$@"
   local deepspeed=${DEEPSPEED-$ROOT/local_scripts/zero3.json}
   if [ -n "${FSDP:-}" ]; then deepspeed=${DEEPSPEED-}; fi
   # After SIGTERM the step must end and be saved, and torchrun would wait only 30 s. `exec` lets the signal reach it.
@@ -41,7 +55,6 @@ launch_qwen() {
     --max_pixels 401408 \
     --max_prompt_length 1024 \
     --bf16 \
-    --attn_implementation flash_attention_2 \
     --gradient_checkpointing false \
     --logging_steps 1 \
     --save_steps 100 \
@@ -73,6 +86,7 @@ evaluate_on() {
   fi
   local launcher=(python)
   if [ "${NPROC_PER_NODE:-1}" != 1 ]; then
+    refuse_unusable_gpu "$NPROC_PER_NODE" "$@"
     launcher=(torchrun --nproc_per_node="$NPROC_PER_NODE" --master_addr=127.0.0.1 --master_port="${MASTER_PORT:-29500}")
   fi
   "${launcher[@]}" -m open_r1 eval \

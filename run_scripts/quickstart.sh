@@ -10,7 +10,7 @@ model=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
 out=${OUTPUT_DIR:-$ROOT/outputs/quickstart}
 seed=${SEED:-0}
 steps=${STEPS:-50}
-export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-0} # one process, so at most one GPU
+use_first_gpu
 
 # This model writes no <think> tags, so it is asked for the number alone. Images are seen at 256×256.
 task=(--dataset_name "$out/data" --question_template direct --max_pixels 65536)

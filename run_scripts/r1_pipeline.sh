@@ -11,7 +11,7 @@ out=${OUTPUT_DIR:-$ROOT/outputs/r1-pipeline}
 seed=${SEED:-0}
 sft_steps=${SFT_STEPS:-12}
 steps=${STEPS:-30}
-export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-0} # one process, so at most one GPU
+use_first_gpu
 
 task=(--dataset_name "$out/data" --question_template think --max_pixels 65536)
 training=(

@@ -10,6 +10,7 @@ import torch
 from accelerate import ParallelismConfig
 
 from open_r1.data.textfiles import read_mapping
+from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.engines.engine import is_set, uses_fsdp
 from open_r1.errors import UsageError, suggestion
 
@@ -50,6 +51,8 @@ def settle_engine(args: Any) -> None:
 
 
 def _choose_device(args: Any) -> None:
+    if not args.use_cpu:
+        refuse_unusable_gpu()
     has_accelerator = torch.accelerator.is_available()
     launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if args.bf16 is None and not args.fp16 and launched_with in ("bf16", "fp16"):

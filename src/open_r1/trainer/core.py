@@ -10,13 +10,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import optimi
 from accelerate.utils import is_peft_model
 from torch import nn
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from open_r1.data.chats import Template
 from open_r1.data.replies import REPLIES_OF
+from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.checkpoint import PromptSettings
@@ -72,6 +72,8 @@ class Core(Scoring):
         trl_arguments: Mapping[str, Any],
         attention: str | None = None,
     ) -> None:
+        if not (isinstance(args, CommonOptions) or args.use_cpu):  # our own configs have checked
+            refuse_unusable_gpu()
         is_adapted = not isinstance(model, str) and is_peft_model(model)
         self._peft_config = model.active_peft_config if is_adapted else trl_arguments.get("peft_config")
         check_arguments(args, options, uses_peft=self._peft_config is not None)
@@ -180,6 +182,8 @@ class Core(Scoring):
     def get_optimizer_cls_and_kwargs(self, args: Any, model: nn.Module | None = None) -> tuple[Any, dict[str, Any]]:
         if not options_of(args).pure_bf16:
             return super().get_optimizer_cls_and_kwargs(args, model)
+        import optimi
+
         # Kahan summation, and not stochastic rounding, under which DDP's replicas would drift apart.
         adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
         return optimi.AdamW, adam | {"kahan_sum": True, "foreach": False, "triton": False}
