@@ -32,12 +32,15 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
 
 @contextmanager
 def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Compute on the device, then drop the copies there. Nothing changes them, so nothing is copied back."""
+    """Compute on the device, then drop the copies there. Nothing changes them, so nothing is copied back.
+
+    From pinned memory the copies are only queued, so wait for the device before changing the weights on the CPU.
+    """
     tensors = [*model.parameters(), *model.buffers()]
     at_home = [tensor.data for tensor in tensors]
     try:
         for tensor in tensors:
-            tensor.data = tensor.data.to(device)
+            tensor.data = tensor.data.to(device, non_blocking=device.type == "cuda")
         yield
     finally:
         for tensor, data in zip(tensors, at_home, strict=True):

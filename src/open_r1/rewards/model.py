@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from open_r1.data.chats import place_media, tidy_chat
 from open_r1.data.images import image_sources, load_image
 from open_r1.data.videos import Clip, video_sources
+from open_r1.engines.pinning import pin
 from open_r1.errors import UsageError
 from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.loading import loading_whole
@@ -55,6 +56,7 @@ class RewardModel:
         with loading_whole(), own_randomness(torch.device("cpu")):  # or a resumed run would sample differently
             model = self._checkpoint.load(dtype=dtype).requires_grad_(False).eval()
         prepare_model(model, self._path)
+        pin(model, self._device)
         return model
 
     @torch.no_grad()

@@ -15,6 +15,7 @@ from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
 from open_r1.engines import fsdp
 from open_r1.engines.engine import Engine, own_part
+from open_r1.engines.pinning import pin
 from open_r1.modeling.parameters import visiting
 from open_r1.sharing.path import prepare_model
 from open_r1.trainer.preparation import ModelSetup, loading_options
@@ -45,7 +46,9 @@ class Reference(TrainerCallback):
             self.model = prepare_deepspeed(self._bare, accelerator)
         elif self._engine.fsdp:
             fsdp.shard(self._bare, accelerator, setup.dtype)
-        if not self._engine.shards_weights and not offload:
+        elif offload:
+            pin(self._bare, accelerator.device)
+        else:
             self._bare.to(accelerator.device)
 
     @contextmanager
@@ -56,7 +59,7 @@ class Reference(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if args.sync_ref_model and state.global_step % args.ref_model_sync_steps == 0:
-            # Both are sharded alike, so no weights are gathered.
+            # Both are sharded alike, so no weights are gathered. A copy to the CPU waits for our last visit's.
             for ours, theirs in zip(self._parts().values(), map(own_part, self._policy.parameters()), strict=True):
                 ours.lerp_(theirs.to(ours), args.ref_model_mixup_alpha)
             self._has_moved = True
