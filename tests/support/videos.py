@@ -2,7 +2,6 @@
 
 from fractions import Fraction
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -13,6 +12,8 @@ LOSSLESS = {"codec": "libx264rgb", "pixels": "rgb24", "options": {"qp": "0"}}
 
 def write_clip(path, frames, fps=10, codec="libx264", pixels="yuv420p", options=None, times=None, **container):
     """`times` are in seconds, for a clip whose frames come unevenly."""
+    import av  # here, since the benchmarks import this file and need no PyAV for images
+
     rotation = container.pop("rotation", None)
     with av.open(str(path), "w", options=container) as file:
         stream = file.add_stream(codec, rate=Fraction(fps).limit_denominator(1001), options=options or {})

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from open_r1.data.images import ImageSource
-from open_r1.data.videos import VideoSource
+from open_r1.data.videos import NoVideoDecoder, VideoSource
 from open_r1.errors import UsageError
 
 Chat = list[dict[str, Any]]
@@ -25,9 +25,11 @@ class Place:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
-        """Turn any `UsageError` raised inside into a `BadRow`."""
+        """Turn a `UsageError` raised inside into a `BadRow`, if the fault is the row's."""
         try:
             yield
+        except NoVideoDecoder as error:
+            raise NoVideoDecoder(f"{self}: {error}") from error
         except UsageError as error:
             raise BadRow(Problem(self, str(error))) from error
 

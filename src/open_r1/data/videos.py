@@ -1,10 +1,12 @@
 """Finding videos and choosing their frames. Training, evaluation and vLLM get their frames from here alone."""
 
+import importlib.util
 import io
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from PIL import Image
@@ -15,6 +17,10 @@ from open_r1.errors import UsageError
 from open_r1.flags import Parser, flag
 
 Size = tuple[int, int]  # width and height
+
+
+class NoVideoDecoder(UsageError):
+    """PyAV is not installed. That is no fault of a row's, so the command stops and skips nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,19 +81,15 @@ class VideoSettings(VideoOptions):
             for frame in self._chosen(source, shape)[1:]:
                 image_size(frame)
             return shape
-        from open_r1.data.video_files import measure  # PyAV takes a while to import
-
-        return self._shape(*measure(source, self.max_video_seconds))
+        return self._shape(*_video_files().measure(source, self.max_video_seconds))
 
     def load(self, source: VideoSource, seen_size: Callable[[Size], Size] = lambda size: size) -> Clip:
         """Each frame is resized as it comes, since a whole clip at its own size can take gigabytes."""
-        from open_r1.data.video_files import frames_at
-
         shape = self.shape(source)
         if isinstance(source, tuple):
             frames: Any = map(load_image, self._chosen(source, shape))
         else:
-            frames = frames_at(source, [place * shape.seconds_apart for place in range(shape.frames)])
+            frames = _video_files().frames_at(source, [place * shape.seconds_apart for place in range(shape.frames)])
         size = seen_size(shape.size)
         return Clip([frame.resize(size, Image.Resampling.BICUBIC) for frame in frames], shape.seconds_apart)
 
@@ -140,3 +142,10 @@ def _is_frame(item: Any) -> bool:
     name = str(item).strip().lower() if isinstance(item, str | Path) else ""
     is_named_so = name.startswith("data:image") or (name.endswith(IMAGE_SUFFIXES) and not name.endswith(".gif"))
     return is_named_so or isinstance(item, Image.Image)
+
+
+def _video_files() -> ModuleType:
+    """Imported at the first video file: PyAV takes a while to load, and nothing else needs it."""
+    if importlib.util.find_spec("av") is None:
+        raise NoVideoDecoder("reading a video file needs PyAV. Install it with: pip install av")
+    return importlib.import_module("open_r1.data.video_files")

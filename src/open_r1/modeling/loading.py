@@ -71,7 +71,7 @@ def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> A
     loader = AutoProcessor if reads_images(config) else AutoTokenizer
     try:
         return loader.from_pretrained(name, **hub_options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise UsageError(f"--model_name_or_path {name} has no usable processor: {first_line(error)}") from error
 
 

@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from typing import Any
 
 from PIL import Image
-from qwen_vl_utils import smart_resize as fit_within
 from transformers import PreTrainedConfig
 from transformers.image_processing_utils import select_best_resolution
 from transformers.image_utils import SizeDict
@@ -113,9 +112,9 @@ class PatchGridSizing(Sizing):
         width, height = self._rounded(width, height, bounds)
         if width * height <= most:
             return width, height
-        height, width = fit_within(height, width, cell, min_pixels=0, max_pixels=most)
+        height, width = processor_size(height, width, cell, min_pixels=0, max_pixels=most)
         longest = most // cell**2 * cell
-        return min(max(width, cell), longest), min(max(height, cell), longest)
+        return min(width, longest), min(height, longest)
 
 
 class TileSizing(Sizing):

@@ -4,6 +4,7 @@ A constructor calls `_settle_model`, `_settle_rows` and `_settle_layout`, which 
 load; then TRL's constructor; then `_adopt_model` and `_start_records`.
 """
 
+import importlib.util
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -77,6 +78,8 @@ class Core(Scoring):
         is_adapted = not isinstance(model, str) and is_peft_model(model)
         self._peft_config = model.active_peft_config if is_adapted else trl_arguments.get("peft_config")
         check_arguments(args, options, uses_peft=self._peft_config is not None)
+        if options.pure_bf16 and importlib.util.find_spec("optimi") is None:
+            raise UsageError("--pure_bf16 needs optimi. Install it with: pip install torch-optimi")
         if trl_arguments.get("quantization_config") and Engine.of(args).shards_weights:
             raise UsageError("--load_in_4bit and --load_in_8bit cannot be sharded. Use DDP, or ZeRO-1 or 2.")
         if self._peft_config is not None and self._peft_config.is_prompt_learning:
