@@ -38,6 +38,8 @@ def browsed(page):
         ({"completions/clipped_ratio": (0.9, 0.05)}, None, None),
         ({"rewards/accuracy_reward/mean": (0.3, 0.31)}, "The format reward rises", "--reward_weights 1 0.1"),
         ({"vllm/logprob_gap": (0.01, 0.4)}, "vLLM's log-probs drifted", "--use_vllm false"),
+        ({"vllm/dropped_ratio": (0.02, 0.15)}, "The importance correction drops", "token_truncate"),
+        ({"vllm/dropped_ratio": (0.5, 0.08)}, None, None),
         ({"skipped_update_ratio": (0, 0.1)}, "Some updates were skipped", "--learning_rate"),
     ],
     ids=str,

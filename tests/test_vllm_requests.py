@@ -1,6 +1,9 @@
 """Everything about vLLM that needs no engine. A plain transformers model stands behind the back end's interface."""
 
 import importlib.util
+import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -12,6 +15,7 @@ from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import EngineSettings, engine_arguments, load_all
 from open_r1.rollout.vllm_requests import Response, VLLMSampler, build_request
 from open_r1.trainer import GRPOConfig, Qwen2VLGRPOVLLMTrainer, vllm_trainer
+from open_r1.trainer.vllm_correction import dropped_tokens
 from open_r1.trainer.vllm_server import image_spans
 from open_r1.trainer.vllm_trainer import PolicyWeights
 from tests.support import data, plain
@@ -166,7 +170,7 @@ def test_matching_weights_give_a_ratio_of_1_and_the_plain_gradient(checkpoint, p
     trainer = plain_engine(max_steps=2, learning_rate=0.01, **flags)
     first, _ = train(trainer)
     for log in metrics(tmp_path):
-        assert log["vllm/logprob_gap_max"] < 1e-4
+        assert log["vllm/logprob_gap_max"] < 1e-4 and log["vllm/dropped_ratio"] == 0
         assert log["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-4)
     assert "Likely causes" not in caplog.text and trainer._backend.calls == ["rest", *["load", "generate", "rest"] * 2]
     if "temperature" not in flags:
@@ -196,6 +200,74 @@ def test_an_engine_that_does_not_follow_is_warned_of(plain_engine, tmp_path, cap
     trainer._backend.load_weights = lambda weights: perturb(trainer._backend.model, 0.3)
     train(trainer)
     assert metrics(tmp_path)[0]["vllm/logprob_gap"] > 0.01 and caplog.text.count("Likely causes") == 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "low", "high", "expected"),
+    [
+        ("sequence_mask", None, 3, "xxx ... ... xx. ..."),
+        ("sequence_mask", 0.5, 3, "xxx xx. ... xx. ..."),
+        ("sequence_mask", 0.5, None, "... xx. ... xx. ..."),
+        ("token_mask", None, 3, "... ... x.. ... ..."),
+        ("token_mask", 0.5, 3, "... ... xx. xx. ..."),
+        ("token_mask", None, None, "... ... ... ... ..."),
+        ("sequence_truncate", None, 3, "... ... ... xx. ..."),
+        ("sequence_truncate", 0.5, 3, "... ... ... ... ..."),
+        ("token_truncate", 0.5, 3, "... ... ... ... ..."),
+        ("off", 0.5, 3, "... ... ... ... ..."),
+    ],
+)
+def test_each_mode_drops_its_own_tokens(mode, low, high, expected):
+    # Too high only together; too low only together; each out of bounds alone; underflow; unknown.
+    ratios = torch.tensor([[1.5, 1.5, 1.5], [0.6, 0.6, 9], [4, 0.25, 1], [1e-30, 1e-30, 1], [math.nan, 1, 9]])
+    mask = torch.arange(3) < torch.tensor([[3], [2], [3], [2], [2]])
+    args = SimpleNamespace(
+        vllm_importance_sampling_correction=mode != "off",
+        vllm_importance_sampling_mode="token_mask" if mode == "off" else mode,
+        vllm_importance_sampling_clip_min=low,
+        vllm_importance_sampling_clip_max=high,
+    )
+    dropped = dropped_tokens(ratios.log(), mask, args)
+    assert " ".join("".join(".x"[token] for token in row) for row in dropped.tolist()) == expected
+
+
+def mislead(trainer):
+    """Cuts each group's completions to lengths of its own, and makes the first one's ratio 1.6 at every token."""
+    respond, lengths = trainer._backend.respond, iter([2, 6, 3, 3] * 2)
+
+    def changed(request, **sampling):
+        response, length = respond(request, **sampling), next(lengths)
+        ids, log_probs = (
+            [part[0][:length], *(own[:2] for own in part[1:])] for part in (response.completions, response.log_probs)
+        )
+        log_probs[0] = [value - math.log(1.6) for value in log_probs[0]]
+        return replace(response, completions=ids, log_probs=log_probs)
+
+    trainer._backend.respond = changed
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
+        {"vllm_importance_sampling_correction": False},
+    ],
+    ids=str,
+)
+def test_the_dropped_share_is_of_all_scored_tokens_and_is_warned_of_once(plain_engine, tmp_path, caplog, flags):
+    trainer = plain_engine(
+        odd_rows_reward, beta=0.0, max_tokens_per_pass=20, shuffle_dataset=False, max_steps=2, **flags
+    )
+    mislead(trainer)
+    train(trainer)
+    drops = not any(name.startswith("vllm") for name in flags)
+    for log in metrics(tmp_path):
+        records = [record for record in rollouts(tmp_path) if record["step"] == log["step"]]
+        lengths = [len(record["completion_ids"]) * (record["advantage"] != 0) for record in records]
+        dropped = sum(length for length in lengths[::4] if 1.6**length > 3)
+        assert dropped and log["vllm/dropped_ratio"] == pytest.approx(drops * dropped / sum(lengths))
+        assert {name for name in log if name.startswith("vllm/") and "gap" not in name} == {"vllm/dropped_ratio"}
+    assert caplog.text.count("Use --vllm_importance_sampling_mode token_truncate") == drops
 
 
 def test_validation_syncs_once_and_the_context_fits_the_rows(plain_engine, tmp_path):

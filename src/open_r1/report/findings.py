@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from open_r1.report.reading import Run
-from open_r1.runs.summary import largest_vllm_gap
+from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_vllm_gap
 
 FEWEST_STEPS_FOR_A_TREND = 5  # logged ones
 _MASTERED = 0.9  # of the deciding reward
@@ -27,7 +27,7 @@ class _Ends(NamedTuple):
 
 
 def findings_of(run: Run) -> list[Finding]:
-    checks = (_collapsed_entropy, _no_signal, _cut_off, _format_only, _vllm_drift, _skipped_updates)
+    checks = (_collapsed_entropy, _no_signal, _cut_off, _format_only, _vllm_drift, _vllm_drops, _skipped_updates)
     return [finding for check in checks if (finding := check(run))]
 
 
@@ -113,6 +113,18 @@ def _vllm_drift(run: Run) -> Finding | None:
         "vLLM's log-probs drifted from the trainer's",
         f"They are {gap.late:.2g} apart on average, and rounding explains up to {limit:g}: samples are off the policy.",
         f"Try {dropout}--use_vllm false to compare.",
+    )
+
+
+def _vllm_drops(run: Run) -> Finding | None:
+    share = _ends(run, "vllm/dropped_ratio")
+    if not (share and share.late > LARGEST_DROPPED_RATIO):
+        return None
+    return Finding(
+        "The importance correction drops many tokens",
+        f"{share.late:.0%} of recent tokens got a weight of 0 for the gap between vLLM's log-probs and the trainer's, "
+        "so their rewards teach nothing.",
+        "Try --vllm_importance_sampling_mode token_truncate.",
     )
 
 

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+# The share of tokens that vLLM's importance correction may drop without a warning or a finding.
+LARGEST_DROPPED_RATIO = 0.1
+
 
 def largest_vllm_gap(in_fp32: bool) -> float:
     """The mean gap in log-prob that rounding explains. A stale cache or another prompt gives 0.5 or more."""

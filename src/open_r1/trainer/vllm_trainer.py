@@ -17,14 +17,18 @@ from open_r1.overrides import replaced
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
 from open_r1.rollout.vllm_requests import Backend, VLLMSampler, check_image_count, log_probs_mode, require_vllm
-from open_r1.runs.summary import largest_vllm_gap
+from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_vllm_gap
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.batches import SCORED, Batch
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
 from open_r1.trainer.reuse import has_dropout
+from open_r1.trainer.vllm_correction import dropped_tokens
 from open_r1.trainer.vllm_server import ServedVLLM, server_url, wait_for_server
 
 logger = logging.getLogger(__name__)
+
+# Counts that wait among the metrics until `log` divides them, so that every token weighs the same.
+_DROPPED, _SCORED_TOKENS = "vllm/dropped_tokens", "vllm/scored_tokens"
 
 
 class PolicyWeights(VLLMGeneration):
@@ -43,6 +47,7 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
 
     _is_holding_weights = False
     _last_warned_step = -1
+    _has_warned_of_drops = False
     _measures_prompts = True  # for the context length
 
     def _check_backend(self, args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
@@ -143,12 +148,34 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
         ours = inputs.get("old_per_token_logps", scores.log_probs.detach())
         mask = inputs["completion_mask"].bool() & is_scored
         gaps = (ours - theirs).abs().nan_to_num(nan=torch.inf)[mask]
-        shares = self._processes.gather((gaps.sum().item(), len(gaps), gaps.max().item() if len(gaps) else 0.0))
-        if tokens := sum(count for _, count, _ in shares):
-            self._report("vllm/logprob_gap", mean := sum(total for total, _, _ in shares) / tokens)
-            self._report("vllm/logprob_gap_max", max(largest for _, _, largest in shares))
+        dropped = dropped_tokens(ours - theirs, mask, self.args).sum().item()
+        mine = len(gaps), gaps.sum().item(), gaps.max().item() if len(gaps) else 0.0, dropped
+        counts, totals, largest, drops = zip(*self._processes.gather(mine), strict=True)
+        if tokens := sum(counts):
+            self._report("vllm/logprob_gap", mean := sum(totals) / tokens)
+            self._report("vllm/logprob_gap_max", max(largest))
+            self._report(_DROPPED, sum(drops))
+            self._report(_SCORED_TOKENS, tokens)
             self._warn_of_gap(mean)
         return super()._loss_inputs(inputs, scores) | {"sampling_per_token_logps": theirs}
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        waiting = self._metrics["train" if self.model.training else "eval"]
+        if _SCORED_TOKENS in waiting:
+            share = sum(waiting.pop(_DROPPED)) / sum(waiting.pop(_SCORED_TOKENS))
+            self._report("vllm/dropped_ratio", share)
+            self._warn_of_drops(share)
+        super().log(logs, start_time)
+
+    def _warn_of_drops(self, share: float) -> None:
+        if share <= LARGEST_DROPPED_RATIO or self._has_warned_of_drops or not self.model.training:
+            return
+        self._has_warned_of_drops = True
+        logger.warning(
+            f"Step {self.state.global_step}: the importance correction ({self.args.vllm_importance_sampling_mode}) "
+            f"dropped {share:.0%} of the tokens, so their rewards teach nothing. Use --vllm_importance_sampling_mode "
+            "token_truncate, which bounds each token's ratio and keeps it. Watch vllm/dropped_ratio."
+        )
 
     def _warn_of_gap(self, gap: float) -> None:
         limit = largest_vllm_gap(in_fp32=self._compute_dtype == torch.float32)
