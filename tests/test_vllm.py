@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,9 +44,35 @@ def write_rows(folder, family="qwen2_vl"):
     return data.write_r1v_file(folder / "data", [own[::-1][:most_images] for own in SIZES])
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """Or every tiny checkpoint would leave a model folder in the user's."""
+    if "VLLM_CACHE_ROOT" not in os.environ:
+        monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.getbasetemp() / "vllm"))
+
+
 @pytest.fixture
 def rows(tmp_path):
     return write_rows(tmp_path)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="starts a CPU engine")
+def test_an_engine_takes_one_lazy_stream_and_has_the_same_cache_key_at_every_start(checkpoint):
+    command = ["python", "tests/support/vllm_engine.py", checkpoint(wide=True)]
+    outputs = [run(command, PYTHONHASHSEED=seed, **HERE)[0] for seed in "12"]
+    first, second = (json.loads(out.partition("REPORT")[2].splitlines()[0]) for out in outputs)
+    assert first["key"] == second["key"] and first["calls"] == 1 and first["most_held"] <= 2
+    assert list(Path(os.environ["VLLM_CACHE_ROOT"]).glob("open-r1-models-*/*/config.json"))  # after both have closed
+
+
+def test_the_dropped_share_is_over_all_ranks_and_passes(checkpoint, rows, tmp_path):
+    """With a bound of 1, rounding alone drops tokens. In this mode, and with no group skipped, TRL counts them too."""
+    given = [*THREE_STEPS, "--per_device_train_batch_size=2", "--max_tokens_per_pass=20"]
+    given += ["--vllm_importance_sampling_mode=token_mask", "--vllm_importance_sampling_clip_max=1"]
+    _, err = train_under("ddp", checkpoint(wide=True), rows, tmp_path / "run", *given, **HERE)
+    for log in metrics(tmp_path / "run"):
+        assert log["vllm/dropped_ratio"] == pytest.approx(log["sampling/frac_modified_importance_sampling_ratio"])
+    assert err.count("the importance correction (token_mask) dropped") == 1
 
 
 @pytest.mark.parametrize(
@@ -184,7 +211,9 @@ def recipe(script, model, rows, folder, **environment):
     flags = [*SMALL_RUN, *THREE_STEPS, "--attn_implementation=sdpa"]
     run(["bash", f"run_scripts/{script}.sh", *flags], **given | HERE | {"NPROC_PER_NODE": "1"} | environment)
     assert all(log["vllm/logprob_gap"] < 1e-3 for log in metrics(folder)) and metrics(folder)[2]["kl"] > 1e-3
-    return json.loads((folder / "run.json").read_text())
+    settings = json.loads((folder / "run.json").read_text())
+    assert settings["vllm_importance_sampling_mode"] == "token_truncate"
+    return settings
 
 
 def test_the_colocated_recipe(checkpoint, rows, tmp_path):

@@ -1,10 +1,8 @@
 """vLLM inside each of our own processes."""
 
-import copy
 import dataclasses
 import os
 import random
-import re
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +20,9 @@ from open_r1.errors import UsageError, first_line
 from open_r1.modeling.shapes import key_width
 from open_r1.processes import Processes
 from open_r1.rollout.drawing import own_randomness
+from open_r1.rollout.vllm_folder import named_by_content, write_model_folder
 from open_r1.rollout.vllm_requests import Request, Response, Weights, in_dtype
+from open_r1.rollout.vllm_weights import load_all
 
 
 @dataclass(frozen=True)
@@ -87,17 +87,13 @@ class ColocatedVLLM:
         weight_files: Sequence[Path] = (),
     ) -> None:
         import vllm
+        import vllm.envs
 
         self._settings = settings
         self._is_tied = config.tie_word_embeddings or getattr(config.get_text_config(), "tie_word_embeddings", False)
-        self._folder = tempfile.TemporaryDirectory(prefix="open-r1-vllm-")
-        unquantized = copy.deepcopy(config)
-        if not weight_files:  # they will arrive dequantized
-            vars(unquantized).pop("quantization_config", None)
-        unquantized.save_pretrained(self._folder.name)
-        processor.save_pretrained(self._folder.name)
-        for file in weight_files:
-            Path(self._folder.name, file.name).symlink_to(file.absolute())
+        self._draft = tempfile.TemporaryDirectory(prefix="open-r1-vllm-")
+        write_model_folder(Path(self._draft.name), config, processor, weight_files)
+        folder = named_by_content(Path(self._draft.name), Path(vllm.envs.VLLM_CACHE_ROOT))
 
         self._group = None
         if (size := settings.tensor_parallel_size) > 1:
@@ -108,7 +104,7 @@ class ColocatedVLLM:
             arguments.setdefault("enable_extensible_kv_cache", False)  # it would cap the trainer's allocator too
         try:
             with _undisturbed(device):
-                self.llm = vllm.LLM(self._folder.name, **arguments)
+                self.llm = vllm.LLM(str(folder), **arguments)
         except (ValueError, RuntimeError) as error:
             if "memory" not in str(error).lower():
                 raise
@@ -161,7 +157,7 @@ class ColocatedVLLM:
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
-        self._folder.cleanup()
+        self._draft.cleanup()  # the folder that is named by its content stays: other engines read it
 
 
 @contextmanager
@@ -175,23 +171,6 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
     np.random.set_state(numpy_state)
     if torch.backends.cuda.matmul.fp32_precision == "ieee" and precision == "tf32":
         torch.set_float32_matmul_precision("high")
-
-
-def load_all(model: Any, weights: Weights, is_tied: bool) -> None:
-    """Load into vLLM's model, and make sure that every weight found a place and every place a weight."""
-    filled: set[str] = set()
-    spare: tuple[str, ...] = ("lm_head.",) if is_tied else ()
-    # vLLM keeps SigLIP and CLIP one level deeper, and leaves out what follows the layer that gives the features.
-    if is_nested := hasattr(getattr(model, "vision_tower", None), "vision_model"):
-        spare += ("model.vision_tower.",)
-    for name, weight in weights():
-        theirs = re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name) if is_nested else name
-        places = model.load_weights([(theirs, weight)])
-        if not places and not name.startswith(spare):
-            raise RuntimeError(f"vLLM has no place for the weight {name}.")
-        filled |= places
-    if unfilled := sorted({name for name, _ in model.named_parameters()} - filled):
-        raise RuntimeError(f"No weight reached vLLM's {', '.join(unfilled[:5])}.")
 
 
 def _response(output: Any) -> Response:
