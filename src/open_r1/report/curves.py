@@ -78,7 +78,7 @@ _PANELS = (
     _Panel("grad_norm", "Gradient norm", "before clipping"),
     _Panel("learning_rate", "Learning rate"),
     _Panel("vllm/logprob_gap", "vLLM's log-prob gap"),
-    _Panel("vllm/dropped_ratio", "Tokens dropped", "by vLLM's importance correction", is_share=True),
+    _Panel("vllm/dropped_ratio", "Tokens dropped", "the share, by vLLM's importance correction"),
 )
 
 

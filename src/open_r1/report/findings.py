@@ -122,7 +122,7 @@ def _vllm_drops(run: Run) -> Finding | None:
         return None
     return Finding(
         "The importance correction drops many tokens",
-        f"{share.late:.0%} of recent tokens got a weight of 0 for the gap between vLLM's log-probs and the trainer's, "
+        f"{share.late:.1%} of recent tokens got a weight of 0 for the gap between vLLM's log-probs and the trainer's, "
         "so their rewards teach nothing.",
         "Try --vllm_importance_sampling_mode token_truncate.",
     )

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-# The share of tokens that vLLM's importance correction may drop without a warning or a finding.
-LARGEST_DROPPED_RATIO = 0.1
+# The share of tokens that vLLM's importance correction may drop without a warning or a finding. It is low because
+# ratios average 1: the few completions above TRL's bound of 3 hold at least three times their share of the weight.
+LARGEST_DROPPED_RATIO = 0.02
 
 
 def largest_vllm_gap(in_fp32: bool) -> float:

@@ -173,7 +173,7 @@ class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
         self._has_warned_of_drops = True
         logger.warning(
             f"Step {self.state.global_step}: the importance correction ({self.args.vllm_importance_sampling_mode}) "
-            f"dropped {share:.0%} of the tokens, so their rewards teach nothing. Use --vllm_importance_sampling_mode "
+            f"dropped {share:.1%} of the tokens, so their rewards teach nothing. Use --vllm_importance_sampling_mode "
             "token_truncate, which bounds each token's ratio and keeps it. Watch vllm/dropped_ratio."
         )
 
