@@ -17,6 +17,8 @@ from open_r1.errors import UsageError
 _SECONDS_WORTH_SEEKING = 2.0
 _ROUNDING = 1e-3  # Matroska keeps times in milliseconds
 _SLACK = 0.25  # seconds by which a whole file's last packet may fall short of its stated length
+# Before 19, PyAV refuses a file whose tags are not UTF-8, unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class _Flaw(Exception):
@@ -129,9 +131,7 @@ def _opened(source: Path | bytes) -> Iterator[tuple[Any, Any]]:
         # With no protocol allowed, a playlist that poses as a video cannot make FFmpeg fetch anything.
         with (
             source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
-            av.open(
-                file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="replace"
-            ) as container,
+            av.open(file, "r", container_options={"protocol_whitelist": "none"}, **_ANY_TAGS) as container,
         ):
             stream: Any = container.streams.best("video")
             if stream is None or stream.codec_context is None:
