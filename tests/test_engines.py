@@ -18,14 +18,22 @@ from tests.support.training import metrics, rollouts
 # With so large an epsilon, Adam's first update is the gradient itself, and shows its size.
 ONE_STEP = ["--max_steps=1", "--learning_rate=1e4", "--adam_epsilon=1e4", "--max_grad_norm=0"]
 ONE_STEP += ["--shuffle_dataset=false", "--save_strategy=no"]
+# The first step has a learning rate of 0 and leaves no momentum, so the weights show the second one's gradient.
+SECOND_STEP = "--max_steps=2 --warmup_steps=1 --adam_beta1=0"
 SHARDED = "--ds3_gather_for_generation=false"
+
+
+def assert_prefetches_after_one_pass(engine, run):
+    """ZeRO-3 records its trace in the first micro-batch. Sampling, validation and the reference must leave it alone."""
+    for report in reports(run) if engine.startswith("zero3") else ():
+        assert len(report["prefetching"]) > 1 and all(report["prefetching"][1:])
 
 
 @pytest.mark.parametrize(
     ("engine", "family", "flags"),
     [
         case("ddp", "qwen2_vl", "", slow=False),
-        case("zero3", "qwen2_vl", "", slow=False),
+        case("zero3", "qwen2_vl", SECOND_STEP, slow=False),
         case("fsdp2_full_shard", "qwen2_vl", "", slow=False),
         case("zero1_no_optimizer", "qwen2_vl", ""),
         case("zero2", "qwen2_vl", ""),
@@ -50,7 +58,7 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
     data.damage(tmp_path / "data" / "2-0.png")
     given = [*ONE_STEP, "--gradient_accumulation_steps=2", *flags.split()]
     _, err = train_under(engine, checkpoint(family), rows, tmp_path / "run", *given, FAULT="ends_at_once:1:0")
-    records = rollouts(tmp_path / "run")
+    records = [record for record in rollouts(tmp_path / "run") if record["step"] == 1 + (flags == SECOND_STEP)]
     assert sorted(record["row"] for record in records) == sorted([0, 1, 3, 3] * 4) and "Skipping row 2" in err
     assert (
         {len(r["completion_ids"]) for r in records if r["row"] == 0}
@@ -59,6 +67,7 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
     )
     assert metrics(tmp_path / "run")[0]["kl"] < 1e-9  # the reference computes as the policy does
     assert ("it is slow" in err) == (SHARDED in flags)
+    assert_prefetches_after_one_pass(engine, tmp_path / "run")
 
     model, processor = load(checkpoint(family))
     plain.backpropagate_advantages(model, processor, data.r1v_rows(sizes), records)
@@ -94,6 +103,7 @@ def test_ranks_with_unequal_work_take_the_plain_gradient_step(checkpoint, tmp_pa
     records = [record for record in rollouts(run) if record["step"] == 1 and "left_out" not in record]
     assert len(records) == 16 and len(metrics(run)) == 2
     assert any("left_out" in record for record in rollouts(run)) == ("dynamic" in flags)
+    assert_prefetches_after_one_pass(engine, run)
 
     model, processor = load(checkpoint())
     plain.backpropagate_advantages(model, processor, data.r1v_rows(sizes), records)
@@ -122,6 +132,7 @@ def test_the_reference_follows_the_policy_a_nan_is_skipped_and_validation_equals
     flags += ["--sync_ref_model", "--ref_model_sync_steps=1", "--ref_model_mixup_alpha=0.25"]
     flags += ["--eval_strategy=steps", "--eval_steps=1", "--eval_dataset_name", rows, "--per_device_eval_batch_size=2"]
     _, err = train_under(engine, checkpoint(), rows, run, *flags, FAULT="nan:2:1")
+    assert_prefetches_after_one_pass(engine, run)
 
     (reference, processor), (first, _), (second, _) = map(
         load, (checkpoint(), run / "checkpoint-1", run / "checkpoint-2")
@@ -162,6 +173,7 @@ def test_lora_with_checkpointing_takes_the_plain_gradient_step(checkpoint, tmp_p
     plain.backpropagate_advantages(model, processor, data.r1v_rows(data.MIXED_SIZES), rollouts(run))
     plain.assert_same_gradients(update, {name: model.get_parameter(name).grad for name in update}, tolerance=1e-3)
     assert all(report["reference_sharded"] is None for report in reports(run))
+    assert_prefetches_after_one_pass(engine, run)
 
 
 @pytest.mark.parametrize(

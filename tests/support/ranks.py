@@ -30,6 +30,7 @@ def own_bytes():
 
 class Reporting:
     def __init__(self, **options):
+        self.prefetching = []  # for each micro-batch: whether ZeRO-3's trace lasted through its backward pass
         samples, is_loaded = [own_bytes()], threading.Event()
 
         def watch():
@@ -63,6 +64,14 @@ class Reporting:
             raise KeyError("the first cause")
         return super()._compute_loss(*args) * (torch.nan if self.strikes("nan") else 1)
 
+    def training_step(self, *args, **options):
+        loss = super().training_step(*args, **options)
+        if self.is_deepspeed_enabled and self.model_wrapped.zero_optimization_stage() == 3:
+            self.prefetching.append(
+                self.model_wrapped.optimizer.parameter_offload.param_coordinator.is_complete_trace()
+            )
+        return loss
+
     def _save_rng_state(self, output_dir):
         if self.strikes("killed_while_saving", self.state.global_step):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -89,6 +98,7 @@ class Reporting:
             "reference_sharded": getattr(self, "ref_model", None) and sharded(self.ref_model),
             "critic_sharded": sharded(self.critic.model) if hasattr(self, "critic") else None,
             "loading_bytes": self.loading_bytes,
+            "prefetching": self.prefetching,
         }
         Path(self.args.output_dir, f"rank{self.args.process_index}.json").write_text(json.dumps(report))
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from trl.models import unwrap_model_for_generation
 
-from open_r1.engines import fsdp
+from open_r1.engines import fsdp, zero3
 from open_r1.engines.engine import Engine
 from open_r1.modeling.prompt import Prompt
 from open_r1.overrides import replaced
@@ -69,8 +69,11 @@ class RollingOut(Assembled):
     def _model_for_sampling(self) -> Iterator[Any]:
         gather, checkpointing = self.args.ds3_gather_for_generation, self.args.gradient_checkpointing_kwargs
         gathers_fsdp = self.is_fsdp_enabled and gather
+        gathers_zero3 = Engine.of(self.args).zero_stage == 3 and gather
         with (
-            unwrap_model_for_generation(self.model_wrapped, self.accelerator, gather, None, checkpointing) as model,
+            # TRL only turns checkpointing off. Its own gathering would discard ZeRO-3's prefetch trace.
+            unwrap_model_for_generation(self.model_wrapped, self.accelerator, False, None, checkpointing) as model,
+            (zero3.gathered if gathers_zero3 else zero3.trace_set_aside)(self.model_wrapped),
             fsdp.gathered(model, self.accelerator) if gathers_fsdp else nullcontext(),
             self.accelerator.autocast(),
         ):
@@ -189,7 +192,10 @@ class RollingOut(Assembled):
         size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
         reference = self._reference if model is self.ref_model else None
         parts = []
-        with self.meter.phase("reference"), reference.in_use() if reference else nullcontext():
+        with (
+            self.meter.phase("reference"),
+            reference.in_use() if reference else zero3.trace_set_aside(self.model_wrapped),
+        ):
             for part in (slice(start, start + size) for start in range(0, len(prompts), size)):
                 groups = batches.to_groups(prompts[part], ids[part], mask[part])
                 self.meter.ask(groups)
