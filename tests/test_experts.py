@@ -10,8 +10,8 @@ from open_r1.sharing.scoring import score
 from tests.support import data, plain, replies
 from tests.support.checkpoints import load
 from tests.support.launching import case, small_run, train_under
+from tests.support.scoring import Scored
 from tests.support.training import make_trainer, metrics, train
-from tests.test_scoring import Scored
 
 MOE = "qwen3_vl_moe"
 

@@ -8,15 +8,17 @@ import torch
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.rollout import shared
+from open_r1.rollout.decoding import Decoding
 from open_r1.rollout.drawing import choose
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.path import prepare_model, shared_path
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
+from tests.support.decoding import FELL_BACK
 
 
-def sample(folder, rows, count, share=True, budget=1000, **settings):
+def sample(folder, rows, count, share=True, budget=1000, decoding="eager", **settings):
     model, processor = load(folder)
     path = shared_path(model.config) if share else None
     prepare_model(model, path)
@@ -26,6 +28,7 @@ def sample(folder, rows, count, share=True, budget=1000, **settings):
         SamplingSettings(suppress_tokens=encoder.placeholder_ids, **defaults | settings),
         path,
         max_tokens_per_pass=budget,
+        decoding=Decoding(decoding),
     )
     torch.manual_seed(0)
     groups = sampler.sample(model, [encoder.encode(row["prompt"], row["images"]) for row in rows], count)
@@ -55,10 +58,11 @@ def test_a_greedy_batch_matches_each_row_generated_alone(checkpoint, family, sha
     ids=str,
 )
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl"])
-def test_one_seed_gives_the_same_samples_as_generate(checkpoint, family, settings):
+def test_one_seed_gives_the_same_samples_as_generate(checkpoint, family, settings, caplog):
     rows = data.rows(data.ONE_IMAGE_EACH)
     ours, theirs = (sample(checkpoint(family), rows, 3, share, **settings) for share in (True, False))
-    assert ours == theirs
+    assert ours == theirs == sample(checkpoint(family), rows, 3, decoding="graph", **settings)
+    assert FELL_BACK not in caplog.text
     assert all(len(set(map(tuple, completions))) > 1 for completions in ours)
 
 
@@ -95,8 +99,8 @@ def test_each_token_takes_its_share_of_the_draws_and_an_impossible_one_none():
     assert chosen[:800].bincount(minlength=6).tolist() == [0, 400, 0, 100, 300, 0] and chosen[800:].tolist() == [1, 4]
 
 
-@pytest.mark.parametrize("share", [True, False])
-def test_logits_that_are_not_finite_stop_the_run(checkpoint, share, monkeypatch):
+@pytest.mark.parametrize(("share", "decoding"), [(True, "eager"), (True, "graph"), (False, "eager")])
+def test_logits_that_are_not_finite_stop_the_run(checkpoint, share, decoding, monkeypatch):
     monkeypatch.setattr("open_r1.rollout.sampler.project", lambda _, hidden, fp32: hidden[..., [0] * 263] * torch.nan)
     with pytest.raises(UsageError, match="not finite"):
-        sample(checkpoint(), data.rows()[:1], 2, share)
+        sample(checkpoint(), data.rows()[:1], 2, share, decoding=decoding)

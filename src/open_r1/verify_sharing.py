@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from transformers import PreTrainedModel
 
+from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.errors import CheckFailed, UsageError, first_line, is_out_of_memory
 from open_r1.flags import Parser
 from open_r1.modeling.checkpoint import find_checkpoint
@@ -15,6 +16,7 @@ from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.loading import reads_images
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import refuse_reward_model
+from open_r1.rollout.decoding import Decoding
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.attention import install_attention
@@ -26,7 +28,7 @@ from open_r1.sharing.scoring import score
 LARGEST_ERROR = 1e-3
 _ROWS = [("What is in the picture?", [(112, 84)]), ("Name a colour.", []), ("Do these differ?", [(56, 140), (84, 84)])]
 _REPLIES = ["It is noise, and nothing more than that.", "No", "I cannot tell."]
-_SAMPLED_TOKENS = 8  # enough for decoding's quicker layers to take over
+_SAMPLED_TOKENS = 8
 
 
 def main(argv: Sequence[str]) -> str:
@@ -34,6 +36,8 @@ def main(argv: Sequence[str]) -> str:
     parser.add_argument("--model_name_or_path", required=True)
     parser.add_argument("--use_cpu", action="store_true", help="if the GPU cannot hold the model twice over in fp32")
     flags = parser.parse_flags(argv)
+    if not flags.use_cpu:
+        refuse_unusable_gpu()
     name = flags.model_name_or_path
     refuse_reward_model(name)
     checkpoint = find_checkpoint(name)
@@ -97,7 +101,8 @@ def _errors(
 
     settings = SamplingSettings(_SAMPLED_TOKENS, (), placeholders)
     prompts = [group.prompt for group in groups]
-    sampled = Sampler(settings, path, with_entropies=True).sample(model, prompts, 2, seeds=range(len(prompts)))
+    samplers = [Sampler(settings, path, with_entropies=True, decoding=Decoding(mode)) for mode in ("eager", "graph")]
+    sampled = [group for sampler in samplers for group in sampler.sample(model, prompts, 2, range(len(prompts)))]
     with torch.no_grad():
         whole = torch.cat([score(model, [group], None, HeadSettings()).entropies for group in sampled]).cpu()
     decoded = torch.tensor([own for group in sampled for own in group.entropies or ()])

@@ -17,6 +17,7 @@ import traceback
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -212,11 +213,16 @@ def _cuda_module(gpu):
     def set_sync_debug_mode(mode):
         gpu.sync_debug_mode = mode if isinstance(mode, int) else ("default", "warn", "error").index(mode)
 
+    def properties(device=None):
+        major, minor = gpu.capability
+        return SimpleNamespace(major=major, minor=minor, memory_clock_rate=2_619_000, memory_bus_width=5120)
+
     return {
         "_lazy_init": lambda: None,
         "current_device": lambda: 0,
         "is_bf16_supported": lambda including_emulation=True: True,
         "get_device_capability": lambda device=None: gpu.capability,
+        "get_device_properties": properties,
         "get_device_name": lambda device=None: "stand-in GPU",
         "mem_get_info": lambda device=None: (gpu.free_bytes, gpu.total_bytes),
         "empty_cache": lambda: None,

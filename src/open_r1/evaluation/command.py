@@ -4,6 +4,7 @@ import argparse
 import datetime
 import itertools
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +19,12 @@ from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
 from open_r1.data.videos import VideoSettings
+from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.engines.failures import failing_together
 from open_r1.errors import UsageError
 from open_r1.evaluation import compare, results
 from open_r1.evaluation.answering import Answerer
+from open_r1.evaluation.batching import CPU_BATCH_SIZE, gpu_batch_size
 from open_r1.evaluation.flags import parse
 from open_r1.evaluation.predictions import Grader, Prediction
 from open_r1.evaluation.progress import SavedProgress
@@ -29,6 +32,7 @@ from open_r1.evaluation.samplers import Loaded, with_transformers, with_vllm
 from open_r1.flags import build
 from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.loading import usable_attention
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.modeling.scalar import refuse_reward_model
@@ -36,9 +40,12 @@ from open_r1.modeling.screening import Screen, ScreenedRows
 from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.lookup import find_rewards, needs_solution, solution_check
+from open_r1.rollout.decoding import refuse_graph
+from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import check_image_count
 from open_r1.runs.folder import make_output_dir
+from open_r1.sharing.path import sharing_obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +71,7 @@ class Job:
 
 def main(argv: Sequence[str]) -> str:
     flags = parse(argv)
+    refuse_unusable_gpu()
     with _launched_processes() as (processes, device):
         attention = usable_attention(flags.attn_implementation, device, half_precision=flags.dtype != "float32")
         if flags.dtype != "float32":
@@ -104,6 +112,10 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
     for model, model_label in zip(models, compare.short_names(models), strict=True):
         refuse_reward_model(model)
         checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
+        is_known = flags.sharing_verified or not unlisted_part(checkpoint.config)
+        refuse_graph(
+            flags.decoding, is_shared=flags.share_prompt and is_known and not sharing_obstacle(checkpoint.config)
+        )
         encoder = checkpoint.encoder(
             flags.min_pixels, flags.max_pixels, VideoSettings.of(flags, checkpoint.trained_with)
         )
@@ -115,7 +127,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             solution_check(rewards),
             flags.max_bad_rows,
             decodes_images=True,
-            measures_prompts=flags.use_vllm,
+            measures_prompts=flags.use_vllm or flags.batch_size is None,
             video=encoder.video,
         )
         for number, given in enumerate(templates, start=1):
@@ -173,8 +185,8 @@ def _run(
     if saved:
         logger.info(f"Picking up an interrupted evaluation, which had answered {len(saved)} rows.")
 
-    # The batches are the same however many processes share them.
-    usable, size = job.rows.usable, flags.batch_size
+    # For one batch size, the batches are the same however many processes share them.
+    usable, size = job.rows.usable, flags.batch_size or _fitting_batch_size(job, loaded.model, answerer, processes)
     batches = processes.share([usable[start : start + size] for start in range(0, len(usable), size)])
     mine: list[Prediction] = []
     title = f"Evaluating {job.label}".strip() + (f" (1 of {processes.count} processes)" if processes.count > 1 else "")
@@ -189,9 +201,23 @@ def _run(
     predictions = sorted(itertools.chain(*processes.gather(mine)), key=lambda prediction: prediction["row"])
     if processes.rank > 0:
         return predictions, results.tally(predictions)
-    summed = results.save(job.folder, predictions, _settings(job, flags, processes))
+    summed = results.save(job.folder, predictions, _settings(job, flags, processes) | {"batch_size": size})
     saved.remove()
     return predictions, summed
+
+
+def _fitting_batch_size(job: Job, model: Any, answerer: Answerer, processes: Processes) -> int:
+    """The same in every process, whose GPUs may differ."""
+    if not (isinstance(answerer.sampler, Sampler) and answerer.sampler.shares_prompts):
+        return CPU_BATCH_SIZE  # `generate` takes all of a batch's images through the tower at once
+    memory = min(processes.gather(torch.cuda.mem_get_info(model.device)[1]))
+    rows, lengths = (
+        math.ceil(len(job.rows.usable) / processes.count),
+        (job.rows.longest_prompt, job.max_completion_length),
+    )
+    size = gpu_batch_size(model, memory, rows, *lengths, group_size=max(answerer.samples, 1))
+    logger.info(f"Taking {size} rows at once. --batch_size sets another number.")
+    return size
 
 
 def _settings(job: Job, flags: argparse.Namespace, processes: Processes) -> dict[str, Any]:

@@ -4,15 +4,18 @@ import argparse
 import json
 from collections.abc import Sequence
 
+import torch
 from transformers.hf_argparser import string_to_bool
 
 from open_r1.data.chats import PRESETS
 from open_r1.data.options import DataOptions
 from open_r1.data.videos import add_video_flags
 from open_r1.errors import UsageError
+from open_r1.evaluation.batching import CPU_BATCH_SIZE
 from open_r1.flags import Parser
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.rewards.lookup import REWARD_FUNCS_HELP
+from open_r1.rollout.decoding import DECODING_HELP, DECODINGS
 from open_r1.rollout.vllm_requests import require_vllm
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
@@ -61,7 +64,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, default in _SAMPLING_DEFAULTS.items():
         add(f"--{name}", type=type(default), default=default, help="for those samples")
     add("--seed", type=int, default=0, help="for those samples")
-    add("--batch_size", type=int, help="rows at once on each device; default: 8, or 256 with vLLM")
+    add(
+        "--batch_size",
+        type=int,
+        help="rows at once on each device; default: what fits a GPU, 8 on a CPU, 256 with vLLM",
+    )
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16", "auto"],
@@ -69,18 +76,21 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         help="What the model computes in.",
     )
     add("--attn_implementation")
+    add("--decoding", choices=DECODINGS, default="auto", help=DECODING_HELP)
     add("--share_prompt", type=string_to_bool, nargs="?", const=True, default=True, help="false uses `generate`")
     add("--sharing_verified", type=string_to_bool, nargs="?", const=True, default=False, help="see verify-sharing")
     add("--use_vllm", type=string_to_bool, nargs="?", const=True, default=False, help="sample with vLLM")
     add("--vllm_gpu_memory_utilization", type=float, default=0.8)
     add("--vllm_engine_kwargs", type=json.loads, help="other arguments of vllm.LLM, as a JSON object")
     flags = parser.parse_flags(argv)
-    flags.batch_size = (256 if flags.use_vllm else 8) if flags.batch_size is None else flags.batch_size
+    # For a GPU, it depends on the model and the prompts.
+    if flags.batch_size is None and (flags.use_vllm or not torch.cuda.is_available()):
+        flags.batch_size = 256 if flags.use_vllm else CPU_BATCH_SIZE
     if flags.sharing_verified and (flags.use_vllm or not flags.share_prompt):
         raise UsageError("--sharing_verified has no effect with --use_vllm or --share_prompt false.")
     if flags.use_vllm:
-        if flags.attn_implementation or not flags.share_prompt:
-            raise UsageError("--attn_implementation and --share_prompt have no effect with --use_vllm.")
+        if flags.attn_implementation or not flags.share_prompt or flags.decoding != "auto":
+            raise UsageError("--decoding, --attn_implementation and --share_prompt have no effect with --use_vllm.")
         require_vllm()
     elif flags.vllm_engine_kwargs:
         raise UsageError("--vllm_engine_kwargs has no effect without --use_vllm.")

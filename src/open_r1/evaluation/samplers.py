@@ -13,6 +13,7 @@ from open_r1.modeling.checkpoint import Checkpoint, files_for_vllm
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.screening import ScreenedRows
 from open_r1.processes import Processes
+from open_r1.rollout.decoding import Decoding
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
@@ -34,7 +35,8 @@ def with_transformers(
     path = shared_path(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
     model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
     prepare_model(model, path)
-    yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, path))
+    decoding = Decoding(getattr(flags, "decoding", "auto"))
+    yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, path, decoding=decoding))
 
 
 @contextmanager

@@ -62,17 +62,38 @@ def one_piece(config: PreTrainedConfig, prompt: Prompt) -> list[TowerInputs]:
     return [dict(prompt.image_inputs)]
 
 
+def image_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
+    """Each level of the tower's features. Qwen3-VL has several."""
+    output = backbone.get_image_features(**inputs, return_dict=True)
+    return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+
+
+def tile_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
+    """Idefics' tower and connector. `get_image_features` would wait for the device, to drop tiles that only pad."""
+    tiles, size = inputs["pixel_values"].flatten(0, 1).to(backbone.dtype), backbone.config.vision_config.patch_size
+    rows, columns = (side // size for side in tiles.shape[2:])
+    if (pixel_mask := inputs.get("pixel_attention_mask")) is None:
+        patch_mask = tiles.new_ones(len(tiles), rows, columns, dtype=torch.bool)
+    else:  # padding is at the right and the bottom, so a patch's first pixel tells
+        patch_mask = pixel_mask.flatten(0, 1)[:, ::size, ::size][:, :rows, :columns].bool().contiguous()
+    states = backbone.vision_model(pixel_values=tiles, patch_attention_mask=patch_mask, return_dict=True)
+    return [backbone.connector(states.last_hidden_state)]
+
+
 @dataclass(frozen=True)
 class Family:
     positions: Callable[[PreTrainedModel, Prompt], Tensor] = counted_positions  # `position_ids` for a batch of one
     # A prompt's images, as the smallest parts that the tower can take by themselves, in the order of their tokens.
     pieces: Callable[[PreTrainedConfig, Prompt], list[TowerInputs]] = one_piece
     image_axis: int = 0  # along which pieces join
+    features: Callable[[PreTrainedModel, TowerInputs], list[Any]] = image_features
+    host_inputs: tuple[str, ...] = ()  # sizes that the tower reads in Python: on a GPU, each reading would wait
+    has_grid_tower: bool = False  # Qwen's, which takes all frames as one sequence of patches
 
 
 _TEXT = Family()
-_QWEN_VL = Family(multimodal_positions, grid_pieces)
-_IDEFICS = Family(pieces=tile_pieces(axis=1), image_axis=1)
+_QWEN_VL = Family(multimodal_positions, grid_pieces, host_inputs=("image_grid_thw",), has_grid_tower=True)
+_IDEFICS = Family(pieces=tile_pieces(axis=1), image_axis=1, features=tile_features)
 
 # An allow-list, because packing fails silently: qwen3_5's linear attention carries state along the row.
 FAMILIES = {
@@ -83,7 +104,8 @@ FAMILIES = {
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
     "internvl": Family(pieces=tile_pieces(axis=0)),
-    "llava_onevision": Family(),  # an image's tiles are stitched together after the tower
+    # One piece, since an image's tiles are stitched together after the tower.
+    "llava_onevision": Family(host_inputs=("image_sizes", "batch_num_images")),
     "qwen2": _TEXT,
     "qwen3": _TEXT,
     "llama": _TEXT,
@@ -96,6 +118,10 @@ def _any_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
 
 # A guess, which `open-r1 verify-sharing` tests on a checkpoint.
 UNLISTED = Family(_any_positions)
+
+
+def family_of(config: PreTrainedConfig) -> Family:
+    return FAMILIES.get(config.model_type, UNLISTED)
 
 
 def unlisted_part(config: PreTrainedConfig) -> str | None:

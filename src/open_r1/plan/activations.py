@@ -6,6 +6,7 @@ from open_r1.plan.job import Job
 from open_r1.sharing.head import TOKENS_AT_ONCE
 
 _BACKWARD_TEMPORARIES = 0.5  # of one layer's saved tensors
+_BYTES_TO_DRAW = 24  # for each logit: it and its probability in fp32, and that and the running sum in fp64
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,23 @@ def logits(job: Job, load: Load, backward: bool) -> float:
 
 
 def key_value_cache(job: Job) -> float:
-    """Our cache has fp32 keys, and holds a prompt once beside the prefill's own copy."""
+    """Our cache holds a prompt once, beside the prefill's own copy. Its keys are fp32, except in a CUDA graph."""
     for_a_token, group = job.model.layers * job.model.key_width, job.group_size
     if not job.share_prompt:
         tokens = job.sampled_prompts * group * (job.prompt_tokens + job.completion_tokens)
         return tokens * for_a_token * 2 * _state_bytes(job)
-    cached = (job.prompt_tokens + group * job.completion_tokens) * (4 + job.compute_bytes)
+    key_bytes = job.compute_bytes if job.records_decoding and not job.on_cpu else 4
+    cached = (job.prompt_tokens + group * job.completion_tokens) * (key_bytes + job.compute_bytes)
     return job.sampled_prompts * for_a_token * (cached + job.prompt_tokens * 2 * job.compute_bytes)
+
+
+def recorded_step(job: Job) -> float:
+    """The temporaries of a recorded decoding step. A CUDA graph reuses one layer's, and a CPU's tape keeps all."""
+    model = job.model
+    scores = 3 * 4 * model.heads * (job.prompt_tokens + job.completion_tokens)
+    layer = scores + (4 * model.mlp_width + 12 * model.width) * job.compute_bytes
+    for_a_completion = layer * (model.layers if job.on_cpu else 1) + _BYTES_TO_DRAW * model.vocabulary
+    return job.records_decoding * job.sampled_prompts * job.group_size * for_a_completion
 
 
 def _tokens(job: Job, load: Load) -> int:

@@ -14,6 +14,7 @@ from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.modeling.loading import auto_class, reads_images
 from open_r1.modeling.parameters import vision_parameters
 from open_r1.modeling.shapes import TowerShape, head_size, key_width
+from open_r1.rollout.weights import WITH_ONE_INPUT
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Anatomy:
     tower: TowerShape | None
     tower_is_gated: bool
     file_bytes: int  # of one weight
+    in_fusable: int = 0  # the decoder's projections that share an input
+    in_experts: int = 0  # which are no linear layers
 
     @classmethod
     def of(cls, config: Any, lora_targets: Any = None, trained_whole: Sequence[str] = ()) -> "Anatomy":
@@ -61,6 +64,7 @@ class Anatomy:
         }
         linears = {name: own for name, own in model.named_modules() if isinstance(own, nn.Linear) and name != "lm_head"}
         adapted = {name: own for name, own in linears.items() if _is_adapted(name, lora_targets)}
+        fusable = tuple(f".{name}" for names in WITH_ONE_INPUT for name in names)
         experts = getattr(text, "num_experts_per_tok", 0)
         return cls(
             parameters=model.num_parameters(),
@@ -88,6 +92,8 @@ class Anatomy:
             tower=TowerShape.of(config) if vision else None,
             tower_is_gated=any("gate_proj" in name for name in vision),
             file_bytes=(config.dtype or torch.float32).itemsize,
+            in_fusable=sum(own.weight.numel() for name, own in decoder.named_modules() if name.endswith(fusable)),
+            in_experts=sum(own.numel() for name, own in decoder.named_parameters() if ".experts." in name),
         )
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from open_r1.plan import activations
 from open_r1.plan.activations import Load
 from open_r1.plan.job import Job
-from open_r1.rollout.layers import MOST_REPACKED_BYTES
 
 PARTS = ("weights", "gradients", "optimizer", "reference", "activations", "logits", "KV cache", "vLLM", "runtime")
 LIBRARIES = {"cpu": 0.92e9, "gpu": 1.2e9}  # in a process; a CUDA context, NCCL and kernels' workspaces
@@ -73,7 +72,8 @@ def estimate(job: Job) -> Estimate:
 
 def _runtime(job: Job, phases: dict[str, Parts], fresh_gradients: float) -> float:
     churn = max(own.get("activations", 0) + own.get("logits", 0) + own.get("KV cache", 0) for own in phases.values())
-    kept = min(churn + fresh_gradients, _MOST_KEPT_BY_MALLOC) if job.on_cpu else 0
+    # A GPU keeps its graphs' memory pool for the next batch of rollouts.
+    kept = min(churn + fresh_gradients, _MOST_KEPT_BY_MALLOC) if job.on_cpu else activations.recorded_step(job)
     return LIBRARIES["cpu" if job.on_cpu else "gpu"] + _ALLOCATOR_SLACK * churn + kept
 
 
@@ -134,15 +134,28 @@ def _sampling(job: Job, prefill: Parts) -> Parts:
         return {"vLLM": job.vllm_share * job.device_bytes * job.vllm_sleeps}
     if job.shards_weights:
         copies = model.parameters * job.compute_bytes if job.ds3_gather_for_generation else _working_weights(job, False)
+        copies += _decoding_copy(job)
     else:
-        copies = 2 * job.trained * job.casts
-    if job.on_cpu and job.compute_bytes == 4 and job.share_prompt:
-        copies += min(4 * (model.parameters - model.in_vision), MOST_REPACKED_BYTES)
+        copies = max(2 * job.trained * job.casts, _decoding_copy(job))  # it takes the room of autocast's
+    recorded = activations.recorded_step(job) * job.on_cpu
     at_once = min(job.sampled_prompts, max(job.max_tokens_per_pass // job.prompt_tokens, 1))
     load = Load(at_once if job.share_prompt else job.sampled_prompts * job.group_size, 0)
     return {
         "weights": copies + prefill["weights"],
-        "activations": max(activations.without_gradient(job, load), prefill["activations"]),
+        "activations": max(activations.without_gradient(job, load), prefill["activations"] + recorded),
         "logits": job.sampled_prompts * job.group_size * model.vocabulary * 4 * 3,
         "KV cache": activations.key_value_cache(job),
     }
+
+
+def _decoding_copy(job: Job) -> float:
+    """The weights that `rollout/weights.py` casts, merges, fuses or lays out anew. It shares the others."""
+    if not job.records_decoding:
+        return 0
+    model = job.model
+    head = model.vocabulary * model.width
+    if job.casts:
+        return (model.in_quantizable + model.in_experts + head) * job.compute_bytes
+    if job.on_cpu:
+        return (model.in_quantizable + head) * job.compute_bytes
+    return (model.in_quantizable if job.lora_rank else model.in_fusable) * job.compute_bytes

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from open_r1.plan.anatomy import Anatomy
+from open_r1.rollout.decoding import records
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Job:
     allows_more_devices: bool
     has_own_shard_size: bool
 
+    decoding: str = "auto"
+
     @property
     def shards_weights(self) -> bool:
         return self.fsdp or self.zero_stage == 3
@@ -63,6 +66,13 @@ class Job:
     @property
     def is_plain(self) -> bool:
         return not (self.fsdp or self.zero_stage)
+
+    @property
+    def records_decoding(self) -> bool:
+        has_whole_weights = self.ds3_gather_for_generation or not self.shards_weights
+        can = self.sampled_prompts > 0 and self.share_prompt and not self.uses_vllm and self.quantized_bits != 8
+        device, language = "cpu" if self.on_cpu else "cuda", self.model.parameters - self.model.in_vision
+        return can and has_whole_weights and records(self.decoding, device, self.completion_tokens, language)
 
     @property
     def trains_vision(self) -> bool:

@@ -84,6 +84,8 @@ def _mild_remedies(job: Job) -> Iterator[Remedy]:
     for stage in (2, 3) if _can_use_zero(job) and job.devices > 1 else ():
         if stage > job.zero_stage:
             yield _zero(stage, job.devices)
+    if job.records_decoding:
+        yield Remedy("--decoding eager", "slower sampling", {"decoding": "eager"})
     if not job.gradient_checkpointing:
         yield Remedy("--gradient_checkpointing true", "a third more compute", {"gradient_checkpointing": True})
     if not (job.half_compute or job.pure_bf16 or job.on_cpu):

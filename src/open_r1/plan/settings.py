@@ -11,6 +11,7 @@ from open_r1.errors import UsageError
 from open_r1.plan.anatomy import Anatomy
 from open_r1.plan.job import Job
 from open_r1.plan.prompts import Lengths
+from open_r1.rollout.decoding import Decoding, refuse_graph
 from open_r1.sharing.path import shared_path
 from open_r1.sharing.ulysses import check_team_size
 
@@ -73,7 +74,9 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         allows_pure_bf16=allows_pure_bf16,
         allows_adapter=not (flags.pure_bf16 or given.get("sync_ref_model")),
         allows_more_devices=not given.get("generation_batch_size"),
+        decoding=Decoding(given.get("decoding", "auto")).mode,
     )
+    refuse_graph(job.decoding, shares, job.shards_weights and not job.ds3_gather_for_generation, flags.load_in_8bit)
     if obstacle := _obstacle(job, flags, optimizer):
         raise UsageError(f"Training would not start: {obstacle}.")
     return job
@@ -86,6 +89,8 @@ def _obstacle(job: Job, flags: argparse.Namespace, optimizer: str) -> str | None
         return "--pure_bf16 goes with none of --use_peft, DeepSpeed, --fp16 and another --optim"
     if job.fsdp and optimizer.endswith("bit"):
         return f"--optim {optimizer} cannot step FSDP's shards"
+    if job.uses_vllm and job.decoding != "auto":
+        return "--decoding has no effect with --use_vllm"
     if job.ulysses_size > 1 and not job.share_prompt:
         return "--ulysses_size splits packed rows, and this run takes the unshared path"
     if job.model.tower is None and (flags.freeze_vision or flags.max_pixels):

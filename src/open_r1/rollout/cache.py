@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 # Few completions run to a generous limit, so room beyond this many tokens is taken only when they get there.
 _FIRST_CAPACITY = 256
 _SHRINK_AT = 0.7  # of the seats: often enough to skip most idle work, seldom enough for the copying not to show
+_TENSOR_CORE_MULTIPLE = 8  # of a matrix's sides, without which cuBLAS takes a slower kernel
 
 
 class _Views(NamedTuple):
@@ -28,8 +29,9 @@ class _Views(NamedTuple):
 class _Queries:
     """Query heads that share a key head stack into one block, so that keys are never repeated."""
 
-    def __init__(self, key_rows: Tensor, grid: torch.Size, stacked: int, head_size: int) -> None:
-        self.by_seat = torch.zeros(grid.numel(), stacked, head_size, device=key_rows.device)
+    def __init__(self, key_rows: Tensor, keys: Tensor, stacked: int) -> None:
+        grid, head_size = keys.shape[1:4], keys.size(5)
+        self.by_seat = keys.new_zeros(grid.numel(), stacked, head_size)
         self.by_group = self.by_seat.view(grid[0] * grid[1], -1, head_size)
         self.flat = self.by_seat.view(-1, head_size)
         self.zero = self.flat.new_zeros(())
@@ -45,33 +47,44 @@ class GroupCache:
     and scores are fp32, as a fused kernel's scores are: Qwen's are too large for 16 bits.
     """
 
-    def __init__(self, prompts: Sequence[Sequence[Tensor]], group_size: int, most_tokens: int) -> None:
-        """`prompts` has, for each prompt and layer, its keys and values as (2, key heads, tokens, head size)."""
+    def __init__(
+        self, prompts: Sequence[Sequence[Tensor]], group_size: int, most_tokens: int, for_tensor_cores: bool = False
+    ) -> None:
+        """`prompts` has, for each prompt and layer, its keys and values as (2, key heads, tokens, head size).
+
+        `for_tensor_cores` leaves keys in their own dtype, and pads lengths. Only a `StaticCache` can attend to those.
+        """
         first, lengths = prompts[0][0], [layers[0].size(2) for layers in prompts]
         outer, head_size = (len(prompts[0]), len(prompts), first.size(1)), first.size(3)
-        self._most_tokens = most_tokens
+        multiple, key_dtype = (_TENSOR_CORE_MULTIPLE, first.dtype) if for_tensor_cores else (1, torch.float32)
+        longest, self._most_tokens = (size + -size % multiple for size in (max(lengths), most_tokens))
         self._length = 0
         self._queries: _Queries | None = None
         # (layers, prompts, key heads, tokens, head size)
-        self._prompt_keys = first.new_zeros((*outer, max(lengths), head_size), dtype=torch.float32)
+        self._prompt_keys = first.new_zeros((*outer, longest, head_size), dtype=key_dtype)
         self._prompt_values = torch.zeros_like(self._prompt_keys, dtype=first.dtype)
         for prompt, layers in enumerate(prompts):
-            for layer, (keys, values) in enumerate(layers):
-                self._prompt_keys[layer, prompt, :, : lengths[prompt]] = keys
-                self._prompt_values[layer, prompt, :, : lengths[prompt]] = values
-        is_padding = torch.arange(max(lengths)) >= torch.tensor(lengths).view(-1, 1, 1)
+            keys, values = torch.stack(list(layers), dim=1)
+            self._prompt_keys[:, prompt, :, : lengths[prompt]] = keys
+            self._prompt_values[:, prompt, :, : lengths[prompt]] = values
+        is_padding = torch.arange(longest) >= torch.tensor(lengths).view(-1, 1, 1)
         self._mask = torch.where(is_padding, -torch.inf, 0.0).repeat_interleave(first.size(1), dim=0).to(first.device)
         # (layers, prompts, key heads, members, tokens, head size)
-        shape = (*outer, group_size, min(most_tokens, _FIRST_CAPACITY), head_size)
-        self._keys, self._values = first.new_zeros(shape, dtype=torch.float32), first.new_zeros(shape)
+        shape = (*outer, group_size, min(self._most_tokens, _FIRST_CAPACITY), head_size)
+        self._keys, self._values = first.new_zeros(shape, dtype=key_dtype), first.new_zeros(shape)
         self._seat(list(itertools.product(range(len(prompts)), range(group_size))))
 
-    def advance(self) -> None:
-        """Make room for one more token of every completion."""
+    def make_room(self) -> bool:
+        """Make room for one more token of every completion, and say whether that moved the cache."""
         self._length += 1
-        if self._length > (capacity := self._keys.size(4)):
+        if is_full := self._length > (capacity := self._keys.size(4)):
             growth = (0, 0, 0, min(capacity, self._most_tokens - capacity))
             self._keys, self._values = pad(self._keys, growth), pad(self._values, growth)
+        return is_full
+
+    def advance(self) -> None:
+        """Prepare `attend` for the next token."""
+        self.make_room()
         keys, values = (own.flatten(1, 3)[:, :, : self._length] for own in (self._keys, self._values))
         prompts = self._prompt_keys.flatten(1, 2).mT, self._prompt_values.flatten(1, 2)
         self._views = list(map(_Views, keys.mT, values, keys[:, :, -1], values[:, :, -1], *prompts))
@@ -95,7 +108,7 @@ class GroupCache:
         """
         size, views = query.size(-1), self._views[layer]
         if self._queries is None:
-            self._queries = _Queries(self._key_rows, self._keys.shape[1:4], query.size(1) // key.size(1), size)
+            self._queries = _Queries(self._key_rows, self._keys, query.size(1) // key.size(1))
         queries, scale = self._queries, scale or size**-0.5
         views.newest_keys[self._key_rows] = key.float()
         views.newest_values[self._key_rows] = value
@@ -124,3 +137,64 @@ class GroupCache:
         grid = (torch.tensor(prompts).view(-1, 1, 1), torch.arange(self._keys.size(2)).view(-1, 1))
         index = (slice(None), *grid, torch.tensor(members).unsqueeze(1))
         self._keys, self._values = self._keys[index].contiguous(), self._values[index].contiguous()
+
+
+class StaticCache:
+    """A `GroupCache` as a recorded step uses it: every shape and address is fixed, and lengths are a tensor.
+
+    Attention spans the whole capacity, under a mask. It is valid until the cache drops completions or grows.
+    """
+
+    def __init__(self, cache: GroupCache, lengths: Tensor, heads: int) -> None:
+        """`lengths` counts each completion's tokens, the newest included. Its owner updates it in place."""
+        self._lengths = lengths
+        self._keys, self._values = cache._keys.flatten(1, 3), cache._values.flatten(1, 3)  # (layers, seats, …)
+        self._prompt_keys, self._prompt_values = cache._prompt_keys.flatten(1, 2), cache._prompt_values.flatten(1, 2)
+        self._queries = _Queries(cache._key_rows, cache._keys, heads // cache._keys.size(2))
+
+        (seats, capacity), prompt_width = self._keys.shape[1:3], self._prompt_keys.size(2)
+        seat_lengths = lengths.new_zeros(seats).index_put_((cache._key_rows,), lengths)
+        is_unwritten = torch.arange(capacity, device=lengths.device) >= seat_lengths.view(-1, 1, 1)
+        prompt_mask = cache._mask.repeat_interleave(cache._keys.size(3), dim=0)
+        # (seats, 1, the prompt's tokens and then the completion's)
+        self._mask = torch.cat([prompt_mask, torch.where(is_unwritten, -torch.inf, 0.0)], dim=-1)
+        self._scores = self._mask.new_zeros(seats, self._queries.by_seat.size(1), prompt_width + capacity)
+        # Plus a length, these give the newest token's place among the flattened keys, and in the flattened mask.
+        self._slot_offsets = cache._key_rows * capacity - 1
+        self._mask_offsets = cache._key_rows * (prompt_width + capacity) + prompt_width - 1
+
+    def advance(self) -> None:
+        """Prepare `attend` for the next token."""
+        self._slots = self._slot_offsets + self._lengths
+        self._mask.view(-1).index_fill_(0, (self._mask_offsets + self._lengths).view(-1), 0.0)
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+    ) -> Tensor:
+        """As `GroupCache.attend`, outside autocast."""
+        size, queries, keys, values = query.size(-1), self._queries, self._keys[layer], self._values[layer]
+        keys.view(-1, size)[self._slots] = key.to(keys.dtype)
+        values.view(-1, size)[self._slots] = value
+        queries.flat[queries.rows] = query.to(keys.dtype)
+        on_prompt, on_own = self._split(self._scores)
+        _multiply_into(on_prompt, queries.by_group, self._prompt_keys[layer].mT)
+        _multiply_into(on_own, queries.by_seat, keys.mT)
+        weights = torch.add(self._mask, self._scores, alpha=scale or size**-0.5).softmax(-1)
+        of_prompt, of_own = self._split(weights.to(value.dtype))
+        output = torch.bmm(of_own, values).view_as(queries.by_group).baddbmm_(of_prompt, self._prompt_values[layer])
+        return output.view(-1, size).index_select(0, queries.output_rows.view(-1)).view(1, query.size(2), -1, size)
+
+    def _split(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the prompt's columns by group, and of the completion's by seat."""
+        groups, prompt_width = self._prompt_keys.shape[1:3]
+        return scores.view(groups, -1, scores.size(2))[..., :prompt_width], scores[..., prompt_width:]
+
+
+def _multiply_into(scores: Tensor, queries: Tensor, keys: Tensor) -> None:
+    """Write a batched product into columns of fp32 scores."""
+    if keys.dtype != scores.dtype:  # only a GPU has this form, which does not round the sums to 16 bits
+        torch.bmm(queries, keys, scores.dtype, out=scores)
+    elif scores.is_cpu:  # which would multiply one matrix at a time for an output with gaps
+        scores.copy_(torch.bmm(queries, keys))
+    else:
+        torch.bmm(queries, keys, out=scores)

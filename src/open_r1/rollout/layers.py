@@ -1,69 +1,105 @@
-"""Quicker forms of the decoder's layers, for decoding: it gives them a few rows at a time, thousands of times."""
+"""Forms of the decoder's layers that launch fewer kernels: decoding gives them a few rows, thousands of times."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from open_r1.overrides import replaced
 from open_r1.sharing.head import replaced_forward
 
-MOST_REPACKED_BYTES = 2**30  # of repacked copies. In training, they take the room that gradients do not need yet.
-_WITH_ONE_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "apply_multimodal_rotary_pos_emb")
 
 
 @contextmanager
-def quick_layers(model: PreTrainedModel, rows: int) -> Iterator[None]:
-    """The weights must be whole, and must not change meanwhile."""
-    is_plain_cpu = model.device.type == "cpu" and model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def quick_layers(model: PreTrainedModel, rows: int | None = None) -> Iterator[None]:
+    """Fuse the decoder's norms, for any number of `rows`. The weights must be whole."""
     with ExitStack() as stack:
-        for module in model.get_decoder().modules():
-            if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-                stack.enter_context(replaced_forward(module, partial(_norm, module.weight, module.variance_epsilon)))
-        if is_plain_cpu and torch.backends.mkldnn.is_available():
-            for layers in _linears_to_repack(model):
-                repacked = _Repacked(layers, rows)
-                for place, layer in enumerate(layers):
-                    stack.enter_context(replaced_forward(layer, partial(repacked.output, place)))
-            stack.enter_context(torch.inference_mode())  # not under autocast, which would then cast for every token
+        for module in filter(is_rms_norm, model.get_decoder().modules()):
+            stack.enter_context(replaced_forward(module, partial(_norm, module.weight, module.variance_epsilon)))
         yield
 
 
+def is_rms_norm(module: nn.Module) -> bool:
+    """Whether it is Llama's kind. Gemma's, which adds 1 to its weight, names its epsilon otherwise."""
+    return type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+
+
 def _norm(weight: Tensor, epsilon: float, hidden: Tensor) -> Tensor:
-    """Two calls in place of eight."""
+    """Two calls in place of eight. Under autocast, the weight's dtype may not be the input's."""
     return weight * torch.rms_norm(hidden, weight.shape, eps=epsilon)
 
 
-class _Repacked:
-    """Linear layers with one input, as one product on a CPU.
+class FusedLinear(nn.Module):
+    """Linear layers with one input, as one matrix product. Its outputs stand side by side."""
 
-    BLAS lays a weight out anew in every product. Laid out once, for oneDNN, it is read about twice as fast.
-    """
-
-    def __init__(self, layers: Sequence[nn.Linear], rows: int) -> None:
-        self._sizes = [layer.out_features for layer in layers]
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat([layer.weight for layer in layers]), rows)
-        self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype) -> None:
+        super().__init__()
+        self._sizes = [len(weight) for weight in weights]
+        weight = torch.cat([own.to(dtype) for own in weights]) if len(weights) > 1 else weights[0].to(dtype)
+        self._weight = weight.T.contiguous() if weight.is_cpu else weight.T
+        self._bias = None
+        if any(bias is not None for bias in biases):
+            filled = [
+                weight.new_zeros(n) if bias is None else bias for n, bias in zip(self._sizes, biases, strict=True)
+            ]
+            self._bias = torch.cat(filled).to(dtype)
         self._input: Tensor | None = None
+        self._unread: dict[int, Tensor] = {}
 
-    def output(self, place: int, hidden: Tensor) -> Tensor:
-        if hidden is not self._input:
-            joined = torch.ops.mkldnn._linear_pointwise.default(hidden, self._weight, self._bias, "none", [], "")
-            self._input, self._outputs = hidden, joined.split_with_sizes(self._sizes, dim=-1)
-        return self._outputs[place]
+    def forward(self, hidden: Tensor) -> Tensor:
+        rows = hidden.flatten(0, -2).to(self._weight.dtype)
+        output = torch.mm(rows, self._weight) if self._bias is None else torch.addmm(self._bias, rows, self._weight)
+        return output.view(*hidden.shape[:-1], -1)
+
+    def output_of(self, layer: int, hidden: Tensor) -> Tensor:
+        """One layer's columns. The first of the layers to ask computes them all."""
+        if hidden is not self._input or layer not in self._unread:
+            self._input, self._unread = hidden, dict(enumerate(self(hidden).split(self._sizes, dim=-1)))
+        return self._unread.pop(layer)
 
 
-def _linears_to_repack(model: PreTrainedModel) -> Iterator[list[nn.Linear]]:
-    together = [[model.get_output_embeddings()]]
-    for module in model.get_decoder().modules():
-        linears = {name: child for name, child in module.named_children() if type(child) is nn.Linear}
-        together += [[linears.pop(name) for name in names] for names in _WITH_ONE_INPUT if linears.keys() >= {*names}]
-        together += [[layer] for layer in linears.values()]
-    room = MOST_REPACKED_BYTES
-    for layers in together:
-        is_plain = all(type(layer) is nn.Linear and layer.weight.dtype == torch.float32 for layer in layers)
-        if is_plain and (size := sum(layer.weight.nbytes for layer in layers)) <= room:
-            room -= size
-            yield layers
+class FusedPart(nn.Module):
+    """Stands where one of a `FusedLinear`'s layers stood."""
+
+    def __init__(self, fused: FusedLinear, layer: int) -> None:
+        super().__init__()
+        self.fused, self.layer = fused, layer
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.fused.output_of(self.layer, hidden)
+
+
+@contextmanager
+def rotating_by_matrix(decoder: nn.Module) -> Iterator[None]:
+    """For one step, apply the rotary embedding as a matrix product: two kernels in each layer in place of ten.
+
+    At a given position the embedding is a linear map, so the model's own function gives its matrix, whatever the
+    family's convention.
+    """
+    code = sys.modules[type(decoder).__module__]
+    originals = {name: getattr(code, name) for name in _ROTARY_FUNCTIONS if hasattr(code, name)}
+    with replaced(code, **{name: partial(_rotate, original, {}) for name, original in originals.items()}):
+        yield
+
+
+def _rotate(
+    original: Callable[..., Any],
+    matrices: dict[Tensor, Tensor],
+    query: Tensor,
+    key: Tensor,
+    *angles: Any,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """`query` and `key` are (1, heads, completions, head size). Layers that get the same angles share a matrix."""
+    if angles[0] not in matrices:
+        completions, size = query.shape[2:]
+        basis = torch.eye(size, dtype=query.dtype, device=query.device).view(1, size, 1, size)  # each as a head
+        rotated, _ = original(basis, basis[:, :0], *angles, **options)
+        matrices[angles[0]] = rotated[0].transpose(0, 1).expand(completions, size, size)
+    return tuple(torch.bmm(x[0].transpose(0, 1), matrices[angles[0]]).transpose(0, 1)[None] for x in (query, key))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -10,9 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.rollout.decoding import Decoding
 from open_r1.rollout.drawing import draw_ahead
 from open_r1.rollout.settings import SamplingSettings, Seeds
-from open_r1.rollout.shared import decode
 from open_r1.rollout.unshared import sample_unshared
 from open_r1.sharing.head import project, replaced_forward
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS, runs_within
@@ -28,6 +28,7 @@ class Sampler:
     fp32_head: bool = False
     max_tokens_per_pass: int = MAX_TOKENS_PER_PASS  # of the prefill
     with_entropies: bool = False  # on the shared path
+    decoding: Decoding = field(default_factory=Decoding)  # likewise
 
     @property
     def shares_prompts(self) -> bool:
@@ -55,7 +56,9 @@ class Sampler:
                     return sample_unshared(bare, prompts, count, self.settings, self.in_lockstep, seeds)
                 ready = self._prefill(bare, prompts, self.path, dict(prefills or {}))
                 draws = draw_ahead(len(prompts), count, self.settings, seeds)
-                return decode(bare, prompts, ready, draws, self.settings, self.in_lockstep, self.with_entropies)
+                return self.decoding.decode(
+                    bare, prompts, ready, draws, self.settings, self.in_lockstep, self.with_entropies, self.fp32_head
+                )
 
         with evaluating(model):
             return run_in_forward(model, computation)

@@ -15,13 +15,14 @@ from transformers.masking_utils import sdpa_mask
 
 from open_r1.modeling.families import Family
 from open_r1.sharing.mlp import lean_mlps
+from open_r1.sharing.packing import Kernel as Kernel
 from open_r1.sharing.packing import PackedRow, Plan
-from open_r1.sharing.tower import embedded, joined, tower_features
+from open_r1.sharing.tower import embedded, install_deepstack, joined, tower_features
+from open_r1.sharing.transfers import to_device
 
 # (layer, query, key, value, scale, dropout) -> output. Inputs are (batch, heads, tokens, head size), after the
 # rotary embedding; the output is (batch, tokens, heads, head size).
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]
-Kernel = Callable[[Plan, Tensor, Tensor, Tensor, float | None, float], Tensor]
 
 _NAME = "shared_prompt"
 # Not cuDNN's: it builds a graph for every new shape, and unpadded segments rarely repeat one.
@@ -33,10 +34,11 @@ def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: 
     if query.is_cuda and not can_use_flash_attention(SDPAParams(query, key, value, None, dropout, False, True)):
         # In fp32, or before Ampere. The other fused kernel takes no grouped heads, and SDPA would run unfused.
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
-    keys, values = (x.index_select(2, plan.key_index).split(plan.key_lengths, dim=2) for x in (key, value))
+    keys, values = (plan.gather(x, 2).split(plan.key_lengths, dim=2) for x in (key, value))
+    mask = _causal if plan.is_causal else lambda query, key: {}
     with sdpa_kernel(SDPA_BACKENDS):
         outputs = [
-            scaled_dot_product_attention(q, k, v, **_causal(q, k), dropout_p=dropout, scale=scale, enable_gqa=True)
+            scaled_dot_product_attention(q, k, v, **mask(q, k), dropout_p=dropout, scale=scale, enable_gqa=True)
             for q, k, v in zip(query.split(plan.query_lengths, dim=2), keys, values, strict=True)
         ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
@@ -61,15 +63,15 @@ def flash_segments(
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # (tokens, heads, head size)
     return flash_attn_varlen_func(
         query,
-        key.index_select(0, plan.key_index),
-        value.index_select(0, plan.key_index),
+        plan.gather(key, 0),
+        plan.gather(value, 0),
         cu_seqlens_q=plan.query_offsets,
         cu_seqlens_k=plan.key_offsets,
-        max_seqlen_q=max(plan.query_lengths),
-        max_seqlen_k=max(plan.key_lengths),
+        max_seqlen_q=plan.max_lengths[0],
+        max_seqlen_k=plan.max_lengths[1],
         dropout_p=dropout,
         softmax_scale=scale,
-        causal=True,
+        causal=plan.is_causal,
     ).unsqueeze(0)
 
 
@@ -82,6 +84,7 @@ def install_attention(model: PreTrainedModel) -> None:
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
     model.get_decoder().config._attn_implementation = _NAME
+    install_deepstack(model.get_decoder())
 
 
 def run_row(model: PreTrainedModel, family: Family, row: PackedRow, attend: Attend, **options: Any) -> Any:
@@ -92,11 +95,11 @@ def run_row(model: PreTrainedModel, family: Family, row: PackedRow, attend: Atte
 
 def run_decoder(model: PreTrainedModel, attend: Attend, positions: Tensor, **inputs: Any) -> Any:
     """The language model, with `attend` in place of its attention and its cache."""
-    positions = positions.to(model.get_input_embeddings().weight.device)
+    positions = to_device(positions, model.get_input_embeddings().weight.device)
     # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
     no_mask = positions.new_empty((1, 1, 0, 0), dtype=torch.bool)
-    with lean_mlps(model):
-        decoder = model.get_decoder()
+    decoder = model.get_decoder()
+    with lean_mlps(decoder):
         return decoder(**inputs, position_ids=positions, attention_mask=no_mask, use_cache=False, attend=attend)
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.modeling.scalar import has_scalar_head
+from open_r1.sharing.transfers import index_on
 
 TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
 _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -42,7 +43,8 @@ def token_scores(
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if has_scalar_head(model):
         return {"values": _values(head, hidden)}
-    targets = torch.tensor([token for completion in completions for token in completion]).to(hidden.device, torch.long)
+    targets = index_on(hidden.device, [token for completion in completions for token in completion])
+    suppressed = index_on(hidden.device, settings.suppressed) if settings.suppressed else None
     sizes: int | list[int] = TOKENS_AT_ONCE
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
@@ -54,8 +56,8 @@ def token_scores(
         scores = {name: _STATISTICS[name](log_probs.detach(), tokens) for name in settings.statistics}
         log_probs = log_probs.log_softmax(dim=-1)
         scores["log_probs"] = log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
-        if settings.suppressed:
-            scores["kept_log_mass"] = torch.log1p(-log_probs.detach()[:, list(settings.suppressed)].exp().sum(dim=-1))
+        if suppressed is not None:
+            scores["kept_log_mass"] = torch.log1p(-log_probs.detach()[:, suppressed].exp().sum(dim=-1))
         if settings.entropies:
             scores["entropies"] = entropy(log_probs if settings.entropy_gradient else log_probs.detach())
         return scores

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
 from open_r1.sharing.head import replaced_forward
 
@@ -25,7 +24,7 @@ _LAYOUTS = (
 
 
 @contextmanager
-def lean_mlps(model: PreTrainedModel) -> Iterator[None]:
+def lean_mlps(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         # A checkpointed layer keeps nothing in the first place.
         if torch.is_grad_enabled() and not any(getattr(m, "gradient_checkpointing", False) for m in model.modules()):

@@ -12,7 +12,7 @@ A prompt that is already prefilled has no trunk in the row. Its keys are appende
 """
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +22,9 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.families import Family, TowerInputs
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.sharing.transfers import to_device
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,20 @@ class Plan:
 
     query_lengths: list[int]
     key_lengths: list[int]
-    key_index: Tensor  # (sum of key_lengths,): each segment's keys in turn, as places in the row
+    # (sum of key_lengths,): each segment's keys in turn, as places in the row. None if they are just its own tokens.
+    key_index: Tensor | None
+    is_causal: bool = True
+    device: torch.device = _CPU
+
+    @classmethod
+    def bidirectional(cls, lengths: list[int]) -> "Plan":
+        """Segments that each see all of themselves and nothing else, as a vision tower's frames and windows do."""
+        return cls(lengths, lengths, None, is_causal=False)
+
+    @cached_property
+    def max_lengths(self) -> tuple[int, int]:
+        """Of a segment's queries, and of its keys."""
+        return max(self.query_lengths), max(self.key_lengths)
 
     @cached_property
     def query_offsets(self) -> Tensor:
@@ -38,13 +54,23 @@ class Plan:
 
     @cached_property
     def key_offsets(self) -> Tensor:
-        return self._offsets(self.key_lengths)
+        return self.query_offsets if self.key_index is None else self._offsets(self.key_lengths)
+
+    def gather(self, by_token: Tensor, dim: int) -> Tensor:
+        """Each segment's keys, or values, in turn."""
+        return by_token if self.key_index is None else by_token.index_select(dim, self.key_index)
 
     def to(self, device: torch.device) -> "Plan":
-        return replace(self, key_index=self.key_index.to(device))
+        key_index = None if self.key_index is None else to_device(self.key_index, device)
+        return replace(self, key_index=key_index, device=device)
 
     def _offsets(self, lengths: list[int]) -> Tensor:
-        return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=self.key_index.device)
+        return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), self.device)
+
+
+# (plan, query, key, value, scale, dropout) -> output. Inputs are (1, heads, tokens, head size), and the output is
+# (1, tokens, heads, head size).
+Kernel = Callable[[Plan, Tensor, Tensor, Tensor, float | None, float], Tensor]
 
 
 @dataclass(frozen=True)

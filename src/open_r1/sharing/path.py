@@ -12,10 +12,13 @@ from torch import nn
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from open_r1.errors import UsageError
-from open_r1.modeling.families import FAMILIES, UNLISTED, Family, unlisted_part
+from open_r1.modeling.families import FAMILIES, Family, family_of, unlisted_part
 from open_r1.modeling.mends import mend_positions_after_videos
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sharing.attention import Kernel, flash_segments, install_attention, sdpa_segments
+from open_r1.sharing.attention import flash_segments, install_attention
+from open_r1.sharing.grid_tower import install_grid_attention
+from open_r1.sharing.packing import Kernel
+from open_r1.sharing.varlen import varlen_segments
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +30,7 @@ class SharedPath:
     """How a model computes each prompt once. Where one is optional, None means the unshared path."""
 
     family: Family
-    kernel: Kernel = sdpa_segments
+    kernel: Kernel = varlen_segments
     # Sharded training hangs unless every rank calls the vision tower. A rank with only text runs this prompt too.
     filler: Prompt | None = None
 
@@ -48,9 +51,9 @@ def shared_path(config: PreTrainedConfig, attention: str | None = None, is_verif
         logger.warning(f"Taking the slower unshared path, where each completion computes its own prompt: {obstacle}.")
         return None
     if attention not in (None, "sdpa", "flash_attention_2"):
-        logger.warning(f"attn_implementation {attention} applies to the vision tower; packed rows run on SDPA.")
-    kernel = flash_segments if attention == "flash_attention_2" else sdpa_segments
-    return SharedPath(FAMILIES.get(config.model_type, UNLISTED), kernel)
+        logger.warning(f"attn_implementation {attention} applies to the vision tower; packed rows run on torch's own.")
+    kernel = flash_segments if attention == "flash_attention_2" else varlen_segments
+    return SharedPath(family_of(config), kernel)
 
 
 def sharing_obstacle(config: PreTrainedConfig) -> str | None:
@@ -76,6 +79,8 @@ def prepare_model(model: PreTrainedModel, path: SharedPath | None) -> None:
     """Call once, before a training engine wraps the model. Ordinary calls of the model behave as before."""
     if path is not None:
         install_attention(model)
+        if path.family.has_grid_tower:
+            install_grid_attention(model.base_model.visual, path.kernel)
     mend_positions_after_videos(model)
     ordinary_forward = model.forward
 

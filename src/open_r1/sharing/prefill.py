@@ -18,6 +18,7 @@ from open_r1.modeling.prompt import Group, Prompt
 from open_r1.sharing.attention import run_row
 from open_r1.sharing.packing import pack
 from open_r1.sharing.path import SharedPath
+from open_r1.sharing.transfers import to_device
 
 
 @dataclass(eq=False)
@@ -53,6 +54,6 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath)
     # Gradient checkpointing keeps `attend` and calls it again. It must not hold on to the graph that holds it.
     by_prompt, captured = zip(*(layer.split(lengths, dim=2) for layer in captured or ()), strict=True), None
     return [
-        Prefill(list(layers), hidden[last].clone(), row.positions[..., last : last + 1].to(device))
+        Prefill(list(layers), hidden[last].clone(), to_device(row.positions[..., last : last + 1], device))
         for layers, last in zip(by_prompt, row.branch_index.tolist(), strict=False)
     ]

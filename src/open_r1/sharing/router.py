@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from open_r1.modeling.prompt import Group
+from open_r1.sharing.transfers import index_on
 
 
 def routing_by_token(router_logits: Sequence[Tensor], config: PreTrainedConfig) -> Tensor:
@@ -28,7 +29,7 @@ def balancing_loss(routing: Tensor, groups: Sequence[Group]) -> Tensor:
     for group in groups:
         copies = [len(group.completions)] * (len(group.prompt) - 1)
         copies += [count for completion, count in Counter(map(tuple, group.completions)).items() for _ in completion]
-        weights = routing.new_tensor(copies).view(-1, 1, 1) / sum(copies)
+        weights = index_on(routing.device, copies).to(routing.dtype).view(-1, 1, 1) / sum(copies)
         mass, load = (routing[start : start + len(copies)] * weights).sum(dim=0)
         losses.append(len(group.completions) * len(mass) * (mass * load).sum())
         start += len(copies)

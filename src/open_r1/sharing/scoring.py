@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
@@ -14,6 +14,7 @@ from open_r1.sharing.head import HeadSettings, token_scores
 from open_r1.sharing.packing import PackedRow, pack
 from open_r1.sharing.path import SharedPath, run_in_forward
 from open_r1.sharing.router import balancing_loss, routing_by_token
+from open_r1.sharing.transfers import index_on, to_device
 from open_r1.sharing.ulysses import Team, run_share, shares_of
 from open_r1.sharing.unshared import unshared_states
 
@@ -64,7 +65,8 @@ def score(
         row, completions = pack(model, path.family, path.with_filler(distinct), known), _completions(distinct)
         attend = _attending(model, path, row, [known[group.prompt] for group in groups if group.prompt in known])
         output = run_row(model, path.family, row, attend, **_ROUTING if router_loss else {})
-        hidden = output.last_hidden_state[0, _predicting(row, completions)]
+        hidden = output.last_hidden_state.squeeze(0)
+        hidden = hidden.index_select(0, to_device(_predicting(row, completions), hidden.device))
         routing = routing_by_token(output.router_logits, model.config) if router_loss else None
         return _for_each_completion(token_scores(model, hidden, completions, head), routing, groups)
 
@@ -98,8 +100,8 @@ def score_together(
         is_mine = places % team.size == team.place
         keeps = iter(is_mine.tolist())
         my_tokens = [[token for token in completion if next(keeps)] for completion in completions]
-        my_places = (places[is_mine] // team.size).to(hidden.device)
-        mine = token_scores(model, hidden[my_places], my_tokens, head)
+        my_places = to_device(places[is_mine] // team.size, hidden.device)
+        mine = token_scores(model, hidden.index_select(0, my_places), my_tokens, head)
         # One table and one exchange, so that its backward pass runs on every rank, whichever scores a loss reads.
         scores = torch.stack(list(mine.values()), dim=1)
         table = scores.new_zeros(len(hidden), len(mine)).index_copy(0, my_places, scores)
@@ -109,7 +111,8 @@ def score_together(
         if team.place != owner:
             return table[:0].sum()
         routing = table[:, len(mine) :].unflatten(1, (2, -1)) if router_loss else None
-        flat = zip(mine, table[places, : len(mine)].unbind(1), mine.values(), strict=True)
+        predicted = table[:, : len(mine)].index_select(0, to_device(places, table.device))
+        flat = zip(mine, predicted.unbind(1), mine.values(), strict=True)
         return _for_each_completion({n: v if own.requires_grad else v.detach() for n, v, own in flat}, routing, groups)
 
     return run_in_forward(wrapped, computation)
@@ -121,7 +124,7 @@ def with_ends_read(group: Group) -> Group:
 
 
 def final_values(values: Tensor, lengths: Sequence[int]) -> Tensor:
-    return values[list(range(len(values))), [length - 1 for length in lengths]]
+    return values.gather(1, index_on(values.device, [length - 1 for length in lengths]).unsqueeze(1)).squeeze(1)
 
 
 def _attending(
@@ -147,8 +150,13 @@ def _predicting(row: PackedRow, completions: Sequence[Sequence[int]]) -> Tensor:
 
 
 def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], rows: Any = slice(None)) -> Scores:
-    lengths = [len(completion) for completion in _completions(groups)]
-    padded = {name: pad_sequence(list(own.split(lengths)), batch_first=True)[rows] for name, own in flat.items()}
+    """Each of `flat`'s (tokens,) as (completions, longest completion), in one gather however many there are."""
+    lengths = torch.tensor([len(completion) for completion in _completions(groups)]).unsqueeze(1)
+    steps = torch.arange(int(lengths.max()))
+    # Past a completion's end, the index points at a zero that is appended to the scores.
+    index = torch.where(steps < lengths, lengths.cumsum(0) - lengths + steps, lengths.sum())[rows]
+    index = to_device(index, next(iter(flat.values())).device)
+    padded = {name: pad(own, (0, 1)).index_select(0, index.flatten()).view_as(index) for name, own in flat.items()}
     return Scores.blank(next(iter(padded.values())))._replace(**padded)
 
 

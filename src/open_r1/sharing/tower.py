@@ -1,6 +1,8 @@
 """The vision tower, called once for all of a row's images and videos, and its features among the row's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from open_r1.modeling.families import Family, TowerInputs, token_kinds
+from open_r1.modeling.families import Family, TowerInputs, family_of, token_kinds
+from open_r1.sharing.grid_tower import grid_keywords, patches_by_matmul
 from open_r1.sharing.head import replaced_forward
 from open_r1.sharing.mlp import lean_mlps
+from open_r1.sharing.transfers import to_device
 
 
 def joined(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
@@ -32,16 +36,22 @@ def joined(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
 
 def tower_features(model: PreTrainedModel, inputs: TowerInputs) -> Tensor:
     """(levels, image tokens, width). Qwen3-VL has several levels, and adds the later ones inside its decoder."""
-    device, backbone = model.get_input_embeddings().weight.device, model.base_model
-    inputs = {name: values.to(device) if isinstance(values, Tensor) else values for name, values in inputs.items()}
+    device, backbone, family = model.get_input_embeddings().weight.device, model.base_model, family_of(model.config)
+    inputs = {
+        name: to_device(values, device) if isinstance(values, Tensor) and name not in family.host_inputs else values
+        for name, values in inputs.items()
+    }
 
     def features() -> Tensor:
-        output = backbone.get_image_features(**inputs, return_dict=True)
-        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return torch.stack([_by_token(level) for level in levels])
+        return torch.stack([_by_token(level) for level in family.features(backbone, inputs)])
 
-    # As a call of the backbone, whose own weights ZeRO-3 gathers in a hook: LLaVA-OneVision's line break is one.
-    with lean_mlps(model), replaced_forward(backbone, features):
+    with ExitStack() as stack:
+        if family.has_grid_tower:
+            inputs |= grid_keywords(backbone.visual, inputs["image_grid_thw"].cpu(), device)
+            stack.enter_context(patches_by_matmul(backbone.visual))
+        stack.enter_context(lean_mlps(model))
+        # As a call of the backbone, whose own weights ZeRO-3 gathers in a hook: LLaVA-OneVision's line break is one.
+        stack.enter_context(replaced_forward(backbone, features))
         return backbone()
 
 
@@ -52,10 +62,27 @@ def _by_token(features: Tensor | Sequence[Tensor]) -> Tensor:
 def embedded(model: PreTrainedModel, token_ids: Tensor, features: Tensor | None) -> dict[str, Any]:
     """The decoder's inputs for a batch of one, with the features in place of the placeholders."""
     embeddings = model.get_input_embeddings()
-    token_ids = token_ids.to(embeddings.weight.device)
-    states = embeddings(token_ids.unsqueeze(0))
+    device = embeddings.weight.device
+    states = embeddings(to_device(token_ids, device).unsqueeze(0))
     if features is None:
         return {"inputs_embeds": states}
-    is_visual, (first, *later) = token_kinds(model.config, token_ids) > 0, features.to(states)
-    inputs = {"inputs_embeds": states.index_copy(1, is_visual.nonzero()[:, 0], first.unsqueeze(0))}
-    return inputs | ({"visual_pos_masks": is_visual.unsqueeze(0), "deepstack_visual_embeds": later} if later else {})
+    is_visual = token_kinds(model.config, token_ids) > 0  # on the host, which then knows how many there are
+    places, (first, *later) = to_device(is_visual.nonzero()[:, 0], device), to_device(features, device).to(states.dtype)
+    inputs: dict[str, Any] = {"inputs_embeds": states.index_copy(1, places, first.unsqueeze(0))}
+    if later:
+        takes_places = "_deepstack_process" in vars(model.get_decoder())
+        inputs["visual_pos_masks"] = places if takes_places else to_device(is_visual.unsqueeze(0), device)
+        inputs["deepstack_visual_embeds"] = later
+    return inputs
+
+
+def install_deepstack(decoder: Any) -> None:
+    """Let Qwen3-VL's decoder take its image tokens' places as indices. With a mask it waits twice for each level."""
+    if hasattr(decoder, "_deepstack_process"):
+        decoder._deepstack_process = partial(_add_level, decoder._deepstack_process)
+
+
+def _add_level(with_mask: Callable[..., Tensor], states: Tensor, places: Tensor, level: Tensor) -> Tensor:
+    if places.dtype == torch.bool:
+        return with_mask(states, places, level)
+    return states.index_add(1, places, level.to(states.dtype).unsqueeze(0))

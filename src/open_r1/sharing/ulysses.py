@@ -27,6 +27,7 @@ from open_r1.modeling.families import Family, TowerInputs, token_kinds
 from open_r1.sharing.attention import Attend, run_decoder
 from open_r1.sharing.packing import PackedRow
 from open_r1.sharing.tower import embedded, joined, tower_features
+from open_r1.sharing.transfers import to_device
 
 Item = TypeVar("Item")
 
@@ -146,7 +147,8 @@ def run_share(model: PreTrainedModel, team: Team, share: Share, attend: Attend, 
     token_ids = team.mine(pad(row.token_ids, (0, -len(row) % team.size), value=int(row.token_ids[-1])))
     if features is not None:
         places = token_kinds(model.config, row.token_ids).nonzero()[:, 0]
-        features = features[:, places % team.size == team.place]
+        mine = (places % team.size == team.place).nonzero()[:, 0]
+        features = features.index_select(1, to_device(mine, features.device))
     inputs = embedded(model, token_ids, features)
     attend = attending_together(team, attend, len(row))
     return run_decoder(model, attend, team.mine(row.positions), **inputs, **options)

@@ -12,6 +12,7 @@ from open_r1.errors import UsageError
 from open_r1.overrides import replaced
 from open_r1.rewards.guards import check_signatures, distinct
 from open_r1.rewards.lookup import solution_check
+from open_r1.rollout.decoding import Decoding, refuse_graph
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.runs.recorder import debug_log_path
@@ -85,6 +86,13 @@ class Assembled(Core, Validating):
         }
         self._settle_layout(args, order)
         self._check_backend(args, sampling)
+        is_8bit = getattr(trl_arguments.get("quantization_config"), "load_in_8bit", False)
+        refuse_graph(
+            options.decoding,
+            is_shared=self._setup.path is not None and not sampling.generate_options,
+            is_sharded=samples_sharded(args),
+            is_8bit=is_8bit or getattr(model, "is_loaded_in_8bit", False),
+        )
 
         # The head, vLLM and a reference that is a second model are ours to set up, so TRL is told of none of them.
         ours = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False}
@@ -110,6 +118,9 @@ class Assembled(Core, Validating):
         overrides |= {"attn_implementation": attn_implementation} if attn_implementation else {}
         in_force = {"engine": "vLLM" if self.use_vllm else "transformers", **sampling.generate_options}
         in_force |= {name: value for name, value in asdict(sampling).items() if name != "generate_options"}
+        if self._samples_shared_here:
+            place = (self._bare(self.model), args.device, sampling.max_new_tokens, samples_sharded(args))
+            in_force["decoding"] = "graph" if self._sampler.decoding.records(*place) else "eager"
         self._start_records({**(run_settings or {}), **overrides}, self._batching(), in_force, debug_log)
 
     def _batching(self) -> Batching:
@@ -143,6 +154,7 @@ class Assembled(Core, Validating):
             fp32_head=self.args.cast_lm_head_to_fp32,
             max_tokens_per_pass=self._options.max_tokens_per_pass,
             with_entropies=self._skips_without_signal,
+            decoding=Decoding(self._options.decoding),
         )
 
     @property

@@ -16,6 +16,7 @@ from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.overrides import replaced
+from open_r1.rollout.decoding import DECODING_HELP
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
@@ -61,6 +62,7 @@ class PromptOptions(CommonOptions):
     offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
     dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
+    decoding: str = flag("auto", DECODING_HELP)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from open_r1.modeling.screening import ScreenedRows
 from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.attention import flash_segments
 from open_r1.sharing.path import SharedPath
+from open_r1.sharing.varlen import Case, varlen_segments, varlen_works
 from open_r1.trainer.config import options_of
 
 
@@ -22,8 +23,7 @@ def describe_run(
     if path is None:
         attention = f"unshared: each completion computes its own prompt, on {config._attn_implementation}"
     else:
-        kernel = "flash-attn" if path.kernel is flash_segments else "SDPA"
-        attention = f"shared prompt: packed rows on {kernel}"
+        attention = f"shared prompt: packed rows on {_kernel(trainer, path)}"
         if (size := options_of(args).ulysses_size) > 1:
             attention += f", each split over {size} processes"
     return RunSummary(
@@ -43,6 +43,29 @@ def describe_run(
         attention=attention,
         sampling=sampling,
     )
+
+
+def _kernel(trainer: Any, path: SharedPath) -> str:
+    """Name the attention that passes will run on. Asking makes the kernel's start-up check run now."""
+    if path.kernel is flash_segments:
+        return "flash-attn"
+    args, config = trainer.args, trainer.model.config
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else trainer.model.dtype
+    device, text = torch.device(args.device.type, args.device.index or 0), config.get_text_config()
+    heads = text.num_attention_heads
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    decoder = Case(device, dtype, head_size, heads // (getattr(text, "num_key_value_heads", None) or heads))
+    dropout = getattr(text, "attention_dropout", 0)
+    if path.kernel is not varlen_segments or dropout or not varlen_works(decoder):
+        return "SDPA"
+    name = "torch's variable-length flash attention"
+    if path.family.has_grid_tower:
+        vision = config.vision_config
+        width = getattr(vision, "embed_dim", vision.hidden_size)  # Qwen2-VL's `hidden_size` is its output's
+        tower = Case(device, dtype, width // vision.num_heads, is_causal=False)
+        if vision._attn_implementation != "sdpa" or not varlen_works(tower):
+            name += f", the vision tower on {vision._attn_implementation}"
+    return name
 
 
 def _reference(trainer: Any) -> str:

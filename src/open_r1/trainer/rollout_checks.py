@@ -5,6 +5,7 @@ from typing import Any
 import trl
 
 from open_r1.errors import UsageError
+from open_r1.rollout.decoding import DECODINGS
 from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
 from open_r1.trainer.config import PromptOptions, completions_in_a_step
 
@@ -31,6 +32,7 @@ _RANGES: Ranges = {
 
 def check_rollout_arguments(args: trl.GRPOConfig, options: PromptOptions, reward_count: int) -> None:
     check_choices(args, _CHOICES)
+    check_choices(options, {"decoding": DECODINGS})
     check_ranges(args, _RANGES)
     refuse_unsupported(args, _UNSUPPORTED)
     if reward_count == 0:

@@ -17,6 +17,7 @@ from open_r1.sharing.passes import Pass, shared_passes, unshared_passes, with_fi
 from open_r1.sharing.path import SharedPath, run_in_forward
 from open_r1.sharing.prefill import Prefill, prefill
 from open_r1.sharing.scoring import Scores, score, score_together
+from open_r1.sharing.transfers import index_on
 from open_r1.sharing.ulysses import Team
 
 Prefills = dict[Prompt, Prefill]
@@ -94,7 +95,7 @@ class Scorer:
                 reduces = getattr(learner.model, "require_backward_grad_sync", is_last and learner.ends_update)  # DDP's
                 with self.autocast():
                     scores = self._fill(scores, learner.model, passes[place:], prefills, reduces)
-                is_scored[own.rows] = True
+                is_scored.index_fill_(0, index_on(is_scored.device, own.rows), True)
                 if not is_last and torch.is_grad_enabled():
                     learner.backward(loss_of(scores, is_scored))
         return loss_of(scores, is_scored)
@@ -111,12 +112,13 @@ class Scorer:
         new = self._score(model, passes, prefills, reduces)
         if isinstance(new, Tensor):
             return scores._replace(log_probs=scores.log_probs + new, values=scores.values + new)
+        rows = index_on(scores.log_probs.device, own.rows)
 
         def joined(known: Tensor, part: Tensor) -> Tensor:
             if not part.dim():  # a mean over the completions
                 return known + part * len(own.rows) / len(scores.log_probs)
             widened = nn.functional.pad(part, (0, known.size(1) - part.size(1)))
-            return known.index_copy(0, torch.tensor(own.rows, device=known.device), widened)
+            return known.index_copy(0, rows, widened)
 
         return Scores(*map(joined, scores, new))
 

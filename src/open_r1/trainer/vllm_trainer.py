@@ -20,6 +20,7 @@ from open_r1.rollout.vllm_requests import Backend, VLLMSampler, check_image_coun
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_vllm_gap
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.batches import SCORED, Batch
+from open_r1.trainer.config import options_of
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
 from open_r1.trainer.reuse import has_dropout
 from open_r1.trainer.vllm_correction import dropped_tokens
@@ -211,6 +212,8 @@ def _check_options(args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
         raise UsageError(
             "--ds3_gather_for_generation false has no effect with --use_vllm, which holds its own weights."
         )
+    if options_of(args).decoding != "auto":
+        raise UsageError("--decoding has no effect with --use_vllm, which records its own steps.")
     if args.cast_lm_head_to_fp32:
         raise UsageError("--cast_lm_head_to_fp32 cannot be honoured with --use_vllm: vLLM's head would differ.")
     size = args.vllm_tensor_parallel_size

@@ -1,0 +1,102 @@
+"""A batch's completions while they are being sampled."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.rollout.drawing import check_chosen, choose
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.sharing.head import entropy
+
+
+class Completions:
+    """Applies the sampling settings, and keeps the tokens on the device.
+
+    `draw` reads nothing back and updates its tensors in place, so it can be recorded. The public ones have an entry
+    for each completion that `keep` has not dropped.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[Prompt],
+        last_positions: Tensor,
+        draws: Tensor,
+        settings: SamplingSettings,
+        vocabulary: int,
+        with_entropies: bool,
+    ) -> None:
+        """`last_positions` is (…, prompts), on the device, and `draws` is (tokens, completions)."""
+        device, (max_tokens, total) = last_positions.device, draws.shape
+        self._prompts, self._group_size, self._settings = prompts, total // len(prompts), settings
+        self._draws = draws.T.to(device)
+        self._processors = replace(settings, suppress_tokens=()).logits_processors(device)
+        ends, suppressed = (
+            torch.tensor([token for token in tokens if token < vocabulary], dtype=torch.long)
+            for tokens in (settings.eos_token_id, settings.suppress_tokens)
+        )
+        self._is_end = torch.zeros(vocabulary, dtype=torch.bool).index_fill(0, ends, True).to(device)
+        self._suppressed = suppressed.to(device)
+        # What the repetition penalty looks at. Unused places repeat the prompt's last token, which changes nothing.
+        width = max(map(len, prompts))
+        padded = [pad(p.token_ids, (width - len(p), max_tokens), value=int(p.token_ids[-1])) for p in prompts]
+        self._history = torch.stack(padded).repeat_interleave(self._group_size, dim=0).to(device)
+        self._tokens = self._history[:, width:]
+        self._entropies = torch.zeros(total, max_tokens, device=device) if with_entropies else None
+
+        self._rows = torch.arange(total, device=device)
+        self._last_positions = last_positions.repeat_interleave(self._group_size, dim=-1)
+        self.lengths = torch.zeros_like(self._rows)
+        self.newest = torch.zeros_like(self._rows)
+        self.is_running = torch.ones_like(self._rows, dtype=torch.bool)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def positions(self) -> Tensor:
+        """`position_ids` of the newest tokens, as one sequence."""
+        return self._last_positions + self.lengths
+
+    def draw(self, logits: Tensor) -> None:
+        """Add a token to each completion. One that has ended stays as long as it is. `logits` are changed."""
+        settings, at = self._settings, (self._rows, self.lengths)
+        if self._entropies is not None:
+            self._entropies[at] = entropy((logits / settings.temperature).log_softmax(dim=-1))
+        logits.index_fill_(1, self._suppressed, -torch.inf)
+        if settings.min_new_tokens:
+            logits.masked_fill_((self.lengths < settings.min_new_tokens).unsqueeze(1) & self._is_end, -torch.inf)
+        seen = None if settings.repetition_penalty == 1 else self._history[self._rows].relu()
+        for processor in self._processors:  # the list's own call inspects each one's signature, for every token
+            logits = processor(seen, logits)
+        chosen = choose(logits, self._draws[at]) if settings.do_sample else logits.argmax(dim=-1)
+        self._tokens[at] = chosen
+        torch.clamp(chosen, min=0, out=self.newest)  # a failed draw is reported at the end, which spares a wait
+        self.lengths += self.is_running
+        self.is_running.masked_fill_(self._is_end[self.newest], False)
+
+    def unfinished(self) -> list[int]:
+        """Their places among the current completions. This waits for the device."""
+        return [place for place, is_running in enumerate(self.is_running.tolist()) if is_running]
+
+    def keep(self, places: Sequence[int]) -> None:
+        """Go on with these of the current completions."""
+        index = torch.tensor(places).to(self._rows.device)
+        self._rows, self._last_positions, self.lengths, self.newest, self.is_running = (
+            tensor.index_select(-1, index)
+            for tensor in (self._rows, self._last_positions, self.lengths, self.newest, self.is_running)
+        )
+
+    def groups(self, steps: int) -> list[Group]:
+        """All of the batch's completions, after `steps` draws."""
+        check_chosen(tokens := self._tokens[:, :steps].cpu())
+        completions = [self._settings.through_end_token(row) for row in tokens.tolist()]
+        entropies = [] if self._entropies is None else self._entropies[:, :steps].tolist()
+        entropies = [row[: len(completion)] for row, completion in zip(entropies, completions, strict=False)]
+        parts = [slice(start, start + self._group_size) for start in range(0, len(completions), self._group_size)]
+        return [
+            Group(prompt, completions[part], entropies=entropies[part] or None)
+            for prompt, part in zip(self._prompts, parts, strict=True)
+        ]

@@ -1,0 +1,101 @@
+"""The decoding step, which takes each completion's newest token to its next one: run eagerly, or replayed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from open_r1.modeling.prompt import Prompt
+from open_r1.rollout.cache import GroupCache, StaticCache
+from open_r1.rollout.completions import Completions
+from open_r1.rollout.layers import rotating_by_matrix
+from open_r1.rollout.recording import Recorder, Step
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.rollout.weights import DecodingCopy
+from open_r1.sharing.attention import Attend, run_decoder
+from open_r1.sharing.head import finish_logits
+from open_r1.sharing.prefill import Prefill
+
+# Recording costs about as much as a few steps, so it must save at least this many completions for this many tokens.
+# A GPU takes no longer for 16 than for one.
+_MIN_SHED_COMPLETIONS = {"cpu": 4, "cuda": 16}
+_MIN_TOKENS_LEFT = 16
+
+
+def start_decoding(
+    model: PreTrainedModel,
+    prompts: Sequence[Prompt],
+    prefills: Sequence[Prefill],
+    draws: Tensor,
+    settings: SamplingSettings,
+    with_entropies: bool = False,
+    for_tensor_cores: bool = False,
+) -> tuple[Completions, GroupCache]:
+    """Completions of one token, which the prefill predicts, and a cache of their prompts."""
+    group_size, vocabulary = draws.size(1) // len(prompts), model.config.get_text_config().vocab_size
+    positions = torch.cat([prefill.last_position for prefill in prefills], dim=-1)
+    completions = Completions(prompts, positions, draws, settings, vocabulary, with_entropies)
+    hidden = torch.stack([prefill.last_state for prefill in prefills])
+    completions.draw(_logits(model, hidden).repeat_interleave(group_size, dim=0))
+    layers = [prefill.layers for prefill in prefills]
+    return completions, GroupCache(layers, group_size, settings.max_new_tokens, for_tensor_cores)
+
+
+def _step(model: PreTrainedModel | DecodingCopy, attend: Attend, completions: Completions) -> Tensor:
+    """Draw the next tokens, and give their logits. To the model, the newest tokens are one sequence."""
+    output = run_decoder(model, attend, completions.positions(), input_ids=completions.newest.unsqueeze(0))
+    completions.draw(logits := _logits(model, output.last_hidden_state[0]))
+    return logits
+
+
+def _logits(model: PreTrainedModel | DecodingCopy, hidden: Tensor) -> Tensor:
+    return finish_logits(model.get_output_embeddings()(hidden).float(), model.config.get_text_config())
+
+
+class EagerSteps:
+    """Runs the model's own layers from Python for every token. The plain twin of `RecordedSteps`."""
+
+    def __init__(self, model: PreTrainedModel, completions: Completions, cache: GroupCache) -> None:
+        self._model, self._completions, self._cache = model, completions, cache
+
+    def step(self) -> Tensor:
+        self._cache.advance()
+        return _step(self._model, self._cache.attend, self._completions)
+
+    def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
+        if len(unfinished) < len(self._completions):
+            self._cache.keep(unfinished)
+            self._completions.keep(unfinished)
+
+
+class RecordedSteps:
+    """Records a step for each bucket, and replays it. A bucket ends when the batch halves or the cache doubles."""
+
+    def __init__(self, copy: DecodingCopy, record: Recorder, completions: Completions, cache: GroupCache) -> None:
+        self._copy, self._record, self._completions, self._cache = copy, record, completions, cache
+        self._device = completions.lengths.device.type
+        self._replay: Step | None = None
+
+    def step(self) -> Tensor:
+        has_moved = self._cache.make_room()
+        if self._replay is not None and not has_moved:
+            return self._replay()
+        self._replay = None  # frees the last bucket's memory for this one
+        heads = self._copy.config.get_text_config().num_attention_heads
+        self._static = StaticCache(self._cache, self._completions.lengths, heads)  # a graph keeps no tensor alive
+        with torch.autocast(self._device, enabled=False):
+            logits, self._replay = self._record(self._static_step)
+        return logits
+
+    def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
+        finished = len(self._completions) - len(unfinished)
+        if finished >= max(len(unfinished), _MIN_SHED_COMPLETIONS[self._device]) and tokens_left >= _MIN_TOKENS_LEFT:
+            self._cache.keep(unfinished)
+            self._completions.keep(unfinished)
+            self._replay = None
+
+    def _static_step(self) -> Tensor:
+        self._static.advance()
+        with rotating_by_matrix(self._copy.get_decoder()):
+            return _step(self._copy, self._static.attend, self._completions)

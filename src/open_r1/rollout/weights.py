@@ -1,0 +1,121 @@
+"""A copy of the language model that a decoding step can be recorded on.
+
+A recording holds its weights' addresses and replays no hooks, whereas ZeRO-3 and FSDP2 gather weights in hooks,
+and autocast and adapters would do their work again for every token. So each batch of rollouts gets a copy in the
+compute dtype, with adapters merged and projections fused. It is dropped before the backward pass needs the memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+
+from open_r1.rollout.layers import FusedLinear, FusedPart, is_rms_norm
+
+WITH_ONE_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def compute_dtype(model: PreTrainedModel) -> torch.dtype:
+    device = model.get_input_embeddings().weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+
+
+class DecodingCopy(nn.Module):
+    """The model's own decoder classes, without hooks, on merged and fused weights. It runs outside autocast."""
+
+    def __init__(self, model: PreTrainedModel, fp32_head: bool, max_position: int) -> None:
+        """The model's weights must be whole. Those that need no change are shared with it."""
+        super().__init__()
+        dtype, device = compute_dtype(model), model.get_input_embeddings().weight.device
+        torch.clear_autocast_cache()  # the prefill's casts, whose room this takes
+        with torch.autocast(device.type, enabled=False):
+            self._decoder = _copy(model.get_decoder(), dtype)
+            self._head = _copy(model.get_output_embeddings(), torch.float32 if fp32_head else dtype)
+        self.config = model.config
+        for module in self._decoder.modules():
+            # Dynamic RoPE reads the positions back to see whether they pass this limit, below which it is plain RoPE.
+            if getattr(module, "rope_type", None) == "dynamic" and max_position < module.original_max_seq_len:
+                module.rope_type, module.inv_freq = "default", module.original_inv_freq.to(device)
+
+    def get_decoder(self) -> nn.Module:
+        return self._decoder
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self._decoder.get_input_embeddings()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self._head
+
+
+def _copy(module: Any, dtype: torch.dtype) -> Any:
+    if hasattr(module, "modules_to_save") and module.active_adapters:  # peft trains a copy of this one whole
+        return _copy(module.modules_to_save[module.active_adapters[0]], dtype)
+    if _is_linear(module):
+        return _fused([module], dtype)
+    if is_rms_norm(module):
+        norm = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
+        norm.weight = nn.Parameter(module.weight.detach().to(dtype), requires_grad=False)
+        return norm
+
+    copy = _without_contents(module)
+    is_table = isinstance(module, nn.Embedding)  # casting the rows that it gives is cheaper than casting it
+    for name, parameter in module.named_parameters(recurse=False):
+        weight = parameter.detach().to(dtype if parameter.is_floating_point() and not is_table else parameter.dtype)
+        copy.register_parameter(name, nn.Parameter(weight, requires_grad=False))
+    if is_table:
+        copy.register_forward_hook(lambda module, inputs, rows: rows.to(dtype))
+    children = dict(module.named_children())
+    parts: dict[str, nn.Module] = {}
+    for names in WITH_ONE_INPUT:
+        if all(_is_linear(children.get(name)) for name in names):
+            fused = _fused([children[name] for name in names], dtype)
+            parts |= {name: FusedPart(fused, layer) for layer, name in enumerate(names)}
+    for name, child in children.items():
+        copy.add_module(name, parts[name] if name in parts else _copy(child, dtype))
+    return copy
+
+
+def _without_contents(module: nn.Module) -> nn.Module:
+    """A module with the same class, settings and buffers, but without parameters, children or hooks."""
+    kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    copy = object.__new__(kind)
+    nn.Module.__init__(copy)
+    settings = {name: value for name, value in vars(module).items() if name not in vars(copy) and name != "forward"}
+    vars(copy).update(settings, training=False, _buffers=dict(module._buffers))
+    # A part that is absent, such as a bias, is still asked for.
+    vars(copy).update({name: None for name, value in module._parameters.items() if value is None})
+    return copy
+
+
+def _is_linear(module: Any) -> bool:
+    """Whether it is a linear layer, in floats or 4 bits, with at most LoRA or DoRA on it."""
+    if hasattr(module, "lora_A"):
+        return _is_linear(module.base_layer) and all(module.use_dora[name] for name in module.lora_variant)
+    return type(module) is nn.Linear or type(module).__name__ == "Linear4bit"
+
+
+def _fused(layers: list[Any], dtype: torch.dtype) -> FusedLinear:
+    weights, biases = zip(*map(_merged, layers), strict=True)
+    return FusedLinear(weights, biases, dtype)
+
+
+def _merged(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias that compute what the layer does. Its own stay as they are."""
+    if not hasattr(layer, "lora_A"):
+        weight = layer.weight
+        if getattr(weight, "quant_state", None) is not None:
+            from bitsandbytes.functional import dequantize_4bit
+
+            weight = dequantize_4bit(weight.data, weight.quant_state)
+        return weight.detach(), None if layer.bias is None else layer.bias.detach()
+    weight, bias = _merged(layer.base_layer)
+    for name in [] if layer.disable_adapters or layer.merged else layer.lora_A.keys() & layer.active_adapters:
+        down, up, scale = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+        weight = torch.addmm(weight.float(), up.weight.float(), down.weight.float(), alpha=scale)
+        if layer.use_dora[name]:
+            weight *= (layer.lora_magnitude_vector[name].weight / weight.norm(dim=1)).unsqueeze(1)
+        if up.bias is not None:
+            bias = scale * up.bias if bias is None else bias + scale * up.bias
+    return weight, bias

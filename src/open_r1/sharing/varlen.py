@@ -1,0 +1,120 @@
+"""All of a packed sequence's segments in one attention call, on the flash attention that is built into torch."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from open_r1.errors import first_line
+from open_r1.sharing.attention import sdpa_segments
+from open_r1.sharing.packing import Plan, plan_row
+
+logger = logging.getLogger(__name__)
+
+# torch 2.11 has no such argument, and hands grouped heads to the kernel unasked.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_TOLERANCE = 0.03  # of the relative error. Rounding to bf16 gives 0.005, and a wrong mask more than 0.1
+
+
+class Case(NamedTuple):
+    """What the kernel is checked for."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_size: int
+    heads_per_key: int = 1
+    is_causal: bool = True
+
+
+_verdicts: dict[Case, bool] = {}
+
+
+def varlen_segments(
+    plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+) -> Tensor:
+    """One call of `varlen_attn` where it can run, and `sdpa_segments` elsewhere."""
+    case = Case(query.device, query.dtype, query.size(3), query.size(1) // key.size(1), plan.is_causal)
+    if dropout or not varlen_works(case):
+        return sdpa_segments(plan, query, key, value, scale, dropout)
+    return _varlen(plan, query, key, value, scale)
+
+
+def varlen_works(case: Case) -> bool:
+    """Whether the kernel takes this case and agrees with SDPA on it. The first failure is a warning."""
+    if case.device.type != "cuda" or case.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    if case.head_size % 8 or case.head_size > 256:
+        return False
+    if case not in _verdicts:
+        if torch.cuda.get_device_capability(case.device) < (8, 0):
+            return False
+        fault = _fault(case)
+        if fault and all(_verdicts.values()):
+            logger.warning(
+                f"torch's variable-length attention {fault}. Using one SDPA call for each segment, which is slower."
+            )
+        _verdicts[case] = fault is None
+    return _verdicts[case]
+
+
+def _varlen(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # (tokens, heads, head size)
+    max_query, max_key = plan.max_lengths
+    # Flash attention aligns a window to the bottom right, as suffixes need, and drops one that spans all keys.
+    # Without a window, torch would take cuDNN on an H100, which builds a graph for every new shape.
+    window = (-1, 0) if plan.is_causal else (max_key, max_key)
+    output = varlen_attn(
+        query,
+        plan.gather(key, 0),
+        plan.gather(value, 0),
+        plan.query_offsets,
+        plan.key_offsets,
+        max_query,
+        max_key,
+        scale=scale,
+        window_size=window,
+        **_GROUPED_HEADS,  # type: ignore[arg-type]
+    )
+    assert isinstance(output, Tensor)
+    return output.unsqueeze(0)
+
+
+def _fault(case: Case) -> str | None:
+    """Compare the kernel's output and gradients with SDPA's, in fp32 on the CPU, and say what is wrong."""
+    # This may run inside a pass: without a gradient, under autocast, or in a layer whose checkpoint counts saves.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cuda", enabled=False),
+        torch.autocast("cpu", enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        # Segments on both sides of the kernel's block of 128 tokens.
+        plan = plan_row([(141, [1, 30]), (4, [133])])[0] if case.is_causal else Plan.bidirectional([140, 4, 64])
+        generator, heads = torch.Generator().manual_seed(0), 2 * case.heads_per_key
+        shapes = [(1, count, sum(plan.query_lengths), case.head_size) for count in (heads, 2, 2, heads)]
+        tensors = [torch.randn(shape, generator=generator).to(case.dtype) for shape in shapes]
+        scale = 1.5 * case.head_size**-0.5  # not the default, so that ignoring it shows
+        expected = _with_gradients(partial(sdpa_segments, plan, scale=scale, dropout=0.0), [x.float() for x in tensors])
+        try:
+            kernel = partial(_varlen, plan.to(case.device), scale=scale)
+            actual = _with_gradients(kernel, [x.to(case.device) for x in tensors])
+            errors = [(x.cpu().float() - y).norm() / y.norm() for x, y in zip(actual, expected, strict=True)]
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError) as error:
+            return f"failed ({first_line(error)})"
+    worst = torch.stack(errors).max().item()
+    return None if worst < _TOLERANCE else f"differs from SDPA by {worst:.0%}"
+
+
+def _with_gradients(attention: Callable[[Tensor, Tensor, Tensor], Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    """The output for a query, a key and a value, then their gradients under the fourth tensor."""
+    inputs = [tensor.requires_grad_() for tensor in tensors[:3]]
+    output = attention(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, tensors[3].transpose(1, 2))]

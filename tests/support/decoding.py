@@ -1,0 +1,57 @@
+"""Sampling with one `--decoding` or another."""
+
+import peft
+import torch
+
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.rollout.decoding import Decoding
+from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.sharing.path import prepare_model, shared_path
+from tests.support import data
+from tests.support.checkpoints import SHARED_FAMILIES, TEXT_FAMILIES, load
+
+FAMILIES = [*SHARED_FAMILIES, "qwen3_vl_moe", *TEXT_FAMILIES]
+FELL_BACK = "Decoding eagerly"
+
+
+class Policy:
+    """A tiny checkpoint on the shared path, with prompts of uneven lengths."""
+
+    def __init__(self, folder, **loading):
+        self.model, processor = load(folder, **loading)
+        self.path, encoder = shared_path(self.model.config), PromptEncoder(processor, self.model.config)
+        prepare_model(self.model, self.path)
+        rows = data.rows() if hasattr(processor, "image_processor") else data.rows([[], [], []])
+        self.prompts = [encoder.encode(row["prompt"], row["images"]) for row in rows]
+        self.settings = {
+            "max_new_tokens": 24,
+            "eos_token_id": encoder.end_token_ids(self.model.generation_config),
+            "suppress_tokens": encoder.placeholder_ids,
+        }
+
+    def sampler(self, decoding, fp32_head=False, **settings):
+        settings = SamplingSettings(**self.settings | settings)
+        return Sampler(settings, self.path, fp32_head=fp32_head, with_entropies=True, decoding=Decoding(decoding))
+
+    def sample(self, sampler, count=4):
+        return sampler.sample(self.model, self.prompts, count, seeds=range(len(self.prompts)))
+
+
+def add_adapter(model, **options):
+    """With random weights, so that it changes what the model computes."""
+    config = peft.LoraConfig(**{"target_modules": DEFAULT_LORA_TARGETS, "r": 4, "lora_alpha": 2} | options)
+    adapted = peft.get_peft_model(model, config)
+    with torch.no_grad():
+        for parameter in (own for own in adapted.parameters() if own.requires_grad):
+            parameter.add_(torch.randn(parameter.shape) * 0.2)
+    return adapted
+
+
+def tokens(groups):
+    return [completion for group in groups for completion in group.completions]
+
+
+def entropies(groups):
+    return torch.tensor([value for group in groups for completion in group.entropies for value in completion])
