@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import peft
 import psutil
 import torch
 import trl
 from transformers import Trainer, TrainerCallback
 
-from benchmarks.workloads import Workload, weights_dtype
+from benchmarks.workloads import DEVICE, Workload, weights_dtype
 from open_r1.errors import is_out_of_memory
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
 from open_r1.trainer import DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,8 @@ def measure_within_memory(*arguments: Any) -> Measurement | None:
 def measure(side: str, model: str, workload: Workload, steps: int, most_seconds: float) -> Measurement:
     """Up to `steps` steps, after one to warm up. It stops early once they have taken `most_seconds`."""
     clock = Clock(most_seconds)
+    if workload.threads:
+        torch.set_num_threads(workload.threads)
     with tempfile.TemporaryDirectory() as output_dir, contextlib.redirect_stdout(sys.stderr):
         trainer = _trainer(side, model, workload, steps, output_dir)
         trainer.add_callback(clock)
@@ -92,6 +94,8 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
         raise RuntimeError(f"{side} read {tokens} tokens for each reply, and not {expected} + {length}.")
     if side == "trl":
         return Measurement(seconds, peak, fixed, round(tokens - length), length)
+    if side == "ours" and not workload.is_dpo and trainer._sampler.decoding.mode != workload.decoding:
+        raise RuntimeError("Recorded decoding failed, so this is not the path that was to be measured.")
     phases = {name: mean(f"seconds/{name}") for name in ("reference", "update")}
     phases["sampling"] = 0 if workload.is_dpo else mean("seconds/sampling")
     passes = 2 if workload.is_dpo else 3  # the reference, training and, in GRPO, sampling
@@ -142,19 +146,22 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
         "max_completion_length": workload.completion_tokens,
         "generation_kwargs": None if workload.mean_length else {"min_new_tokens": workload.completion_tokens},
     }
+    adapter = peft.LoraConfig(r=16, target_modules=DEFAULT_LORA_TARGETS) if workload.lora else None
     if side == "trl":
         settings |= {"per_device_train_batch_size": workload.group_size, "shuffle_dataset": False}
-        return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows)
-    return Qwen2VLGRPOTrainer(model, [varied_reward], GRPOConfig(**settings, **ours), rows)
+        return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows, peft_config=adapter)
+    args = GRPOConfig(**settings, **ours, decoding=workload.decoding if side == "ours" else "auto")
+    return Qwen2VLGRPOTrainer(model, [varied_reward], args, rows, peft_config=adapter)
 
 
 def fixed_bytes(trainer: Trainer) -> int:
-    return held_bytes(trainer) + 3 * sum(own.nbytes for own in trainer.model.parameters())  # a gradient and two moments
+    trained = sum(own.nbytes for own in trainer.model.parameters() if own.requires_grad)
+    return held_bytes(trainer) + 3 * trained  # a gradient and two moments
 
 
 def held_bytes(trainer: Trainer) -> int:
     with torch.no_grad():
-        for weight in (*trainer.model.parameters(), *trainer.ref_model.parameters()):
+        for weight in (*trainer.model.parameters(), *(trainer.ref_model or trainer.model).parameters()):
             weight.sum()  # a weight that is mapped from its file takes memory only once it is read
     return psutil.Process().memory_info().rss if DEVICE.type == "cpu" else torch.cuda.memory_allocated()
 

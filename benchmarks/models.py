@@ -29,6 +29,15 @@ def qwen2_vl(scale: int, vocabulary: int | None = None, **token_ids: Any) -> Qwe
     return Qwen2VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **token_ids)
 
 
+def deep_and_narrow(vocabulary: int, **token_ids: Any) -> Qwen2VLConfig:
+    """Qwen2-VL-2B's depth with almost no arithmetic. Its time goes into launching operations, as on a GPU."""
+    config = qwen2_vl(1, vocabulary, **token_ids)
+    config.text_config.update({"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4})
+    config.text_config.rope_parameters["mrope_section"] = [2, 1, 1]
+    config.vision_config.update({"embed_dim": 32, "num_heads": 2, "hidden_size": 32})
+    return config
+
+
 def qwen2_5_vl(size: str) -> Qwen2_5_VLConfig:
     """The shape of the 3B, 7B or 32B model."""
     width, mlp_width, layers, heads, key_heads, vocabulary, tower_mlp_width = {

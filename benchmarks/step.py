@@ -36,15 +36,17 @@ def main() -> None:
     add("--steps", type=int, default=4, help="timed steps in each process, after one to warm up")
     add("--seconds", type=float, default=30, help="a process starts no step once its timed steps have taken this long")
     add("--real_size", action="store_true", help="Qwen2-VL-2B's size in bf16, for a GPU")
+    add("--prompts", type=int, help="in a step, each in a micro-batch of its own; default: the workload's")
     add("--save", type=Path, help="a JSON file for every measurement, which benchmarks.plot draws")
     flags = parser.parse_args()
-    if min(flags.rounds, flags.steps) < 1 or flags.seconds <= 0:
-        parser.error("--rounds and --steps must be at least 1, and --seconds above 0")
+    if min(flags.rounds, flags.steps, 1 if flags.prompts is None else flags.prompts) < 1 or flags.seconds <= 0:
+        parser.error("--rounds, --steps and --prompts must be at least 1, and --seconds above 0")
 
     results: dict[str, tables.Result] = {}
     for name in (own for given in flags.workloads for own in (VARIANTS if given == "variants" else [given])):
-        is_resized = flags.real_size and WORKLOADS[name].model != "smolvlm"
-        results[name] = compare(replace(WORKLOADS[name], model="2b") if is_resized else WORKLOADS[name], flags)
+        workload = replace(WORKLOADS[name], prompts=flags.prompts or WORKLOADS[name].prompts)
+        is_resized = flags.real_size and workload.model not in ("smolvlm", "deep")
+        results[name] = compare(replace(workload, model="2b") if is_resized else workload, flags)
         print(tables.time_table({name: results[name]}).splitlines()[-1], file=sys.stderr)
         if flags.save:
             flags.save.write_text(json.dumps(results, default=asdict, indent=1))

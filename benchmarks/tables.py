@@ -31,12 +31,7 @@ def time_table(results: Mapping[str, Result]) -> str:
         tokens = f"{prompts.pop()} + {statistics.mean(run.completion_tokens for run in runs):.0f}" if runs else ""
         steps = {side: seconds(result.get(side, ())) for side in SIDES}
         cells = [_spread(steps[side]) if steps[side] else _absence(result, side) for side in SIDES]
-        ratios = [
-            f"{statistics.median(steps[side]) / statistics.median(steps['ours']):.1f}×"
-            if steps[side] and steps["ours"]
-            else ""
-            for side in SIDES[:2]
-        ]
+        ratios = [_ratio(result[side], result["ours"]) if steps[side] and steps["ours"] else "" for side in SIDES[:2]]
         rows.append([name, tokens, *cells, *ratios])
     return markdown(rows)
 
@@ -70,6 +65,16 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def _spread(steps: Sequence[float]) -> str:
     return f"{statistics.median(steps):.1f} s" + (f" ({min(steps):.1f} to {max(steps):.1f})" if len(steps) > 1 else "")
+
+
+def _ratio(theirs: Runs, ours: Runs) -> str:
+    """Of the medians of all steps, with the range of the same ratio over the rounds."""
+
+    def of(slow: Runs, fast: Runs) -> float:
+        return statistics.median(seconds(slow)) / statistics.median(seconds(fast))
+
+    rounds = [of([slow], [fast]) for slow, fast in zip(theirs, ours, strict=True)]
+    return f"{of(theirs, ours):.1f}×" + (f" ({min(rounds):.1f} to {max(rounds):.1f})" if len(rounds) > 1 else "")
 
 
 def _absence(result: Result, side: str) -> str:

@@ -8,14 +8,16 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForImageTextToText
 
-from benchmarks.models import QWEN_VOCABULARY, qwen2_vl
+from benchmarks.models import QWEN_VOCABULARY, deep_and_narrow, qwen2_vl
 from open_r1.modeling.checkpoint import find_checkpoint
 from tests.support.checkpoints import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.data import chat, picture
 from tests.support.videos import write_clip
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDES = ("trl", "unshared", "ours")
 VOCABULARY = 9504
+_VOCABULARIES = {"small": VOCABULARY, "deep": 512}
 # The tokenizer has one token to a byte. This makes about as many text tokens as Qwen's does of a CLEVR prompt.
 QUESTION = "How many items are there?"
 
@@ -28,11 +30,14 @@ class Workload:
     prompts: int = 1  # in a step, each in a micro-batch of its own
     mean_length: int | None = None  # each token ends a completion with a chance of one in this many
     checkpointing: bool = False
-    model: str = "small"  # small, wide-vocabulary, 2b or smolvlm
+    model: str = "small"  # small, deep, wide-vocabulary, 2b or smolvlm
     logit_mini_batch: int = 0
     sides: tuple[str, ...] = SIDES
     is_dpo: bool = False  # with a group of 2: a chosen and a rejected reply
     frames: int = 0  # of a video, in place of the image
+    lora: bool = False
+    decoding: str = "auto"
+    threads: int | None = None
 
     def prompt_tokens(self, model: str) -> int:
         return find_checkpoint(model).encoder().length(chat(QUESTION, 1), [self.image_size])
@@ -58,11 +63,13 @@ def video_row(folder: Path, size: tuple[int, int], frames: int, seed: int) -> di
 
 _CLEVR = Workload((480, 320), 64)
 _VOCABULARY = replace(_CLEVR, model="wide-vocabulary")
+_HOST = Workload((56, 56), 128, model="deep", decoding="graph", threads=1)
 MAIN = {
     "clevr": _CLEVR,
     "large": Workload((784, 504), 64),
     "geoqa": Workload((252, 168), 224),
     "long": Workload((1400, 1148), 32),
+    "host": _HOST,
 }
 VARIANTS = {
     **{f"G={size}": replace(_CLEVR, group_size=size) for size in (4, 16, 64)},
@@ -75,6 +82,7 @@ VARIANTS = {
 WORKLOADS = {
     **MAIN,
     **VARIANTS,
+    "host-lora": replace(_HOST, lora=True),
     "dpo": replace(_CLEVR, group_size=2, is_dpo=True),
     "video": Workload((308, 224), 64, frames=16, sides=SIDES[1:]),  # TRL's trainer takes no video
 }
@@ -85,13 +93,17 @@ def save_model(folder: Path, workload: Workload) -> None:
         checkpoint = find_checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
         model, processor = checkpoint.load(dtype="float32"), checkpoint.encoder(max_pixels=512 * 512).processor
     else:
-        vocabulary = VOCABULARY if workload.model == "small" else QWEN_VOCABULARY
+        vocabulary = _VOCABULARIES.get(workload.model, QWEN_VOCABULARY)
         processor = qwen_processor(vocab_size=vocabulary)
         processor.chat_template = QWEN_TEMPLATE_TO_THE_END
         token_ids = qwen_token_ids(processor.tokenizer) | {"eos_token_id": processor.tokenizer.eos_token_id}
-        config = qwen2_vl(1 if workload.model == "2b" else 4, vocabulary, **token_ids)
+        if workload.model == "deep":
+            config = deep_and_narrow(vocabulary, **token_ids)
+        else:
+            config = qwen2_vl(1 if workload.model == "2b" else 4, vocabulary, **token_ids)
         torch.manual_seed(0)
-        model = AutoModelForImageTextToText.from_config(config, dtype=weights_dtype(workload))
+        with DEVICE:  # a CPU takes a minute to draw the real size's weights
+            model = AutoModelForImageTextToText.from_config(config, dtype=weights_dtype(workload))
         if workload.mean_length:  # a random model is nearly uniform
             model.generation_config.eos_token_id = list(range(256, 256 + vocabulary // workload.mean_length))
     model.save_pretrained(folder)

@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers.utils import is_flash_attn_2_available
 
+from open_r1.rollout import cache, steps
 from tests.support import data, plain
+from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, tokens
 from tests.support.training import completions, make_trainer, train
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +30,8 @@ def test_bf16_kernels_match_the_unshared_path(checkpoint, tmp_path, attention, m
     if attention != "sdpa" and not is_flash_attn_2_available():
         pytest.skip("needs the flash-attn extra")
     shared = step(checkpoint(), tmp_path, bf16=True, trainer_options={"attn_implementation": attention})
-    assert ("packed rows on flash-attn" in capsys.readouterr().err) == (attention != "sdpa")
+    own_kernel = "torch's variable-length" if torch.cuda.get_device_capability() >= (8, 0) else "SDPA"
+    assert f"packed rows on {own_kernel if attention == 'sdpa' else 'flash-attn'}" in capsys.readouterr().err
     sampled = completions(tmp_path)
 
     def replay(trainer, *args, **kwargs):  # rounding could tip a sample the other way
@@ -38,3 +41,26 @@ def test_bf16_kernels_match_the_unshared_path(checkpoint, tmp_path, attention, m
     monkeypatch.setattr("open_r1.trainer.Qwen2VLGRPOTrainer._generate_single_turn", replay)
     unshared = step(checkpoint(), tmp_path, bf16=True, share_prompt=False)
     assert plain.overall_error(shared, unshared) < 0.1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuda_graphs_give_eager_steps_tokens_through_several_buckets(checkpoint, family, monkeypatch, caplog):
+    monkeypatch.setattr(cache, "_FIRST_CAPACITY", 8)
+    monkeypatch.setitem(steps._MIN_SHED_COMPLETIONS, "cuda", 2)
+    policy = Policy(checkpoint(family))
+    add_adapter(policy.model).to("cuda")
+    recorded, eager = (policy.sample(policy.sampler(mode, max_new_tokens=40, top_p=0.9)) for mode in ("auto", "eager"))
+    assert tokens(recorded) == tokens(eager)
+    assert FELL_BACK not in caplog.text or family == "qwen3_vl_moe"  # in fp32, torch's grouped product waits
+    caplog.clear()
+    with torch.autocast("cuda", torch.bfloat16):
+        policy.sample(policy.sampler("auto"))
+    assert FELL_BACK not in caplog.text
+
+
+def test_cuda_graphs_follow_the_weights_through_updates(checkpoint, tmp_path, capsys):
+    for mode in ("graph", "eager"):
+        settings = {"bf16": False, "decoding": mode, "max_steps": 3, "learning_rate": 0.02}
+        train(make_trainer(checkpoint(), tmp_path / mode, data.dataset(data.ONE_IMAGE_EACH), **settings))
+    assert completions(tmp_path / "graph") == completions(tmp_path / "eager")
+    assert FELL_BACK not in capsys.readouterr().err
