@@ -17,7 +17,7 @@ from tests.support.videos import write_clip
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDES = ("trl", "unshared", "ours")
 VOCABULARY = 9504
-_VOCABULARIES = {"small": VOCABULARY, "deep": 512}
+_VOCABULARIES = {"small": VOCABULARY, "deep": 1024}
 # The tokenizer has one token to a byte. This makes about as many text tokens as Qwen's does of a CLEVR prompt.
 QUESTION = "How many items are there?"
 

@@ -15,6 +15,7 @@ from open_r1.cli import main
 from open_r1.modeling.adapters import quantization
 from open_r1.rollout import cache, decoding, steps
 from open_r1.rollout.cache import GroupCache, StaticCache
+from open_r1.rollout.layers import FusedLinear
 from open_r1.rollout.recording import record_on_tape
 from tests.support import data
 from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, entropies, tokens
@@ -90,6 +91,43 @@ def test_dynamic_rope_is_recorded_below_its_limit_and_decoded_eagerly_beyond_it(
     policy = Policy(checkpoint("llama"), config=config)
     policy.sample(policy.sampler("graph"))
     assert "makes the host read a tensor" in caplog.text
+
+
+def test_a_rotary_kernel_that_cannot_broadcast_is_recorded(checkpoint, monkeypatch, caplog):
+    """transformers may swap such a kernel in on a GPU."""
+
+    def rotate(query, key, cos, sin):
+        assert query.size(2) == key.size(2) == cos.size(1) and key.numel()
+        return original(query, key, cos, sin)
+
+    policy, code = Policy(checkpoint("llama")), transformers.models.llama.modeling_llama
+    original = code.apply_rotary_pos_emb
+    monkeypatch.setattr(code, "apply_rotary_pos_emb", rotate)
+    assert_same_samples(policy, caplog)
+
+
+@pytest.mark.parametrize("outputs", [(1024, 64), (1024, 65), (8, 8)], ids=["in blocks", "no whole blocks", "small"])
+def test_fused_layers_give_each_layers_output(outputs):
+    layers = [torch.nn.Linear(256, size, bias=has_bias) for size, has_bias in zip(outputs, (False, True), strict=True)]
+    hidden = torch.randn(1, 5, 256)
+    with torch.no_grad():
+        fused = FusedLinear([layer.weight for layer in layers], [layer.bias for layer in layers], torch.float32)
+        _, replay = record_on_tape(lambda: fused(hidden))
+        hidden.normal_()
+        torch.testing.assert_close(replay(), torch.cat([layer(hidden) for layer in layers], dim=-1))
+
+
+def test_the_tape_replays_every_form_of_an_op():
+    values, rows = torch.randn(3, 4), torch.tensor([2, 0])
+
+    def step():
+        table = torch.add(values, 2, alpha=3).div(2, rounding_mode="floor").double().T.contiguous()
+        table[:, rows] = table[:, :2] * 0.5
+        return table.add_(1)
+
+    _, replay = record_on_tape(step)
+    values.normal_()
+    assert torch.equal(replay(), step())
 
 
 def test_auto_records_on_a_cpu_only_once_completions_turn_out_long(checkpoint, recordings, caplog):

@@ -14,6 +14,8 @@ from open_r1.overrides import replaced
 from open_r1.sharing.head import replaced_forward
 
 _ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "apply_multimodal_rotary_pos_emb")
+_BLOCK_OUTPUTS = 32
+_MIN_BLOCKED_WEIGHTS = 2**18  # below this, joining the blocks' outputs costs more than they save
 
 
 @contextmanager
@@ -35,6 +37,17 @@ def _norm(weight: Tensor, epsilon: float, hidden: Tensor) -> Tensor:
     return weight * torch.rms_norm(hidden, weight.shape, eps=epsilon)
 
 
+class NormByLength(nn.Module):
+    """RMSNorm from each row's length. A CPU has no fused kernel for it, and this takes half as long as its parts."""
+
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self._weight, self._floor = weight * len(weight) ** 0.5, weight.new_tensor((epsilon * len(weight)) ** 0.5)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden / torch.hypot(torch.linalg.vector_norm(hidden, dim=-1, keepdim=True), self._floor) * self._weight
+
+
 class FusedLinear(nn.Module):
     """Linear layers with one input, as one matrix product. Its outputs stand side by side."""
 
@@ -42,7 +55,7 @@ class FusedLinear(nn.Module):
         super().__init__()
         self._sizes = [len(weight) for weight in weights]
         weight = torch.cat([own.to(dtype) for own in weights]) if len(weights) > 1 else weights[0].to(dtype)
-        self._weight = weight.T.contiguous() if weight.is_cpu else weight.T
+        self._weight = _for_few_rows(weight) if weight.is_cpu else weight.T
         self._bias = None
         if any(bias is not None for bias in biases):
             filled = [
@@ -54,7 +67,11 @@ class FusedLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, -2).to(self._weight.dtype)
-        output = torch.mm(rows, self._weight) if self._bias is None else torch.addmm(self._bias, rows, self._weight)
+        if self._weight.dim() == 3:
+            output = torch.bmm(rows.expand(len(self._weight), -1, -1), self._weight).transpose(0, 1).flatten(1)
+            output = output if self._bias is None else output.add_(self._bias)
+        else:
+            output = torch.mm(rows, self._weight) if self._bias is None else torch.addmm(self._bias, rows, self._weight)
         return output.view(*hidden.shape[:-1], -1)
 
     def output_of(self, layer: int, hidden: Tensor) -> Tensor:
@@ -62,6 +79,13 @@ class FusedLinear(nn.Module):
         if hidden is not self._input or layer not in self._unread:
             self._input, self._unread = hidden, dict(enumerate(self(hidden).split(self._sizes, dim=-1)))
         return self._unread.pop(layer)
+
+
+def _for_few_rows(weight: Tensor) -> Tensor:
+    """The transposed weight, as a CPU reads it fastest: a large one as (blocks, inputs, outputs of a block)."""
+    if weight.dtype != torch.float32 or weight.numel() < _MIN_BLOCKED_WEIGHTS or len(weight) % _BLOCK_OUTPUTS:
+        return weight.T.contiguous()
+    return weight.unflatten(0, (-1, _BLOCK_OUTPUTS)).mT.contiguous()
 
 
 class FusedPart(nn.Module):
@@ -99,7 +123,8 @@ def _rotate(
     """`query` and `key` are (1, heads, completions, head size). Layers that get the same angles share a matrix."""
     if angles[0] not in matrices:
         completions, size = query.shape[2:]
-        basis = torch.eye(size, dtype=query.dtype, device=query.device).view(1, size, 1, size)  # each as a head
-        rotated, _ = original(basis, basis[:, :0], *angles, **options)
-        matrices[angles[0]] = rotated[0].transpose(0, 1).expand(completions, size, size)
+        # Each unit vector is a head. It is written out in full, since `original` may be a kernel that cannot broadcast.
+        basis = torch.eye(size, dtype=query.dtype, device=query.device).view(1, size, 1, size)
+        rotated, _ = original(basis.repeat(1, 1, completions, 1), key.clone(), *angles, **options)
+        matrices[angles[0]] = rotated[0].transpose(0, 1)
     return tuple(torch.bmm(x[0].transpose(0, 1), matrices[angles[0]]).transpose(0, 1)[None] for x in (query, key))

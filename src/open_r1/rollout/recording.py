@@ -19,6 +19,8 @@ Step = Callable[[], Tensor]
 Recorder = Callable[[Step], tuple[Tensor, Step]]
 
 _LOW_MEMORY = 0.125  # of a GPU
+_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+_BOUND = {"add", "add_", "addmm", "baddbmm_", "bmm", "copy_", "div", "hypot", "index_select", "mm", "mul"}
 
 
 def recorder_for(device: torch.device) -> Recorder:
@@ -109,12 +111,15 @@ class _Tape(TorchDispatchMode):
             raise RuntimeError(f"{op} makes the host read a tensor, which a recorded step cannot do")
         result = op(*args, **kwargs)
         if op._schema.is_mutable:
-            self.calls.append(functools.partial(op, *args, **kwargs))
+            self.calls.append(functools.partial(_binding(op), *args, **kwargs))
+        elif op in _COPIES:  # their `out=` forms would copy twice
+            self.calls.append(functools.partial(result.copy_, args[0]))
         elif not op.is_view and op is not torch.ops.aten._unsafe_view.default:
             outputs = [result] if isinstance(result, Tensor) else list(result)
             if variant := _out_variant(op):
                 names = [argument.name for argument in variant._schema.arguments if argument.is_out]
-                self.calls.append(functools.partial(variant, *args, **kwargs, **dict(zip(names, outputs, strict=True))))
+                kwargs |= dict(zip(names, outputs, strict=True))
+                self.calls.append(functools.partial(_binding(variant), *args, **kwargs))
             else:
                 self.calls.append(functools.partial(_copy_results, outputs, functools.partial(op, *args, **kwargs)))
         return result
@@ -135,6 +140,14 @@ def _out_variant(op: Any) -> Any:
 
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     return next((other for other in overloads if other._schema.is_mutable and inputs(other) == inputs(op)), None)
+
+
+@functools.cache
+def _binding(op: Any) -> Callable[..., Any]:
+    """A common op as torch's own function or method, which is the same call and takes half as long to start."""
+    if (name := op.overloadpacket.__name__) not in _BOUND:
+        return op
+    return getattr(Tensor if name.endswith("_") else torch, name)
 
 
 def _copy_results(outputs: list[Tensor], call: Callable[[], Any]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from open_r1.rollout.layers import FusedLinear, FusedPart, is_rms_norm
+from open_r1.rollout.layers import FusedLinear, FusedPart, NormByLength, is_rms_norm
 
 WITH_ONE_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
@@ -54,6 +54,8 @@ def _copy(module: Any, dtype: torch.dtype) -> Any:
         return _copy(module.modules_to_save[module.active_adapters[0]], dtype)
     if _is_linear(module):
         return _fused([module], dtype)
+    if is_rms_norm(module) and module.weight.is_cpu and dtype == torch.float32:
+        return NormByLength(module.weight.detach(), module.variance_epsilon)
     if is_rms_norm(module):
         norm = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
         norm.weight = nn.Parameter(module.weight.detach().to(dtype), requires_grad=False)

@@ -26,9 +26,10 @@ _LAYOUTS = (
 @contextmanager
 def lean_mlps(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
+        modules = dict(model.named_modules()) if torch.is_grad_enabled() else {}
         # A checkpointed layer keeps nothing in the first place.
-        if torch.is_grad_enabled() and not any(getattr(m, "gradient_checkpointing", False) for m in model.modules()):
-            for name, module in model.named_modules():
+        if not any(vars(module).get("gradient_checkpointing") for module in modules.values()):
+            for name, module in modules.items():
                 if name.endswith(".mlp") and (forward := _lean_forward(module)):
                     stack.enter_context(replaced_forward(module, forward))
         yield

@@ -98,10 +98,15 @@ def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout, and no gradient checkpointing."""
-    was_training = model.training
-    model.eval()
+    """No dropout, and no gradient checkpointing.
+
+    Not through `eval` and `train`: each would make transformers choose every layer's kernel anew.
+    """
+    training = [vars(module) for module in model.modules() if module.training]
+    for attributes in training:
+        attributes["training"] = False
     try:
         yield
     finally:
-        model.train(was_training)
+        for attributes in training:
+            attributes["training"] = True
