@@ -101,7 +101,7 @@ def check_decoding(weights: PreTrainedModel) -> Iterator[tuple[bool, str]]:
         if sampler.decoding.mode != mode:
             yield False, f"{name} fell back to eager steps"
         else:
-            yield gap < (0.02 if in_bf16 else 1e-4), f"{name}: entropies are within {gap:.1e} of a whole pass's"
+            yield gap < (0.01 if in_bf16 else 1e-4), f"{name}: entropies are within {gap:.1e} of a whole pass's"
 
 
 def _graph(root: Any) -> set[Any]:

@@ -12,6 +12,7 @@ import transformers
 from open_r1.cli import main
 from tests.support import data, plain
 from tests.support.checkpoints import load
+from tests.support.decoding import FELL_BACK
 from tests.support.launching import case, reports, train_under
 from tests.support.training import metrics, rollouts
 
@@ -57,7 +58,9 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
     rows = data.write_r1v_file(tmp_path / "data", sizes)
     data.damage(tmp_path / "data" / "2-0.png")
     given = [*ONE_STEP, "--gradient_accumulation_steps=2", *flags.split()]
+    given += ["--decoding=graph"] * (flags in ("", SECOND_STEP))  # as on a GPU
     _, err = train_under(engine, checkpoint(family), rows, tmp_path / "run", *given, FAULT="ends_at_once:1:0")
+    assert FELL_BACK not in err
     records = [record for record in rollouts(tmp_path / "run") if record["step"] == 1 + (flags == SECOND_STEP)]
     assert sorted(record["row"] for record in records) == sorted([0, 1, 3, 3] * 4) and "Skipping row 2" in err
     assert (

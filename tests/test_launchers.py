@@ -7,6 +7,7 @@ import torch
 
 from tests.support import data, replies
 from tests.support.checkpoints import load
+from tests.support.decoding import FELL_BACK
 from tests.support.launching import SCRIPT, SMALL_RUN, case, free_port, needs_deepspeed, run, torchrun
 from tests.support.training import metrics, rollouts
 
@@ -46,6 +47,7 @@ def test_the_recipes_run(checkpoint, tmp_path, recipe, environment):
         ["bash", f"run_scripts/grpo_{recipe}.sh", "--max_steps=1"], MASTER_PORT=free_port(), **given | environment
     )
     assert ("ZeRO-3" if recipe == "clevr" else "DDP") in err
+    assert "decoding graph" in err and FELL_BACK not in err
     assert len(rollouts(tmp_path / "a run")) == 4 * 8
 
 

@@ -65,6 +65,18 @@ def test_each_change_that_is_offered_fits_and_none_of_its_flags_is_spare(plan, f
     assert not any(plan(f"{flags} {' --'.join(words[:count])}")["fits"] for count in range(1, len(words)))
 
 
+@pytest.mark.parametrize(
+    ("flags", "billions"),
+    [("--num_gpus 4 --deepspeed zero3", 4.264), ("--num_gpus 1 --use_peft --dtype bfloat16", 6.525)],
+    ids=["the fused projections", "all that has an adapter"],
+)
+def test_recorded_decoding_holds_a_16_bit_copy_while_sampling(plan, flags, billions):
+    recorded, eager = (plan(f"{flags} --decoding {mode}")["phases"] for mode in ("auto", "eager"))
+    assert recorded["sampling"]["weights"] - eager["sampling"]["weights"] == pytest.approx(2 * billions, rel=0.02)
+    assert recorded["update"]["weights"] == eager["update"]["weights"]
+    assert recorded["update"]["runtime"] > eager["update"]["runtime"]
+
+
 def test_nothing_is_offered_that_training_would_refuse(plan):
     offered = str(plan("--gpu_memory 24 --sync_ref_model --fp16 --generation_batch_size 2")["changes"])
     assert "zero3_offload" in offered and not any(flag in offered for flag in ("peft", "pure_bf16", "num_gpus"))

@@ -125,6 +125,6 @@ def _rotate(
         completions, size = query.shape[2:]
         # Each unit vector is a head. It is written out in full, since `original` may be a kernel that cannot broadcast.
         basis = torch.eye(size, dtype=query.dtype, device=query.device).view(1, size, 1, size)
-        rotated, _ = original(basis.repeat(1, 1, completions, 1), key.clone(), *angles, **options)
+        rotated, _ = original(basis.repeat(1, 1, completions, 1), key, *angles, **options)
         matrices[angles[0]] = rotated[0].transpose(0, 1)
     return tuple(torch.bmm(x[0].transpose(0, 1), matrices[angles[0]]).transpose(0, 1)[None] for x in (query, key))

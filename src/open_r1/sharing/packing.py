@@ -36,7 +36,7 @@ class Plan:
     # (sum of key_lengths,): each segment's keys in turn, as places in the row. None if they are just its own tokens.
     key_index: Tensor | None
     is_causal: bool = True
-    device: torch.device = _CPU
+    device: torch.device = _CPU  # of the offsets, where there is no index to go by
 
     @classmethod
     def bidirectional(cls, lengths: list[int]) -> "Plan":
@@ -65,7 +65,8 @@ class Plan:
         return replace(self, key_index=key_index, device=device)
 
     def _offsets(self, lengths: list[int]) -> Tensor:
-        return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), self.device)
+        device = self.device if self.key_index is None else self.key_index.device
+        return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
 
 
 # (plan, query, key, value, scale, dropout) -> output. Inputs are (1, heads, tokens, head size), and the output is
