@@ -25,7 +25,8 @@ FAMILY_OF = {
     "HuggingFaceTB/": "llama",
 }
 # Of other programs, and of the trainers that users move from.
-OTHERS_FLAGS = "nproc_per_node no-build-isolation no-deps nodes gpus-per-node workloads seconds save rounds table "
+OTHERS_FLAGS = "nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
+OTHERS_FLAGS += "workloads seconds save rounds sides table "
 OTHERS_FLAGS += "freeze_vision_modules torch_dtype task_type is_reward_customized_from_vlm_module reward_method prompts"
 
 
@@ -130,7 +131,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_and_named_files_exist(page):
     text = page.read_text(encoding="utf-8")
-    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+    for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target.resolve())), (file, anchor)
     named = re.findall(r"\b(?:run_scripts|local_scripts|examples|src/open_r1|tests)/[\w/]+\.\w+", text)
