@@ -35,6 +35,12 @@ def mend_transposing_under_zero3() -> None:
     Transpose.convert = by_true_shape
 
 
+def mend_router_setting(config: PreTrainedConfig) -> None:
+    """TRL knows a mixture of experts by this setting, which Qwen3-VL's lacks in 5.17. It would drop the router loss."""
+    if config.model_type == "qwen3_vl_moe" and not hasattr(text := config.get_text_config(), "output_router_logits"):
+        type(text).output_router_logits = False
+
+
 def mend_positions_after_videos(model: PreTrainedModel) -> None:
     """Older releases, 5.19 among them, continue from a video's height or width, even where its times reach further.
 

@@ -17,7 +17,7 @@ from open_r1.errors import UsageError
 from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_config, load_processor, reads_images, usable_attention
-from open_r1.modeling.mends import import_model_code, mend_transposing_under_zero3
+from open_r1.modeling.mends import import_model_code, mend_router_setting, mend_transposing_under_zero3
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path
@@ -69,6 +69,7 @@ def set_up_model(
         for parameter in model.parameters() if dtype != given else ():
             parameter.data = parameter.data.to(dtype)
 
+    mend_router_setting(config)
     if args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
         raise UsageError(f"--router_aux_loss_coef cannot be honoured: {config.model_type} is not a mixture of experts.")
     if processor is None:

@@ -96,7 +96,8 @@ class Supervised(Core):
 
         given = {"train_dataset": train, "eval_dataset": evaluation, "data_collator": list, **trl_arguments}
         self._build(model, args, processing_class=self._setup.encoder.processor, **given)
-        self.loss_is_scaled_for_ga = True  # here, since every pass has a backward pass of its own
+        # We scale the loss, since each pass has its own backward pass. transformers before 5.19 reads the second.
+        self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
         self._adopt_model(self._has_reference)
         self._head = HeadSettings(mini_batch_size=args.logit_computation_mini_batch_size, statistics=self._statistics)
         replies = self._rows.screened[0].examples.replies
