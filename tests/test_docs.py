@@ -27,7 +27,7 @@ FAMILY_OF = {
 # Of other programs, and of the trainers that users move from.
 OTHERS_FLAGS = "nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
 OTHERS_FLAGS += "workloads seconds save rounds sides table "
-OTHERS_FLAGS += "freeze_vision_modules torch_dtype task_type is_reward_customized_from_vlm_module reward_method prompts"
+OTHERS_FLAGS += "reward_method prompts"
 
 
 def blocks(page, language):

@@ -4,6 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from open_r1.rewards import accuracy_reward, format_reward, grade, symbolic
 from open_r1.rewards.arithmetic import same_value, value_of
+from open_r1.rewards.options import option_lines, options_in
 from open_r1.rewards.solutions import flaw_of
 from tests.support.data import SHARED_DATA, needs_shared_data, read_jsonl
 
@@ -89,6 +91,16 @@ ANSWERS = {
     "(3, 4)": ("(3,4) | \\left(3, \\frac{8}{2}\\right)", "(4, 3) | 3 | 4"),
     "x≥2": ("x \\geq 2 | x >= 2 | 2 ≤ x", "x > 2 | 2"),
     "3h+1": ("1+3h", "4"),
+    "55": ("55 km/h | 55 kg/m^3 | 55 m/s^2 | 55 N·m | 55 kΩ | 55 mA | $55/kg", "55/h | 55 x/y | 55 m/s or 60 m/s"),
+    "15 - 25": ("15-25 | 15 to 25 | 15–25 years", "35 - 45 | -10 | 15 | 25 - 15 | 15 - 26"),
+    "3^{50}": ("717897987691852588770249 | 9^{25}", "3^{50}+1 | 3^{50} + \\sqrt{2} | 7.178979876918526e23"),
+    "1/3 + 10^{-15}": ("10^{-15} + 1/3", "1/3"),
+    "\\frac{1}{200!}": ("1/(200!)", "\\frac{1}{201!} | 0"),
+    "4 100": ("4100 | 4,100", "4 | 100"),
+    "AC": ("A, C | CA | C and A | (A), (C)", "A | A, B, C | A or C"),
+    "CAB": ("C, A, B", "ABC | A, B, C"),
+    "2 and 9": ("9, 2 | \\boxed{2} and \\boxed{9}", "2 | 9 | 2, 9, 10"),
+    "['mug', 'cup']": ("mug | A cup.", "mug or cup | bowl"),
 }
 
 
@@ -197,11 +209,66 @@ def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution
         ("It is 2. Or 3.", "3", False),
         ("1\n2\n3", "3", False),
         ("", "3", False),
+        ("<think>Maybe <answer>3</answer>. Let me check", "3", False),
+        ("There are 2 towns with more than 500 people.", "2", True),
+        ("There are 2 towns with more than 500 people.", "500", False),
+        ("The peak is **12**. The next one is 9.", "12", True),
+        ("The peak is **12** or 13.", "12", False),
+        ("I see the number 8. The length cannot be found from it.", "8", False),
+        ("The answer is (B). Option (A) has a corner.", "B", True),
+        ("So $z > 1$ is the condition.", "z > 1", True),
+        ("So $z > 1$ is not the condition.", "z > 1", False),
     ],
 )
 def test_where_the_answer_is_found(completion, solution, correct):
     assert accuracy_reward(completions=[completion], solution=[solution]) == [correct]
     assert accuracy_reward([[{"role": "assistant", "content": completion}]], [solution]) == [correct]
+
+
+@pytest.mark.parametrize(
+    ("options", "solution", "right", "wrong"),
+    [
+        (
+            "green | red | dark red",
+            "B",
+            "B | red | (B) red | It is red. | The cube looks red to me",
+            "A | dark red | green or red | not red | A. red",
+        ),
+        ("green | red | blue", "red", "B | Red.", "A | C | blue"),
+        ("8 cm | 8 m | 9 m", "B", "8 m | B", "8 cm | 8"),
+        ("$2 \\sqrt{5}$ | $4$ | $6$", "A", "\\sqrt{20} | The length is 2√5.", "4 | 2"),
+        ("20 °C | 25 °C | 35 °C", "C", "35 °C | 35", "20 °C"),
+        ("Jar A | Jar B", "B", "Jar B | B", "Jar A | Jar A holds more than Jar B."),
+        ("B | C | A", "A", "A", "B | C"),
+        ("yes | no", "no", "B | No, it is not.", "Yes | yes or no"),
+        ("1 | 2 | 3 | 4", "B, D", "BD | D and B", "B | A, B, D"),
+    ],
+)
+def test_an_option_is_paid_by_its_letter_or_its_text(options, solution, right, wrong):
+    question = f"Which?\n{option_lines(options.split(' | '))}"
+    answers = [*right.split(" | "), *wrong.split(" | ")]
+    assert [a for a in answers if grade(f"<answer>{a}</answer>", solution, question=question).correct] == right.split(
+        " | "
+    )
+
+
+@given(st.lists(st.text("abAB1. ()", min_size=1, max_size=8).map(str.strip).filter(bool), min_size=2, max_size=6))
+def test_options_are_found_in_a_question_as_they_were_written(options):
+    assert options_in(f"A. Smith asks: which?\n{option_lines(options)}") == tuple(options)
+
+
+def test_a_number_that_the_question_gave_is_no_second_answer():
+    answer = "<answer>In 2019 the farm sold 40 crates.</answer>"
+    assert grade(answer, 40, question="How many crates were sold in 2019?").correct
+    assert not grade(answer, 2019, question="How many crates were sold in 2019?").correct
+    assert not grade(answer, 40).correct
+
+
+def test_a_check_that_was_stopped_is_made_again(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "poll", lambda *_: False)
+        assert grade("<answer>5(w+1)</answer>", "5w+5").stopped
+    assert grade("<answer>5(w+1)</answer>", "5w+5").correct
 
 
 def test_a_row_without_a_solution_is_not_graded():
@@ -217,7 +284,8 @@ def test_a_row_without_a_solution_is_not_graded():
         "\\frac{1}{",
         "\\frac{1}",
         "$$",
-        ["3", "three"],
+        ["", " "],
+        [],
         "a " * 2000,
     ],
 )
@@ -246,6 +314,12 @@ def test_any_text_gets_a_verdict_and_a_sound_solution_matches_itself(completion,
 @settings(max_examples=500)
 def test_no_completion_is_paid_for_two_numbers(completion):
     assert sum(accuracy_reward([completion] * 4, ["0", "1", "3", "-3"])) <= 1
+
+
+@given(noise)
+@settings(max_examples=500)
+def test_no_completion_is_paid_for_two_options(completion):
+    assert sum(grade(completion, letter, ["3", "one", "0.3", "is"]).correct for letter in "ABCD") <= 1
 
 
 constants = st.recursive(
@@ -313,11 +387,13 @@ def test_format(completion, reward):
 
 
 @needs_shared_data
-@pytest.mark.parametrize(("name", "allowed"), [("real_outputs", 3), ("cases", 1), ("slow_cases", 0)])
+@pytest.mark.parametrize(
+    ("name", "allowed"), [("real_outputs", 3), ("cases", 1), ("slow_cases", 0), ("benchmark_cases", 4)]
+)
 def test_the_model_labelled_verdicts(name, allowed):
     cases = read_jsonl(SHARED_DATA / "grading" / f"{name}.jsonl")
-    misgraded = [case["id"] for case in cases if grade(case["completion"], case["solution"]).correct != case["correct"]]
-    assert len(misgraded) <= allowed, misgraded
+    misgraded = [case for case in cases if grade(case["completion"], case["solution"]).correct != case["correct"]]
+    assert len(misgraded) <= allowed and all(case["correct"] for case in misgraded), misgraded
 
 
 @needs_shared_data

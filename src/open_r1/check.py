@@ -17,8 +17,10 @@ from open_r1.errors import UsageError
 from open_r1.flags import Parser, build
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP, Screen, ScreenedRows
 from open_r1.rewards.guards import check_signatures
-from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP, find_rewards, needs_solution, solution_check
+from open_r1.rewards.judge import add_judge_flags
+from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP, find_rewards, needs_solution
 from open_r1.rewards.solutions import as_text
+from open_r1.rewards.tasks import TaskRewards
 
 if TYPE_CHECKING:
     from open_r1.modeling.encoding import PromptEncoder
@@ -39,14 +41,16 @@ def main(argv: Sequence[str]) -> str:
         raise UsageError(f"--reward_funcs has no effect with --trainer {flags.trainer}.")
     if flags.max_length is not None and not replies:
         raise UsageError(f"--max_length has no effect with --trainer {flags.trainer}. Use --max_prompt_length.")
-    rewards = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, flags.max_completion_length)
-    examples = data.examples([flags.dataset_train_split], needs_solution(rewards), replies=replies)
+    finding = flags.max_completion_length, flags
+    own = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, *finding)
+    examples = data.examples([flags.dataset_train_split], needs_solution(own), replies=replies)
+    rewards = None if replies else TaskRewards(own, None, examples.task_settings, *finding)
     encoder = _encoder(flags)
     video = encoder.video if encoder else VideoSettings.of(flags)
-    screen = Screen(encoder, flags.max_prompt_length, solution_check(rewards), flags.max_bad_rows, video=video)
+    screen = Screen(encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards)
     rows = replace(screen, decodes_images=True, measures_prompts=True, max_length=flags.max_length).survey(examples)
     if rows.usable and rewards:
-        check_signatures(rewards, rows.column_names)
+        check_signatures(rewards.functions, rows.column_names)
     report = _report(rows, encoder)
     return json.dumps(report) if flags.json else _as_text(report, len(examples))
 
@@ -67,6 +71,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--max_pixels", type=int, help="the largest area of an image as the model sees it")
     add("--min_pixels", type=int)
     add_video_flags(parser)
+    add_judge_flags(parser)
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
     add("--json", action="store_true", help="print one JSON object")
     flags = parser.parse_flags_and_config(argv, is_training_config=True)
@@ -95,6 +100,7 @@ def _report(rows: ScreenedRows, encoder: "PromptEncoder | None") -> dict[str, An
         "problems": [problem.record() for problem in rows.problems],
         "samples": [_sample(example, rows.screen.video) for example in samples],
         "refusal": rows.refusal(),
+        "warnings": rows.warnings,
     }
     if lengths := rows.prompt_lengths:
         report["prompt_tokens"] = {
@@ -113,6 +119,7 @@ def _sample(example: Example, video: VideoSettings) -> dict[str, Any]:
         "solution": "" if example.solution is None else as_text(example.solution),
         "images": [list(load_image(image).size) for image in example.images],
         **({"videos": [asdict(video.shape(own)) for own in example.videos]} if example.videos else {}),
+        **({"task": example.task} if example.task else {}),
         **({"replies": example.replies} if example.replies else {}),
     }
 
@@ -122,6 +129,7 @@ def _as_text(report: dict[str, Any], total: int) -> str:
     lines += [f"  row {p['source_row']} of {p['source']}: {p['reason']}" for p in report["problems"]]
     if report["refusal"]:
         lines.append(f"Training would not start. {report['refusal'].partition('. ')[0]}.")
+    lines += [f"Warning: {warning}" for warning in report["warnings"]]
     for sample in report["samples"][:1]:
         sizes = ", ".join(f"{width}×{height}" for width, height in sample["images"]) or "none"
         lines += ["", "The first usable row:", f"  question  {sample['problem']!r}"]

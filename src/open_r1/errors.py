@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """A wrong flag, file or row. Commands print its message without a traceback and exit with status 2."""
 
 
+class RewardFailed(UsageError):
+    """A reward function raised, returned what is no reward, or had to be stopped."""
+
+
 class CheckFailed(Exception):
     """A command's result is a no. It is printed as any result is, and the exit status is 1."""
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError, suggestion
 from open_r1.help import Help
+from open_r1.older_names import renamed_flags, renamed_settings
 from open_r1.runs.folder import settings_of
 
 Options = TypeVar("Options")
@@ -18,6 +19,13 @@ Options = TypeVar("Options")
 def flag(default: Any, help: str) -> Any:
     """A dataclass field that is also a flag."""
     return field(default=default, metadata={"help": help})
+
+
+def switch(text: str) -> bool:
+    """The type of a flag that is true or false."""
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"use true or false, not {text}")
+    return text.lower() == "true"
 
 
 def build(kind: type[Options], flags: argparse.Namespace, **overrides: Any) -> Options:
@@ -46,14 +54,16 @@ class Parser(argparse.ArgumentParser):
 
     def parse_flags(self, argv: Sequence[str]) -> argparse.Namespace:
         """A mistyped flag comes first: argparse would report only that the flag it stands for is missing."""
+        argv = renamed_flags(argv, {action.dest for action in self._actions})
         typed = (word for word in argv if re.fullmatch(r"--[a-z][\w-]*(=.*)?", word, re.S))
         unknown = [word for word in typed if word.partition("=")[0] not in self._option_string_actions]
         if not unknown:
             flags, unknown = self.parse_known_args(argv)
         if unknown:
-            name = unknown[0].partition("=")[0]
             known = ["--help", *(f"--{action.dest}" for action in self._actions if action.option_strings)]
-            raise UsageError(f"Unknown flag {name}.{suggestion(name, known)} See {self.prog} --help.")
+            names = dict.fromkeys(word.partition("=")[0] for word in unknown)
+            listed = " ".join(f"Unknown flag {name}.{suggestion(name, known)}" for name in names)
+            raise UsageError(f"{listed} See {self.prog} --help.")
         return flags
 
     def parse_flags_and_config(self, argv: Sequence[str], is_training_config: bool = False) -> argparse.Namespace:
@@ -62,15 +72,23 @@ class Parser(argparse.ArgumentParser):
         A command that reads a training run's config takes only the settings that it has flags for.
         """
         self.add_argument("--config", type=Path, help="a YAML file, or a run.json, that sets any of these flags")
-        path = self.parse_flags(argv).config
+        first = Parser(prog=self.prog, add_help=False)
+        first.add_argument("--config", type=Path)
+        path, mistakes = first.parse_known_args(argv)[0].config, []
         if path is not None:
             actions = {action.dest: action for action in reversed(self._actions) if action.dest != "config"}
-            for name, value in settings_of(read_mapping(path), path).items():
+            for name, value in renamed_settings(settings_of(read_mapping(path), path), actions).items():
                 if name in actions:
                     self.set_defaults(**{name: _as_if_typed(actions[name], value, path)})
                 elif not is_training_config:
-                    raise UsageError(f"{path}: unknown setting {name}.{suggestion(str(name), actions)}")
-        return self.parse_flags(argv)
+                    mistakes.append(f"{path}: unknown setting {name}.{suggestion(str(name), actions)}")
+        try:
+            flags = self.parse_flags(argv)
+        except UsageError as error:
+            raise UsageError("\n".join([*mistakes, str(error)])) from error
+        if mistakes:
+            raise UsageError("\n".join(mistakes))
+        return flags
 
 
 def _as_if_typed(action: argparse.Action, value: Any, path: Path) -> Any:

@@ -11,8 +11,8 @@ from open_r1.trainer.command import train
 _MAIN_FLAGS = "reward_funcs question_template num_generations max_completion_length beta"
 
 
-def main(argv: Sequence[str]) -> str:
-    given = parse_arguments(argv, Qwen2VLGRPOTrainer, "Train with GRPO.", _MAIN_FLAGS)
+def main(argv: Sequence[str], counts_completions: bool = False) -> str:
+    given = parse_arguments(argv, Qwen2VLGRPOTrainer, "Train with GRPO.", _MAIN_FLAGS, counts_completions)
     return train(given, Qwen2VLGRPOVLLMTrainer if given.training.use_vllm else Qwen2VLGRPOTrainer)
 
 

@@ -9,10 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from open_r1.data.chats import split_reply, tidy_chat
-from open_r1.data.columns import Cells
+from open_r1.data.columns import SOLUTION_COLUMNS, Cells
 from open_r1.data.example import Example
-from open_r1.data.examples import Examples, is_dialogue, question_cell
+from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
 from open_r1.data.textfiles import read_mapping
 from open_r1.data.videos import VideoSettings
@@ -43,11 +42,11 @@ def main(argv: Sequence[str]) -> str:
     sampled = {record["row"]: record for record in read_whole_records(run.prompts)}
     rows = [_same_row(examples, sampled[row]) for row in sorted(kept)]
     make_output_dir(flags.output_dir)
-    write_records(
-        file, (record for row in rows for record in _records(row, examples, kept[row.place.row], file.parent))
-    )
+    write_records(file, (record for row in rows for record in _records(row, kept[row.place.row], file.parent)))
     values = {name: settings[name] for name in _PROMPT_FLAGS if settings.get(name)}
     values |= {name: settings[name] for name, usual in _VIDEO_DEFAULTS.items() if settings.get(name, usual) != usual}
+    if tasks := {row.task: row.settings.record() for row in rows if row.settings.template(None)}:
+        values["tasks"] = {name: {key: own[key] for key in own.keys() & _PROMPT_FLAGS} for name, own in tasks.items()}
     given = [
         word for name, own in values.items() for word in (f"--{name}", own if isinstance(own, str) else json.dumps(own))
     ]
@@ -107,18 +106,8 @@ def _reward(rewards: Mapping[str, float | None], name: str) -> float | None:
 
 def _same_row(examples: Examples, sampled: Record) -> Example:
     """Checked, because answers under another row's image would poison the data without a sign."""
-
-    def marks(question: str, solution: Any, images: Sequence[Any]) -> tuple[Any, ...]:
-        return (
-            question,
-            str(solution),
-            [Path(image).name if isinstance(image, str | Path) else None for image in images],
-        )
-
-    media = [*sampled["images"], *sampled.get("videos", ())]
-    then = marks(sampled["question"], sampled["solution"], [own.get("path") for own in media])
     example = examples[sampled["row"]] if sampled["row"] <= examples.rows[-1] else None
-    if example is None or marks(example.question, example.solution, example.images + example.videos) != then:
+    if example is None or not _is_recorded_as(example, sampled):
         raise UsageError(
             f"Row {sampled['row']} of {examples.name} is not the one that the run sampled. It has changed."
         )
@@ -128,16 +117,24 @@ def _same_row(examples: Examples, sampled: Record) -> Example:
     return example
 
 
-def _records(example: Example, examples: Examples, answers: Sequence[str], folder: Path) -> Iterator[Record]:
+def _is_recorded_as(example: Example, sampled: Record) -> bool:
+    """Records from before options were shown hold the question without them, and the solution as its column has it."""
+
+    def file_names(sources: Sequence[Any]) -> list[str | None]:
+        return [Path(source).name if isinstance(source, str | Path) else None for source in sources]
+
+    paths = [own.get("path") for own in (*sampled["images"], *sampled.get("videos", ()))]
+    solutions = [example.solution, *Cells(example.columns).filled(SOLUTION_COLUMNS).values()]
+    return (
+        (example.question == sampled["question"] or example.question.startswith(f"{sampled['question']}\nA. "))
+        and str(sampled["solution"]) in map(str, solutions)
+        and file_names(example.images + example.videos) == file_names(paths)
+    )
+
+
+def _records(example: Example, answers: Sequence[str], folder: Path) -> Iterator[Record]:
     """The question is written as the data has it, so that the same flags make the same prompt of it."""
-    names = next(s for s in examples.sources if s.name == example.place.source).columns
-    column, asked = question_cell(Cells(example.columns), names.question)
-    if not isinstance(asked, list):
-        question: dict[str, Any] = {"problem": str(asked)}
-    elif is_dialogue(str(column), asked):
-        question = {"messages": split_reply(tidy_chat(asked)[0])[0]}
-    else:
-        question = {"prompt": tidy_chat(asked)[0]}
+    question = {**example.fields, **example.asked, **({"task": example.task} if example.task else {})}
     row = example.place.row
     media = {"images": [_saved(image, folder, f"images/{row}-{i}.png") for i, image in enumerate(example.images)]}
     if example.videos:

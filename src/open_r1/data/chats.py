@@ -1,5 +1,6 @@
 """Building a chat from a question, or tidying one that the data already holds."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -8,21 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.data.columns import unpacked
-from open_r1.data.example import Chat
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError
 
+Chat = list[dict[str, Any]]
 # By kind, "image" or "video": how many a row has. `<video>` is plain text in data that has no video column.
 Media = Mapping[str, int]
 
 PRESETS = {
     "think": "{question} Reason in <think> </think> tags, then give the final answer in <answer> </answer> tags.",
     "direct": "{question} Answer with a single number or word.",
+    "box": "{question} Reason in <think> </think> tags, then give the box as JSON in <answer> </answer> tags.",
+    "boxed": "{question} Reason in <think> </think> tags, then give the final answer in \\boxed{}.",
 }
 
 _QUESTION_MARK = re.compile(r"\{[qQ]uestion\}")  # R1-V and VLM-R1 write it with a capital
+_FIELD = re.compile(r"(\\[a-zA-Z]+|[_^])?\{([^\W\d][\w.]*)\}")  # after a LaTeX command, braces are its own
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
 _LLAVA_ROLES = {"human": "user", "gpt": "assistant"}
+_PART_TYPES = {"image_url": "image", "input_image": "image", "video_url": "video", "input_text": "text"}
 
 
 @dataclass(frozen=True)
@@ -50,15 +55,20 @@ class Template:
     def text(self) -> str:
         return PRESETS.get(self.name, self.name)
 
+    @functools.cached_property
+    def field_names(self) -> list[str]:
+        """The columns that it names, beside the question."""
+        return [name for command, name in _FIELD.findall(self.text) if not command and name.lower() != "question"]
+
     def chat(self, question: str, media: Media) -> Chat:
         return self.ask([{"role": "user", "content": question}], media)
 
-    def ask(self, chat: Chat, media: Media, is_ready: bool = False) -> Chat:
+    def ask(self, chat: Chat, media: Media, is_ready: bool = False, fields: Mapping[str, str] | None = None) -> Chat:
         """The chat with its last question in the template, a part for each image and video, and the system prompt."""
         asking = [place for place, message in enumerate(chat) if message["role"] == "user"]
         if asking and not (is_ready and self.question is None):
             last = asking[-1]
-            filled = self._filled(chat[last]["content"], media)
+            filled = self._filled(chat[last]["content"], media, fields or {})
             chat = [*chat[:last], chat[last] | {"content": filled}, *chat[last + 1 :]]
         chat = place_media(chat, media)
         if self.system_prompt is None:
@@ -67,20 +77,23 @@ class Template:
             raise UsageError("it has a system message of its own, so leave out --system_prompt")
         return [{"role": "system", "content": self.system_prompt}, *chat]
 
-    def _filled(self, content: str | list[dict[str, Any]], media: Media) -> str:
+    def _filled(self, content: str | list[dict[str, Any]], media: Media, fields: Mapping[str, str]) -> str:
         question = "".join(part.get("text", f"<{part['type']}>") for part in as_parts(content)).strip()
         # Images that lead the question lead the template too, without LLaVA's line break after each.
         leading = ""
         while mark := _marks(media).match(question):
             question, leading = question[mark.end() :].lstrip(), leading + mark[0]
-        # Not str.format: braces in a template or a question are text.
-        return leading + question.join(_QUESTION_MARK.split(self.text))
+        # Not str.format: other braces are text, as are any in a question or a column.
+        around = _QUESTION_MARK.split(self.text)
+        return leading + question.join(
+            _FIELD.sub(lambda name: name[0] if name[1] else fields.get(name[2], name[0]), text) for text in around
+        )
 
 
-def template_text(given: str) -> str:
+def template_text(given: str, folder: Path = Path()) -> str:
     """What `--question_template` means: a file's text, or else what was given."""
     is_file = given.lower().endswith(".txt") and not _QUESTION_MARK.search(given)
-    return read_text(Path(given).expanduser()).strip() if is_file else given
+    return read_text(folder / Path(given).expanduser()).strip() if is_file else given
 
 
 def chat_or_text(cell: Any) -> Any:
@@ -90,7 +103,7 @@ def chat_or_text(cell: Any) -> Any:
 
 def tidy_chat(messages: Any, what: str = "prompt") -> tuple[Chat, dict[str, list[Any]]]:
     """A chat with TRL's keys and without Arrow's null fields, and by kind what its parts held inline."""
-    chat = [_from_llava(message) for message in messages] if isinstance(messages, list) else []
+    chat = [_with_plain_parts(_from_llava(message)) for message in messages] if isinstance(messages, list) else []
     if not chat or not all(_is_message(message) for message in chat):
         raise UsageError(f"its {what} must be text, or a list of messages that each have a role and a content")
     chat = [_without_nulls(message) for message in chat]
@@ -157,6 +170,18 @@ def texts(chat: Chat) -> list[str]:
     return [part["text"] for message in chat for part in as_parts(message["content"]) if part["type"] == "text"]
 
 
+def with_texts(chat: Chat, replacements: Sequence[str]) -> Chat:
+    """The chat with other text in the place of each of its `texts`."""
+    new = iter(replacements)
+
+    def replaced(content: Any) -> Any:
+        if isinstance(content, str):
+            return next(new)
+        return [part | {"text": next(new)} if part["type"] == "text" else part for part in content]
+
+    return [message | {"content": replaced(message["content"])} for message in chat]
+
+
 def _parts(chat: Chat, kind: str) -> list[dict[str, Any]]:
     return [part for message in chat for part in as_parts(message["content"]) if part["type"] == kind]
 
@@ -188,6 +213,22 @@ def _is_part(part: Any) -> bool:
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     # Chat templates test `"image" in part`, so a null field would turn text into an image.
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _with_plain_parts(message: Any) -> Any:
+    """OpenAI's and LLaMA-Factory's parts as TRL's."""
+
+    def plain(part: Any) -> Any:
+        if not isinstance(part, Mapping) or not isinstance(given := part.get("type"), str):
+            return part
+        kind, held = _PART_TYPES.get(given, given), (part.get(key) for key in (given, "image_url", "text", "value"))
+        if kind == given and part.get("value") is None:
+            return part
+        value = next((value for value in held if value is not None), None)
+        return {"type": kind, kind: value.get("url") if isinstance(value, Mapping) else value}
+
+    has_parts = isinstance(message, Mapping) and isinstance(message.get("content"), list)
+    return {**message, "content": list(map(plain, message["content"]))} if has_parts else message
 
 
 def _from_llava(turn: Any) -> Any:

@@ -14,10 +14,14 @@ from open_r1.errors import UsageError
 DIALOGUE_COLUMNS = ("conversations", "messages")
 QUESTION_COLUMNS = ("prompt", "problem", "question", *DIALOGUE_COLUMNS)
 SOLUTION_COLUMNS = ("solution", "ground_truth", "reward_model.ground_truth", "answer")
-IMAGE_COLUMNS = ("images", "image", "image_path", "image_paths", "file_name")
+IMAGE_COLUMNS = ("decoded_image", "images", "image", "image_path", "image_paths", "file_name")
 VIDEO_COLUMNS = ("videos", "video", "video_path", "video_paths")
+OPTIONS_COLUMNS = ("options", "choices")
+TASK_COLUMNS = ("task", "data_source", "problem_type")
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+# How PNG, JPEG, GIF, WebP and BMP files start in base64.
+BASE64_IMAGE = re.compile(r"(?:iVBORw0KGg|/9j/|R0lGOD|UklGR|Qk[0-3])[\w+/]{50}", re.ASCII)
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".flv", ".wmv")
 
 
@@ -29,6 +33,8 @@ class ColumnNames:
     solution_column: str | None = None
     image_column: str | None = None
     video_column: str | None = None
+    options_column: str | None = None  # "none" shows no options
+    task_column: str | None = None
 
     @property
     def question(self) -> Sequence[str]:
@@ -48,6 +54,16 @@ class ColumnNames:
         return [self.video_column] if self.video_column else VIDEO_COLUMNS
 
     @property
+    def options(self) -> Sequence[str]:
+        return (
+            [] if self.options_column == "none" else [self.options_column] if self.options_column else OPTIONS_COLUMNS
+        )
+
+    @property
+    def task(self) -> Sequence[str]:
+        return [self.task_column] if self.task_column else TASK_COLUMNS
+
+    @property
     def known(self) -> set[str]:
         return {name.lower() for name in (*self.question, *self.solution, *self.images, *self.videos)}
 
@@ -64,7 +80,7 @@ class Cells:
 
     def filled(self, names: Sequence[str]) -> dict[str, Any]:
         """Those of `names` that have a value, in order."""
-        return {name: value for name in names if not _is_blank(value := self._get(name))}
+        return {name: value for name in names if not _is_blank(value := self.get(name))}
 
     def first(self, names: Sequence[str]) -> tuple[str | None, Any]:
         return next(iter(self.filled(names).items()), (None, None))
@@ -73,7 +89,7 @@ class Cells:
         """A misnamed image or video column would otherwise train the model blind, without a word."""
         for column, value in self._cells.items():
             first = value[0] if isinstance(value, list) and value else value
-            kind = None if column in names.known else _kind_of(first)
+            kind = None if column in names.known else kind_of(first)
             read_from = names.videos if kind == "video" else names.images
             if kind and not self.has(read_from):
                 raise UsageError(
@@ -82,12 +98,12 @@ class Cells:
                     "if the model should not see it"
                 )
 
-    def _get(self, name: str) -> Any:
+    def get(self, name: str) -> Any:
         key = name.lower()
         if key not in self._cells:
             outer, dot, inner = key.partition(".")
             nested = unpacked(self._cells.get(outer)) if dot else None
-            return Cells(nested)._get(inner) if isinstance(nested, Mapping) else None
+            return Cells(nested).get(inner) if isinstance(nested, Mapping) else None
         if len(self._cells) < len(self.row):
             twins = [column for column in self.row if column.strip().lower() == key]
             if name in twins and name != key:
@@ -109,11 +125,13 @@ def unpacked(cell: Any) -> Any:
     return cell
 
 
-def _kind_of(value: Any) -> str | None:
+def kind_of(value: Any) -> str | None:
+    """ "image" or "video", if a cell names or holds one."""
     name = value.get("path") if isinstance(value, dict) else value
     if isinstance(name, str) and name.lower().endswith(_VIDEO_SUFFIXES):
         return "video"
     is_path = isinstance(value, str) and value.lower().endswith(IMAGE_SUFFIXES)
+    is_path = is_path or (isinstance(value, str) and bool(BASE64_IMAGE.match(value)))
     return "image" if is_path or hasattr(value, "getpixel") or (isinstance(value, dict) and "bytes" in value) else None
 
 

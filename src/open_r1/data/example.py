@@ -1,15 +1,15 @@
 """One row of data, in the form that everything downstream reads."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from open_r1.data.chats import Chat as Chat
 from open_r1.data.images import ImageSource
+from open_r1.data.tasks import NO_TASK, Task
 from open_r1.data.videos import NoVideoDecoder, VideoSource
 from open_r1.errors import UsageError
-
-Chat = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -66,3 +66,9 @@ class Example:
     columns: Mapping[str, Any]  # the row as the data has it, for reward functions
     replies: tuple[str, ...] = ()  # to imitate or to compare, for a trainer that samples none
     videos: tuple[VideoSource, ...] = ()
+    task: str | None = None
+    settings: Task = NO_TASK  # its task's
+    asked: Mapping[str, Any] = field(default_factory=dict)  # the question before its template, as one column
+    fields: Mapping[str, str] = field(default_factory=dict)  # what the template took from other columns
+    media_columns: Collection[str] = ()  # in lower case
+    notes: tuple[str, ...] = ()  # on what the row holds and the model does not see

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from PIL import ExifTags, Image, ImageOps
 
+from open_r1.data.columns import BASE64_IMAGE
 from open_r1.errors import UsageError
 
 ImageSource = Path | bytes | Image.Image
@@ -64,9 +65,9 @@ def load_image(source: ImageSource) -> Image.Image:
 
 def located(name: str, folder: Path, what: str = "image") -> Path | bytes:
     """The file that a cell's text names, or the bytes that it holds."""
-    if name.startswith(("data:image", "data:video")):
+    if name.startswith(("data:image", "data:video")) or (BASE64_IMAGE.match(name) and "." not in name):
         try:
-            return base64.b64decode(name.partition(",")[2])
+            return base64.b64decode(name.rpartition(",")[2])
         except ValueError as error:
             raise UsageError(f"its {what} is not valid base64 ({error})") from error
     if name.startswith(("http://", "https://")):

@@ -12,13 +12,14 @@ from typing import Any
 
 from open_r1.data.columns import ColumnNames
 from open_r1.data.sources import Request, Source, is_hub_name, open_sources
+from open_r1.data.tasks import TASK_KEYS, read_task, read_tasks
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError, suggestion
 
 logger = logging.getLogger(__name__)
 
 _COLUMN_KEYS = [field.name for field in fields(ColumnNames)]
-_KEYS = ["json_path", "image_folder", "sampling_strategy", "config", "split", *_COLUMN_KEYS]
+_KEYS = ["json_path", "image_folder", "sampling_strategy", "config", "split", *_COLUMN_KEYS, "task", *TASK_KEYS]
 _STRATEGY = re.compile(r"(first|end|random) ?: ?(?:(\d+)|(\d+(?:\.\d+)?) ?%)")
 
 
@@ -29,9 +30,17 @@ def is_mix(name: str) -> bool:
 def open_mix(path: Path, request: Request) -> list[Source]:
     """An entry's own settings win over those in `request`."""
     mix = read_mapping(path)
-    if list(mix) != ["datasets"] or not isinstance(mix["datasets"], list):
-        raise UsageError(f"{path} must hold one key, `datasets`, with a list of entries that each have a `json_path`.")
-    return [source for entry in mix["datasets"] for source in _open_entry(_checked(entry, path), path, request)]
+    if mix.keys() - {"tasks"} != {"datasets"} or not isinstance(mix["datasets"], list):
+        raise UsageError(
+            f"{path} must hold `datasets`, with a list of entries that each have a `json_path`, and at most `tasks`."
+        )
+    tasks, sources = read_tasks(mix.get("tasks"), str(path), path.parent), []
+    for given in mix["datasets"]:
+        entry = _checked(given, path)
+        own = read_task({key: given.get(key) for key in TASK_KEYS}, f"{path}: {entry['json_path']}", path.parent)
+        opened = _open_entry(entry, path, request)
+        sources += [replace(source, task=entry.get("task"), settings=own, tasks=tasks) for source in opened]
+    return sources
 
 
 def _checked(entry: Any, path: Path) -> dict[str, str]:

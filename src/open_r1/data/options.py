@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 from open_r1.data.chats import PRESETS, Template, template_text
 from open_r1.data.columns import ColumnNames
@@ -11,6 +12,7 @@ from open_r1.data.examples import Examples
 from open_r1.data.mixes import is_mix, open_mix
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Request, Source, open_sources
+from open_r1.data.tasks import read_tasks
 from open_r1.errors import UsageError
 from open_r1.flags import flag
 
@@ -38,9 +40,13 @@ class DataOptions:
         None, f"A preset ({', '.join(PRESETS)}), text that contains {{question}}, or a .txt file of it. Default: think."
     )
     system_prompt: str | None = flag(None, "A system message for every prompt. Default: none is added.")
+    options_column: str | None = flag(None, "The column with the options, if its name is not recognised; or none.")
+    task_column: str | None = flag(None, "The column with each row's task, if its name is not recognised.")
+    tasks: dict[str, Any] | str | None = flag(None, "A YAML file with some tasks' own templates, rewards and weights.")
 
     def __post_init__(self) -> None:
         self.question_template = self.question_template and template_text(self.question_template)
+        self.tasks = {name: task.record() for name, task in read_tasks(self.tasks).items()} or None
         if not self.dataset_name and not self.data_file_paths:
             raise UsageError("--dataset_name is required: a Hub name, a data file, a folder or a data_config YAML.")
         if self.image_folders and not self.data_file_paths:
@@ -59,10 +65,10 @@ class DataOptions:
         self, splits: Sequence[str], needs_solution: bool, name: str | None = None, replies: Replies | None = None
     ) -> Examples:
         """The rows of the first of `splits` that the data has. `name` replaces the data that the flags name."""
-        return Examples(self.sources(splits, name), self.template, needs_solution, replies)
+        return Examples(self.sources(splits, name), self.template, needs_solution, replies, read_tasks(self.tasks))
 
     def sources(self, splits: Sequence[str], name: str | None = None) -> list[Source]:
-        columns = ColumnNames(self.question_column, self.solution_column, self.image_column, self.video_column)
+        columns = ColumnNames(**{own.name: getattr(self, own.name) for own in fields(ColumnNames)})
         config = self.dataset_config if name in (None, self.dataset_name) else None
         request = Request(splits, config, self.image_folder, columns)
         if name is not None or not self.data_file_paths:

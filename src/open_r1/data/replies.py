@@ -28,6 +28,8 @@ def read_answer(cells: Cells, last_turn: str | None, solution: Any) -> tuple[str
 
 def read_pair(cells: Cells, last_turn: str | None, solution: Any) -> tuple[str, ...]:
     sides = tuple(_reply(cells.first((name,))[1], name) for name in SIDES)
+    if not any(sides) and (rejected := cells.get("rejected_response")):  # ms-swift's, beside a whole dialogue
+        sides = (last_turn or _reply(cells.get("response"), "response"), _reply(rejected, "rejected_response"))
     for name in (name for name, side in zip(SIDES, sides, strict=True) if not side.strip()):
         raise UsageError(f"its {name} reply is missing or empty")
     if sides[0].strip() == sides[1].strip():

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import datasets
 
 from open_r1.data.columns import ColumnNames
 from open_r1.data.tables import SUFFIXES, ArrowTable, Table, open_table
+from open_r1.data.tasks import NO_TASK, Task
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError, first_line
 
@@ -21,6 +22,10 @@ _NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
 _LOADING_ERRORS = (OSError, ValueError, datasets.exceptions.DatasetsError)
 
 
+class NoSuchSplit(UsageError):
+    """The data lacks the split that was asked for."""
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -28,6 +33,9 @@ class Source:
     image_folder: Path
     columns: ColumnNames = ColumnNames()
     selected: Sequence[int] | None = None  # the rows that a mix samples; None for all
+    task: str | None = None  # of all its rows, if a mix says so
+    settings: Task = NO_TASK  # a mix entry's own
+    tasks: Mapping[str, Task] = field(default_factory=dict)  # a mix's
 
 
 @dataclass(frozen=True)
@@ -144,4 +152,4 @@ def _choose_split(name: str | Path, wanted: Sequence[str], present: list[str]) -
     for split in wanted:
         if split in present:
             return split
-    raise UsageError(f"{name} has no split {' or '.join(map(repr, wanted))}. Its splits: {', '.join(present)}.")
+    raise NoSuchSplit(f"{name} has no split {' or '.join(map(repr, wanted))}. Its splits: {', '.join(present)}.")

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from open_r1.data.columns import QUESTION_COLUMNS
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError, first_line
 
@@ -183,7 +184,19 @@ def _json_items(text: str, path: Path) -> list[Any]:
         (wrapped,) = documents[0].values()  # {"data": [...]}
         if isinstance(wrapped, list) and all(isinstance(item, dict) and "role" not in item for item in wrapped):
             return wrapped
+    if len(documents) == 1 and isinstance(documents[0], dict):
+        return _keyed_items(documents[0]) or documents
     return documents[0] if len(documents) == 1 and isinstance(documents[0], list) else documents
+
+
+def _keyed_items(document: Record) -> list[Record]:
+    """The rows of `{id: row}`, or of `{column: {id: cell}}` as pandas writes it."""
+    if not all(isinstance(value, dict) for value in document.values()):
+        return []
+    if {name.lower() for name in document}.isdisjoint(QUESTION_COLUMNS):
+        return [{"id": key} | row for key, row in document.items()]
+    ids = dict.fromkeys(key for cells in document.values() for key in cells)
+    return [{column: cells.get(key) for column, cells in document.items()} for key in ids]
 
 
 def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from open_r1.data.chats import texts
 from open_r1.data.images import load_image
+from open_r1.data.recorded import recorded_columns
 from open_r1.evaluation.predictions import AnsweredRow, Reply
 from open_r1.modeling.rows import LoadedRow
 from open_r1.rollout.sampler import Sampler
@@ -37,12 +38,9 @@ class Answerer:
 
     def answered(self, row: LoadedRow, tokens: Tokens) -> AnsweredRow:
         end_tokens, example = self.sampler.settings.eos_token_id, row.example
-        replies = [
-            Reply(self.tokenizer.decode(ids, skip_special_tokens=True), ids, cut_off=ids[-1] not in end_tokens)
-            for ids in tokens
-        ]
+        replies = [Reply(row.reply_text(self.tokenizer, ids), ids, cut_off=ids[-1] not in end_tokens) for ids in tokens]
         asked = example.prompt if isinstance(example.prompt, str) else "".join(texts(example.prompt))
-        asks_for_tags = "<think>" in asked and "<answer>" in asked
+        asks_for_tags = "<think>" in asked + row.opening and "<answer>" in asked
         return AnsweredRow(
             example.place,
             example.question,
@@ -52,6 +50,8 @@ class Answerer:
             row.reward_columns,
             replies,
             _digest(row),
+            recorded_columns(example),
+            example.settings.reward_funcs,
         )
 
     def _seed(self, row: LoadedRow) -> int:

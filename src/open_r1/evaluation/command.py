@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from tqdm import tqdm
 from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
+from open_r1.data.tasks import NO_TASK, Task, read_tasks
 from open_r1.data.videos import VideoSettings
 from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.engines.failures import failing_together
@@ -38,8 +39,10 @@ from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.modeling.screening import Screen, ScreenedRows
 from open_r1.processes import ONE_PROCESS, Processes
+from open_r1.rewards.calling import RewardCaller
 from open_r1.rewards.guards import check_signatures
-from open_r1.rewards.lookup import find_rewards, needs_solution, solution_check
+from open_r1.rewards.lookup import find_rewards, is_built_in, needs_solution
+from open_r1.rewards.tasks import TaskRewards
 from open_r1.rollout.decoding import refuse_graph
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
@@ -84,7 +87,8 @@ def main(argv: Sequence[str]) -> str:
         return results.describe(scored[0][1])
     for name in ("results.json", "predictions.jsonl"):  # an earlier evaluation's would pass for this one's
         Path(flags.output_dir, name).unlink(missing_ok=True)
-    return compare.table([(job.label, predictions) for job, (predictions, _) in zip(jobs, scored, strict=True)])
+    predictions, settings = zip(*scored, strict=True)
+    return compare.table([(job.label, own) for job, own in zip(jobs, predictions, strict=True)], settings)
 
 
 @contextmanager
@@ -120,32 +124,64 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             flags.min_pixels, flags.max_pixels, VideoSettings.of(flags, checkpoint.trained_with)
         )
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
-        rewards = find_rewards(flags.reward_funcs, length)
+        rewards = find_rewards(flags.reward_funcs or ["accuracy"], length, flags)
         screen = Screen(
             encoder,
             flags.max_prompt_length,
-            solution_check(rewards),
-            flags.max_bad_rows,
+            max_bad_rows=flags.max_bad_rows,
             decodes_images=True,
             measures_prompts=flags.use_vllm or flags.batch_size is None,
             video=encoder.video,
         )
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)
-            rows = screen.admit(Examples(sources, template, needs_solution(rewards)), processes)
-            check_signatures(rewards, rows.column_names)
+            tasks, trained = read_tasks(data.tasks), _trained_tasks(checkpoint, given, flags)
+            tasks = trained | {name: own.over(trained.get(name, NO_TASK)) for name, own in tasks.items()}
+            examples = Examples(sources, template, needs_solution(rewards), tasks=tasks)
+            examples.task_names -= trained.keys()  # a benchmark need not have them all
+            task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
+            rows = replace(screen, rewards=task_rewards).admit(examples, processes)
+            check_signatures(task_rewards.functions, rows.column_names)
+            _refuse_unloaded_rewards(checkpoint, rows, flags)
             if flags.use_vllm:
                 check_image_count(checkpoint.config.model_type, rows.most_images)
             parts = [model_label] * (len(models) > 1)
             parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
             folder = Path(flags.output_dir, "-".join(parts).replace("/", "-"))
-            grader = Grader(rewards, flags.correct_threshold)
+            grader = Grader(rewards, flags.correct_threshold, None, task_rewards, RewardCaller(flags.reward_timeout))
             jobs.append(Job(", ".join(parts), folder, checkpoint, template, encoder, rows, grader, length))
     if flags.base_model_name_or_path and not any(job.checkpoint.base for job in jobs):
         raise UsageError("--base_model_name_or_path goes with a LoRA adapter, and --model_name_or_path names none.")
     for job in jobs:
         make_output_dir(job.folder)
     return jobs
+
+
+def _trained_tasks(checkpoint: Checkpoint, template: str | None, flags: argparse.Namespace) -> dict[str, Task]:
+    """The tasks as the checkpoint was trained on them, except for what flags say. Its file chooses no code to run."""
+    tasks = {}
+    for name, saved in (checkpoint.trained_with.tasks or {}).items():
+        rewards = tuple(saved.get("reward_funcs", ()))
+        tasks[name] = Task(
+            saved.get("question_template") if template is None else None,
+            saved.get("system_prompt") if flags.system_prompt is None else None,
+            rewards if rewards and not flags.reward_funcs and all(map(is_built_in, rewards)) else None,
+        )
+    return tasks
+
+
+def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: ScreenedRows, flags: argparse.Namespace) -> None:
+    for name, saved in (checkpoint.trained_with.tasks or {}).items() if not flags.reward_funcs else ():
+        if saved.get("reward_funcs") and name in rows.tasks and not rows.tasks[name].reward_funcs:
+            raise UsageError(
+                f"The task {name} was trained with {' '.join(saved['reward_funcs'])}. "
+                "Name its rewards with --tasks, or those of all rows with --reward_funcs."
+            )
+
+
+def _unweighted(task: Task) -> Task:
+    """An evaluation reports each reward by itself."""
+    return replace(task, reward_weights=None)
 
 
 def _run_checkpoint(
@@ -228,6 +264,8 @@ def _settings(job: Job, flags: argparse.Namespace, processes: Processes) -> dict
         "base_model_name_or_path": job.checkpoint.base,
         "question_template": job.template.name,
         "system_prompt": job.template.system_prompt,
+        "task_templates": job.rows.task_templates,
+        "reward_funcs": flags.reward_funcs or ["accuracy"],
         "max_completion_length": job.max_completion_length,
         "max_pixels": flags.max_pixels or trained_with.max_pixels,
         "min_pixels": flags.min_pixels or trained_with.min_pixels,

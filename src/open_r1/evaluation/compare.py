@@ -1,8 +1,10 @@
 """`open-r1 compare`: evaluations of the same rows in one table, each tested against the first."""
 
 import os
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from open_r1.errors import UsageError
 from open_r1.evaluation import results
@@ -12,6 +14,19 @@ from open_r1.flags import Parser
 from open_r1.rewards.solutions import solution_text
 
 _HEADER = ["", "accuracy", "95% interval", "format failures", "cut off", "change", "gained", "lost", "p"]
+_HOW_IT_WAS_ASKED = (
+    "question_template",
+    "system_prompt",
+    "task_templates",
+    "min_pixels",
+    "max_pixels",
+    "max_completion_length",
+    "video_fps",
+    "max_frames",
+    "max_frame_pixels",
+    "reward_funcs",
+    "correct_threshold",
+)
 
 
 def main(argv: Sequence[str]) -> str:
@@ -20,7 +35,8 @@ def main(argv: Sequence[str]) -> str:
     folders = parser.parse_flags(argv).folders
     if len(folders) < 2:
         raise UsageError("Name two or more folders that open-r1 eval wrote.")
-    return table([(label, results.load(f)[0]) for label, f in zip(short_names(folders), folders, strict=True)])
+    predictions, settings = zip(*map(results.load, folders), strict=True)
+    return table(list(zip(short_names(folders), predictions, strict=True)), settings)
 
 
 def short_names(paths: Sequence[str | Path]) -> list[str]:
@@ -32,28 +48,63 @@ def short_names(paths: Sequence[str | Path]) -> list[str]:
     return [f"{own[-1]}-{number}" for number, own in enumerate(parts, start=1)]
 
 
-def table(evaluations: Sequence[tuple[str, Sequence[Prediction]]]) -> str:
-    """A markdown table. The test is McNemar's exact one, on the rows where the two differ."""
+def table(evaluations: Sequence[tuple[str, Sequence[Prediction]]], settings: Sequence[Mapping[str, Any]] = ()) -> str:
+    """A markdown table. The test is McNemar's exact one, on the rows where the two differ.
+
+    With each evaluation's `settings`, a note under it names those that were not asked as the first was.
+    """
     judged = [(label, _by_row(label, predictions)) for label, predictions in evaluations]
-    first_label, first = judged[0]
-    lines = [_HEADER, ["---"] * len(_HEADER)]
+    (first_label, first), lines = judged[0], [_HEADER, ["---"] * len(_HEADER)]
+    tasks = {name: [p["row"] for p in own] for name, own in results.by_task(first.values()).items()}
     for label, own in judged:
         _check_same_rows(first_label, first, label, own)
-        correct = sum(p["correct"] for p in own.values())
-        low, high = wilson_interval(correct, len(own))
-        cells = [
-            label.replace("|", "\\|"),
-            f"{correct / len(own):.1%} ({correct}/{len(own)})",
-            f"{low:.1%} to {high:.1%}",
-        ]
-        cut_off = [bool(p.get("cut_off")) for p in own.values()]
-        ill_formed = [not p.get("well_formed", True) and not p.get("cut_off") for p in own.values()]
-        gained = sum(own[row]["correct"] and not first[row]["correct"] for row in own)
-        lost = sum(first[row]["correct"] and not own[row]["correct"] for row in own)
-        change = [f"{100 * (gained - lost) / len(own):+.1f}", str(gained), str(lost), f"{mcnemar_p(gained, lost):.2g}"]
-        lines.append([*cells, str(sum(ill_formed)), str(sum(cut_off)), *([""] * 4 if own is first else change)])
+        lines.append(_line(label, list(own), own, first))
+        if len(tasks) > 1:
+            lines += [_line(f"{label}: {name}", rows, own, first) for name, rows in tasks.items()]
+            mean, change = _task_mean(tasks, own), _task_mean(tasks, own) - _task_mean(tasks, first)
+            cells = [f"{mean:.1%}", "", "", "", "" if own is first else f"{100 * change:+.1f}", "", "", ""]
+            lines.append([_cell(f"{label}: mean over tasks"), *cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)
+    text = "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)
+    notes = [
+        f"{label} was not asked as {first_label} was: {'; '.join(differences)}."
+        for (label, _), own in zip(judged, settings, strict=False)
+        if (differences := _differences(own, settings[0]))
+    ]
+    return "\n\n".join([text, *notes])
+
+
+def _line(label: str, rows: Sequence[int], own: Mapping[int, Prediction], first: Mapping[int, Prediction]) -> list[str]:
+    correct = sum(own[row]["correct"] for row in rows)
+    low, high = wilson_interval(correct, len(rows))
+    cells = [_cell(label), f"{correct / len(rows):.1%} ({correct}/{len(rows)})", f"{low:.1%} to {high:.1%}"]
+    cut_off = sum(bool(own[row].get("cut_off")) for row in rows)
+    ill_formed = sum(not own[row].get("well_formed", True) and not own[row].get("cut_off") for row in rows)
+    gained = sum(own[row]["correct"] and not first[row]["correct"] for row in rows)
+    lost = sum(first[row]["correct"] and not own[row]["correct"] for row in rows)
+    change = [f"{100 * (gained - lost) / len(rows):+.1f}", str(gained), str(lost), f"{mcnemar_p(gained, lost):.2g}"]
+    return [*cells, str(ill_formed), str(cut_off), *([""] * 4 if own is first else change)]
+
+
+def _cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", "\\|")
+
+
+def _task_mean(tasks: Mapping[str, Sequence[int]], own: Mapping[int, Prediction]) -> float:
+    return statistics.fmean(statistics.fmean(own[row]["correct"] for row in rows) for rows in tasks.values())
+
+
+def _differences(own: Mapping[str, Any], first: Mapping[str, Any]) -> list[str]:
+    def value(settings: Mapping[str, Any], name: str) -> str:
+        given = settings.get(name) or ("think" if name == "question_template" else None)
+        return "unset" if given is None else repr(given)
+
+    known = [name for name in _HOW_IT_WAS_ASKED if name in own and name in first]
+    return [
+        f"{name} is {value(own, name):.80}, not {value(first, name):.80}"
+        for name in known
+        if value(own, name) != value(first, name)
+    ]
 
 
 def _by_row(label: str, predictions: Sequence[Prediction]) -> dict[int, Prediction]:

@@ -14,6 +14,8 @@ from open_r1.errors import UsageError
 from open_r1.evaluation.batching import CPU_BATCH_SIZE
 from open_r1.flags import Parser
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.rewards.calling import TIMEOUT_HELP
+from open_r1.rewards.judge import add_judge_flags
 from open_r1.rewards.lookup import REWARD_FUNCS_HELP
 from open_r1.rollout.decoding import DECODING_HELP, DECODINGS
 from open_r1.rollout.vllm_requests import require_vllm
@@ -50,9 +52,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add(
         "--reward_funcs",
         nargs="+",
-        default=["accuracy"],
-        help=f"the first decides what is correct. {REWARD_FUNCS_HELP}",
+        help=f"the first decides what is correct; default: accuracy. {REWARD_FUNCS_HELP}",
     )
+    add("--reward_timeout", type=float, help=TIMEOUT_HELP)
+    add_judge_flags(parser)
     add("--correct_threshold", type=float, default=0.5, help="what the first reward must pay for a correct answer")
     add(
         "--num_generations",

@@ -1,20 +1,25 @@
 """From a model's replies to the records of `predictions.jsonl`. Needs no torch, so that regrading is quick."""
 
-import asyncio
-import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from open_r1.data.example import Place
+from open_r1.data.recorded import with_columns
 from open_r1.rewards.answers import extract_answer
-from open_r1.rewards.blocks import is_well_formed
+from open_r1.rewards.blocks import final_text, is_well_formed
 from open_r1.rewards.builtin import accuracy_reward, grade
-from open_r1.rewards.guards import guarded, reward_names
-from open_r1.rewards.lookup import Reward
+from open_r1.rewards.calling import RewardCaller
+from open_r1.rewards.grounding import solution_boxes
+from open_r1.rewards.guards import reward_names
+from open_r1.rewards.lookup import Reward, deciding_reward, is_metric
+from open_r1.rewards.solutions import flaw_of, is_prose, solution_text
+from open_r1.rewards.tasks import TaskRewards
 
 Prediction = dict[str, Any]
 
+CORRECT_THRESHOLD = 0.5
 SIZE_COLUMNS = ("original_image_sizes", "seen_image_sizes")
 
 
@@ -35,30 +40,51 @@ class AnsweredRow:
     columns: Mapping[str, Any]  # likewise
     replies: Sequence[Reply]  # the greedy one, then any samples
     image_digest: str | None = None  # tells apart datasets that ask the same of other images
+    recorded_columns: Mapping[str, Any] = field(default_factory=dict)  # the row's own, for its record
+    reward_funcs: tuple[str, ...] | None = None  # its task's
 
 
 @dataclass(frozen=True)
 class Grader:
-    """A reply is correct if the first of `rewards` pays at least `threshold` for it."""
+    """A reply is correct if the first of `rewards` pays at least `threshold` for it.
+
+    A row whose task names rewards gets those from `tasks`, and the first that is not about form or length decides.
+    """
 
     rewards: Sequence[Reward] = (accuracy_reward,)
-    threshold: float = 0.5
+    threshold: float = CORRECT_THRESHOLD
     trainer_state: Any = None
+    tasks: TaskRewards = field(default_factory=lambda: TaskRewards(()))
+    call: RewardCaller = field(default_factory=RewardCaller)
+    skips_ungradable: bool = False  # where `accuracy` decides although nobody chose it for the data
 
     def predictions(self, rows: Sequence[AnsweredRow]) -> list[Prediction]:
-        paid = iter(self._rewards(rows))
-        predictions = []
-        for row in rows:
-            greedy, *samples = (self._graded(row, reply, next(paid)) for reply in row.replies)
-            about = {"question": row.question, "solution": row.solution, "asks_for_tags": row.asks_for_tags}
-            about["image_digest"] = row.image_digest
-            sizes = {name: row.columns[name] for name in SIZE_COLUMNS if name in row.columns}
-            predictions.append(asdict(row.place) | about | greedy | sizes | ({"samples": samples} if samples else {}))
-        return predictions
+        graded: dict[int, Prediction] = {}
+        for names in dict.fromkeys(row.reward_funcs for row in rows):
+            own = [row for row in rows if row.reward_funcs == names]
+            rewards = self.rewards_named(names)
+            paid = iter(self._rewards(own, rewards))
+            graded |= {id(row): self._prediction(row, rewards[0], paid) for row in own}
+        return [graded[id(row)] for row in rows]
 
-    def _rewards(self, rows: Sequence[AnsweredRow]) -> list[dict[str, float | None]]:
+    def rewards_named(self, names: Sequence[str] | None) -> Sequence[Reward]:
+        """A task's rewards, with the deciding one first; or the run's."""
+        rewards = self.tasks.named(names or ())
+        return sorted(rewards, key=lambda reward: reward is not deciding_reward(rewards)) or self.rewards
+
+    def _prediction(self, row: AnsweredRow, deciding: Reward, paid: Iterator[dict[str, float | None]]) -> Prediction:
+        greedy, *samples = (self._graded(row, reply, deciding, next(paid)) for reply in row.replies)
+        about = {"question": row.question, "solution": row.solution, "asks_for_tags": row.asks_for_tags}
+        about["image_digest"] = row.image_digest
+        about |= {"reward_funcs": list(row.reward_funcs)} if row.reward_funcs else {}
+        sizes = {name: row.columns[name] for name in SIZE_COLUMNS if name in row.columns}
+        record = asdict(row.place) | about | greedy | sizes | ({"samples": samples} if samples else {})
+        return with_columns(record, row.recorded_columns)
+
+    def _rewards(self, rows: Sequence[AnsweredRow], rewards: Sequence[Reward]) -> list[dict[str, float | None]]:
         pairs = [(row, reply) for row in rows for reply in row.replies]
-        arguments = {name: [row.columns.get(name) for row, _ in pairs] for name in {"solution", *rows[0].columns}} | {
+        names = {"solution", *(name for row in rows for name in row.columns)} - {"prompt", "completion"}  # as in TRL
+        arguments = {name: [row.columns.get(name) for row, _ in pairs] for name in names} | {
             "prompts": [row.prompt for row, _ in pairs],
             "completions": [
                 reply.completion
@@ -67,31 +93,41 @@ class Grader:
                 for row, reply in pairs
             ],
             "completion_ids": [reply.completion_ids for _, reply in pairs],
+            "question_text": [row.question for row, _ in pairs],
+            "group_index": [index for index, row in enumerate(rows) for _ in row.replies],
         }
-        for name in ("prompt", "completion"):  # as in TRL
-            arguments.pop(name, None)
         others = {"trainer_state": self.trainer_state, "log_extra": _no_log, "log_metric": _no_log}
-        by_name = {}
-        for reward, name in zip(self.rewards, reward_names(self.rewards), strict=True):
-            values = guarded(reward, name, [row.place for row, _ in pairs])(**arguments | others)
-            by_name[name] = asyncio.run(values) if inspect.iscoroutine(values) else values
+        named = dict(zip(reward_names(rewards), rewards, strict=True))
+        by_name = self.call(named, arguments | others, [row.place for row, _ in pairs])
         return [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]
 
-    def _graded(self, row: AnsweredRow, reply: Reply, rewards: dict[str, float | None]) -> dict[str, Any]:
-        answer, stopped = extract_answer(reply.completion), False
-        if self.rewards[0] is accuracy_reward and row.solution is not None:
-            answer, _, stopped = grade(reply.completion, row.solution)
-        deciding = next(iter(rewards.values()))
+    def _graded(
+        self, row: AnsweredRow, reply: Reply, deciding: Reward, rewards: dict[str, float | None]
+    ) -> dict[str, Any]:
+        is_verbatim = deciding is not accuracy_reward and is_metric(deciding)
+        answer, stopped = (final_text if is_verbatim else extract_answer)(reply.completion), False
+        if deciding is accuracy_reward and row.solution is not None:
+            answer, _, stopped = grade(reply.completion, row.solution, question=row.question)
+            if self.skips_ungradable and not row.reward_funcs and not _is_gradable(row.solution):
+                rewards[next(iter(rewards))] = None
+        paid = next(iter(rewards.values()))
         return {
             "completion": reply.completion,
             "answer": answer,
-            "correct": None if deciding is None else deciding >= self.threshold,
+            "correct": None if paid is None else paid >= self.threshold,
             "well_formed": is_well_formed(reply.completion) if row.asks_for_tags else answer is not None,
             "cut_off": reply.cut_off,
             "stopped": stopped,
             "rewards": rewards,
             "completion_ids": reply.completion_ids,
         }
+
+
+def _is_gradable(solution: Any) -> bool:
+    """Whether `accuracy` can tell a right answer. It cannot for boxes, JSON objects or prose."""
+    text = solution_text(solution)
+    is_structured = solution_boxes(solution) or re.search(r"""\{\s*["'][^"']*["']\s*:""", text)
+    return not (flaw_of(solution) or is_structured or is_prose(text))
 
 
 def _no_log(name: str, value: Any) -> None:

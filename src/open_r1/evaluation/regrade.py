@@ -4,15 +4,27 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from open_r1.data.example import Place
+from open_r1.data.recorded import columns_of
+from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.errors import UsageError
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import SIZE_COLUMNS, AnsweredRow, Grader, Prediction, Reply
 from open_r1.flags import Parser
+from open_r1.rewards.calling import TIMEOUT_HELP, RewardCaller
 from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.judge import add_judge_flags
 from open_r1.rewards.lookup import REWARD_FUNCS_HELP, find_rewards, is_built_in
+from open_r1.rewards.tasks import TaskRewards
 from open_r1.runs.folder import make_output_dir
 
-_OLD_TALLY = ("best_constant_answer", "best_constant_accuracy", "pass_at_k", "majority_accuracy")
+_OLD_TALLY = (
+    "best_constant_answer",
+    "best_constant_accuracy",
+    "pass_at_k",
+    "majority_accuracy",
+    "by_task",
+    "task_mean_accuracy",
+)
 
 
 def main(argv: Sequence[str]) -> str:
@@ -26,20 +38,30 @@ def main(argv: Sequence[str]) -> str:
     add("--output_dir", type=Path, help="where the new results go; without it, they are only printed")
     add("--reward_funcs", nargs="+", help=f"the first decides what is correct; default: as before. {REWARD_FUNCS_HELP}")
     add("--correct_threshold", type=float, help="default: as before")
+    add("--tasks", help="a YAML file with some tasks' own rewards; default: as before, unless --reward_funcs is given")
+    add("--reward_timeout", type=float, help=TIMEOUT_HELP)
+    add_judge_flags(parser)
     flags = parser.parse_flags(argv)
     saved, settings = results.load(flags.predictions)
     names = flags.reward_funcs or settings.get("reward_funcs", ["accuracy"])
-    if not flags.reward_funcs and not all(map(is_built_in, names)):
-        # A results file may come from someone else, so it does not get to choose which code runs.
-        raise UsageError(
-            f"These predictions were graded with {' '.join(names)}. Pass --reward_funcs to load that code."
-        )
+    if not flags.reward_funcs:
+        _refuse_code(names, "--reward_funcs")
     threshold = settings.get("correct_threshold", 0.5) if flags.correct_threshold is None else flags.correct_threshold
-    rewards = find_rewards(names, settings.get("max_completion_length"))
-    rows = [_answered(prediction, flags.predictions) for prediction in saved]
-    check_signatures(rewards, list(rows[0].columns))
+    finding, tasks = (settings.get("max_completion_length"), flags), read_tasks(flags.tasks)
+    rewards, rows = find_rewards(names, *finding), []
+    for prediction in saved:
+        own = tasks.get(str(prediction.get("task")), NO_TASK).reward_funcs
+        if not (own or flags.reward_funcs):
+            _refuse_code(own := tuple(prediction.get("reward_funcs", ())), "--tasks")
+        rows.append(_answered(prediction, flags.predictions, own or None))
+    settings["skips_ungradable"] = not flags.reward_funcs and settings.get("skips_ungradable", False)
+    task_rewards, call = TaskRewards(rewards, None, (), *finding), RewardCaller(flags.reward_timeout)
+    grader = Grader(rewards, threshold, None, task_rewards, call, settings["skips_ungradable"])
+    for own in dict.fromkeys(row.reward_funcs for row in rows):
+        columns = {name: None for row in rows if row.reward_funcs == own for name in row.columns}
+        check_signatures(grader.rewards_named(own), list(columns))
 
-    predictions = Grader(rewards, threshold).predictions(rows)
+    predictions = grader.predictions(rows)
     settings = {name: value for name, value in settings.items() if name not in _OLD_TALLY}
     settings |= {"reward_funcs": names, "correct_threshold": threshold, "regraded_from": str(flags.predictions)}
     if flags.output_dir is not None:
@@ -51,18 +73,27 @@ def main(argv: Sequence[str]) -> str:
     return f"{results.describe(settings | results.tally(predictions))}\n{changed} verdicts changed"
 
 
-def _answered(saved: Prediction, file: Path) -> AnsweredRow:
-    question = saved.get("question", "")
+def _refuse_code(names: Sequence[str], flag: str) -> None:
+    """A results file may come from someone else, so it does not get to choose which code runs."""
+    if not all(map(is_built_in, names)):
+        raise UsageError(f"These predictions were graded with {' '.join(names)}. Pass {flag} to load that code.")
+
+
+def _answered(saved: Prediction, file: Path, reward_funcs: tuple[str, ...] | None) -> AnsweredRow:
+    question, own = saved.get("question") or "", columns_of(saved)
+    columns = {"task": None} | own | {"solution": saved["solution"]}
     return AnsweredRow(
         Place(saved["row"], saved.get("source", str(file)), saved["source_row" if "source_row" in saved else "row"]),
         question,
         saved["solution"],
         saved.get("asks_for_tags", False),
         prompt=[{"role": "user", "content": question}],
-        columns={"solution": saved["solution"]} | {name: saved.get(name, []) for name in SIZE_COLUMNS},
+        columns=columns | {name: saved.get(name, []) for name in SIZE_COLUMNS},
         replies=[
             Reply(reply["completion"], reply.get("completion_ids", []), reply.get("cut_off", False))
             for reply in (saved, *saved.get("samples", ()))
         ],
         image_digest=saved.get("image_digest"),
+        recorded_columns=own,
+        reward_funcs=reward_funcs,
     )

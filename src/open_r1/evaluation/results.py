@@ -1,8 +1,8 @@
 """What predictions add up to, and the two files that hold an evaluation."""
 
 import statistics
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +17,25 @@ from open_r1.runs.folder import FORMAT_VERSION, package_versions, settings_of, w
 
 Results = dict[str, Any]
 
+_NO_TASK = "(no task)"
+
 
 def tally(predictions: Sequence[Prediction]) -> Results:
     """Rows that the deciding reward does not apply to stay out of the accuracy, and are counted."""
     judged = [prediction for prediction in predictions if prediction["correct"] is not None]
-    correct = sum(prediction["correct"] for prediction in judged)
     results: Results = {
-        "accuracy": correct / len(judged) if judged else None,
-        "interval": wilson_interval(correct, len(judged)) if judged else None,
-        "correct": correct,
-        "total": len(judged),
+        **_accuracy(predictions),
         "unscored": len(predictions) - len(judged),
         "format_failures": sum(not p["well_formed"] and not p["cut_off"] for p in predictions),
         "cut_off": sum(p["cut_off"] for p in predictions),
         "unanswered": sum(p["answer"] is None for p in predictions),
         "stopped": sum(reply["stopped"] for p in predictions for reply in (p, *p.get("samples", ()))),
-        "rewards": {name: _mean([p["rewards"][name] for p in predictions]) for name in predictions[0]["rewards"]},
+        "rewards": _mean_rewards(predictions),
     }
-    if judged and next(iter(results["rewards"])) == "accuracy_reward":
+    if tasks := by_task(predictions):
+        results["by_task"] = {name: _accuracy(own) | {"rewards": _mean_rewards(own)} for name, own in tasks.items()}
+        results["task_mean_accuracy"] = _mean([own["accuracy"] for own in results["by_task"].values()])
+    if judged and all(next(iter(p["rewards"])) == "accuracy_reward" for p in judged):
         ((commonest, count),) = Counter(solution_text(p["solution"]) for p in judged).most_common(1)
         results |= {"best_constant_answer": commonest, "best_constant_accuracy": count / len(judged)}
     if judged and "samples" in judged[0]:
@@ -44,6 +45,15 @@ def tally(predictions: Sequence[Prediction]) -> Results:
         results["pass_at_k"] = {str(k): _mean([pass_at(k, count, drawn) for count in right]) for k in ks}
         results["majority_accuracy"] = _mean([_majority_is_right(prediction) for prediction in judged])
     return results
+
+
+def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
+    """Empty unless some row has a task."""
+    tasks = defaultdict(list)
+    for prediction in predictions:
+        task = prediction.get("task")
+        tasks[str(task) if isinstance(task, str | int | float) and task != "" else _NO_TASK].append(prediction)
+    return {} if tasks.keys() == {_NO_TASK} else dict(sorted(tasks.items()))
 
 
 def save(folder: Path, predictions: Sequence[Prediction], settings: Mapping[str, Any]) -> Results:
@@ -84,9 +94,10 @@ def load(path: Path) -> tuple[list[Prediction], Results]:
 def describe(results: Results) -> str:
     lines = []
     if results["total"]:
-        low, high = results["interval"]
-        counted = f"{results['correct']} of {results['total']}"
-        lines.append(f"accuracy {results['accuracy']:.1%} ({counted}), 95% interval {low:.1%} to {high:.1%}")
+        lines.append(f"accuracy {_in_words(results)}")
+    if results["total"] and len(tasks := results.get("by_task", {})) > 1:
+        lines += [f"  {name}: {_in_words(own) if own['total'] else 'unscored'}" for name, own in tasks.items()]
+        lines.append(f"  mean over tasks: {results['task_mean_accuracy']:.1%}")
     counts = [f"{results['format_failures']} format failures", f"{results['cut_off']} cut off"]
     rare = {
         "checks stopped": results["stopped"],
@@ -102,6 +113,23 @@ def describe(results: Results) -> str:
     means = {name: mean for name, mean in results["rewards"].items() if name != "accuracy_reward" and mean is not None}
     lines += [f"mean {name} {mean:.4g}" for name, mean in means.items()]
     return "\n".join(lines)
+
+
+def _accuracy(predictions: Sequence[Prediction]) -> Results:
+    verdicts = [prediction["correct"] for prediction in predictions if prediction["correct"] is not None]
+    correct, total = sum(verdicts), len(verdicts)
+    interval = wilson_interval(correct, total) if total else None
+    return {"accuracy": correct / total if total else None, "interval": interval, "correct": correct, "total": total}
+
+
+def _mean_rewards(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    names = dict.fromkeys(name for prediction in predictions for name in prediction["rewards"])
+    return {name: _mean([prediction["rewards"].get(name) for prediction in predictions]) for name in names}
+
+
+def _in_words(own: Results) -> str:
+    low, high = own["interval"]
+    return f"{own['accuracy']:.1%} ({own['correct']} of {own['total']}), 95% interval {low:.1%} to {high:.1%}"
 
 
 def _is_prediction(record: Prediction) -> bool:

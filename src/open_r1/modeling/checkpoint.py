@@ -35,6 +35,7 @@ class PromptSettings:
     max_frames: int | None = None
     max_frame_pixels: int | None = None
     max_video_seconds: float | None = None
+    tasks: Mapping[str, Any] | None = None  # by name, the settings of those that had their own
 
     def save(self, folder: str | Path) -> None:
         write_json(Path(folder, PROMPT_SETTINGS_FILE), {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -51,14 +51,14 @@ class PromptEncoder:
         self.tokenizer = processor.tokenizer if self._takes_images else processor
         self.placeholder_ids = tuple(i for name in _PLACEHOLDERS if (i := getattr(config, name, None)) is not None)
         self._chat_template_kwargs = chat_template_kwargs or {}
-        self._model_type = config.model_type
+        self.model_type = config.model_type
         self._sizing = sizing_for(processor, config)
         self._tokens_by_size_class: dict[Hashable, int] = {}
         self._literals = Literals(self.tokenizer, self.placeholder_ids)
         _check_pixel_limits(min_pixels, max_pixels)
         if min_pixels is not None or max_pixels is not None:
             self._sizing.limit(min_pixels, max_pixels)
-        if self._model_type in _READ_VIDEO:
+        if self.model_type in _READ_VIDEO:
             self.frame_size((1, 1))  # refuses a limit that is too small
 
     def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = (), videos: Sequence[Clip] = ()) -> Prompt:
@@ -116,8 +116,8 @@ class PromptEncoder:
 
     def check(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[Any] = ()) -> None:
         """Refuse a prompt that the model could not read."""
-        if videos and self._model_type not in _READ_VIDEO:
-            raise UsageError(f"it has a video, which works with {', '.join(_READ_VIDEO)} and not {self._model_type}")
+        if videos and self.model_type not in _READ_VIDEO:
+            raise UsageError(f"it has a video, which works with {', '.join(_READ_VIDEO)} and not {self.model_type}")
         if image_sizes and not self._takes_images:
             raise UsageError("it has an image, but the model reads text only")
         if not isinstance(prompt, str) and self.processor.chat_template is None:
@@ -132,12 +132,17 @@ class PromptEncoder:
         ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         return tuple(dict.fromkeys(i for i in (*ids, self._turn.end) if i is not None))
 
+    def opened_thinking(self, prompt: Chat | str) -> str:
+        """The `<think>` that the prompt ends on, as a thinking model's does. It belongs to the reply."""
+        ending = prompt if isinstance(prompt, str) else self._turn.opening
+        return ending[ending.rindex("<think>") :] if ending.rstrip().endswith("<think>") else ""
+
     def encode_reply(self, prompt: Chat | str, reply: str) -> list[int]:
         """The tokens that the model would sample to give this reply, through its end token."""
         if isinstance(prompt, str):
             return [*self._literals.as_text(reply), self.tokenizer.eos_token_id]
         turn, reply = self._turn, reply.strip()
-        if turn.opening.rstrip().endswith("<think>"):  # a thinking model's prompt has opened the block
+        if self.opened_thinking(prompt):
             reply = reply.removeprefix("<think>").lstrip()
         reply = turn.space + reply
         # After the prompt's ending, since some tokenizers spell the first word of a text differently.

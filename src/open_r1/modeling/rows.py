@@ -22,6 +22,10 @@ class LoadedRow:
     reward_columns: dict[str, Any]  # the row as reward functions get it
     replies: Sequence[Sequence[int]] = ()  # the tokens of `example.replies`
     videos: Sequence[Clip] = ()
+    opening: str = ""  # of every reply, which the chat template wrote
+
+    def reply_text(self, tokenizer: Any, token_ids: Sequence[int]) -> str:
+        return self.opening + tokenizer.decode(token_ids, skip_special_tokens=True)
 
     @property
     def reward_prompt(self) -> Any:
@@ -38,10 +42,12 @@ def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[st
     if "image" in columns:
         columns["image"] = images if isinstance(columns["image"], list) else next(iter(images), None)
     columns |= {
+        "question_text": example.question,
+        "task": example.columns.get("task"),
         "images": images,
         "videos": videos,
         "original_image_sizes": [image.size for image in images],
         "seen_image_sizes": [encoder.seen_size(image.size) for image in images],
     }
     replies = [encoder.encode_reply(example.prompt, reply) for reply in example.replies]
-    return LoadedRow(example, images, prompt, columns, replies, videos)
+    return LoadedRow(example, images, prompt, columns, replies, videos, encoder.opened_thinking(example.prompt))

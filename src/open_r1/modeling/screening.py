@@ -1,19 +1,24 @@
 """One pass over the data before any weights load, which sets bad rows aside. `open-r1 check` makes the same one."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from open_r1.data.chats import texts
 from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
+from open_r1.data.tasks import Task
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.processes import ONE_PROCESS, Processes
+from open_r1.rewards.lookup import solution_check
+from open_r1.rewards.rehearsal import Case, rehearse
+from open_r1.rewards.tasks import TaskRewards
 
 if TYPE_CHECKING:  # without a model, no torch is needed
     from open_r1.modeling.encoding import PromptEncoder
@@ -23,6 +28,9 @@ logger = logging.getLogger(__name__)
 MAX_BAD_ROWS = 0.2
 MAX_BAD_ROWS_HELP = "Bad rows are skipped and reported. If their share is above this, the command stops."
 _ROWS_NAMED = 5
+_ROWS_REHEARSED = 200  # shared among the sources and tasks, of which each gets at least two
+
+Kind = tuple[str, str | None, Task]  # of row: its source, its task and that task's settings
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Screen:
     measures_prompts: bool = False
     max_length: int | None = None  # of a prompt with its longest reply
     video: VideoSettings = field(default_factory=VideoSettings)
+    rewards: TaskRewards | None = None  # which take the place of `solution_flaw`, and are rehearsed
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_rows <= 1:
@@ -63,6 +72,10 @@ class Screen:
         shares = processes.gather(mine)
         if count := sum(share.rows_with_earlier_replies for share in shares):
             logger.warning(f"{count} rows hold several replies. The last is trained on, and the others are its prompt.")
+        by_kind: dict[Kind, list[int]] = defaultdict(list)
+        for kind, own in (item for share in shares for item in share.by_kind.items()):
+            by_kind[kind] += own
+        notes = sum((share.notes for share in shares), Counter())
         return ScreenedRows(
             examples,
             self,
@@ -74,6 +87,11 @@ class Screen:
             most_videos=max(share.most_videos for share in shares),
             longest_prompt=max(share.longest_prompt for share in shares),
             column_names=list({name: None for share in shares for name in share.column_names}),
+            tasks={task: settings for _, task, settings in by_kind if task is not None},
+            warnings=[
+                *(f"In {count} rows of {examples.name}, {note}." for note, count in notes.items()),
+                *self._rehearsed(examples, by_kind),
+            ],
         )
 
     def admit(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "ScreenedRows":
@@ -81,6 +99,8 @@ class Screen:
         rows = self.survey(examples, processes)
         if refusal := rows.refusal():
             raise UsageError(refusal)
+        for warning in rows.warnings:
+            logger.warning(warning)
         if rows.bad:
             logger.warning(f"Skipping {len(rows.bad)} of {len(examples)} rows. {_listed(rows.bad)}")
         if rows.too_long:
@@ -93,9 +113,32 @@ class Screen:
             )
         return rows
 
+    def _rehearsed(self, examples: Examples, by_kind: dict[Kind, list[int]]) -> list[str]:
+        declared = {name for name in examples.task_names if all(name != task for _, task, _ in by_kind)}
+        warnings = [f"No row of {examples.name} has the task {name}." for name in sorted(declared)]
+        if self.rewards is None:
+            return warnings
+        each = max(_ROWS_REHEARSED // max(len(by_kind), 1), 2)
+        rows = [row for own in list(by_kind.values())[:_ROWS_REHEARSED] for row in sorted(own)[:: -(len(own) // -each)]]
+        return warnings + rehearse([self._case(examples[row], self.rewards) for row in rows])
+
+    def _case(self, example: Example, rewards: TaskRewards) -> Case:
+        prompt = example.prompt if isinstance(example.prompt, str) else "\n".join(texts(example.prompt))
+        size = image_size(example.images[0]) if example.images else None
+        case = Case(example.place, prompt, example.question, example.solution, rewards.of(example.settings), size)
+        if self.encoder is None:
+            return case
+        prompt += self.encoder.opened_thinking(example.prompt)
+        return replace(
+            case, prompt=prompt, seen_size=size and self.encoder.seen_size(size), model_type=self.encoder.model_type
+        )
+
     def _inspect(self, example: Example, findings: "_Findings") -> None:
+        flaw_of = self.solution_flaw if self.rewards is None else solution_check(self.rewards.of(example.settings))
         with example.place.named_in_errors():
-            if self.solution_flaw and (flaw := self.solution_flaw(example.solution)):
+            if flaw_of and example.solution is None:
+                raise UsageError("its solution is empty")
+            if flaw_of and (flaw := flaw_of(example.solution)):
                 raise UsageError(f"its solution {example.solution!r:.60} cannot be graded: {flaw}")
             sizes = [load_image(image).size if self.decodes_images else image_size(image) for image in example.images]
             videos = [self.video.shape(video) for video in example.videos]
@@ -118,6 +161,10 @@ class Screen:
         if example.replies and not isinstance(example.prompt, str):
             findings.rows_with_earlier_replies += any(turn["role"] == "assistant" for turn in example.prompt)
         findings.usable.append(example.place.row)
+        findings.by_kind.setdefault((example.place.source, example.task, example.settings), []).append(
+            example.place.row
+        )
+        findings.notes.update(example.notes)
         findings.tower_calls.add(bool(sizes) + bool(videos))
         findings.longest_prompt = max([findings.longest_prompt, *findings.prompt_lengths[-1:]])
         findings.most_videos = max(findings.most_videos, len(videos))
@@ -136,6 +183,8 @@ class _Findings:
     most_videos: int = 0
     longest_prompt: int = 0
     column_names: dict[str, None] = field(default_factory=dict)
+    by_kind: dict[Kind, list[int]] = field(default_factory=dict)
+    notes: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -150,6 +199,14 @@ class ScreenedRows:
     most_videos: int
     longest_prompt: int  # among the usable rows, if prompts were measured
     column_names: list[str]  # every column that any usable row has
+    tasks: dict[str, Task] = field(default_factory=dict)  # of the usable rows
+    warnings: list[str] = field(default_factory=list)  # of columns that are not read, and rewards that do not fit
+
+    @property
+    def task_templates(self) -> dict[str, list[str | None]]:
+        """The template and the system prompt of each task that has its own."""
+        own = {name: [task.question_template, task.system_prompt] for name, task in sorted(self.tasks.items())}
+        return {name: texts for name, texts in own.items() if texts != [None, None]}
 
     @property
     def too_long(self) -> list[Problem]:

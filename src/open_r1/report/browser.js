@@ -48,7 +48,7 @@ function showGroup({ group, matches }) {
   );
   const names = ["completion", "answer", ...run.rewards.map((name) => name.replace(/_reward$/, "")), "advantage"];
   const lines = group.completions.map((completion, place) => {
-    const deciding = rewardOf(completion, run.deciding);
+    const deciding = run.deciding.map((name) => rewardOf(completion, name)).find((value) => value !== null) ?? null;
     const verdict = deciding === null ? "" : deciding >= run.solvedAt ? "good" : "bad";
     const advantage = completion.advantage;
     const line = tableRow("td", [
@@ -65,7 +65,7 @@ function showGroup({ group, matches }) {
 }
 
 function showHistory(groups) {
-  const name = run.deciding ?? run.rewards[0];
+  const name = run.deciding.find((own) => rewardOf(groups[0].completions[0], own) !== null) ?? run.rewards[0];
   const means = groups.map((group) => {
     const values = group.completions.map((own) => rewardOf(own, name)).filter((value) => value !== null);
     return values.reduce((sum, value) => sum + value, 0) / (values.length || 1);
@@ -113,11 +113,11 @@ function filter() {
 
 function showNeverSolved() {
   const panel = byId("never-solved");
-  panel.hidden = run.deciding === null;
+  panel.hidden = run.deciding.length === 0;
   const listed = run.neverSolved.length < run.neverSolvedCount ? `; the ${run.neverSolved.length} most tried are listed` : "";
   panel.querySelector("summary").replaceChildren(
     element("b", "", `${run.neverSolvedCount.toLocaleString("en")} of ${counted(run.rowCount, "row")} never solved `),
-    element("span", "quiet", `no completion got ${run.solvedAt} from ${run.deciding}${listed}`),
+    element("span", "quiet", `no completion got ${run.solvedAt} from ${run.deciding.join(" or ")}${listed}`),
   );
   const lines = run.neverSolved.map(({ row, question, solution, tries }) =>
     tableRow("td", [["tight", row in run.rows ? rowLink(row, String(row)) : String(row)], ["", question], ["", solution], ["tight", String(tries)]]),
@@ -131,7 +131,7 @@ function clear() {
 
 function chooseRun() {
   run = runs[field("run").selectedIndex];
-  field("reward").replaceChildren(...run.rewards.map((name) => new Option(name, name, false, name === run.deciding)));
+  field("reward").replaceChildren(...run.rewards.map((name) => new Option(name, name, false, name === run.deciding[0])));
   byId("sampled").replaceChildren(...run.notes.map((note) => element("p", "", note)));
   showNeverSolved();
   filter();

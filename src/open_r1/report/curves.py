@@ -34,6 +34,7 @@ PHASE_COLOURS = {
     "update": "#334155",
 }
 _MOST_POINTS = 300
+_MOST_TASKS = 12
 _SMOOTHED_FROM = 20  # points
 _STYLE = {
     "svg.fonttype": "none",
@@ -95,9 +96,32 @@ def plots(runs: Sequence[Run]) -> list[Plot]:
     rewards = [_Panel(f"rewards/{name}/mean", name, "mean") for name in names]
     if len(rewards) != 1:
         rewards.insert(0, _Panel("reward", "Reward", "the weighted sum"))
+    rewards += _task_panels(runs)
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         curves = [_curve(runs, panel) for panel in (*rewards, *_PANELS) if any(r.series(panel.metric)[0] for r in runs)]
         return curves + list(_time_plots(runs))
+
+
+def _task_panels(runs: Sequence[Run]) -> list[_Panel]:
+    logged = {name for run in runs for record in run.metrics for name in record}
+    tasks = sorted(
+        {found[1] for name in logged if (found := re.fullmatch("(?:eval_)?tasks/(.*)/accuracy", name, re.S))}
+    )
+    shown = "" if len(tasks) <= _MOST_TASKS else f", of which the first {_MOST_TASKS} follow"
+    return [
+        panel
+        for prefix, rows in (("", "in training"), ("eval_", "held out"))
+        for panel in (
+            _Panel(
+                f"{prefix}task_mean_accuracy", "Mean accuracy over tasks", f"{rows}; {len(tasks)} tasks{shown}", True
+            ),
+            *(
+                _Panel(f"{prefix}tasks/{task}/accuracy", task, f"accuracy {rows}, with its 95% interval", True)
+                for task in tasks[:_MOST_TASKS]
+            ),
+        )
+        if len(tasks) > 1
+    ]
 
 
 def _curve(runs: Sequence[Run], panel: _Panel) -> Plot:
@@ -105,6 +129,9 @@ def _curve(runs: Sequence[Run], panel: _Panel) -> Plot:
     for run, colour in zip(runs, RUN_COLOURS, strict=False):
         logged_at, logged = run.series(panel.metric)
         steps, values = _binned(logged_at), _binned(logged)
+        low, high = (run.series(f"{panel.metric}_{end}")[1] for end in ("low", "high"))
+        if len(low) == len(high) == len(logged) > 0:
+            axes.fill_between(steps, _binned(low), _binned(high), color=colour, alpha=0.12, linewidth=1)
         if len(steps) < _SMOOTHED_FROM or panel.metric.startswith(("eval_", "learning_rate")):
             axes.plot(steps, values, color=colour, linewidth=1.8, marker="o" if len(steps) < 20 else "", markersize=3.5)
         else:

@@ -27,6 +27,17 @@ class Evaluation:
     def interval(self) -> tuple[float, float]:
         return wilson_interval(self.results["correct"], self.results["total"])
 
+    @property
+    def tasks(self) -> list["Evaluation"]:
+        """Its graded tasks, if it has several."""
+        by_task = self.results.get("by_task")
+        tasks = (
+            [Evaluation(name, self.run, own) for name, own in by_task.items() if _is_graded(own)]
+            if isinstance(by_task, dict)
+            else []
+        )
+        return tasks if len(tasks) > 1 else []
+
 
 def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluation]:
     """Those in a run's folder, its first and last validation, those of its model beside it, and their baselines."""
@@ -67,12 +78,16 @@ def _readable(files: Sequence[Path], notes: list[str]) -> dict[Path, Record]:
         except UsageError as error:
             notes.append(str(error))
             continue
-        correct, total = own.get("correct"), own.get("total")
-        if isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total:
+        if _is_graded(own):
             results[file] = own
         else:
             notes.append(f"{file} has no graded rows.")
     return results
+
+
+def _is_graded(results: object) -> bool:
+    correct, total = (results.get("correct"), results.get("total")) if isinstance(results, dict) else (None, None)
+    return isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total > 0
 
 
 def _scored_model_in(results: Record, folder: Path) -> bool:

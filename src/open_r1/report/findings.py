@@ -88,7 +88,7 @@ def _cut_off(run: Run) -> Finding | None:
 
 
 def _format_only(run: Run) -> Finding | None:
-    name = next((name for name in run.reward_names if name.startswith("format")), None)
+    name = next((name for name in run.reward_names if name.startswith(("format", "boxed_format"))), None)
     form, accuracy = _ends(run, f"rewards/{name}/mean"), _accuracy(run)
     if not (form and accuracy and form.is_a_trend) or _has_mastered(run):
         return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
+from open_r1.rewards.lookup import ABOUT_FORM
 from open_r1.runs.folder import Record, RunFolder, settings_of
 
 SOLVED_AT = 0.5  # of the deciding reward, as in `open-r1 eval`
@@ -46,10 +47,14 @@ class Run:
         return max((record["step"] for record in self.metrics), default=0)
 
     @property
+    def deciding_rewards(self) -> list[str]:
+        """The first of these that applies to a row says whether it is solved."""
+        names = [name for name in self.reward_names if not name.startswith(ABOUT_FORM)]
+        return sorted(names, key=lambda name: not name.startswith(("accuracy", "iou")))
+
+    @property
     def deciding_reward(self) -> str | None:
-        """The one that says whether a row is solved."""
-        names = [name for name in self.reward_names if not name.startswith(("format", "length"))]
-        return next((name for name in names if name.startswith(("accuracy", "iou"))), names[0] if names else None)
+        return next(iter(self.deciding_rewards), None)
 
 
 def read_run(folder: Path, name: str) -> Run:

@@ -63,7 +63,7 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
     data: dict[str, Any] = {
         "name": run.name,
         "rewards": run.reward_names,
-        "deciding": run.deciding_reward,
+        "deciding": run.deciding_rewards,
         "solvedAt": SOLVED_AT,
     }
     data |= {"rows": rows, "groups": groups, "neverSolved": listed, "neverSolvedCount": len(unsolved)}
@@ -78,8 +78,11 @@ def script_json(content: Any) -> bytes:
 
 def _never_solved(run: Run, by_row: dict[int, list[GroupIndex]]) -> list[int]:
     """Among all the rollouts, with the rows that were tried most first."""
-    name = run.deciding_reward or ""
-    best = {row: [group.best[name] for group in groups if name in group.best] for row, groups in by_row.items()}
+    names = run.deciding_rewards
+    best = {
+        row: [own[0] for group in groups if (own := [group.best[name] for name in names if name in group.best])]
+        for row, groups in by_row.items()
+    }
     unsolved = [row for row, own in best.items() if own and max(own) < SOLVED_AT]
     return sorted(unsolved, key=lambda row: (-len(best[row]), row))
 

@@ -2,6 +2,7 @@
 
 from open_r1.rewards.builtin import (
     accuracy_reward,
+    boxed_format_reward,
     completion_text,
     format_reward,
     grade,
@@ -9,10 +10,16 @@ from open_r1.rewards.builtin import (
     iou_reward,
     iou_unscaled_reward,
     length_penalty,
+    point_1000_reward,
+    point_reward,
+    point_unscaled_reward,
 )
+from open_r1.rewards.metrics import anls_reward, relaxed_reward, vqa_reward
 
 __all__ = [
     "accuracy_reward",
+    "anls_reward",
+    "boxed_format_reward",
     "completion_text",
     "format_reward",
     "grade",
@@ -20,4 +27,9 @@ __all__ = [
     "iou_reward",
     "iou_unscaled_reward",
     "length_penalty",
+    "point_1000_reward",
+    "point_reward",
+    "point_unscaled_reward",
+    "relaxed_reward",
+    "vqa_reward",
 ]

@@ -13,7 +13,11 @@ Value = Fraction | float
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _TOKEN = re.compile(rf"{_NUMBER}|\\[a-z]+|\S", re.ASCII)
 _MIXED_NUMBER = re.compile(r"(?<![\d./^])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))(?![\d.])")
-_CODE = re.compile(r"\d+(?:-\d+)+|\d+(?:[/:]\d+){2,}")  # a range, a date or a score: not a sum
+_CODE = re.compile(r"\d+(?:-\d+)+|\d+(?:[/:]\d+){2,}")  # a date or a score: not a sum
+_RANGE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)%? ?(?:-|to) ?(\d{1,20}(?:\.\d{1,20})?)%?", re.ASCII)
+_PRINTED_FLOAT = re.compile(r"0*\d{0,3}\.0*[1-9]\d{12,}")  # such as 0.3333333333333333, which stands for 1/3
+_MOST_BITS = 20_000  # of an exact power or factorial
+_LARGEST_FLOAT = 1e10  # beyond it, floats cannot tell neighbouring answers apart
 _CLOSING = {"(": ")", "{": "}", "[": "]"}
 
 
@@ -23,23 +27,46 @@ class _NotConstant(Exception):
 
 def value_of(formula: str) -> Value | None:
     """None if it is not a constant expression. NaN if it is one without a finite real value, such as `9^9^9^9`."""
-    if _CODE.fullmatch(formula):
+    if _CODE.fullmatch(formula) or range_of(formula):
         return None
     reader = _Reader(_TOKEN.findall(_MIXED_NUMBER.sub(_mixed_number, formula)))
     try:
         value = reader.ratio()
-        return None if reader.tokens else value if math.isfinite(value) else math.nan
+        return None if reader.tokens else value if -math.inf < value < math.inf else math.nan
     except (_NotConstant, RecursionError):
         return None
     except (ArithmeticError, ValueError):
         return math.nan
 
 
+def range_of(formula: str) -> tuple[Fraction, Fraction] | None:
+    """The ends of a range, such as `10 - 20`. Only one that rises is told from a difference."""
+    ends = _RANGE.fullmatch(formula)
+    return (Fraction(ends[1]), Fraction(ends[2])) if ends and Fraction(ends[1]) < Fraction(ends[2]) else None
+
+
 def same_value(one: Value, other: Value) -> bool:
-    """Equal up to floating-point error. A rounded decimal is not the number that it rounds."""
-    if all(isinstance(value, Fraction) and value.denominator == 1 for value in (one, other)):
+    """Rational values exactly, others up to floating-point error. A rounded decimal is not what it rounds."""
+    if isinstance(one, Fraction) and isinstance(other, Fraction):
         return one == other
-    return math.isclose(one, other, rel_tol=1e-12)
+    return all(-_LARGEST_FLOAT < own < _LARGEST_FLOAT for own in (one, other)) and math.isclose(
+        one, other, rel_tol=1e-12
+    )
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    is_exact = isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1
+    if not is_exact:
+        return math.pow(base, exponent)
+    if max(part.bit_length() for part in base.as_integer_ratio()) * abs(int(exponent)) > _MOST_BITS:
+        raise OverflowError
+    return base ** int(exponent)
+
+
+def _factorial(value: Value) -> Value:
+    if value != int(value) or value * int(value).bit_length() > _MOST_BITS:
+        raise OverflowError
+    return Fraction(math.factorial(int(value)))
 
 
 def _mixed_number(found: re.Match[str]) -> str:
@@ -77,8 +104,8 @@ class _Reader:
         if sign := self._take("+", "-"):
             return -self._signed() if sign == "-" else self._signed()
         base = self._atom()
-        # In floats, which overflow at once where exact integers would grow for hours.
-        return math.pow(base, self._signed()) if self._take("^") else base
+        base = _factorial(base) if self._take("!") else base
+        return _power(base, self._signed()) if self._take("^") else base
 
     def _atom(self) -> Value:
         token = self.tokens.pop() if self.tokens else ""
@@ -93,7 +120,9 @@ class _Reader:
             return -math.pow(-value, 1 / degree) if value < 0 and degree % 2 == 1 else math.pow(value, 1 / degree)
         if not re.fullmatch(_NUMBER, token, re.ASCII):
             raise _NotConstant
-        return float(token) if "e" in token.lower() else Fraction(token)
+        digits, _, exponent = token.lower().partition("e")
+        value = float(digits) if _PRINTED_FLOAT.fullmatch(digits) else Fraction(digits)
+        return value * _power(Fraction(10), Fraction(exponent)) if exponent else value
 
     def _until(self, closing: str) -> Value:
         value = self.ratio()

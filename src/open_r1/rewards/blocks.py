@@ -5,6 +5,7 @@ import re
 _TAG = re.compile(r"(</?(?:think|answer)>)")
 _TAG_IN_ANY_CASE = re.compile(_TAG.pattern, re.I)
 _WELL_FORMED = ["<think>", "</think>", "<answer>", "</answer>"]
+_SENTENCE_END = re.compile(r"[.!?][$)\]]{0,2}\s|(?<!\bor)\n(?!or\b)")
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 
 
@@ -14,8 +15,14 @@ def is_well_formed(completion: str) -> bool:
     return pieces[1::2] == _WELL_FORMED and not "".join(pieces[0::4]).strip()
 
 
+def is_well_boxed(completion: str) -> bool:
+    """Whether it is one `<think>` block and then text with a `\\boxed{}`."""
+    pieces = _TAG.split(completion)
+    return pieces[1::2] == _WELL_FORMED[:2] and not pieces[0].strip() and any(boxes(pieces[-1]))
+
+
 def answer_blocks(text: str) -> list[str]:
-    """What each `<answer>` block holds, except those inside a finished `<think>`."""
+    """What each `<answer>` block holds. One inside `<think>` counts only if the text ends with it."""
     pieces = _TAG_IN_ANY_CASE.split(text)
     blocks: list[str] = []
     opened: list[str] = []  # a block that is opened twice holds both of its parts
@@ -29,7 +36,7 @@ def answer_blocks(text: str) -> list[str]:
             del blocks[thinking_since:]
             thinking_since = None
         opened = [*opened[-1:], content] if tag == "<answer>" else []
-    return blocks
+    return blocks[:thinking_since] if pieces[-1].strip() else blocks
 
 
 def outside_thinking(text: str) -> str:
@@ -38,11 +45,34 @@ def outside_thinking(text: str) -> str:
     for piece in _TAG_IN_ANY_CASE.split(text):
         if piece.lower() in ("<think>", "</think>"):
             last, is_thinking = "", piece.lower() == "<think>"
-        elif piece.lower() == "<answer>":  # it ends thinking that was never closed
-            is_thinking = False
-        elif piece.lower() != "</answer>" and piece.strip() and not is_thinking:
+        elif not _TAG_IN_ANY_CASE.fullmatch(piece) and piece.strip() and not is_thinking:
             last = piece.strip()
     return last
+
+
+def final_text(completion: str) -> str | None:
+    """The answer as it was written: the `<answer>` block, or else the last box, or else what follows the thinking."""
+    if blocks := set(answer_blocks(completion)):
+        text = blocks.pop() if len(blocks) == 1 else ""
+    else:
+        text = outside_thinking(completion)
+    return ", ".join(closing_boxes(text)) or text or None
+
+
+def closing_boxes(text: str) -> list[str]:
+    """The last box, and the different ones that it is listed with. Earlier ones may hold steps."""
+    sentence = last_boxed_sentence(text)
+    between = [rest[_closing_brace(rest) or 0 :] for rest in _BOX.split(sentence)[1:-1]]
+    is_a_list = all(
+        re.search(r"[,;]|\b(?:and|or)\b", words) or not re.search(r"(?<!\\)\b[a-z]{2}", words) for words in between
+    )
+    return list(dict.fromkeys((boxes(sentence) if is_a_list else []) or boxes(text)[-1:]))
+
+
+def last_boxed_sentence(text: str) -> str:
+    """From the start of that sentence to the end of the text."""
+    ends = _SENTENCE_END.finditer(text, 0, max((box.start() for box in _BOX.finditer(text)), default=0))
+    return text[max((end.end() for end in ends), default=0) :]
 
 
 def boxes(text: str) -> list[str]:

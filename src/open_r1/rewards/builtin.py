@@ -4,17 +4,20 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from open_r1.rewards.answers import extract_answer
-from open_r1.rewards.blocks import is_well_formed
-from open_r1.rewards.equivalence import same_answer
-from open_r1.rewards.grounding import answered_box, intersection_over_union, solution_box
-from open_r1.rewards.solutions import read_solution, solution_text
+from open_r1.rewards.answers import extract_answer, opening_sentence
+from open_r1.rewards.blocks import is_well_boxed, is_well_formed
+from open_r1.rewards.equivalence import chosen_letters, same_answer
+from open_r1.rewards.grounding import GRID, Frames, Size, box_score, point_score
+from open_r1.rewards.letters import stated_letters
+from open_r1.rewards.notation import plain
+from open_r1.rewards.options import LETTERS, options_in, solution_letters
+from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, accepted_answers, read_solution
 from open_r1.rewards.symbolic import SECONDS_FOR_A_CHECK, CheckStopped
 
 logger = logging.getLogger(__name__)
 
 Completion = str | list[dict[str, Any]]
-Sizes = Sequence[tuple[int, int]]  # the width and height of each of a row's images
+Sizes = Sequence[Size]  # the width and height of each of a row's images
 
 
 class Verdict(NamedTuple):
@@ -28,12 +31,32 @@ def completion_text(completion: Completion) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
-def grade(completion: str, solution: object) -> Verdict:
-    """The answer that a completion gives, and whether it is right. Training and evaluation share this."""
-    expected = solution_text(solution)
-    answer = extract_answer(completion, read_solution(expected).kind)
+def grade(completion: str, solution: object, options: Sequence[str] = (), question: str = "") -> Verdict:
+    """The answer that a completion gives, and whether it is right. Training and evaluation share this.
+
+    `options` are the texts of A, B and so on. By default they are those that the `question` lists.
+    """
+    options = options or options_in(question)
+    accepted = list(dict.fromkeys(accepted_answers(solution)))
+    if len(accepted) > 1 and isinstance(solution, str):  # the list itself may be what was asked for
+        accepted.append(solution)
+    verdicts = [_grade_one(completion, expected, options, question) for expected in accepted]
+    return max(verdicts, key=lambda verdict: (verdict.correct, verdict.stopped))
+
+
+def _grade_one(completion: str, expected: str, options: Sequence[str], question: str) -> Verdict:
+    letters = solution_letters(expected, options)
+    answer = extract_answer(completion, Kind.CHOICE if letters else read_solution(expected).kind)
+    if len(letters) == 1 and not stated_letters(plain((answer or "")[:LONGEST_ANSWER])) & {*LETTERS[: len(options)]}:
+        answer = extract_answer(completion, read_solution(options[LETTERS.index(min(letters))]).kind)
+    if answer is None:
+        return Verdict(None, correct=False)
     try:
-        return Verdict(answer, answer is not None and same_answer(answer, expected))
+        if not letters:
+            return Verdict(answer, same_answer(answer, expected, question))
+        if not (chosen := chosen_letters(answer, options, question)) and (opening := opening_sentence(completion)):
+            answer, chosen = (opening, own) if (own := chosen_letters(opening, options, question)) else (answer, chosen)
+        return Verdict(answer, chosen == letters)
     except CheckStopped:
         logger.warning(f"Stopped comparing {answer!r:.80} with {expected!r:.80} after {SECONDS_FOR_A_CHECK} s.")
         return Verdict(answer, correct=False, stopped=True)
@@ -43,12 +66,14 @@ def accuracy_reward(
     completions: Sequence[Completion],
     solution: Sequence[Any],
     log_metric: Callable[[str, float], None] | None = None,
+    question_text: Sequence[str] | None = None,
     **columns: Any,
 ) -> list[float | None]:
     """1 for the right answer and 0 for any other. None where a row has no solution."""
+    questions = question_text or [""] * len(solution)
     verdicts = [
-        None if expected is None else grade(completion_text(completion), expected)
-        for completion, expected in zip(completions, solution, strict=True)
+        None if expected is None else grade(completion_text(completion), expected, question=question)
+        for completion, expected, question in zip(completions, solution, questions, strict=True)
     ]
     if log_metric is not None and verdicts:
         log_metric("rewards/stopped_ratio", sum(v is not None and v.stopped for v in verdicts) / len(verdicts))
@@ -60,6 +85,11 @@ def format_reward(completions: Sequence[Completion], **columns: Any) -> list[flo
     return [float(is_well_formed(completion_text(completion))) for completion in completions]
 
 
+def boxed_format_reward(completions: Sequence[Completion], **columns: Any) -> list[float]:
+    """1 for `<think>…</think>` and then text with a `\\boxed{}`."""
+    return [float(is_well_boxed(completion_text(completion))) for completion in completions]
+
+
 def iou_reward(
     completions: Sequence[Completion],
     solution: Sequence[Any],
@@ -67,27 +97,19 @@ def iou_reward(
     seen_image_sizes: Sequence[Sizes] | None = None,
     **columns: Any,
 ) -> list[float | None]:
-    """Intersection over union. None where the solution is not a box.
+    """Intersection over union, with several boxes matched one to one. None where the solution is not of boxes.
 
     The solution is in the original image's pixels, and the answer in those of the resized image that the model saw,
-    as Qwen2.5-VL writes them. Without the sizes, both are taken as they stand.
+    as Qwen2.5-VL writes them. Either may be from 0 to 1 instead. Without the sizes, both are taken as they stand.
     """
-    rewards: list[float | None] = []
-    for index, (completion, expected) in enumerate(zip(completions, solution, strict=True)):
-        answer, target = answered_box(completion_text(completion)), solution_box(expected)
-        if answer and original_image_sizes and seen_image_sizes and seen_image_sizes[index]:
-            (width, height), (seen_width, seen_height) = original_image_sizes[index][0], seen_image_sizes[index][0]
-            answer = answer.scaled(width / seen_width, height / seen_height)
-        rewards.append(None if target is None else 0.0 if answer is None else intersection_over_union(answer, target))
-    return rewards
+    return _located(box_score, completions, solution, original_image_sizes, seen_image_sizes)
 
 
 def iou_1000_reward(
     completions: Sequence[Completion], solution: Sequence[Any], original_image_sizes: Sequence[Sizes], **columns: Any
 ) -> list[float | None]:
     """As `iou_reward`, for answers on a grid from 0 to 1000, as Qwen2-VL and Qwen3-VL write them."""
-    grids = [[(1000, 1000)] * len(sizes) for sizes in original_image_sizes]
-    return iou_reward(completions, solution, original_image_sizes, grids)
+    return iou_reward(completions, solution, original_image_sizes, [[GRID]] * len(solution))
 
 
 def iou_unscaled_reward(
@@ -95,6 +117,46 @@ def iou_unscaled_reward(
 ) -> list[float | None]:
     """As `iou_reward`, for answers in the solution's own coordinates."""
     return iou_reward(completions, solution)
+
+
+def point_reward(
+    completions: Sequence[Completion],
+    solution: Sequence[Any],
+    original_image_sizes: Sequence[Sizes] | None = None,
+    seen_image_sizes: Sequence[Sizes] | None = None,
+    **columns: Any,
+) -> list[float | None]:
+    """1 for a point inside a box of the solution, in the coordinates of `iou_reward`."""
+    return _located(point_score, completions, solution, original_image_sizes, seen_image_sizes)
+
+
+def point_1000_reward(
+    completions: Sequence[Completion], solution: Sequence[Any], original_image_sizes: Sequence[Sizes], **columns: Any
+) -> list[float | None]:
+    """As `point_reward`, for answers on a grid from 0 to 1000."""
+    return point_reward(completions, solution, original_image_sizes, [[GRID]] * len(solution))
+
+
+def point_unscaled_reward(
+    completions: Sequence[Completion], solution: Sequence[Any], **columns: Any
+) -> list[float | None]:
+    """As `point_reward`, for answers in the solution's own coordinates."""
+    return point_reward(completions, solution)
+
+
+def _located(
+    score: Callable[[str, Any, Frames | None], float | None],
+    completions: Sequence[Completion],
+    solution: Sequence[Any],
+    original: Sequence[Sizes] | None,
+    written: Sequence[Sizes] | None,
+) -> list[float | None]:
+    unknown: list[Sizes] = [()] * len(solution)
+    rows = zip(completions, solution, original or unknown, written or unknown, strict=True)
+    return [
+        score(completion_text(completion), expected, Frames(image[0], answer[0]) if image and answer else None)
+        for completion, expected, image, answer in rows
+    ]
 
 
 def length_penalty(free_tokens: int, most_tokens: int) -> Callable[..., list[float]]:

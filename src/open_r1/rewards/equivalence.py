@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Sequence
 
-from open_r1.rewards.arithmetic import same_value, value_of
-from open_r1.rewards.letters import split_label, stated_letters, without_label
+from open_r1.rewards.arithmetic import range_of, same_value, value_of
+from open_r1.rewards.letters import listed_letters, split_label, stated_letters, without_label
 from open_r1.rewards.notation import in_symbols, plain
-from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, Solution, read_solution
-from open_r1.rewards.statements import conclusion
+from open_r1.rewards.options import LETTERS
+from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, Solution, as_a_list, read_solution
+from open_r1.rewards.statements import closing_formula, conclusion
 from open_r1.rewards.symbolic import same_formula
 from open_r1.rewards.values import stated_values
 
@@ -20,16 +22,34 @@ _ALTERNATIVES = re.compile(r"\b(?:or|and|not|no|yes|maybe|either|neither)\b|n't"
 _YES_OR_NO = re.compile(
     r"(yes|no)(?:\s*[,.!\n]| (?:it|there|they)\b)(?!.*\b(?:yes|maybe|actually|no(?! [a-z]))\b)", re.S
 )
+_CONDITION = re.compile(r"^if [^,]*,")
+_DOUBT = re.compile(r"\b(?:or|not|no|never|cannot|than|if|whether|either|neither|unlike)\b|n't|\?", re.I)
 _SYNONYMS = {"true": "yes", "false": "no", "grey": "gray"}
 _LATEX = str.maketrans({"≠": "\\neq ", "≤": "\\leq ", "≥": "\\geq ", "±": "\\pm ", "∞": "\\infty ", "\n": " "})
 
 
-def same_answer(answer: str, solution: str) -> bool:
+def same_answer(answer: str, solution: str, question: str = "") -> bool:
     """Numbers and formulas by value, whatever their units; options by letter; anything else as text.
 
     Asks math-verify at most once, and raises `CheckStopped` if that runs over.
     """
-    return _matches(answer, read_solution(solution), symbolic=True)
+    return _matches(answer, read_solution(solution), symbolic=True, question=question)
+
+
+def chosen_letters(answer: str, options: Sequence[str], question: str = "") -> set[str]:
+    """The options that an answer chooses: by their letters or, if it has none, by their text."""
+    if len(answer) > LONGEST_ANSWER:
+        return set()
+    text = plain(answer)
+    by_letter = dict(zip(LETTERS, options, strict=False))
+    quoted = {letter for letter, option in by_letter.items() if _words(plain(option)) == _words(text)}
+    if quoted and text.strip("(). ") not in by_letter:
+        return quoted
+    text = conclusion(text, Kind.CHOICE)
+    if letters := (listed_letters(text) or stated_letters(text)) & by_letter.keys():
+        return letters
+    equal = {letter for letter, option in by_letter.items() if same_answer(answer, option, question)}
+    return equal or _mentioned(text, by_letter)
 
 
 def agree(one: str, other: str, kind: Kind) -> bool:
@@ -49,9 +69,11 @@ def _core(answer: str, kind: Kind) -> str:
     return _without_lead_in(text)
 
 
-def _matches(answer: str, solution: Solution, symbolic: bool) -> bool:
+def _matches(answer: str, solution: Solution, symbolic: bool, question: str = "") -> bool:
     if len(answer) > LONGEST_ANSWER:
         answer = " ".join(answer.split())
+    if solution.kind is Kind.FORMULA and len(answer) <= LONGEST_ANSWER:
+        answer = closing_formula(answer) or answer
     if max(len(answer), len(solution.text)) > LONGEST_ANSWER or not (answer := plain(answer)):
         return False
     if _words(answer) == _words(plain(solution.text)):
@@ -59,21 +81,38 @@ def _matches(answer: str, solution: Solution, symbolic: bool) -> bool:
     answer = conclusion(answer, solution.kind)
     if solution.kind is Kind.CHOICE:
         return _same_choice(answer, solution, symbolic)
+    if _same_letters(answer, plain(solution.text), question):
+        return True
     answer = without_label(answer)
     if solution.kind is Kind.NUMBER:
-        return _same_number(answer, solution, symbolic)
+        return _same_number(answer, solution, symbolic, question)
+    formula = in_symbols(_without_lead_in(answer)).rstrip(". ")
+    if solution.kind is Kind.RANGE:
+        return range_of(re.sub(r" [a-z]{3,}$", "", formula)) == range_of(solution.formula)
     if solution.kind is Kind.FORMULA:
-        return _same_formula(in_symbols(_without_lead_in(answer)).rstrip(". "), solution.formula, symbolic)
+        return _same_formula(as_a_list(formula), as_a_list(solution.formula), symbolic)
     return _same_text(answer, plain(solution.text))
 
 
-def _same_number(answer: str, solution: Solution, symbolic: bool) -> bool:
+def _same_letters(answer: str, solution: str, question: str) -> bool:
+    """ "B, D" for "BD". Letters out of order, as in "CAB", or asked for as a sequence, are no set of options."""
+    letters = re.findall("[A-J]", solution)
+    is_a_set = letters == sorted(letters) and not re.search(r"\b(?:order|sequence|arrange|rank|sort)", question, re.I)
+    if not listed_letters(solution) or listed_letters(answer) != set(letters):
+        return False
+    return is_a_set or re.findall("[A-J]", answer) == letters
+
+
+def _same_number(answer: str, solution: Solution, symbolic: bool, question: str) -> bool:
     if _CLOCK.fullmatch(solution.formula) and _CLOCK.search(answer):
         return [time.zfill(5) for time in _CLOCK.findall(answer)] == [solution.formula.zfill(5)]
     names_a_thing = solution.counted and re.search(r"\d [a-z]{2}", in_symbols(answer).lower())
     if names_a_thing and str(solution.counted).lower().removesuffix("s") not in answer.lower():
         return False
     values = stated_values(answer)
+    if len(values) > 1 and re.search("[a-z]{3}", answer) and not _ALTERNATIVES.search(answer):
+        asked = set(re.findall(r"\d+(?:\.\d+)?", in_symbols(plain(question[:LONGEST_ANSWER]))))
+        values = [forms for forms in values if forms[0] not in asked]  # the sentence only repeats those
     symbolic = symbolic and len(values) == 1 and len(values[0]) == 1
     return bool(values) and all(any(_is_value(form, solution, symbolic) for form in forms) for forms in values)
 
@@ -91,16 +130,33 @@ def _is_value(formula: str, solution: Solution, symbolic: bool) -> bool:
 
 
 def _same_choice(answer: str, solution: Solution, symbolic: bool) -> bool:
+    """Where the other options are unknown."""
     if letters := stated_letters(answer):
         return letters == {solution.formula}
-    label, option_text = split_label(plain(solution.text))
-    return bool(label and option_text) and _matches(answer, read_solution(option_text), symbolic)
+    label, option = split_label(plain(solution.text))
+    if not (label and option):
+        return False
+    is_a_sentence = len(answer.split()) > len(option.split()) + 3 and not re.search(r"\band\b|,.*,", answer)
+    return _matches(answer, read_solution(option), symbolic) or bool(
+        is_a_sentence and _mentioned(answer, {label: option})
+    )
+
+
+def _mentioned(sentence: str, options: dict[str, str]) -> set[str]:
+    """The options in words that a sentence holds, if it doubts nothing else. The longest are looked for first."""
+    rest, found = _CONDITION.sub("", sentence.casefold()), set()
+    for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
+        words = _words(plain(option))
+        if len(words) > 1 and read_solution(option).kind is Kind.TEXT and words not in ("yes", "no"):
+            rest, count = re.subn(rf"(?<![\w-]){re.escape(words)}(?![\w-])", " ", rest)
+            found |= {letter} if count else set()
+    return set() if _DOUBT.search(rest) else found
 
 
 def _same_formula(answer: str, solution: str, symbolic: bool) -> bool:
     if answer.replace(" ", "") == solution.replace(" ", ""):
         return True
-    if not symbolic or not answer or max(len(answer), len(solution)) > _LONGEST_FORMULA:
+    if not symbolic or not answer or range_of(answer) or max(len(answer), len(solution)) > _LONGEST_FORMULA:
         return False
     return same_formula(answer.translate(_LATEX), solution.translate(_LATEX))
 

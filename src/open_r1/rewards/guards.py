@@ -8,11 +8,13 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from open_r1.errors import UsageError, describe_failure
+from open_r1.errors import RewardFailed, UsageError, describe_failure
+from open_r1.rewards.judge import JudgeUnavailable
 from open_r1.rewards.lookup import Reward
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _IMAGE_ARGUMENTS = ("images", "videos", "original_image_sizes", "seen_image_sizes")
+_OPTIONAL_ARGUMENTS = ("question_text", "group_index", "task")  # not given to a function that has no place for them
 _LARGEST = 1e18  # rewards are squared in float32
 
 
@@ -31,10 +33,10 @@ def check_signatures(rewards: Sequence[Reward], column_names: Sequence[str]) -> 
     for name in {"prompts", "completions"}.intersection(column_names):
         raise UsageError(f"The data has a column {name}, which reward functions already get as an argument. Rename it.")
     columns = [name for name in column_names if name not in ("prompt", "completion")]
-    given = dict.fromkeys([*_ARGUMENTS, *_IMAGE_ARGUMENTS, *columns])
+    given = dict.fromkeys([*_ARGUMENTS, *_IMAGE_ARGUMENTS, *_OPTIONAL_ARGUMENTS, *columns])
     for reward, name in zip(rewards, reward_names(rewards), strict=True):
         try:
-            inspect.signature(reward).bind(**given)
+            inspect.signature(reward).bind(**_taken(reward, given))
         except TypeError as error:
             raise UsageError(
                 f"The reward function {name} cannot be called: {error}. It is given {', '.join(given)}, "
@@ -46,6 +48,7 @@ def guarded(reward: Reward, name: str, rows: Sequence[object]) -> Reward:
     """`reward`, for one call. `rows` names each completion's row. An async function stays one."""
 
     def call(**arguments: Any) -> list[float | None]:
+        arguments = _taken(reward, arguments)
         try:
             values = reward(**arguments)
             values = list(values) if inspect.isgenerator(values) else values
@@ -54,7 +57,7 @@ def guarded(reward: Reward, name: str, rows: Sequence[object]) -> Reward:
         return _checked(values, name, rows)
 
     async def call_async(**arguments: Any) -> list[float | None]:
-        loop = asyncio.get_running_loop()
+        arguments, loop = _taken(reward, arguments), asyncio.get_running_loop()
 
         def blocking(**some: Any) -> Any:
             return asyncio.run_coroutine_threadsafe(reward(**some), loop).result()
@@ -69,14 +72,23 @@ def guarded(reward: Reward, name: str, rows: Sequence[object]) -> Reward:
     return call_async if any(map(inspect.iscoroutinefunction, (function, function.__call__))) else call
 
 
+def _taken(reward: Reward, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(reward).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    unwanted = () if takes_all else [name for name in _OPTIONAL_ARGUMENTS if name not in parameters]
+    return {name: value for name, value in arguments.items() if name not in unwanted}
+
+
 def _unwrapped(reward: Reward) -> Reward:
     return _unwrapped(reward.func) if isinstance(reward, functools.partial) else reward
 
 
 def _failure(
     reward: Reward, name: str, rows: Sequence[object], arguments: Mapping[str, Any], error: Exception
-) -> UsageError:
+) -> RewardFailed:
     """A function is called with many rows at once, so find the one at fault by calling it with each."""
+    if isinstance(error, JudgeUnavailable):  # no row's fault, and it has had its retries
+        return RewardFailed(str(error))
     start = 0
     for row, completions in itertools.groupby(rows):
         own = slice(start, start := start + len(list(completions)))
@@ -84,22 +96,22 @@ def _failure(
             reward(**{key: value[own] if isinstance(value, list) else value for key, value in arguments.items()})
         except Exception as alone:  # noqa: BLE001 (it is compared, and the first error is raised either way)
             if type(alone) is type(error):
-                return UsageError(f"The reward function {name} failed on {row}: {describe_failure(alone)}")
-    return UsageError(f"The reward function {name} failed on {_all_of(rows)}: {describe_failure(error)}")
+                return RewardFailed(f"The reward function {name} failed on {row}: {describe_failure(alone)}")
+    return RewardFailed(f"The reward function {name} failed on {_all_of(rows)}: {describe_failure(error)}")
 
 
 def _checked(values: Any, name: str, rows: Sequence[object]) -> list[float | None]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(rows):
         returned = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
-        raise UsageError(
+        raise RewardFailed(
             f"The reward function {name} returned {returned} for {len(rows)} completions ({_all_of(rows)}). "
             "It must return a list with a number or None for each."
         )
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     for value, row in zip(values, rows, strict=True):
         if value is not None and not (isinstance(value, numbers.Real) and abs(float(value)) < _LARGEST):
-            raise UsageError(
+            raise RewardFailed(
                 f"The reward function {name} returned {value!r:.60} for {row}. "
                 "It must return a finite number, or None where it does not apply."
             )

@@ -9,8 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from open_r1.errors import UsageError, describe_failure, suggestion
-from open_r1.rewards import builtin
-from open_r1.rewards.grounding import solution_box
+from open_r1.rewards import builtin, metrics
+from open_r1.rewards.compute_score import with_trl_signature
+from open_r1.rewards.grounding import solution_boxes
+from open_r1.rewards.judge import Judge
 from open_r1.rewards.solutions import flaw_of
 
 Reward = Callable[..., Any]
@@ -20,37 +22,74 @@ BOX_REWARDS: dict[str, Reward] = {
     "iou_1000": builtin.iou_1000_reward,
     "iou_unscaled": builtin.iou_unscaled_reward,
 }
-BUILT_IN: dict[str, Reward] = {"accuracy": builtin.accuracy_reward, "format": builtin.format_reward, **BOX_REWARDS}
+POINT_REWARDS: dict[str, Reward] = {
+    "point": builtin.point_reward,
+    "point_1000": builtin.point_1000_reward,
+    "point_unscaled": builtin.point_unscaled_reward,
+}
+TEXT_REWARDS: dict[str, Reward] = {
+    "accuracy": builtin.accuracy_reward,
+    "relaxed": metrics.relaxed_reward,
+    "anls": metrics.anls_reward,
+    "vqa": metrics.vqa_reward,
+}
+FORMAT_REWARDS: dict[str, Reward] = {"format": builtin.format_reward, "boxed_format": builtin.boxed_format_reward}
+BUILT_IN: dict[str, Reward] = {**TEXT_REWARDS, **FORMAT_REWARDS, **BOX_REWARDS, **POINT_REWARDS}
 DEFAULT_REWARDS = ("accuracy", "format")
+ABOUT_FORM = ("format", "boxed_format", "length")  # how the names start of rewards that do not say what is right
 REWARD_FUNCS_HELP = (
-    f"{', '.join(BUILT_IN)}, length, length:FREE_TOKENS, path/to/file.py:function, module:function, "
+    f"{', '.join(BUILT_IN)}, judge, length, length:FREE_TOKENS, path/to/file.py:function, module:function, "
     "or a reward model's folder."
 )
 
 _FREE_SHARE = 0.8  # of the longest completion, where `length` starts to bite
 
 
-def find_rewards(names: Sequence[str], max_completion_length: int | None = None) -> list[Reward]:
-    return [_find(name, max_completion_length) for name in names]
+def find_rewards(names: Sequence[str], max_completion_length: int | None = None, judge: Any = None) -> list[Reward]:
+    """`judge` has the fields of `JudgeOptions`."""
+    return [_named(Judge(judge), name) if name == "judge" else _find(name, max_completion_length) for name in names]
 
 
 def is_built_in(name: str) -> bool:
-    """Whether finding this reward imports nobody's code."""
+    """Whether this reward runs nobody's code, and sends nothing anywhere."""
     location, _, free_tokens = name.rpartition(":")
     return name in (*BUILT_IN, "length", "length_penalty") or (location == "length" and free_tokens.isdecimal())
 
 
 def solution_check(rewards: Sequence[object]) -> Callable[[Any], str | None] | None:
     """A function that says why these rewards cannot grade a solution. None if no built-in one reads solutions."""
-    if builtin.accuracy_reward in rewards:
+    if any(reward in TEXT_REWARDS.values() for reward in rewards):
         return flaw_of
-    if any(reward in BOX_REWARDS.values() for reward in rewards):
-        return lambda solution: None if solution_box(solution) else "it is not one box [x1, y1, x2, y2] with an area"
+    if any(reward in (*BOX_REWARDS.values(), *POINT_REWARDS.values()) for reward in rewards):
+        return _flaw_as_boxes
+    if any(isinstance(reward, Judge) and reward.reads_solution for reward in rewards):
+        return lambda solution: "it is empty" if solution is None else None
     return None
+
+
+def is_metric(reward: object) -> bool:
+    """Whether it is a built-in reward that says if an answer is right."""
+    return isinstance(reward, Judge) or (reward in BUILT_IN.values() and reward not in FORMAT_REWARDS.values())
+
+
+def deciding_reward(rewards: Sequence[Any]) -> Any:
+    """The one that says if a task's answer is right: the first that is not about its form or its length."""
+    names = [getattr(reward, "__name__", "") for reward in rewards]
+    return next((own for own, name in zip(rewards, names, strict=True) if not name.startswith(ABOUT_FORM)), rewards[0])
 
 
 def needs_solution(rewards: Sequence[object]) -> bool:
     return solution_check(rewards) is not None
+
+
+def _flaw_as_boxes(solution: Any) -> str | None:
+    return "it is not boxes [x1, y1, x2, y2] with an area, or []" if solution_boxes(solution) is None else None
+
+
+def _named(reward: Any, name: str) -> Reward:
+    """So that a task that names it too gets the same object."""
+    reward.found_as = name
+    return reward
 
 
 def _find(name: str, max_completion_length: int | None) -> Reward:
@@ -58,14 +97,15 @@ def _find(name: str, max_completion_length: int | None) -> Reward:
         return BUILT_IN[name]
     location, colon, function = name.rpartition(":")
     if is_built_in(name):
-        return _length_penalty(name, int(function) if colon else None, max_completion_length)
+        return _named(_length_penalty(name, int(function) if colon else None, max_completion_length), name)
     if (folder := Path(name).expanduser()).is_dir():
         from open_r1.rewards.model import RewardModel  # it loads torch
 
-        return RewardModel(folder)
+        return _named(RewardModel(folder), name)
     if not colon or not location:
         raise UsageError(
-            f"--reward_funcs: unknown reward {name}.{suggestion(name, [*BUILT_IN, 'length'])} Use {REWARD_FUNCS_HELP}"
+            f"--reward_funcs: unknown reward {name}.{suggestion(name, [*BUILT_IN, 'judge', 'length'])} "
+            f"Use {REWARD_FUNCS_HELP}"
         )
     try:
         module = _load_file(Path(location).expanduser()) if location.endswith(".py") else _import(location)
@@ -75,7 +115,8 @@ def _find(name: str, max_completion_length: int | None) -> Reward:
         raise UsageError(f"--reward_funcs: cannot import {location}: {describe_failure(error)}") from error
     if not callable(getattr(module, function, None)):
         raise UsageError(f"--reward_funcs: {location} has no function {function}.{suggestion(function, vars(module))}")
-    return getattr(module, function)
+    adapted = with_trl_signature(found := getattr(module, function))
+    return found if adapted is found else _named(adapted, name)
 
 
 def _length_penalty(name: str, free_tokens: int | None, most_tokens: int | None) -> Reward:

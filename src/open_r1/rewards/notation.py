@@ -17,7 +17,7 @@ _SCALE = rf"(?:{'|'.join(_SCALES)})\b"
 _NUMBER_WORDS = re.compile(rf"\b(?:{_BELOW_100}|a(?= {_SCALE}))(?: {_SCALE}(?:(?: and)? {_BELOW_100})?)*", re.I)
 # "the red one" and "one of them" count nothing.
 _PRONOUN = re.compile(
-    r"\b((?:the|this|that|each|every|another|any|which|no|an?|in) (?:(?!is |are |of )[a-z]+ ){0,2})one\b"
+    r"\b((?:the|this|that|each|every|another|any|which|no|an?|in) (?:(?!is |are |has |have |of )[a-z]+ ){0,2})one\b"
     r"(?! (?:hundred|thousand|million|point))|\bone(?= of\b| another\b)",
     re.I,
 )
@@ -27,15 +27,21 @@ _CHINESE_NUMBER = re.compile(
     r"(?<=[零一二两三四五六七八九十])(?=[个度只辆件条米]|\W|$)"
 )
 
-_LENGTH = r"[kcdm]?m|(?:kilo|centi|milli|deci)?met(?:er|re)s?|inch(?:es)?|ft|feet|foot|yards?|miles?|units?"
-_OTHER_UNITS = r"deg(?:rees?)?|rad(?:ians?)?|[km]?g|m?[lL]|km/h|m/s|mph|min|sec|hrs?"
-_POWER = r"(?: ?\^ ?\{?[23]\}?\^?|(?<=m)[23]| squared| cubed)?"
-_UNIT = re.compile(
-    rf"(?:(?<=[\d}})])|(?<=\\pi)) ?(?:(?:square|sq\.?|cubic|nautical) )?(?:{_LENGTH}|{_OTHER_UNITS}){_POWER}"
-    r"(?![a-zA-Z\d^_(]| ?[-+*/] ?[\d(\\])"
-    r"|(?<=\d) [shNJVW](?=$|[.,])|(?<=\d)(?:st|nd|rd|th)\b"
+# A unit is a product of these. A library of units would also read most variables, and words such as "at", as one.
+_UNIT_WORD = (
+    r"(?:kilo|centi|milli|deci)?met(?:er|re)s?|inch(?:es)?|ft|feet|foot|yards?|miles?|units?|deg(?:rees?)?"
+    r"|rad(?:ians?)?|mph|min|sec|hrs?|lbs?|[kMGcdmμn]?(?:m|g|[lL]|Pa|Hz|Ω|mol|eV|cal|Wh)|[kMGmμn][sNJVWAFC]"
 )
-_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!,?\d)")
+_UNIT_LETTER = "[shNJVWAKCFT]"  # by itself it may be a variable, so it needs a space before it and nothing after
+_POWER = r"(?: ?\^ ?\{?-?[1-4]\}?\^?|(?<=m)[23]| squared| cubed)?"
+_ANY_UNIT = rf"(?:{_UNIT_WORD}|{_UNIT_LETTER}){_POWER}"
+_UNIT = re.compile(
+    r"(?:(?<=[\d})])|(?<=\\pi)) ?(?:(?:square|sq\.?|cubic|nautical) )?"
+    rf"(?:{_ANY_UNIT}(?: ?(?:[/*]|per) ?{_ANY_UNIT}){{1,3}}|(?:/(?=\w\w))?(?:{_UNIT_WORD}){_POWER})"
+    r"(?![a-zA-Z\d^_(]| ?[-+*/] ?[\d(\\a-z])"
+    rf"|(?<=\d) {_UNIT_LETTER}(?=$|[.,])|(?<=\d)(?:st|nd|rd|th)\b"
+)
+_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )(?!(?<=[(\[])\d+,\d+[)\]])[1-9]\d{0,2}([, ])\d{3}(?:\1\d{3})*(?![, ]?\d)")
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
 _BRACED = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
 
@@ -57,12 +63,13 @@ _BEFORE_NFKC = _rewrites(
 _MARKUP = _rewrites(
     ("[−–—]", "-"),
     (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
-    (r"\*\*|__|`|\\?\$|\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\!|<\|\w+\|>|[\u200b\ufeff]", ""),
+    (r"\*\*|__|`|\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\! ?|<\|\w+\|>|[\u200b\ufeff]", ""),
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
-    (r"\\[,;: ]|\\q?quad|~(?=\D)", " "),
-    (rf"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox) ?{_BRACED}", r" \1"),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~(?=\D)", " "),
+    (rf"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?{_BRACED}", r" \1"),
     (r"(?:\{\})?\^ ?\{? ?(?:\\circ|o)(?:\}|\b)|\\circ\b|\\degree\b", "°"),
-    (r"\\%| ?\bper ?cent\b", "%"),
+    (r"\\%| ?\b(?:per ?cent(?:age)?|pct)\b(?<!the percentage)", "%"),
+    (r"(?<=\d) %", "%"),
     (r"[^\S\n]+", " "),
 )
 _SYMBOLS = _rewrites(
@@ -74,7 +81,11 @@ _SYMBOLS = _rewrites(
     (r"\\neq?(?![a-z])|!=", "≠"),
     (r"\\leq?(?![a-z])|<=", "≤"),
     (r"\\geq?(?![a-z])|>=", "≥"),
-    (r"\\[dt]frac", r"\\frac"),
+    (r"\\lt(?![a-z])", "<"),
+    (r"\\gt(?![a-z])", ">"),
+    (r"\\Omega\b", "Ω"),
+    (r"\\[cdt]frac", r"\\frac"),
+    (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
     (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
     (r"π|(?<![a-zA-Z\\])[Pp]i(?![a-zA-Z])", r"\\pi "),
     (r"√|(?<![a-zA-Z\\])sqrt|\b(?:the )?square root of |根号", r"\\sqrt"),
@@ -107,7 +118,7 @@ def plain(text: str) -> str:
 def in_symbols(text: str) -> str:
     """`plain` text with its numbers in digits, its roots and π in LaTeX, and no units."""
     text = _PRONOUN.sub(r"\1it", text)
-    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    text = _THOUSANDS.sub(lambda number: number[0].replace(number[1], ""), text)
     text = _CHINESE_NUMBER.sub(_chinese_value, _NUMBER_WORDS.sub(_english_value, text))
     return _rewrite(_UNIT.sub("", _rewrite(text, _SYMBOLS)), _OPERATOR_WORDS).strip()
 

@@ -14,6 +14,9 @@ _CUE = re.compile(
 _CONCLUSION = re.compile(r"\b(?:therefore|thus|hence|so)\b,?|所以|因此|∴", re.I)
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\n\d\.)\s+(?![Oo]r\b)|(?<!\bor)\n+(?![Oo]r\b)")
 _YES_OR_NO = re.compile(r"(?:yes|no)\b", re.I)
+CHANGED_MIND = re.compile(r"\b(?:answer(?: is| should be| ?:)|actually|wait|correction)", re.I)
+_MATH = r"\$\$[^$]+\$\$|\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]"
+_FORMULAS = re.compile(rf"(?:{_MATH})(?:[,\s]*(?:(?:and|or)\s+)?(?:{_MATH}))*", re.S)
 
 
 def conclusion(text: str, kind: Kind) -> str:
@@ -22,6 +25,10 @@ def conclusion(text: str, kind: Kind) -> str:
         *before, last = marker.split(text)
         if not before or not re.search(r"\w|\\", last) or re.search(r"\bor\W*(?:\w+ ){0,2}$", before[-1]):
             continue
+        if marker is _CUE and kind is Kind.CHOICE and not CHANGED_MIND.search(last):
+            first = next(iter(sentences(last)), "")
+            if stated_letters(first):  # what follows "The answer is B." explains it, and may name the others
+                return first.strip()
         # "There are 3, so the count is complete" concludes nothing.
         is_aside = (kind is Kind.TEXT and _YES_OR_NO.match(text)) or not has_answer(last, kind)
         text = text if marker is _CONCLUSION and is_aside else last
@@ -33,8 +40,21 @@ def announced(text: str) -> list[str]:
     return [first for part in _CUE.split(text)[1:] for first in sentences(part)[:1]]
 
 
+def closing_formula(text: str) -> str | None:
+    """The last formula between LaTeX's delimiters, with those that it is listed with, unless its sentence doubts it."""
+    *_, last = None, *_FORMULAS.finditer(text)
+    if last is None:
+        return None
+    around = re.split(r"[.!?]\s|\n", text[: last.start()])[-1] + " " + text[last.end() :]
+    return (
+        None if re.search(r"\b(?:not|cannot|or|than|wrong)\b|n't", around) or has_value(text[last.end() :]) else last[0]
+    )
+
+
 def has_answer(text: str, kind: Kind) -> bool:
-    return has_value(text.strip()) if kind is Kind.NUMBER else bool(kind is not Kind.CHOICE or stated_letters(text))
+    if kind in (Kind.NUMBER, Kind.RANGE):
+        return has_value(text.strip())
+    return bool(kind is not Kind.CHOICE or stated_letters(text))
 
 
 def sentences(text: str) -> list[str]:

@@ -25,16 +25,12 @@ class CheckStopped(Exception):
     """A comparison ran out of time or memory."""
 
 
-def same_formula(answer: str, solution: str) -> bool:
-    """Whether two LaTeX formulas are equal. The first call also starts the server, which takes about a second."""
-    verdict = _remembered(answer, solution)
-    if verdict is None:
-        raise CheckStopped
-    return verdict
-
-
 @functools.lru_cache(maxsize=65536)
-def _remembered(answer: str, solution: str) -> bool | None:
+def same_formula(answer: str, solution: str) -> bool:
+    """Whether two LaTeX formulas are equal. The first call also starts the server, which takes about a second.
+
+    Raises `CheckStopped` if it runs over. That is not cached: the machine may only have been busy.
+    """
     worker = _workers.take()
     try:
         worker.send((answer, solution))
@@ -43,8 +39,8 @@ def _remembered(answer: str, solution: str) -> bool | None:
         verdict = None
     if verdict is None:
         worker.close()
-    else:
-        _workers.idle.append(worker)
+        raise CheckStopped
+    _workers.idle.append(worker)
     return verdict
 
 

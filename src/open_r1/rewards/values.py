@@ -40,10 +40,29 @@ _TRAILING_REASON = re.compile(
     r"|, (?:as|not|of which|\d+ of (?:which|them))\b|(?<=[a-z]s):(?=\s)",
     re.I,
 )
+# What was counted may be described by further numbers: "4 bars below 25", "the number over 8 is 3".
+_COUNT_DESCRIBED = re.compile(
+    r"(\d(?: (?!(?:is|are|was|be|or|and|but|not)\b)[a-z]+){1,6}?) "
+    r"(?:that|which|whose|with|below|above|under|over|between|than|at (?:least|most))\b"
+    r"(?:(?!\bor\b)[^.,;=\n]|\.\d)*\.?$"
+)
+_SUBJECT_DESCRIBED = re.compile(
+    r"(?<=[a-z]) (?:than|below|above|under|over) [\d.]+%?(?=(?: [a-z]+){0,6} (?:is|are) \d)"
+)
+_DECLINES = re.compile(
+    r"\b(?:can ?not|can't|unable|impossible|not possible|not enough|insufficient|please provide)\b"
+    r"(?!.*\b(?:but|so|however)\b)|无法",
+    re.I,
+)
 
 
 def has_value(sentence: str) -> bool:
     return bool(_VALUE.search(_main_clause(sentence)))
+
+
+def declines(sentence: str) -> bool:
+    """Whether it says that there is no answer to be had."""
+    return bool(_DECLINES.search(sentence))
 
 
 def stated_values(text: str) -> list[list[str]]:
@@ -52,7 +71,7 @@ def stated_values(text: str) -> list[list[str]]:
     Of a chain of equations only the end counts. A bound or a denial, such as "more than 3", puts none forward.
     """
     text = _NOT_A_MINUS.sub(" ", _ROUNDED.sub(r" ≈ \1", _main_clause(text)))
-    if _HEDGE.search(text):
+    if _HEDGE.search(text) or declines(text):
         return []
     values = [value for clause in _CLAUSE_END.split(text)[::2] for value in _clause_values(clause)]
     return values or ([["0"]] if _NOTHING.search(text) else [])
@@ -75,9 +94,10 @@ def last_clause(sentence: str) -> str:
 def _main_clause(text: str) -> str:
     """In symbols, and without a reason before or after the statement."""
     text = _LEADING_REASON.sub("", _NAME.sub("angle", in_symbols(text)))
+    text = _SUBJECT_DESCRIBED.sub("", text)
     statement, *reasons = _TRAILING_REASON.split(text, maxsplit=1)
     is_last_word = not re.search(r"[.!?]\s+\S|\bor\b", "".join(reasons))
-    return statement if _VALUE.search(statement) and is_last_word else text
+    return _COUNT_DESCRIBED.sub(r"\1", statement if _VALUE.search(statement) and is_last_word else text)
 
 
 def _clause_values(clause: str) -> list[list[str]]:

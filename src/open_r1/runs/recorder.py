@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerState
 
 from open_r1.data.example import Example, Problem
+from open_r1.data.recorded import recorded_columns, with_columns
 from open_r1.errors import UsageError
 from open_r1.runs.folder import Record, RunFolder, append_records
 from open_r1.runs.summary import RunSummary
@@ -83,7 +84,7 @@ class RunRecorder(TrainerCallback):
 
 
 def _prompt_record(example: Example) -> Record:
-    return {
+    record = {
         "row": example.place.row,
         "source": example.place.source,
         "source_row": example.place.source_row,
@@ -92,6 +93,7 @@ def _prompt_record(example: Example) -> Record:
         "images": _whereabouts(example.images),
         **({"videos": _whereabouts(example.videos)} if example.videos else {}),
     }
+    return with_columns(record, recorded_columns(example))
 
 
 def _whereabouts(sources: Sequence[Any]) -> list[Record]:

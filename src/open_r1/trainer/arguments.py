@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -13,11 +14,15 @@ from transformers.hf_argparser import HfArgumentParser, string_to_bool
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF, Replies
+from open_r1.data.sources import NoSuchSplit
 from open_r1.errors import UsageError, first_line
 from open_r1.flags import Parser, build, flag
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
 from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP
 from open_r1.trainer.checks import require
+from open_r1.trainer.peer_flags import add_peer_flags, count_prompts, translate_peer_flags
+
+logger = logging.getLogger(__name__)
 
 _MAIN_FLAGS = (
     "model_name_or_path dataset_name output_dir {} per_device_train_batch_size learning_rate max_pixels deepspeed "
@@ -44,7 +49,7 @@ class ScriptArguments(DataOptions, trl.ScriptArguments):
     overwrite_output_dir: bool = flag(False, "Replace the run in --output_dir, its checkpoints included.")
 
     def open_data(
-        self, needs_solution: bool, with_eval: bool, replies: Replies | None
+        self, needs_solution: bool, with_eval: bool, replies: Replies | None, may_lack_split: bool = False
     ) -> tuple[Examples, Examples | None]:
         examples = functools.partial(self.examples, needs_solution=needs_solution, replies=replies)
         train = examples([self.dataset_train_split])
@@ -55,6 +60,9 @@ class ScriptArguments(DataOptions, trl.ScriptArguments):
         try:
             return train, examples([self.dataset_test_split]) if with_eval else None
         except UsageError as error:
+            if may_lack_split and isinstance(error, NoSuchSplit):
+                logger.warning(f"--do_eval has nothing to evaluate: {error}")
+                return train, None
             raise UsageError(f"{error} To evaluate, set --dataset_test_split or --eval_dataset_name.") from error
 
 
@@ -128,17 +136,23 @@ def training_parser(config_class: Any, prog: str, script_class: type, about: str
     parser = _Parser(main_flags, dataclass_types=kinds, prog=prog, description=about)
     for action in parser._actions:
         action.help = _IN_SHORT.get(action.dest, action.help)
+    add_peer_flags(parser, samples=script_class is RewardArguments)
     return parser
 
 
-def parse_arguments(argv: Sequence[str], trainer_class: Any, about: str, own_flags: str) -> Arguments:
+def parse_arguments(
+    argv: Sequence[str], trainer_class: Any, about: str, own_flags: str, counts_completions: bool = False
+) -> Arguments:
     """`own_flags` are those that this trainer's help leads with, beside every trainer's."""
     samples = REPLIES_OF[trainer_class.command] is None
     kinds = [RewardArguments if samples else ScriptArguments, ModelArguments, trainer_class.config_class]
     main_flags = _MAIN_FLAGS.format(own_flags)
-    flags = parse_training_flags(
-        training_parser(kinds[2], f"open-r1 {trainer_class.command}", kinds[0], about, main_flags), argv
-    )
+    parser = training_parser(kinds[2], f"open-r1 {trainer_class.command}", kinds[0], about, main_flags)
+    if counts_completions:
+        parser.set_defaults(per_device_train_batch_size=8)
+    flags = parse_training_flags(parser, argv)
+    if counts_completions:
+        count_prompts(flags)
     script, model, training = (_build(kind, flags) for kind in kinds)
     training.model_init_kwargs = model.init_kwargs() | (training.model_init_kwargs or {})
     # Permission to overwrite is for one command. It must not come back through --config run.json.
@@ -149,6 +163,7 @@ def parse_training_flags(parser: Any, argv: Sequence[str]) -> argparse.Namespace
     flags = parser.parse_flags_and_config(argv)
     if not flags.model_name_or_path:
         raise UsageError(f"--model_name_or_path is required. See {parser.prog} --help.")
+    translate_peer_flags(flags)
     for name, reason in _UNSUPPORTED.items():
         if getattr(flags, name):
             raise UsageError(f"--{name} cannot be honoured: {reason}. Leave it out.")

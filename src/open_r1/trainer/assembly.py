@@ -8,10 +8,14 @@ from typing import Any
 import trl
 from transformers import PreTrainedModel
 
+from open_r1.data.examples import Examples
 from open_r1.errors import UsageError
 from open_r1.overrides import replaced
+from open_r1.rewards.calling import RewardCaller
+from open_r1.rewards.compute_score import with_trl_signature
 from open_r1.rewards.guards import check_signatures, distinct
 from open_r1.rewards.lookup import solution_check
+from open_r1.rewards.tasks import TaskRewards
 from open_r1.rollout.decoding import Decoding, refuse_graph
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
@@ -23,7 +27,12 @@ from open_r1.trainer.batches import Generation
 from open_r1.trainer.config import GRPOConfig, completions_in_a_step, options_of
 from open_r1.trainer.core import Core
 from open_r1.trainer.preparation import samples_sharded
-from open_r1.trainer.rollout_checks import check_enough_rows, check_rollout_arguments, refuse_multi_turn
+from open_r1.trainer.rollout_checks import (
+    check_enough_rows,
+    check_rollout_arguments,
+    check_whole_groups,
+    refuse_multi_turn,
+)
 from open_r1.trainer.rows import Rows
 from open_r1.trainer.sampling import requested_sampling, with_end_tokens, within_context
 from open_r1.trainer.scorer import Prefills
@@ -61,18 +70,24 @@ class Assembled(Core, Validating):
         overrides: dict[str, Any] = {name: value for name, value in limits.items() if value is not None}
         options = replace(options_of(args), **overrides)
         rewards = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs] * bool(reward_funcs)
+        rewards = list(map(with_trl_signature, rewards))
 
         # Whatever can be refused is refused here, before any weights load.
         refuse_multi_turn(trl_arguments)
         check_rollout_arguments(args, options, len(rewards))
-        check_best_metric(args, rewards, several_datasets=isinstance(eval_dataset, Mapping))
+        self._call_rewards = RewardCaller(options.reward_timeout, lambda: self._is_terminating)
+        data = [train_dataset, *(eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset])]
+        tasks = [task for rows in data if isinstance(rows, Examples) for task in rows.task_settings]
+        self._task_rewards = TaskRewards(rewards, args.reward_weights, tasks, args.max_completion_length, options)
+        screening = {"solution_flaw": solution_check(rewards), "rewards": self._task_rewards}
+        rewards, weights = map(list, zip(*self._task_rewards.terms, strict=True))
+        check_whole_groups(args, list(filter(is_function, rewards)))
         debug_log = debug_log_path(args.output_dir)
         self._settle_model(model, processing_class, args, options, trl_arguments, attn_implementation)
         sampling = requested_sampling(args, self._setup.encoder)
         measures = self._measures_prompts or not sampling.max_new_tokens
-        handles = self._settle_rows(
-            args, train_dataset, eval_dataset, solution_flaw=solution_check(rewards), measures_prompts=measures
-        )
+        handles = self._settle_rows(args, train_dataset, eval_dataset, **screening, measures_prompts=measures)
+        check_best_metric(args, rewards, isinstance(eval_dataset, Mapping), self._rows.screened[-1].tasks)
         check_enough_rows(args, len(self._rows.screened[0].usable), len(self._rows.screened[0].problems))
         for rows in self._rows.screened:
             check_signatures(list(filter(is_function, rewards)), rows.column_names)
@@ -95,7 +110,7 @@ class Assembled(Core, Validating):
         )
 
         # The head, vLLM and a reference that is a second model are ours to set up, so TRL is told of none of them.
-        ours = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False}
+        ours = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False, "reward_weights": weights}
         with replaced(args, **ours, beta=0.0 if self._peft_config is None else args.beta):
             super().__init__(model, rewards, args, *handles, self._setup.encoder.processor, **trl_arguments)
         self.beta = args.beta

@@ -1,6 +1,7 @@
 """Between TRL's padded tensors, with one row for each completion, and our groups."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -89,12 +90,20 @@ def to_batch(generation: Generation, reward_names: list[str], tokenizer: Any) ->
 def rollouts(generation: Generation, reward_names: list[str], tokenizer: Any) -> list[Rollout]:
     """Those of a generation that TRL never saw, because dynamic sampling left it out, have no advantage."""
     advantages = generation.tensors["advantages"].tolist() if generation.tensors else [None] * len(generation.rows)
-    texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in generation.completion_ids]
+    texts = [
+        row.reply_text(tokenizer, ids) for row, ids in zip(generation.rows, generation.completion_ids, strict=True)
+    ]
     graded = zip(generation.rows, texts, generation.completion_ids, generation.rewards, advantages, strict=True)
     return [
-        Rollout(row.example, len(row.prompt), text, ids, dict(zip(reward_names, rewards, strict=True)), advantage)
+        Rollout(row.example, len(row.prompt), text, ids, _by_name(reward_names, rewards), advantage)
         for row, text, ids, rewards, advantage in graded
     ]
+
+
+def _by_name(names: Sequence[str], rewards: Sequence[float]) -> dict[str, float]:
+    """Of the terms that share a name, at most one applies."""
+    applied = {name: value for name, value in zip(names, rewards, strict=True) if not math.isnan(value)}
+    return dict.fromkeys(names, math.nan) | applied
 
 
 def _is_per_completion(value: Any) -> bool:

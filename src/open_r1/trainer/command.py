@@ -31,11 +31,12 @@ def _train(given: Arguments, trainer_class: Any) -> Any:
     training.resume_from_checkpoint = checkpoint
     own = {}
     if isinstance(script, RewardArguments):
-        own["reward_funcs"] = find_rewards(script.reward_funcs, training.max_completion_length)
+        own["reward_funcs"] = find_rewards(script.reward_funcs, training.max_completion_length, training)
     train_rows, eval_rows = script.open_data(
         needs_solution(own.get("reward_funcs", ())),
         with_eval=training.do_eval or training.eval_on_start,
         replies=REPLIES_OF[trainer_class.command],
+        may_lack_split=training.eval_strategy == "no" and not training.eval_on_start,  # R1-V's configs say `do_eval`
     )
 
     with advising_on_memory(training, model.use_peft, phase=lambda: "start-up"):
@@ -54,6 +55,6 @@ def _train(given: Arguments, trainer_class: Any) -> Any:
     with advising_on_memory(training, model.use_peft, phase=lambda: trainer.meter.phase_name):
         trainer.train(resume_from_checkpoint=checkpoint)
         trainer.save_model()  # first, because --bf16_full_eval rounds the weights in place
-        if training.do_eval and training.eval_strategy == "no":
+        if training.do_eval and training.eval_strategy == "no" and eval_rows is not None:
             trainer.evaluate()
     return trainer

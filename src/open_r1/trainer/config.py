@@ -16,6 +16,8 @@ from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.overrides import replaced
+from open_r1.rewards.calling import TIMEOUT_HELP
+from open_r1.rewards.judge import JudgeOptions
 from open_r1.rollout.decoding import DECODING_HELP
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
 
@@ -56,13 +58,14 @@ class CommonOptions(VideoOptions):
 
 
 @dataclass
-class PromptOptions(CommonOptions):
+class PromptOptions(JudgeOptions, CommonOptions):
     """Our options, in GRPO."""
 
     offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
     dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
     decoding: str = flag("auto", DECODING_HELP)
+    reward_timeout: float | None = flag(None, TIMEOUT_HELP)
 
 
 @dataclass

@@ -161,6 +161,7 @@ class Core(Scoring):
             options.min_pixels,
             options.max_pixels,
             **asdict(self._setup.encoder.video),
+            tasks={name: task.record() for name, task in rows.tasks.items() if task.record()} or None,
         )
         settings = {"model_name_or_path": self._setup.config.name_or_path, **given_settings(args), **settings}
         summary = describe_run(self, rows, self._setup.path, batching, sampling)

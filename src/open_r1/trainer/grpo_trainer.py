@@ -52,13 +52,13 @@ class Qwen2VLGRPOTrainer(Resumable, RollingOut):
     def _prepare_inputs(self, handles: list[Handle]) -> Batch:
         """The next micro-batch. The data loader repeats one batch of handles for as long as its rollouts last."""
         if not self.model.training:
-            return batches.to_batch(self._roll_out(handles), self.reward_func_names, self._tokenizer)
+            return batches.to_batch(self._roll_out(handles), self._recorded_reward_names, self._tokenizer)
         micro_batches = self.args.steps_per_generation
         used = self._step % (micro_batches * self.num_iterations)
         if self._buffered_inputs is None or used == 0:
             saved, self._saved_generation = self._saved_generation, None
             self._in_training = self._restored(saved, handles) if saved else self._roll_out(handles)
-            whole = batches.to_batch(self._in_training, self.reward_func_names, self._tokenizer)
+            whole = batches.to_batch(self._in_training, self._recorded_reward_names, self._tokenizer)
             self._buffered_inputs = batches.split_batch(whole, micro_batches)
         batch = self._buffered_inputs[used % micro_batches]
         if used < micro_batches:  # its first use

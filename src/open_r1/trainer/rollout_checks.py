@@ -1,10 +1,13 @@
 """What the trainers that sample refuse, beside what checks.py does."""
 
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import trl
 
 from open_r1.errors import UsageError
+from open_r1.rewards.guards import reward_names
 from open_r1.rollout.decoding import DECODINGS
 from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
 from open_r1.trainer.config import PromptOptions, completions_in_a_step
@@ -41,6 +44,20 @@ def check_rollout_arguments(args: trl.GRPOConfig, options: PromptOptions, reward
         raise UsageError(f"--reward_weights has {len(args.reward_weights)} values for {reward_count} --reward_funcs.")
     if options.dynamic_sampling_rounds != PromptOptions.dynamic_sampling_rounds and not options.dynamic_sampling:
         raise UsageError("--dynamic_sampling_rounds has no effect without --dynamic_sampling.")
+
+
+def check_whole_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> None:
+    """A plain TRL config can split a group between processes, which a reward that looks at groups would not notice."""
+    is_split = args.generation_batch_size // args.world_size % args.num_generations or (
+        args.eval_strategy != "no"
+        and args.per_device_eval_batch_size % (args.num_generations_eval or args.num_generations)
+    )
+    for reward, name in zip(rewards, reward_names(rewards), strict=True):
+        if is_split and "group_index" in inspect.signature(reward).parameters:
+            raise UsageError(
+                f"The reward function {name} takes group_index, and these batch sizes split groups between processes. "
+                "Make them multiples of num_generations, or use open_r1.trainer.GRPOConfig."
+            )
 
 
 def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 _tokenize_prompts, _generate_single_turn   one prefill for each prompt
 _get_per_token_logps_and_entropies         old policy and reference, on packed rows
-_calculate_rewards                         hand the row's columns and images to the reward functions
+_calculate_rewards                         hand the row's columns and images to the reward functions (grading.py)
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,18 +19,16 @@ from open_r1.engines import fsdp, zero3
 from open_r1.engines.engine import Engine
 from open_r1.modeling.prompt import Prompt
 from open_r1.overrides import replaced
-from open_r1.rewards.guards import guarded
 from open_r1.sharing.passes import runs_within
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer import batches
-from open_r1.trainer.assembly import Assembled
 from open_r1.trainer.batches import SAMPLED_ENTROPIES, Generation
 from open_r1.trainer.dynamic import DynamicSampling, has_signal, total_rewards
+from open_r1.trainer.grading import Grading
 from open_r1.trainer.rows import Handle, key_of, training_handle
-from open_r1.trainer.validation import is_function
 
 
-class RollingOut(Assembled):
+class RollingOut(Grading):
     """A base of `Qwen2VLGRPOTrainer`."""
 
     _awaits_old_policy = False
@@ -46,6 +44,9 @@ class RollingOut(Assembled):
         # TRL sees no image, or it would preprocess one for every completion.
         tensors = self._generate_and_score_completions([{"prompt": row.example.prompt} for row in generation.rows])
         generation.tensors = tensors
+        self._merge_reward_metrics(generation)
+        if self.model.training and not self._options.dynamic_sampling:
+            self._report_tasks(generation)
         # Equal rewards can leave a rounding error in their mean, which the division by their spread blows up.
         tensors["advantages"] *= tensors["advantages"].new_tensor(generation.has_signal)
         if generation.entropies:
@@ -134,12 +135,13 @@ class RollingOut(Assembled):
         with self._sampling_repeatedly():
             kept, left_out = sampling.replace_groups(self._graded(first), f"{seed}/{self._step}", roll_out)
         # TRL's metrics describe the groups that were kept. These describe the policy.
+        self._report_tasks(first)
         rewards = torch.tensor([own for rank in self._processes.gather(first.rewards) for own in rank])
         signal, left_out_counts = zip(*self._processes.gather((first.has_signal, len(left_out))), strict=True)
         self._report("dynamic_sampling/reward", total_rewards(rewards, self.reward_weights).nanmean().item())
         self._report("dynamic_sampling/no_signal_ratio", 1 - sum(map(sum, signal)) / len(rewards))
         self._report("dynamic_sampling/groups_left_out", sum(left_out_counts))
-        unused = batches.rollouts(Generation.joined(left_out), self.reward_func_names, self._tokenizer)
+        unused = batches.rollouts(Generation.joined(left_out), self._recorded_reward_names, self._tokenizer)
         self._recorder.add_rollouts(self.state, unused)
         for column in {column for extras in kept.extras for column in extras}:
             self._pending_extra_logs[column] = [extras.get(column) for extras in kept.extras]
@@ -163,12 +165,8 @@ class RollingOut(Assembled):
         if generation.rewards:
             rewards = self.accelerator.gather(torch.tensor(generation.rewards, device=self.accelerator.device))
         else:
-            columns, prompts = [row.reward_columns for row in rows], [row.reward_prompt for row in rows]
-            places = [row.example.place for row in rows]
-            named = zip(self.reward_funcs, self.reward_func_names, strict=True)
-            checked = [guarded(reward, name, places) if is_function(reward) else reward for reward, name in named]
-            with self.meter.phase("rewards"), replaced(self, reward_funcs=checked):
-                rewards = super()._calculate_rewards(columns, prompts, completions, completion_ids)  # of all ranks
+            with self.meter.phase("rewards"):
+                rewards = self._rewards_of_all_ranks(rows, completions, completion_ids)
         self._report("rewards/unscored_ratio", rewards.isnan().all(dim=1).float().mean().item())
         group_size = self.num_generations if self.model.training else self.num_generations_eval
         is_summed_first = self.multi_objective_aggregation == "sum_then_normalize"

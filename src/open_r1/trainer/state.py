@@ -26,9 +26,17 @@ class Resumable(Core):
     def _describe_state(self) -> dict[str, Any]:
         return super()._describe_state() | {"micro_batches_done": self._step}
 
+    @property
+    def _rollouts_feed_later_steps(self) -> bool:
+        return self._step % (self.args.steps_per_generation * self.num_iterations) != 0
+
+    def _mark_step_end(self, **attributes: Any) -> None:
+        in_use = {"_in_training": self._in_training} if self._rollouts_feed_later_steps else {}
+        super()._mark_step_end(**attributes, **in_use, _step=self._step)
+
     def _save_own_state(self, checkpoint: Path) -> None:
         super()._save_own_state(checkpoint)
-        if self._step % (self.args.steps_per_generation * self.num_iterations):  # its rollouts feed later steps too
+        if self._rollouts_feed_later_steps:
             torch.save(self._in_training.saved(), checkpoint / _ROLLOUTS_IN_USE.format(self.args.process_index))
 
     def _restore_own_state(self, checkpoint: Path) -> None:

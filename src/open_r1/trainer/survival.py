@@ -1,22 +1,25 @@
-"""What lets any of our trainers survive: whole checkpoints, SIGTERM, exact resuming and non-finite gradients."""
+"""What lets any of our trainers survive: whole checkpoints, SIGTERM, failing rewards and non-finite gradients."""
 
 import functools
 import logging
 import math
+import random
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
 from torch.distributed.fsdp import StateDictType
 
-from open_r1.errors import Terminated, UsageError, first_line
+from open_r1.errors import RewardFailed, Terminated, UsageError, first_line
 from open_r1.overrides import replaced
 from open_r1.processes import Processes
 from open_r1.runs import checkpoints
@@ -35,6 +38,7 @@ class Surviving(transformers.Trainer):
     _drafts: Path | None = None
     _last_saved_step = -1
     _skipped_in_a_row = 0
+    _rewind: Callable[[], None] | None = None  # to the end of the last finished step
 
     def _describe_state(self) -> Mapping[str, Any]:
         """What a checkpoint's manifest says about the run."""
@@ -48,14 +52,64 @@ class Surviving(transformers.Trainer):
         raise NotImplementedError
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
-        """Raises `Terminated` after saving, if any process gets SIGTERM."""
+        """Raises `Terminated` if any process gets SIGTERM, and `RewardFailed`, both after saving."""
         checkpoint = checkpoints.checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
         if checkpoint is not None:
             self._restore_own_state(Path(checkpoint))
             if self.args.should_save:
                 checkpoints.set_later_ones_aside(Path(checkpoint), Path(self.args.output_dir))
+        self._rewind = None
         with self._catching_sigterm():
-            return super().train(checkpoint, *args, **options)
+            try:
+                return super().train(checkpoint, *args, **options)
+            except RewardFailed as failure:
+                message = f"{failure}{self._save_finished_steps()}"
+                raise (Terminated if any(self._processes.gather(self._is_terminating)) else RewardFailed)(
+                    message
+                ) from failure
+
+    # A reward that fails
+
+    @contextmanager
+    def _failing_on_all_ranks(self) -> Iterator[None]:
+        """Saving takes every process, so each must learn of a reward that failed in another."""
+        try:
+            yield
+        except RewardFailed as failure:
+            self._processes.gather(str(failure))
+            raise
+        for message in filter(None, self._processes.gather("")):
+            raise RewardFailed(message)
+
+    def _save_finished_steps(self) -> str:
+        """The unfinished step has changed no weight. Gives a sentence on what was saved."""
+        if self._rewind is None:
+            return ""
+        if self._last_saved_step != self.state.global_step or self.args.save_only_model:
+            self._rewind()
+            with replaced(self.args, save_only_model=False):
+                self._save_checkpoint(self.model_wrapped, None)
+        return (
+            f"\nStep {self.state.global_step} is saved in {self.args.output_dir}. "
+            "Continue with --resume_from_checkpoint true."
+        )
+
+    def _mark_step_end(self, **attributes: Any) -> None:
+        """Keep what the next step changes before it can fail, so that resuming is still exact."""
+        device, on_gpu = self.args.device, self.args.device.type == "cuda"
+        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        on_device = torch.cuda.get_rng_state(device) if on_gpu else None
+
+        def rewind() -> None:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.set_rng_state(states[2])
+            if on_device is not None:
+                torch.cuda.set_rng_state(on_device, device)
+            for name, value in attributes.items():
+                setattr(self, name, value)
+
+        self._rewind = rewind
 
     # SIGTERM
 
@@ -73,6 +127,7 @@ class Surviving(transformers.Trainer):
             signal.signal(signal.SIGTERM, signal.SIG_IGN if self._is_terminating else previous)
 
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, model: nn.Module, *args: Any, **options: Any) -> None:
+        self._mark_step_end()
         stops = any(self._processes.gather(self._is_terminating)) and self.state.global_step < self.state.max_steps
         if stops:
             self.control.should_log, self.control.should_save = True, True

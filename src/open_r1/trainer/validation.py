@@ -1,7 +1,9 @@
 """Validation during training: the greedy answers, grader and files of `open-r1 eval`."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,19 +11,24 @@ from typing import Any
 import trl
 from torch import nn
 
+from open_r1.data.tasks import NO_TASK, Task
 from open_r1.evaluation import results
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.predictions import Grader, Prediction
 from open_r1.modeling.rows import LoadedRow
 from open_r1.processes import Processes
 from open_r1.rewards.builtin import accuracy_reward
+from open_r1.rewards.calling import RewardCaller
 from open_r1.rewards.guards import reward_names
-from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, Reward
+from open_r1.rewards.lookup import BUILT_IN, is_metric
+from open_r1.rewards.tasks import TaskRewards, Term
 from open_r1.rollout.drawing import own_randomness
 from open_r1.runs.folder import RunFolder
 from open_r1.trainer.checks import check_metric_name
 from open_r1.trainer.config import GRPOConfig
 from open_r1.trainer.rows import Handle, key_of
+
+logger = logging.getLogger(__name__)
 
 _METRICS = ("accuracy", "reward", "format_failure_ratio", "cut_off_ratio")
 
@@ -38,42 +45,69 @@ def also_samples_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> bool:
     return is_asked_for or not all(map(is_function, rewards))
 
 
-def check_best_metric(args: trl.GRPOConfig, rewards: Sequence[Any], several_datasets: bool) -> None:
+def check_best_metric(
+    args: trl.GRPOConfig, rewards: Sequence[Any], several_datasets: bool, tasks: Iterable[str] = ()
+) -> None:
     if not several_datasets and not also_samples_groups(args, rewards):
-        check_metric_name(args, [*_METRICS, *(f"rewards/{name}/mean" for name in reward_names(rewards)), "loss"])
+        of_tasks = [f"tasks/{task}/accuracy" for task in tasks]
+        of_rewards = [f"rewards/{name}/mean" for name in reward_names(rewards)]
+        check_metric_name(args, [*_METRICS, *of_rewards, *of_tasks, *["task_mean_accuracy"] * bool(of_tasks), "loss"])
 
 
 class Validation:
     """One pass over the validation rows."""
 
-    def __init__(self, answerer: Answerer, rewards: Sequence[Any], weights: Sequence[float], state: Any) -> None:
-        functions: list[Reward] = [reward for reward in rewards if is_function(reward)]
-        boxes = [reward for reward in functions if reward in BOX_REWARDS.values()]
-        deciding = boxes[0] if boxes and accuracy_reward not in functions else accuracy_reward
-        ordered = [deciding, *(reward for reward in functions if reward is not deciding)]
-        names = dict(zip(map(id, ordered), reward_names(ordered), strict=True))
-        self._weights = [(names[id(r)], weight) for r, weight in zip(rewards, weights, strict=True) if is_function(r)]
+    def __init__(
+        self,
+        answerer: Answerer,
+        rewards: Sequence[Any],
+        weights: Sequence[float],
+        state: Any,
+        tasks: TaskRewards | None = None,
+        call: RewardCaller | None = None,
+    ) -> None:
+        """`rewards` and `weights` are the terms of `tasks`, if that is given."""
+        self._tasks = tasks or TaskRewards(rewards, weights)
+        self._terms = list(map(Term, rewards, weights))
+        functions = [self._terms[place].reward for place in self._places(NO_TASK)]
+        deciding = (
+            accuracy_reward if accuracy_reward in functions else next(filter(is_metric, functions), accuracy_reward)
+        )
+        ordered = [deciding, *{id(reward): reward for reward in functions if reward is not deciding}.values()]
         self._answerer = answerer
-        self._grader = Grader(ordered, trainer_state=state)
-        self._predictions: list[Prediction] = []
+        self._grader = Grader(
+            ordered,
+            trainer_state=state,
+            tasks=self._tasks,
+            call=call or RewardCaller(),
+            skips_ungradable=deciding not in functions,
+        )
+        self._predictions: list[tuple[Prediction, dict[str, float]]] = []  # each with the weights of its rewards
 
     def answer(self, model: nn.Module, rows: Sequence[LoadedRow]) -> None:
         tokens = self._answerer.generate(model, rows)
-        self._predictions += self._grader.predictions(list(map(self._answerer.answered, rows, tokens)))
+        predictions = self._grader.predictions(list(map(self._answerer.answered, rows, tokens)))
+        self._predictions += zip(predictions, (self._weights(row.example.settings) for row in rows), strict=True)
 
     def finish(self, folder: Path, settings: Mapping[str, Any], processes: Processes) -> dict[str, float]:
         # The data loader repeats rows to give every process the same number of batches.
-        by_row = {p["row"]: p for p in itertools.chain(*processes.gather(self._predictions))}
-        predictions = [by_row[row] for row in sorted(by_row)]
-        built_in = {reward: name for name, reward in BUILT_IN.items()}
+        by_row = {own[0]["row"]: own for own in itertools.chain(*processes.gather(self._predictions))}
+        predictions = [by_row[row][0] for row in sorted(by_row)]
+        built_in = {id(reward): name for name, reward in BUILT_IN.items()}
         named = zip(self._grader.rewards, reward_names(self._grader.rewards), strict=True)
         settings = {
             **settings,
-            "reward_funcs": [next((n for r, n in built_in.items() if r is own), name) for own, name in named],
+            "reward_funcs": [built_in.get(id(own), name) for own, name in named],
+            "skips_ungradable": self._grader.skips_ungradable,
         }
         summed = results.save(folder, predictions, settings) if processes.rank == 0 else results.tally(predictions)
+        if summed["unscored"] and self._grader.skips_ungradable:
+            logger.warning(
+                f"eval_accuracy leaves out {summed['unscored']} rows that the `accuracy` reward cannot grade."
+            )
         paid = [
-            [p["rewards"][name] * w for name, w in self._weights if p["rewards"][name] is not None] for p in predictions
+            [p["rewards"][name] * weight for name, weight in weights.items() if p["rewards"][name] is not None]
+            for p, weights in by_row.values()
         ]
         totals = [sum(own) for own in paid if own]
         metrics = {
@@ -81,9 +115,26 @@ class Validation:
             "reward": sum(totals) / len(totals) if totals else None,
             "format_failure_ratio": summed["format_failures"] / len(predictions),
             "cut_off_ratio": summed["cut_off"] / len(predictions),
-            **{f"rewards/{name}/mean": summed["rewards"][name] for name, _ in self._weights},
+            "task_mean_accuracy": summed.get("task_mean_accuracy"),
+            **{f"rewards/{name}/mean": summed["rewards"][name] for _, weights in by_row.values() for name in weights},
         }
+        for task, own in summed.get("by_task", {}).items():
+            names = (f"tasks/{task}/accuracy{end}" for end in ("", "_low", "_high"))
+            metrics |= zip(names, (own["accuracy"], *(own["interval"] or ())), strict=False)
         return {name: value for name, value in metrics.items() if value is not None}
+
+    def _places(self, task: Task) -> list[int]:
+        """Of the terms that are functions and apply. Those that were added to the trainer later apply to all rows."""
+        places = [*self._tasks.places(task), *range(len(self._tasks.terms), len(self._terms))]
+        return [place for place in places if place < len(self._terms) and is_function(self._terms[place].reward)]
+
+    def _weights(self, task: Task) -> dict[str, float]:
+        rewards, weights = self._grader.rewards_named(task.reward_funcs), defaultdict[str, float](float)
+        names = dict(zip(map(id, rewards), reward_names(rewards), strict=True))
+        for reward, weight in (self._terms[place] for place in self._places(task)):
+            if id(reward) in names:
+                weights[names[id(reward)]] += weight
+        return dict(weights)
 
 
 class Validating(trl.GRPOTrainer):
@@ -100,7 +151,8 @@ class Validating(trl.GRPOTrainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         answerer = Answerer(self._sampler, self._tokenizer)
-        self._validation = Validation(answerer, self.reward_funcs, self.reward_weights.tolist(), self.state)
+        terms = self.reward_funcs, self.reward_weights.tolist()
+        self._validation = Validation(answerer, *terms, self.state, self._task_rewards, self._call_rewards)
         with own_randomness(self.accelerator.device):  # validating must not change the run
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
@@ -110,6 +162,7 @@ class Validating(trl.GRPOTrainer):
         settings = asdict(self._prompt_settings) | {
             "model_name_or_path": self.args.output_dir,
             "step": step,
+            "task_templates": rows.task_templates,
             "sources": [source.name for source in rows.examples.sources],
             "skipped_rows": [problem.record() for problem in rows.problems],
             "prompt": self._setup.encoder.shown(self._rows.load([dataloader.dataset[0]])[0].prompt),
@@ -119,7 +172,8 @@ class Validating(trl.GRPOTrainer):
         return output
 
     def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
-        with self._model_for_sampling() as unwrapped:
+        # In this order, so that every rank lets go of the gathered weights before any raises.
+        with self._failing_on_all_ranks(), self._model_for_sampling() as unwrapped:
             self._validation.answer(unwrapped, list(dict.fromkeys(self._rows.load(handles))))
         if self._samples_groups_in_validation and also_samples_groups(self.args, self.reward_funcs):
             return super().prediction_step(model, handles, *trl_inputs, **trl_options)

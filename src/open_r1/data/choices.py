@@ -1,0 +1,107 @@
+"""A row's options, in the layouts that datasets give them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
+from open_r1.errors import UsageError
+from open_r1.rewards.letters import split_label
+from open_r1.rewards.options import LETTERS, options_in, solution_letters
+from open_r1.rewards.solutions import accepted_answers, as_text, solution_text
+
+_ONE_OPTION = re.compile(r"([A-Z])|(?i:(?:option|choice)[_ ]?([a-z]))")
+_INDEX = re.compile(r"\d{1,2}(?:\.0)?")
+
+
+def read_options(cells: Cells, names: ColumnNames, solution: Any) -> tuple[list[str], list[str]]:
+    """The texts of A, B and so on, and the columns that held them."""
+    name, cell = cells.first(names.options)
+    if name is not None:
+        options = _texts(unpacked(cell))
+        if options is None and names.options_column:
+            raise UsageError(f"its {name} is not a list of options: {cell!r:.60}")
+        return ([], []) if options is None else (_checked(options), [name])
+    columns = letter_columns(cells) if names.options and not names.options_column else {}
+    by_letter = {
+        letter: as_text(value) for letter, column in columns.items() if (value := cells.row[column]) is not None
+    }
+    options = _by_letter({letter: text for letter, text in by_letter.items() if text not in ("", "nan")}) or []
+    # Columns A and B may just as well be the two terms of a sum.
+    is_chosen = solution is None or solution_letters(solution_text(solution), options) or _is_letter(solution)
+    return (_checked(options), list(columns.values())) if len(options) > 1 and is_chosen else ([], [])
+
+
+def letter_columns(cells: Cells) -> dict[str, str]:
+    """By letter, the columns such as `A` or `option_a`."""
+    found = (_ONE_OPTION.fullmatch(column.strip()) for column in cells.row)
+    columns = {(own[1] or own[2]).upper(): column for own, column in zip(found, cells.row, strict=True) if own}
+    return columns if {"A", "B"} <= columns.keys() else {}
+
+
+def is_shown(options: Sequence[str], question: str) -> bool:
+    """Whether the question already lists these options under their letters."""
+    spaced = " ".join(question.split())
+    return len(options_in(question)) >= len(options) and all(" ".join(own.split()) in spaced for own in options)
+
+
+def as_index(solution: Any) -> int | None:
+    return int(float(solution)) if _INDEX.fullmatch(str(solution).strip()) else None
+
+
+def first_index(rows: Sequence[tuple[Any, Sequence[str]]]) -> int | None:
+    """From many rows' solutions and options: the number of option A, or None if numbers are the options' texts."""
+    numbered = [(index, options) for solution, options in rows if (index := as_index(solution)) is not None and options]
+    unmatched = sum(not solution_letters(str(index), options) for index, options in numbered)
+    if 2 * len(numbered) < sum(bool(options) for _, options in rows) or 10 * unmatched <= len(numbered):
+        return None
+    if 10 * sum(index > len(options) for index, options in numbered) > len(numbered):
+        return None
+    return int(all(index for index, _ in numbered) and any(index == len(options) for index, options in numbered))
+
+
+def chosen_option(solution: Any, options: Sequence[str], first: int | None) -> Any:
+    """The solution in a form that names its options: an index becomes `B. text`, and a list of letters `B, D`."""
+    if first is not None and (index := as_index(solution)) is not None:
+        if not 0 <= index - first < len(options):
+            raise UsageError(f"its solution {solution} is the number of none of its {len(options)} options")
+        return f"{LETTERS[index - first]}. {options[index - first]}"
+    letters = list(dict.fromkeys(accepted_answers(solution)))
+    return ", ".join(letters) if len(letters) > 1 and all(map(_is_letter, letters)) else solution
+
+
+def _is_letter(solution: Any) -> bool:
+    return bool(re.fullmatch("[A-Z]", solution_text(solution)))
+
+
+def _texts(cell: Any) -> list[str] | None:
+    if isinstance(cell, str):
+        return list(options_in(cell)) or None
+    if isinstance(cell, Mapping) and isinstance(cell.get("text"), list):  # beside a list of labels
+        return _texts(cell["text"])
+    if isinstance(cell, Mapping):
+        return _by_letter({str(key).upper(): as_text(value) for key, value in cell.items() if value is not None})
+    if not isinstance(cell, list | tuple):
+        return None
+    items = [item.get("text", item) if isinstance(item, Mapping) else item for item in cell if item is not None]
+    if items and all(map(kind_of, items)):
+        raise UsageError("its options are files. Put them in its images, and a mark such as <image 2> in each option")
+    if any(isinstance(item, Mapping) for item in items):
+        return None
+    texts = [as_text(item) for item in items]
+    labels = [split_label(text) for text in texts]
+    is_labelled = "".join(letter or "?" for letter, _ in labels) == LETTERS[: len(texts)]
+    return [rest or text for (_, rest), text in zip(labels, texts, strict=True)] if is_labelled else texts
+
+
+def _by_letter(texts: Mapping[str, str]) -> list[str] | None:
+    """Options with a gap in their letters keep their letters."""
+    if not texts or not all(len(letter) == 1 and letter in LETTERS for letter in texts):
+        return None
+    return [texts.get(letter, "") for letter in LETTERS[: LETTERS.index(max(texts)) + 1]]
+
+
+def _checked(options: list[str]) -> list[str]:
+    if len(options) > len(LETTERS):
+        raise UsageError(f"it has {len(options)} options, and there are {len(LETTERS)} letters")
+    return options

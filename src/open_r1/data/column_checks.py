@@ -1,0 +1,79 @@
+"""Refusing a source that lacks a column, and naming columns that could be mistaken for each other."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from open_r1.data.chats import chat_or_text
+from open_r1.data.columns import DIALOGUE_COLUMNS, Cells
+from open_r1.data.conventions import Conventions, solution_cell
+from open_r1.data.example import Place
+from open_r1.data.replies import ANSWER, PAIR, SIDES, Replies
+from open_r1.data.sources import Source
+from open_r1.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_ROWS_TO_FIND_A_COLUMN = 1000
+
+
+def check_columns(source: Source, needs_solution: bool, replies: Replies | None) -> None:
+    """Refuse a source that lacks a column altogether, and warn where two columns could be meant."""
+    names = source.columns
+    wanted = {"question": names.question}
+    if needs_solution or names.solution_column or replies is ANSWER:
+        others = [*DIALOGUE_COLUMNS, *["completion"] * (replies is ANSWER)]
+        wanted["solution"] = names.solution if names.solution_column else [*names.solution, *others]
+    if replies is PAIR:
+        wanted |= {side: [side, "rejected_response"] for side in SIDES}
+    chosen = {"image": names.image_column, "video": names.video_column, "task": names.task_column}
+    chosen["options"] = names.options_column if names.options else None
+    wanted |= {what: [column] for what, column in chosen.items() if column}
+    seen: dict[str, None] = {}
+    for cells in _first_rows(source):
+        if not seen:
+            _warn_of_rivals(cells, source)
+        seen |= dict.fromkeys(cells.row)
+        if any(isinstance(asked, list) and "from" in str(asked[:1]) for asked in _values(cells, names.question)):
+            wanted.pop("solution", None)  # the dialogue's last turn is one
+        sides = map(chat_or_text, _values(cells, ["chosen"])) if replies is PAIR and not names.question_column else ()
+        if any(isinstance(side, list) and len(side) > 1 for side in sides):
+            wanted.pop("question", None)
+        if not (wanted := {what: among for what, among in wanted.items() if not cells.has(among)}):
+            return
+    for what, among in wanted.items() if seen else ():
+        advice = "Pairs need chosen and rejected" if what in SIDES else f"Choose one with --{what}_column"
+        raise UsageError(
+            f"{source.name} has no {what} column, which would be named {' or '.join(among)}. "
+            f"Its columns are {', '.join(seen)}. {advice}."
+        )
+
+
+def _first_rows(source: Source) -> Iterator[Cells]:
+    for row in range(min(len(source.rows), _ROWS_TO_FIND_A_COLUMN)):
+        try:
+            yield Cells(source.rows[row])
+        except UsageError:  # screening reports it with its row
+            continue
+
+
+def _values(cells: Cells, names: Sequence[str]) -> list[Any]:
+    return list(cells.filled(names).values())
+
+
+def _warn_of_rivals(first_row: Cells, source: Source) -> None:
+    names = source.columns
+    images = [name for name in names.images if name not in ("decoded_image", "file_name")]
+    rivals = {"question": names.question, "solution": names.solution, "image": images, "video": names.videos}
+    for what, among in rivals.items():
+        has_rivals = sum(first_row.has([name]) for name in among) > 1
+        for cells in Conventions(source).sample() if has_rivals else [first_row]:
+            with Place(0, source.name, 0).named_in_errors():
+                filled = cells.filled(among)
+            if any(value != next(iter(filled.values())) for value in filled.values()):
+                used = solution_cell(cells, names)[0] if what == "solution" else next(iter(filled))
+                logger.warning(
+                    f"{source.name} has the columns {' and '.join(filled)}, which differ. "
+                    f"Reading {used}; --{what}_column chooses another."
+                )
+                break

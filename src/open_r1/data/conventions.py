@@ -1,0 +1,101 @@
+"""What one row cannot tell about its source, and many can."""
+
+import functools
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from open_r1.data.choices import first_index, read_options
+from open_r1.data.columns import Cells, ColumnNames
+from open_r1.data.sources import Source
+from open_r1.data.tables import CsvTable
+from open_r1.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_ROWS_SAMPLED = 500
+_CONTINENTAL = re.compile(r"(-?\d+|-?[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+)(?:,(\d+))?(\D*)")
+_PROSE = re.compile(r"[^\W\d_]{2,}|[\u4e00-\u9fff]")
+
+
+def solution_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
+    """The first solution column with a value, unless that is a worked solution and another has the short answer."""
+    filled = cells.filled(names.solution)
+    if not filled:  # no boxes
+        return next(((name, []) for name in names.solution if cells.get(name) == []), (None, None))
+    (name, first), *others = filled.items()
+    for other, short in others if isinstance(first, str) and "<answer>" not in first else ():
+        is_worked = len(_PROSE.findall(first)) > 2 or re.search(r"=.*\d", first)
+        if is_worked and len(first) > 2 * len(str(short)) + 5:
+            return other, short
+    return name, first
+
+
+class Conventions:
+    """Each is found when a row first needs it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def sample(self) -> Iterator[Cells]:
+        """Rows from all over the source."""
+        count = len(self._source.rows)
+        return self._readable(range(0, count, max(count // _ROWS_SAMPLED, 1)))
+
+    @functools.cached_property
+    def columns(self) -> set[str]:
+        return {name.strip().lower() for cells in self.sample() for name in cells.row}
+
+    @functools.cached_property
+    def first_index(self) -> int | None:
+        """The number of option A, if solutions are the options' numbers."""
+        rows = []
+        for cells in self.sample():
+            try:
+                solution = solution_cell(cells, self._source.columns)[1]
+                rows.append((solution, read_options(cells, self._source.columns, solution)[0]))
+            except UsageError:  # screening reports it with its row
+                continue
+        if (first := first_index(rows)) is not None:
+            logger.info(f"The solutions of {self._source.name} are read as the numbers of options, with A as {first}.")
+        return first
+
+    def image_named(self, cell: Any, cells: Cells) -> Any:
+        """In VLMEvalKit's files, a cell may hold the `index` of the row that has its image."""
+        is_reference = isinstance(cell, str | int) and len(str(cell)) < 64 and cells.has(["index"])
+        return self._embedded_images.get(str(cell), cell) if is_reference and "." not in str(cell) else cell
+
+    def with_decimal_point(self, solution: Any) -> Any:
+        """Spreadsheets put semicolons between cells where a comma is the decimal mark."""
+        is_continental = isinstance(self._source.rows, CsvTable) and self._source.rows.delimiter == ";"
+        if not (number := is_continental and _CONTINENTAL.fullmatch(solution or "")):
+            return solution
+        whole, decimals, unit = number.groups()
+        is_in_doubt = re.fullmatch(r"-?[1-9]\d{0,2}([.,])\d{3}", solution.removesuffix(unit))
+        if is_in_doubt and is_in_doubt[1] == "." and self._decimal_marks == {"."}:
+            return solution
+        if is_in_doubt and (is_in_doubt[1] == "," or self._decimal_marks != {","}):
+            readings = (is_in_doubt[0].replace(is_in_doubt[1], mark) for mark in (".", ""))
+            raise UsageError(f"its solution {solution} could be {' or '.join(readings)}. Drop the mark, or add a 0")
+        return re.sub(r"[^-\d]", "", whole) + (f".{decimals}" if decimals else "") + unit
+
+    @functools.cached_property
+    def _decimal_marks(self) -> set[str]:
+        """Those of the solutions that can be read in only one way."""
+        solutions = (str(cells.first(self._source.columns.solution)[1]) for cells in self.sample())
+        clear = (re.fullmatch(r"-?(?:0([.,])\d+|\d+([.,])(?:\d{1,2}|\d{4,}))\D*", own) for own in solutions)
+        return {number[1] or number[2] for number in clear if number}
+
+    @functools.cached_property
+    def _embedded_images(self) -> dict[str, Any]:
+        rows = self._readable(range(len(self._source.rows)))
+        images = {str(cells.get("index")): cells.first(self._source.columns.images)[1] for cells in rows}
+        return {index: image for index, image in images.items() if isinstance(image, str) and len(image) >= 64}
+
+    def _readable(self, rows: range) -> Iterator[Cells]:
+        for row in rows:
+            try:
+                yield Cells(self._source.rows[row])
+            except UsageError:  # screening reports it with its row
+                continue

@@ -1,0 +1,238 @@
+"""From one row of a source, in whichever layout, to an `Example`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from open_r1.data import choices, media
+from open_r1.data.chats import Template, chat_or_text, split_reply, texts, tidy_chat, with_texts, without_marks
+from open_r1.data.columns import DIALOGUE_COLUMNS, SOLUTION_COLUMNS, Cells, unpacked
+from open_r1.data.conventions import Conventions, solution_cell
+from open_r1.data.example import Chat, Example, Place
+from open_r1.data.images import ImageSource, image_sources
+from open_r1.data.replies import PAIR, Replies, dialogue_of_pair
+from open_r1.data.sources import Source
+from open_r1.data.tasks import NO_TASK, Task
+from open_r1.data.videos import VideoSource, video_sources
+from open_r1.errors import UsageError
+from open_r1.rewards.options import option_lines
+from open_r1.rewards.solutions import as_text
+
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_LIKE_OPTIONS = re.compile("option|choice|candidate|alternative|distractor", re.I)
+
+
+class _Media(NamedTuple):
+    images: tuple[ImageSource, ...]
+    numbers: Sequence[int]  # by which marks name the images
+    videos: tuple[VideoSource, ...]
+    counts: dict[str, int]
+    columns: set[str]  # that hold them, or could
+
+
+class RowReader:
+    def __init__(
+        self,
+        source: Source,
+        template: Template | None,
+        needs_solution: bool,
+        replies: Replies | None,
+        tasks: Mapping[str, Task],
+    ) -> None:
+        self._source = source
+        self._names = source.columns
+        self._conventions = Conventions(source)
+        self._template = template
+        self._needs_solution = needs_solution
+        self._replies = replies
+        self.tasks = {
+            name: source.settings.over(source.tasks.get(name, NO_TASK).over(tasks.get(name, NO_TASK)))
+            for name in [*tasks, *source.tasks]
+        }
+        self.settings = [source.settings, *self.tasks.values()]
+
+    def read(self, place: Place) -> Example:
+        cells, names = Cells(self._source.rows[place.source_row]), self._names
+        task = self._task_of(cells)
+        settings = self.tasks.get(task or "", self._source.settings)
+        given_template = settings.template(self._template)
+        template = given_template or Template()
+
+        asked_in, asked = question_cell(cells, names.question, self._replies)
+        if asked_in is None:
+            raise UsageError("its question is empty")
+        _refuse_half_characters(asked, "question")
+        is_chat = isinstance(asked, list | dict)
+        chat, inline = tidy_chat(asked) if is_chat else ([{"role": "user", "content": str(asked)}], {})
+        chat, last_turn = with_texts(chat, media.with_objects(texts(chat), cells.get("objects"))), None
+        is_ready = is_chat and not is_dialogue(asked_in, asked)
+        if is_chat and not is_ready:
+            chat, last_turn = split_reply(chat)
+        untagged, tagged_images = media.without_img_tags(texts(chat))
+        found = self._media(cells, inline, tagged_images)
+        is_raw = asked_in == "prompt" and not is_chat and given_template is None and not any(found.counts.values())
+
+        solution = self._conventions.with_decimal_point(solution_cell(cells, names)[1])
+        solution = last_turn if solution is None else solution
+        if solution is None and self._needs_solution and not settings.reward_funcs:
+            raise UsageError("its solution is empty")
+        options, option_columns = ([], []) if is_raw else choices.read_options(cells, names, solution)
+        _refuse_half_characters(options, "options")
+        if options and solution is not None:
+            first_index = None if choices.as_index(solution) is None else self._conventions.first_index
+            solution = choices.chosen_option(solution, options, first_index)
+
+        lines = "" if not options or choices.is_shown(options, "\n".join(untagged)) else option_lines(options)
+        chat, lines, images = _with_images_placed(with_texts(chat, untagged), lines, found, template)
+        with_options = _with_lines(chat, lines)
+        question = "\n".join(texts([turn for turn in with_options if turn["role"] == "user"]))
+        if not without_marks("".join(texts(chat)), found.counts):
+            raise UsageError("its question is empty")
+        fields, notes = self._fields(cells, template, lines)
+        chat = chat if "options" in fields else with_options
+        prompt = question if is_raw else template.ask(chat, found.counts, is_ready, fields)
+
+        own = {"solution": solution, "task": task}  # as rewards ask for them
+        return Example(
+            place,
+            without_marks(question, found.counts),
+            solution,
+            prompt,
+            images,
+            {**cells.row, **{name: value for name, value in own.items() if value is not None}},
+            self._read_replies(cells, last_turn, solution, is_raw),
+            found.videos,
+            task,
+            settings,
+            asked={"prompt" if is_ready else "messages": chat} if is_chat else {"problem": chat[0]["content"]},
+            fields=fields,
+            media_columns=found.columns,
+            notes=(*notes, *self._unread(cells, found, option_columns, question)),
+        )
+
+    def _task_of(self, cells: Cells) -> str | None:
+        name = self._source.task or cells.first(self._names.task)[1]
+        if isinstance(name, str | int | float):
+            return str(name).strip()
+        return None if self._source.settings == NO_TASK else Path(self._source.name).stem
+
+    def _media(self, cells: Cells, inline: Mapping[str, list[Any]], tagged_images: list[str]) -> _Media:
+        names, folder = self._names, self._source.image_folder
+        image_cells, video_cells = media.media_cells(cells, names)
+        if tagged_images and inline.get("image"):
+            raise UsageError("it has images both in <img> marks and in parts. Use one of the two")
+        # Some datasets list a chat's own images in a column as well.
+        held = inline.get("image") or tagged_images
+        in_columns = [unpacked(self._conventions.image_named(cell, cells)) for cell in image_cells.values()]
+        images = image_sources(held or in_columns, folder)
+        videos = video_sources(inline.get("video") or unpacked(next(iter(video_cells.values()), None)), folder)
+        counts = {"image": len(images)}
+        if "video" in inline or videos or cells.has(names.videos):  # elsewhere, <video> is text
+            counts["video"] = len(videos)
+        if not images and not videos:
+            cells.refuse_unrecognised_media(names)
+        numbered = {column: number for number, column in media.numbered_columns(cells)}
+        if not held and len(image_cells) == len(images) and image_cells.keys() <= numbered.keys():
+            numbers = [numbered[column] for column in image_cells]
+        else:  # 0 stands for an only image, which needs no number
+            numbers = [0] if len(images) == 1 else list(range(1, len(images) + 1))
+        columns = {name.strip().lower() for name in (*image_cells, *video_cells, *names.images, *names.videos)}
+        return _Media(images, numbers, videos, counts, columns)
+
+    def _fields(self, cells: Cells, template: Template, option_text: str) -> tuple[dict[str, str], list[str]]:
+        """What the template's `{name}`s stand for, and a note on each that stays text."""
+        fields, notes = {}, []
+        for name in template.field_names:
+            is_known = cells.has([name]) or name.lower() in self._conventions.columns
+            if name.lower() in (*SOLUTION_COLUMNS, (self._names.solution_column or "").lower()):
+                notes += [f"{{{name}}} in the template stays text, since it would give the answer away"] * is_known
+            elif name == "options":
+                fields[name] = option_text
+            elif is_known:
+                fields[name] = as_text(cells.filled([name]).get(name, ""))
+                _refuse_half_characters(fields[name], name)
+            else:
+                notes.append(f"{{{name}}} in the template stays text, since the data has no such column")
+        return fields, notes
+
+    def _unread(self, cells: Cells, found: _Media, option_columns: Sequence[str], question: str) -> list[str]:
+        notes = [
+            f"the column {column} holds an image or a video that the model does not see. See --image_column"
+            for column in media.unread_media(cells, found.columns | self._names.known)
+        ]
+        read = {column.lower() for column in option_columns}
+        for column, cell in cells.row.items() if self._names.options else ():
+            items: Any = unpacked(cell) if _LIKE_OPTIONS.search(column) and column.lower() not in read else None
+            are_options = isinstance(items, list | dict) and len(items) > 1
+            is_one_option = isinstance(items, str) and re.search(r"[_ ](?:\d|[a-z])$|\d$", column, re.I)
+            if (are_options or is_one_option) and not all(
+                str(own) in question for own in (items if are_options else [items])
+            ):
+                notes.append(
+                    f"the column {column} looks like options that the model does not see. See --options_column"
+                )
+        if not option_columns and self._names.options and choices.letter_columns(cells) and cells.filled(["A"]):
+            notes.append("the columns A and B are not shown as options, since the solution is none of them")
+        return notes
+
+    def _read_replies(self, cells: Cells, last_turn: str | None, solution: Any, is_raw: bool) -> tuple[str, ...]:
+        if self._replies is None:
+            return ()
+        if len(written := cells.filled(self._names.solution)) > 1:  # a worked solution is the better one to imitate
+            solution = next(iter(written.values()))
+        # A column that the user chose wins over the dialogue.
+        replies = self._replies.read(cells, None if self._names.solution_column else last_turn, solution)
+        _refuse_half_characters(replies, "reply")
+        # A raw prompt's reply brings its own leading space.
+        return replies if is_raw else tuple(reply.strip() for reply in replies)
+
+
+def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = None) -> tuple[str | None, Any]:
+    """The column that a row's prompt is made from, and its text or chat."""
+    asked_in, asked = cells.first(names)
+    asked, earlier = chat_or_text(asked), dialogue_of_pair(cells) if replies is PAIR else []
+    turns = 0 if asked_in is None else len(asked) if isinstance(asked, list) else 1
+    if len(earlier) > turns:  # beside whole dialogues, the question may be only one of their turns
+        return "prompt", earlier
+    return asked_in, asked
+
+
+def is_dialogue(column: str, chat: Any) -> bool:
+    """As opposed to a ready prompt, which takes no template by default and holds no reply."""
+    return column in DIALOGUE_COLUMNS or "from" in chat[0]
+
+
+def _with_images_placed(
+    chat: Chat, option_text: str, found: _Media, template: Template
+) -> tuple[Chat, str, tuple[ImageSource, ...]]:
+    """The chat and the options with `<image>` at each numbered mark, and the images in that order."""
+    asking = [turn for turn in chat if turn["role"] != "system"]
+    at = 0 if re.search(r"\{options\}.*\{[qQ]uestion\}", template.text, re.S) else len(texts(asking))
+    pieces = texts(asking)
+    pieces.insert(at, option_text)
+    pieces, order = media.at_numbered_marks(pieces, found.numbers, is_one_picture=found.numbers == [0])
+    option_text, marked = pieces.pop(at), iter(with_texts(asking, pieces))
+    chat = [turn if turn["role"] == "system" else next(marked) for turn in chat]
+    return chat, option_text, tuple(found.images[place] for place in order)
+
+
+def _with_lines(chat: Chat, lines: str) -> Chat:
+    """The chat with those lines under its last question."""
+    asking = [place for place, turn in enumerate(chat) if turn["role"] == "user"]
+    if not (lines and asking):
+        return chat
+    last, content = asking[-1], chat[asking[-1]]["content"]
+    longer = (
+        f"{content.rstrip()}\n{lines}"
+        if isinstance(content, str)
+        else [*content, {"type": "text", "text": f"\n{lines}"}]
+    )
+    return [*chat[:last], chat[last] | {"content": longer}, *chat[last + 1 :]]
+
+
+def _refuse_half_characters(value: Any, what: str) -> None:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if _HALF_A_CHARACTER.search(text):
+        raise UsageError(f"its {what} holds half of a character, such as an emoji that was cut in two")

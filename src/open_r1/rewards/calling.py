@@ -1,0 +1,95 @@
+"""Calling a run's reward functions on a batch. Training, validation, `eval` and `regrade` all do it here."""
+
+import asyncio
+import functools
+import inspect
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from open_r1.errors import UsageError
+from open_r1.rewards.guards import guarded
+from open_r1.rewards.lookup import Reward
+from open_r1.rewards.watchdog import watching
+
+TIMEOUT_HELP = "Seconds that one call of a reward function may take. Default: no limit."
+
+Values = list[float | None]
+
+
+@dataclass(frozen=True)
+class RewardCaller:
+    timeout: float | None = None
+    is_terminating: Callable[[], bool] = lambda: False
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and not self.timeout > 0:
+            raise UsageError(f"--reward_timeout is {self.timeout}, and must be above 0.")
+
+    def __call__(
+        self,
+        rewards: Mapping[str, Reward],
+        arguments: Mapping[str, Any],
+        rows: Sequence[object],
+        applies: Mapping[str, Sequence[bool]] | None = None,
+    ) -> dict[str, Values]:
+        """By name, each function's value for each completion. `rows` names each completion's row.
+
+        A function gets only the completions that it `applies` to. Async ones run together, after the others.
+        """
+        masks = {name: applies[name] if applies else [True] * len(rows) for name in rewards}
+        calls = {
+            name: functools.partial(
+                guarded(reward, name, _kept(rows, masks[name])), **_narrowed(arguments, masks[name])
+            )
+            for name, reward in rewards.items()
+            if any(masks[name])
+        }
+        values: dict[str, Values] = {}
+        for name, call in calls.items():
+            if not inspect.iscoroutinefunction(call):
+                with watching(name, self.timeout, self.is_terminating, began=time.monotonic()):
+                    values[name] = call()
+        began = time.monotonic()
+        started: dict[str, Future[Values]] = {
+            name: asyncio.run_coroutine_threadsafe(calls[name](), _event_loop(os.getpid()))
+            for name in calls
+            if name not in values
+        }
+        try:
+            for name, future in started.items():
+                with watching(name, self.timeout, self.is_terminating, began):
+                    values[name] = future.result()
+        finally:
+            for future in started.values():
+                future.cancel()
+        return {name: _spread(values.get(name, ()), masks[name]) for name in rewards}
+
+
+def _narrowed(arguments: Mapping[str, Any], mask: Sequence[bool]) -> dict[str, Any]:
+    if all(mask):
+        return dict(arguments)
+    kept = {name: _kept(own, mask) if isinstance(own, list) else own for name, own in arguments.items()}
+    return kept | {"log_extra": lambda name, values: arguments["log_extra"](name, _spread(values, mask))}
+
+
+def _kept(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return list(itertools.compress(values, mask))
+
+
+def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    given = iter(values)
+    return [next(given, None) if is_kept else None for is_kept in mask]
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for the life of the process, since an async function's clients belong to the loop that first used them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
+    return loop

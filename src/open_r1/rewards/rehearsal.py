@@ -1,0 +1,135 @@
+"""A rehearsal: right answers, written as their prompts ask, are graded before any weights load."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from open_r1.rewards.grounding import GRID, Box, Frames, Size, solution_boxes
+from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, FORMAT_REWARDS, POINT_REWARDS, TEXT_REWARDS
+from open_r1.rewards.options import options_in, solution_letters
+from open_r1.rewards.solutions import accepted_answers, is_prose, solution_text
+
+# How each family was taught to write coordinates. Of the others, nothing is assumed.
+_WRITES_ON_GRID = {"qwen2_vl": True, "qwen3_vl": True, "qwen3_vl_moe": True, "internvl": True, "qwen2_5_vl": False}
+_PAID = 0.9
+_OVERHANG = 1.02  # of an image's sides, for boxes that were drawn a little beyond its edge
+
+
+@dataclass(frozen=True)
+class Case:
+    row: object
+    prompt: str  # all of its text, with any `<think>` that the chat template opens
+    question: str
+    solution: Any
+    rewards: Sequence[Any]
+    image_size: Size | None = None
+    seen_size: Size | None = None
+    model_type: str | None = None
+
+
+class _Miss(NamedTuple):
+    reward: str
+    cause: str  # which misses are told together
+    message: str
+
+
+def rehearse(cases: Sequence[Case]) -> list[str]:
+    """For each built-in reward that would not pay a right answer: on which row, why, and what fits."""
+    misses: dict[tuple[str, str], list[tuple[Case, _Miss]]] = defaultdict(list)
+    for case in cases:
+        for name in (name for name, reward in BUILT_IN.items() if reward in case.rewards):
+            check = _format if name in FORMAT_REWARDS else _text if name in TEXT_REWARDS else _place
+            for miss in check(name, case):
+                misses[miss[:2]].append((case, miss))
+    return [
+        f"The reward {miss.reward} does not fit {len(own)} of {len(cases)} rows tried, "
+        f"such as {case.row}: {miss.message}"
+        for own in misses.values()
+        for case, miss in own[:1]
+    ]
+
+
+def _format(name: str, case: Case) -> Iterator[_Miss]:
+    reply = _reply(case, "…")
+    if _pay(name, case, reply) < _PAID:
+        fitting = _fitting(FORMAT_REWARDS, case, reply) or f"--question_template think, or leave {name} out"
+        yield _Miss(name, fitting, f"the prompt asks for `{reply}`, which it pays 0. Use {fitting}.")
+
+
+def _text(name: str, case: Case) -> Iterator[_Miss]:
+    if case.solution is None:
+        return
+    if case.image_size and solution_boxes(case.solution):
+        fitting = "iou_unscaled" if _outside(case) else "iou_1000" if _on_grid(case) else "iou"
+        yield _Miss(name, "box", f"the solution is a box, and one that is a pixel off is paid 0. Use {fitting}.")
+        return
+    options, solution = options_in(case.question), solution_text(case.solution)
+    letters = ", ".join(sorted(solution_letters(solution, options)))
+    if len(options) > 2 and not letters:
+        yield _Miss(name, "no option", f"the solution {solution!r:.60} is none of the options, so no letter is paid.")
+    elif name == "accuracy" and not letters and is_prose(solution):
+        yield _Miss(name, "prose", "the solution is prose, so only its very words are paid. Use judge, or a short one.")
+    reply = _reply(case, letters or statistics.mode(accepted_answers(case.solution)))
+    if not _pay(name, case, reply):
+        fitting = _fitting(TEXT_REWARDS, case, reply) or "judge, or a reward of your own"
+        yield _Miss(name, fitting, f"it pays 0 for `{reply:.200}`. Use {fitting}.")
+
+
+def _place(name: str, case: Case) -> Iterator[_Miss]:
+    boxes = list(solution_boxes(case.solution) or ())
+    kin = POINT_REWARDS if name in POINT_REWARDS else BOX_REWARDS
+    if not boxes or name.endswith("_unscaled") or case.image_size is None:
+        return
+    if box := _outside(case):
+        size, fitting = "×".join(map(str, case.image_size)), f"{name.partition('_')[0]}_unscaled"
+        yield _Miss(name, "outside", f"the box {_written(box)} lies outside the {size} image. Use {fitting}.")
+        return
+    on_grid = _on_grid(case)
+    width, height = (
+        GRID if (name.endswith("_1000") if on_grid is None else on_grid) else case.seen_size or case.image_size
+    )
+    frames = Frames((width, height), case.image_size)
+    answers = [frames.in_pixels(box, case.image_size) for box in boxes]
+    centre = ((answers[0].left + answers[0].right) / 2, (answers[0].top + answers[0].bottom) / 2)
+    answer = _written(centre) if kin is POINT_REWARDS else ", ".join(map(_written, answers))
+    reply = _reply(case, answer)
+    if len(set((solution_boxes(case.solution) or {}).values())) == 1 and (paid := _pay(name, case, reply)) < _PAID:
+        frame = "on a grid from 0 to 1000" if on_grid else "in the pixels that it sees"
+        fitting = _fitting(kin, case, reply) or "another of " + ", ".join(kin)
+        yield _Miss(name, fitting, f"the model writes {answer:.80}, {frame}, which is paid {paid:.2f}. Use {fitting}.")
+
+
+def _reply(case: Case, answer: str) -> str:
+    """The answer in the form that the prompt asks for."""
+    answer = f"\\boxed{{{answer}}}" if "\\boxed" in case.prompt else answer
+    answer = f"<answer>{answer}</answer>" if "<answer>" in case.prompt else answer
+    return f"<think>…</think>{answer}" if "<think>" in case.prompt else answer
+
+
+def _pay(name: str, case: Case, reply: str) -> float:
+    sizes = [[size] if size else [] for size in (case.image_size, case.seen_size or case.image_size)]
+    columns = {"original_image_sizes": sizes[:1], "seen_image_sizes": sizes[1:], "question_text": [case.question]}
+    return BUILT_IN[name](completions=[reply], solution=[case.solution], **columns)[0] or 0.0
+
+
+def _fitting(names: Any, case: Case, reply: str) -> str | None:
+    return next((name for name in names if _pay(name, case, reply) >= _PAID), None)
+
+
+def _outside(case: Case) -> Box | None:
+    width, height = (_OVERHANG * side for side in case.image_size or GRID)
+    return next((box for box in solution_boxes(case.solution) or () if box.right > width or box.bottom > height), None)
+
+
+def _on_grid(case: Case) -> bool | None:
+    """Whether the answer will be on a grid to 1000, by what the prompt says or else by the model's habit."""
+    instructions = case.prompt.lower()
+    if any(words in instructions for words in ("to 1000", "0-1000", "0, 1000", "0,1000")):
+        return True
+    return False if "pixel" in instructions else _WRITES_ON_GRID.get(case.model_type or "")
+
+
+def _written(coordinates: Sequence[float]) -> str:
+    return f"[{', '.join(f'{round(value, 2):g}' for value in coordinates)}]"

@@ -1,0 +1,77 @@
+"""Which rewards grade which rows, and at what weight."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from open_r1.data.tasks import NO_TASK, Task
+from open_r1.errors import UsageError
+from open_r1.rewards.lookup import find_rewards, is_built_in
+
+logger = logging.getLogger(__name__)
+
+
+class Term(NamedTuple):
+    """A part of the weighted sum. A reward that tasks weigh differently is one term for each weight."""
+
+    reward: Any
+    weight: float
+
+
+class TaskRewards:
+    """The run's rewards, and those that tasks have in their place."""
+
+    def __init__(
+        self,
+        rewards: Sequence[Any],
+        weights: Sequence[float] | None = None,
+        tasks: Iterable[Task] = (),
+        max_completion_length: int | None = None,
+        judge: Any = None,
+    ) -> None:
+        self._own = list(rewards)
+        self._found = {name: reward for reward in rewards if (name := getattr(reward, "found_as", None))}
+        self._finding = max_completion_length, judge
+        self.terms = list(map(Term, rewards, weights or [1.0] * len(rewards)))
+        self._places = {NO_TASK: list(range(len(rewards)))}
+        for task in tasks:
+            self.places(task)
+
+    def of(self, task: Task) -> list[Any]:
+        """The rewards of a task's rows."""
+        return self.named(task.reward_funcs) if task.reward_funcs else self._own
+
+    def named(self, names: Sequence[str]) -> list[Any]:
+        for name in names:
+            if name not in self._found:
+                if not is_built_in(name):
+                    logger.info(f"Loading the reward {name}, which a task names.")
+                (self._found[name],) = find_rewards([name], *self._finding)
+        return [self._found[name] for name in names]
+
+    def places(self, task: Task) -> list[int]:
+        """Which of `terms` apply to a task's rows."""
+        if not (task.reward_funcs or task.reward_weights):
+            return self._places[NO_TASK]
+        if task not in self._places:
+            rewards = self.of(task)
+            weights = task.reward_weights or [1.0] * len(rewards)
+            if len(weights) != len(rewards):
+                raise UsageError(f"A task has the reward_weights {list(weights)}, for {len(rewards)} reward_funcs.")
+            terms = list(map(Term, rewards, weights))
+            if len({id(reward) for reward in rewards}) < len(rewards):
+                raise UsageError(f"A task names a reward twice: {' '.join(task.reward_funcs or ())}.")
+            self.terms += [term for term in terms if term not in self.terms]
+            self._places[task] = [self.terms.index(term) for term in terms]
+        return self._places[task]
+
+    @property
+    def first_terms(self) -> list[int]:
+        """For each term, the first that has its reward. The run's own each stand for themselves."""
+        rewards = [term.reward for term in self.terms]
+        return [place if place < len(self._own) else rewards.index(reward) for place, reward in enumerate(rewards)]
+
+    @property
+    def functions(self) -> list[Any]:
+        """Each reward once."""
+        return list({id(term.reward): term.reward for term in self.terms}.values())
