@@ -239,6 +239,7 @@ def test_where_the_answer_is_found(completion, solution, correct):
         ("$2 \\sqrt{5}$ | $4$ | $6$", "A", "\\sqrt{20} | The length is 2√5.", "4 | 2"),
         ("20 °C | 25 °C | 35 °C", "C", "35 °C | 35", "20 °C"),
         ("Jar A | Jar B", "B", "Jar B | B", "Jar A | Jar A holds more than Jar B."),
+        ("9 | 18 | 18", "18", "B | C | 18", "A | 9"),
         ("B | C | A", "A", "A", "B | C"),
         ("yes | no", "no", "B | No, it is not.", "Yes | yes or no"),
         ("1 | 2 | 3 | 4", "B, D", "BD | D and B", "B | A, B, D"),
@@ -269,6 +270,10 @@ def test_a_check_that_was_stopped_is_made_again(monkeypatch):
         patch.setattr(Connection, "poll", lambda *_: False)
         assert grade("<answer>5(w+1)</answer>", "5w+5").stopped
     assert grade("<answer>5(w+1)</answer>", "5w+5").correct
+
+
+def test_options_are_read_from_their_column_under_another_trainer():
+    assert accuracy_reward(["red", "blue"], ["B", "B"], choices=[["blue", "red"]] * 2) == [1, 0]
 
 
 def test_a_row_without_a_solution_is_not_graded():

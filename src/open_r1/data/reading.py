@@ -88,7 +88,7 @@ class RowReader:
         chat, lines, images = _with_images_placed(with_texts(chat, untagged), lines, found, template)
         with_options = _with_lines(chat, lines)
         question = "\n".join(texts([turn for turn in with_options if turn["role"] == "user"]))
-        if not without_marks("".join(texts(chat)), found.counts):
+        if not without_marks("".join(texts(with_options)), found.counts):
             raise UsageError("its question is empty")
         fields, notes = self._fields(cells, template, lines)
         chat = chat if "options" in fields else with_options

@@ -10,7 +10,7 @@ from open_r1.rewards.equivalence import chosen_letters, same_answer
 from open_r1.rewards.grounding import GRID, Frames, Size, box_score, point_score
 from open_r1.rewards.letters import stated_letters
 from open_r1.rewards.notation import plain
-from open_r1.rewards.options import LETTERS, options_in, solution_letters
+from open_r1.rewards.options import LETTERS, option_lines, options_in, same_options, solution_letters
 from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, accepted_answers, read_solution
 from open_r1.rewards.symbolic import SECONDS_FOR_A_CHECK, CheckStopped
 
@@ -56,7 +56,7 @@ def _grade_one(completion: str, expected: str, options: Sequence[str], question:
             return Verdict(answer, same_answer(answer, expected, question))
         if not (chosen := chosen_letters(answer, options, question)) and (opening := opening_sentence(completion)):
             answer, chosen = (opening, own) if (own := chosen_letters(opening, options, question)) else (answer, chosen)
-        return Verdict(answer, chosen == letters)
+        return Verdict(answer, same_options(chosen, letters, options))
     except CheckStopped:
         logger.warning(f"Stopped comparing {answer!r:.80} with {expected!r:.80} after {SECONDS_FOR_A_CHECK} s.")
         return Verdict(answer, correct=False, stopped=True)
@@ -70,7 +70,9 @@ def accuracy_reward(
     **columns: Any,
 ) -> list[float | None]:
     """1 for the right answer and 0 for any other. None where a row has no solution."""
-    questions = question_text or [""] * len(solution)
+    # Another trainer gives no `question_text`, but the data's own columns.
+    listed = columns.get("options") or columns.get("choices") or [None] * len(solution)
+    questions = question_text or [option_lines(own) if isinstance(own, list) else "" for own in listed]
     verdicts = [
         None if expected is None else grade(completion_text(completion), expected, question=question)
         for completion, expected, question in zip(completions, solution, questions, strict=True)
