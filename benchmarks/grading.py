@@ -1,6 +1,7 @@
 """The grader's mistakes and speed on labelled completions: `python -m benchmarks.grading FILE.jsonl…`.
 
-Each line of a file has a `completion`, a `solution` and whether the completion is `correct`.
+Each line of a file has a `completion`, a `solution` and whether the completion is `correct`; and perhaps the
+`question` and a list of `options`.
 """
 
 import argparse
@@ -16,7 +17,9 @@ def table_row(name: str, cases: list[dict[str, Any]]) -> str:
     seconds, paid_wrongly, refused_wrongly = [], 0, 0
     for case in cases:
         began = time.perf_counter()
-        correct = grade(case["completion"], case["solution"]).correct
+        correct = grade(
+            case["completion"], case["solution"], case.get("options") or (), case.get("question", "")
+        ).correct
         seconds.append(time.perf_counter() - began)
         paid_wrongly += correct and not case["correct"]
         refused_wrongly += case["correct"] and not correct

@@ -242,6 +242,7 @@ def test_where_the_answer_is_found(completion, solution, correct):
         ("9 | 18 | 18", "18", "B | C | 18", "A | 9"),
         ("B | C | A", "A", "A", "B | C"),
         ("yes | no", "no", "B | No, it is not.", "Yes | yes or no"),
+        ("egg | larva | moth", "C, A, B", "CAB", "A, B, C"),
         ("1 | 2 | 3 | 4", "B, D", "BD | D and B", "B | A, B, D"),
     ],
 )
@@ -274,6 +275,10 @@ def test_a_check_that_was_stopped_is_made_again(monkeypatch):
 
 def test_options_are_read_from_their_column_under_another_trainer():
     assert accuracy_reward(["red", "blue"], ["B", "B"], choices=[["blue", "red"]] * 2) == [1, 0]
+
+
+def test_letters_keep_their_order_where_they_are_no_options():
+    assert not grade("<answer>BCA</answer>", "ABC", question="Which angle is right?").correct
 
 
 def test_a_row_without_a_solution_is_not_graded():

@@ -77,6 +77,7 @@ def encoded(size, kind="PNG"):
         {"options": dict(zip("ABC", OPTIONS, strict=True)), "answer": "b"},
         {"choices": {"text": OPTIONS, "label": ["A", "B", "C"]}, "answer": "B"},
         {"A": "tall", "B": "wide", "C": "round", "D": None, "answer": "B"},
+        {"a": "tall", "b": "wide", "c": "round", "x": 1, "answer": "B"},
         {"option_a": "tall", "option_b": "wide", "option_c": "round", "answer": "B"},
         {"question": ASKED, "options": OPTIONS, "answer": "B"},
     ],

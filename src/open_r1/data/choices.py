@@ -1,16 +1,17 @@
 """A row's options, in the layouts that datasets give them."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
 from open_r1.errors import UsageError
-from open_r1.rewards.letters import split_label
+from open_r1.rewards.letters import listed_letters, split_label
 from open_r1.rewards.options import LETTERS, options_in, solution_letters
 from open_r1.rewards.solutions import accepted_answers, as_text, solution_text
 
-_ONE_OPTION = re.compile(r"([A-Z])|(?i:(?:option|choice)[_ ]?([a-z]))")
+_ONE_OPTION = re.compile(r"([a-z])|(?:option|choice)[_ ]?([a-z])", re.I)
 _INDEX = re.compile(r"\d{1,2}(?:\.0)?")
 
 
@@ -28,7 +29,10 @@ def read_options(cells: Cells, names: ColumnNames, solution: Any) -> tuple[list[
     }
     options = _by_letter({letter: text for letter, text in by_letter.items() if text not in ("", "nan")}) or []
     # Columns A and B may just as well be the two terms of a sum.
-    is_chosen = solution is None or solution_letters(solution_text(solution), options) or _is_letter(solution)
+    is_named = solution is None or solution_letters(solution_text(solution), options)
+    is_chosen = (
+        _is_letter(solution) or listed_letters(solution_text(solution)) or (is_named and columns.get("A") != "a")
+    )
     return (_checked(options), list(columns.values())) if len(options) > 1 and is_chosen else ([], [])
 
 
@@ -36,7 +40,8 @@ def letter_columns(cells: Cells) -> dict[str, str]:
     """By letter, the columns such as `A` or `option_a`."""
     found = (_ONE_OPTION.fullmatch(column.strip()) for column in cells.row)
     columns = {(own[1] or own[2]).upper(): column for own, column in zip(found, cells.row, strict=True) if own}
-    return columns if {"A", "B"} <= columns.keys() else {}
+    letters = "".join(itertools.takewhile(columns.__contains__, LETTERS))  # so not the `x` of a, b and x
+    return {letter: columns[letter] for letter in letters} if len(letters) > 1 else {}
 
 
 def is_shown(options: Sequence[str], question: str) -> bool:

@@ -126,7 +126,7 @@ def unpacked(cell: Any) -> Any:
 
 
 def kind_of(value: Any) -> str | None:
-    """ "image" or "video", if a cell names or holds one."""
+    """Whether a cell names or holds an image or a video."""
     name = value.get("path") if isinstance(value, dict) else value
     if isinstance(name, str) and name.lower().endswith(_VIDEO_SUFFIXES):
         return "video"

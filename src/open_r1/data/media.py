@@ -80,7 +80,8 @@ def at_numbered_marks(
 
 def with_objects(texts: Sequence[str], objects: Any) -> list[str]:
     """Fill ms-swift's `<ref-object>` and `<bbox>` from the lists in the row's `objects`, in order."""
-    if not isinstance(objects := unpacked(objects), dict):
+    # With a closing tag, <bbox> is the form that an answer is asked for in.
+    if not isinstance(objects := unpacked(objects), dict) or any("</bbox>" in text for text in texts):
         return list(texts)
     values = {"<ref-object>": iter(objects.get("ref") or ()), "<bbox>": iter(objects.get("bbox") or ())}
 

@@ -14,7 +14,7 @@ from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import ImageSource, image_sources
 from open_r1.data.replies import PAIR, Replies, dialogue_of_pair
 from open_r1.data.sources import Source
-from open_r1.data.tasks import NO_TASK, Task
+from open_r1.data.tasks import NO_TASK, Task, task_name
 from open_r1.data.videos import VideoSource, video_sources
 from open_r1.errors import UsageError
 from open_r1.rewards.options import option_lines
@@ -94,7 +94,8 @@ class RowReader:
         chat = chat if "options" in fields else with_options
         prompt = question if is_raw else template.ask(chat, found.counts, is_ready, fields)
 
-        own = {"solution": solution, "task": task}  # as rewards ask for them
+        own = {"solution": solution}  # as rewards ask for them
+        own |= {"task": task} if str(cells.row.get("task")) != task else {}
         return Example(
             place,
             without_marks(question, found.counts),
@@ -114,9 +115,7 @@ class RowReader:
 
     def _task_of(self, cells: Cells) -> str | None:
         name = self._source.task or cells.first(self._names.task)[1]
-        if isinstance(name, str | int | float):
-            return str(name).strip()
-        return None if self._source.settings == NO_TASK else Path(self._source.name).stem
+        return task_name(name) or (None if self._source.settings == NO_TASK else Path(self._source.name).stem)
 
     def _media(self, cells: Cells, inline: Mapping[str, list[Any]], tagged_images: list[str]) -> _Media:
         names, folder = self._names, self._source.image_folder
@@ -173,7 +172,7 @@ class RowReader:
                 notes.append(
                     f"the column {column} looks like options that the model does not see. See --options_column"
                 )
-        if not option_columns and self._names.options and choices.letter_columns(cells) and cells.filled(["A"]):
+        if not option_columns and self._names.options and cells.row.keys() >= {"A", "B"} and cells.filled(["A"]):
             notes.append("the columns A and B are not shown as options, since the solution is none of them")
         return notes
 

@@ -38,7 +38,14 @@ class Task:
 
 
 NO_TASK = Task()
+_LONGEST_NAME = 100
 TASK_KEYS = [field.name for field in fields(Task)]
+
+
+def task_name(cell: Any) -> str | None:
+    """None for what cannot be a name, as where a `task` column holds whole instructions."""
+    name = str(cell).strip() if isinstance(cell, str | int | float) else ""
+    return name if 0 < len(name) <= _LONGEST_NAME else None
 
 
 def read_tasks(given: Any, where: str = "--tasks", folder: Path = Path()) -> dict[str, Task]:

@@ -94,7 +94,7 @@ class Grader:
             ],
             "completion_ids": [reply.completion_ids for _, reply in pairs],
             "question_text": [row.question for row, _ in pairs],
-            "group_index": [index for index, row in enumerate(rows) for _ in row.replies],
+            "group_index": [row.columns.get("group_index", i) for i, row in enumerate(rows) for _ in row.replies],
         }
         others = {"trainer_state": self.trainer_state, "log_extra": _no_log, "log_metric": _no_log}
         named = dict(zip(reward_names(rewards), rewards, strict=True))

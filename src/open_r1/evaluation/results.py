@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.data.tables import JsonTable
+from open_r1.data.tasks import task_name
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
 from open_r1.evaluation.predictions import Prediction
@@ -51,8 +52,7 @@ def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
     """Empty unless some row has a task."""
     tasks = defaultdict(list)
     for prediction in predictions:
-        task = prediction.get("task")
-        tasks[str(task) if isinstance(task, str | int | float) and task != "" else _NO_TASK].append(prediction)
+        tasks[task_name(prediction.get("task")) or _NO_TASK].append(prediction)
     return {} if tasks.keys() == {_NO_TASK} else dict(sorted(tasks.items()))
 
 

@@ -46,17 +46,21 @@ def grade(completion: str, solution: object, options: Sequence[str] = (), questi
 
 def _grade_one(completion: str, expected: str, options: Sequence[str], question: str) -> Verdict:
     letters = solution_letters(expected, options)
-    answer = extract_answer(completion, Kind.CHOICE if letters else read_solution(expected).kind)
-    if len(letters) == 1 and not stated_letters(plain((answer or "")[:LONGEST_ANSWER])) & {*LETTERS[: len(options)]}:
-        answer = extract_answer(completion, read_solution(options[LETTERS.index(min(letters))]).kind)
+    option = options[LETTERS.index(min(letters))] if len(letters) == 1 else None
+    answer = extract_answer(completion, read_solution(expected).kind if option is None else Kind.CHOICE)
+    if option is not None and stated_letters(plain((answer or "")[:LONGEST_ANSWER])).isdisjoint(
+        LETTERS[: len(options)]
+    ):
+        answer = extract_answer(completion, read_solution(option).kind)  # it may give the option's text
     if answer is None:
         return Verdict(None, correct=False)
     try:
-        if not letters:
+        if option is None:
             return Verdict(answer, same_answer(answer, expected, question))
-        if not (chosen := chosen_letters(answer, options, question)) and (opening := opening_sentence(completion)):
-            answer, chosen = (opening, own) if (own := chosen_letters(opening, options, question)) else (answer, chosen)
-        return Verdict(answer, same_options(chosen, letters, options))
+        for statement in (answer, opening_sentence(completion)):
+            if statement and (chosen := chosen_letters(statement, options, question)):
+                return Verdict(statement, same_options(chosen, letters, options))
+        return Verdict(answer, correct=False)
     except CheckStopped:
         logger.warning(f"Stopped comparing {answer!r:.80} with {expected!r:.80} after {SECONDS_FOR_A_CHECK} s.")
         return Verdict(answer, correct=False, stopped=True)

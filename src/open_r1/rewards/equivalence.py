@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from open_r1.rewards.arithmetic import range_of, same_value, value_of
 from open_r1.rewards.letters import listed_letters, split_label, stated_letters, without_label
 from open_r1.rewards.notation import in_symbols, plain
-from open_r1.rewards.options import LETTERS
+from open_r1.rewards.options import LETTERS, options_in
 from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, Solution, as_a_list, read_solution
 from open_r1.rewards.statements import closing_formula, conclusion
 from open_r1.rewards.symbolic import same_formula
@@ -95,9 +95,11 @@ def _matches(answer: str, solution: Solution, symbolic: bool, question: str = ""
 
 
 def _same_letters(answer: str, solution: str, question: str) -> bool:
-    """ "B, D" for "BD". Letters out of order, as in "CAB", or asked for as a sequence, are no set of options."""
+    """Whether both list the same options. Unsorted letters, as in "CAB", are a sequence and no set."""
     letters = re.findall("[A-J]", solution)
     is_a_set = letters == sorted(letters) and not re.search(r"\b(?:order|sequence|arrange|rank|sort)", question, re.I)
+    if question and not options_in(question) and answer.isalpha() and solution.isalpha():
+        is_a_set = False  # a name, such as that of the angle ABC
     if not listed_letters(solution) or listed_letters(answer) != set(letters):
         return False
     return is_a_set or re.findall("[A-J]", answer) == letters

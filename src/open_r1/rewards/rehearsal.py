@@ -67,7 +67,7 @@ def _text(name: str, case: Case) -> Iterator[_Miss]:
         return
     options, solution = options_in(case.question), solution_text(case.solution)
     letters = ", ".join(sorted(solution_letters(solution, options)))
-    if len(options) > 2 and not letters:
+    if options and "\nA. " in case.question and not letters:
         yield _Miss(name, "no option", f"the solution {solution!r:.60} is none of the options, so no letter is paid.")
     elif name == "accuracy" and not letters and is_prose(solution):
         yield _Miss(name, "prose", "the solution is prose, so only its very words are paid. Use judge, or a short one.")

@@ -45,7 +45,7 @@ class Grading(Assembled):
             "prompts": prompts,
             "completions": completions,
             "completion_ids": completion_ids,
-            "group_index": [place // group_size for place in range(len(rows))],
+            "group_index": columns.get("group_index") or [place // group_size for place in range(len(rows))],
             "trainer_state": self.state,
             "log_metric": lambda name, value: metrics[name].append(float(value)),
             "log_extra": lambda name, values: extras[name].extend(values),
