@@ -77,7 +77,7 @@ def test_a_reward_may_still_set_an_alarm_and_async_ones_run_together():
 
 @pytest.fixture
 def rows(tmp_path):
-    return data.write_r1v_file(tmp_path / "data", data.MIXED_SIZES * 3)
+    return data.write_r1v_file(tmp_path / "data", data.MIXED_SIZES * 6)
 
 
 @pytest.mark.parametrize(

@@ -322,7 +322,7 @@ def test_no_row_is_cut_and_a_limit_skips_and_reports(trainer_for, checkpoint, tm
 @pytest.mark.parametrize(
     ("command", "flags", "message"),
     [
-        ("sft", "--packing", "--packing cannot be honoured"),
+        ("sft", "--eval_packing", "--eval_packing cannot be honoured"),
         ("sft", "--completion_only_loss=false", "the loss is on the answer alone"),
         ("sft", "--max_length=3", "is longer than --max_length 3"),
         ("sft", "--reward_funcs=accuracy", "Unknown flag --reward_funcs"),

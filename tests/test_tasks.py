@@ -15,7 +15,7 @@ from open_r1 import grpo_jsonl
 from open_r1.cli import main, run_command
 from open_r1.errors import UsageError
 from open_r1.evaluation.stats import wilson_interval
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.modeling.checkpoint import PromptSettings, find_checkpoint
 from open_r1.rollout.sampler import Sampler
 from open_r1.trainer.rollout_checks import check_whole_groups
 from tests.support import data
@@ -201,10 +201,12 @@ def test_validation_leaves_out_rows_that_accuracy_cannot_grade(checkpoint, tmp_p
 def test_a_table_says_when_its_lines_were_asked_differently(checkpoint, tmp_path, capsys):
     given = ["--model_name_or_path", checkpoint(), "--dataset_name", data.write_r1v_file(tmp_path, [[(56, 56)]])]
     given += ["--max_completion_length=2", "--output_dir"]
-    assert command("eval", *given, tmp_path / "both", "--question_template", "think", "direct") == 0
-    assert "direct was not asked as think was: question_template is 'direct', not 'think'." in capsys.readouterr().out
+    base, trained = (shutil.copytree(checkpoint(), tmp_path / name) for name in ("base", "trained"))
+    PromptSettings("direct").save(trained)
+    assert command("eval", *given, tmp_path / "both", "--model_name_or_path", base, trained) == 0
+    assert "trained was not asked as base was: question_template is 'direct', not 'think'." in capsys.readouterr().out
     assert command("eval", *given, tmp_path / "small", "--max_pixels=4000", "--max_completion_length=3") == 0
-    assert command("compare", tmp_path / "both" / "think", tmp_path / "small") == 0
+    assert command("compare", tmp_path / "both" / "base", tmp_path / "small") == 0
     assert "max_pixels is 4000, not unset; max_completion_length is 3, not 2." in capsys.readouterr().out
 
 

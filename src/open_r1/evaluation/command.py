@@ -88,6 +88,8 @@ def main(argv: Sequence[str]) -> str:
     for name in ("results.json", "predictions.jsonl"):  # an earlier evaluation's would pass for this one's
         Path(flags.output_dir, name).unlink(missing_ok=True)
     predictions, settings = zip(*scored, strict=True)
+    if flags.question_template:  # they differ on request, and the labels say so
+        settings = tuple(own | {"question_template": None} for own in settings)
     return compare.table([(job.label, own) for job, own in zip(jobs, predictions, strict=True)], settings)
 
 

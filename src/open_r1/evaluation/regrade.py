@@ -54,9 +54,10 @@ def main(argv: Sequence[str]) -> str:
         if not (own or flags.reward_funcs):
             _refuse_code(own := tuple(prediction.get("reward_funcs", ())), "--tasks")
         rows.append(_answered(prediction, flags.predictions, own or None))
-    settings["skips_ungradable"] = not flags.reward_funcs and settings.get("skips_ungradable", False)
+    if flags.reward_funcs:
+        settings.pop("skips_ungradable", None)
     task_rewards, call = TaskRewards(rewards, None, (), *finding), RewardCaller(flags.reward_timeout)
-    grader = Grader(rewards, threshold, None, task_rewards, call, settings["skips_ungradable"])
+    grader = Grader(rewards, threshold, None, task_rewards, call, settings.get("skips_ungradable", False))
     for own in dict.fromkeys(row.reward_funcs for row in rows):
         columns = {name: None for row in rows if row.reward_funcs == own for name in row.columns}
         check_signatures(grader.rewards_named(own), list(columns))

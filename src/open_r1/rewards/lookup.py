@@ -83,7 +83,8 @@ def needs_solution(rewards: Sequence[object]) -> bool:
 
 
 def _flaw_as_boxes(solution: Any) -> str | None:
-    return "it is not boxes [x1, y1, x2, y2] with an area, or []" if solution_boxes(solution) is None else None
+    is_sound = solution_boxes(solution) is not None
+    return None if is_sound else "it is not one box [x1, y1, x2, y2] with an area, a list of those, or []"
 
 
 def _named(reward: Any, name: str) -> Reward:

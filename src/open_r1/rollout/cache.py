@@ -160,13 +160,13 @@ class StaticCache:
         self._mask = torch.cat([prompt_mask, torch.where(is_unwritten, -torch.inf, 0.0)], dim=-1)
         self._scores = self._mask.new_zeros(seats, self._queries.by_seat.size(1), prompt_width + capacity)
         # Plus a length, these give the newest token's place among the flattened keys, and in the flattened mask.
-        self._slot_offsets = cache._key_rows * capacity - 1
-        self._mask_offsets = cache._key_rows * (prompt_width + capacity) + prompt_width - 1
+        rows = cache._key_rows
+        self._offsets = torch.stack([rows * capacity - 1, rows * (prompt_width + capacity) + prompt_width - 1])
 
     def advance(self) -> None:
         """Prepare `attend` for the next token."""
-        self._slots = self._slot_offsets + self._lengths
-        self._mask.view(-1).index_fill_(0, (self._mask_offsets + self._lengths).view(-1), 0.0)
+        self._slots, in_mask = self._offsets + self._lengths
+        self._mask.view(-1).index_fill_(0, in_mask.view(-1), 0.0)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
