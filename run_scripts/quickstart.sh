@@ -25,6 +25,7 @@ evaluate before "$model"
 
 # At twice this learning rate, the policy often narrows to a few answers and stops learning.
 # A number, a full stop and the end take 4 tokens. Without the length penalty, running on would cost nothing.
+# A GPU records its decoding by default. A CPU would not for so few tokens, and is asked to, so that both run one path.
 echo "== Training" >&2
 open-r1 grpo "${task[@]}" \
   --model_name_or_path "$model" \
@@ -37,6 +38,7 @@ open-r1 grpo "${task[@]}" \
   --max_steps "$steps" \
   --learning_rate 5e-6 \
   --beta 0 \
+  --decoding graph \
   --freeze_vision \
   --gradient_checkpointing false \
   --logging_steps 1 \
