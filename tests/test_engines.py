@@ -85,7 +85,7 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
 @pytest.mark.parametrize(
     ("engine", "flags"),
     [
-        case("ddp", "", slow=False),
+        case("ddp", ""),
         case("zero3", "--freeze_vision --dynamic_sampling --dynamic_sampling_rounds=1"),
         case("ddp", "--gradient_checkpointing=false --dynamic_sampling --dynamic_sampling_rounds=1"),
         case("zero2", "--gradient_checkpointing=false"),

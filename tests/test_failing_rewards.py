@@ -86,7 +86,7 @@ def rows(tmp_path):
         ("grpo", "raise", "--steps_per_generation=1", 2, "flaky failed on row"),
         ("grpo", "raise", "--steps_per_generation=5", 2, "flaky failed on row"),
         ("grpo", "SIGTERM", "", 143, "flaky was still running after SIGTERM"),
-        ("ppo", "hang", "--reward_timeout=1", 2, "flaky did not return"),
+        pytest.param("ppo", "hang", "--reward_timeout=1", 2, "flaky did not return", marks=pytest.mark.slow),
     ],
 )
 def test_the_finished_steps_are_saved_and_resume_exactly(

@@ -85,7 +85,7 @@ def test_two_steps_of_four_updates_are_plain_ppos(command, checkpoint, reward_mo
 @pytest.mark.parametrize(
     ("engine", "flags"),
     [
-        case("zero3", "", slow=False),
+        case("zero3", ""),
         case("ddp", "--max_tokens_per_pass=4 --gradient_accumulation_steps=2"),
         case("zero2", "--gradient_accumulation_steps=2"),
         case("zero3_offload", "--max_tokens_per_pass=4"),

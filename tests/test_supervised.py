@@ -256,7 +256,7 @@ def test_ranks_that_differ_take_the_plain_step_and_validate_each_row_once(
 @pytest.mark.parametrize(
     ("engine", "command", "flags"),
     [
-        case("ddp", "reward-model", '--gradient_checkpointing_kwargs={"use_reentrant":true}', slow=False),
+        case("ddp", "reward-model", '--gradient_checkpointing_kwargs={"use_reentrant":true}'),
         case("ddp", "reward-model", "--gradient_checkpointing=true"),
         case("zero3", "reward-model", "--bf16"),
         case("fsdp2_full_shard", "reward-model", "--bf16"),

@@ -4,6 +4,9 @@ FAULT=NAME:STEP:RANK strikes in that step on that rank. COMMAND names one other 
 FSDP_ON_CPU=1 lets accelerate run FSDP over gloo.
 """
 
+import tests  # noqa: F401 (first, so that the other imports are quick)
+
+# isort: split
 import importlib
 import json
 import os
