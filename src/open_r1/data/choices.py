@@ -28,12 +28,14 @@ def read_options(cells: Cells, names: ColumnNames, solution: Any) -> tuple[list[
         letter: as_text(value) for letter, column in columns.items() if (value := cells.row[column]) is not None
     }
     options = _by_letter({letter: text for letter, text in by_letter.items() if text not in ("", "nan")}) or []
+    if len(options) < 2:
+        return [], []
     # Columns A and B may just as well be the two terms of a sum.
     is_named = solution is None or solution_letters(solution_text(solution), options)
     is_chosen = (
         _is_letter(solution) or listed_letters(solution_text(solution)) or (is_named and columns.get("A") != "a")
     )
-    return (_checked(options), list(columns.values())) if len(options) > 1 and is_chosen else ([], [])
+    return (_checked(options), list(columns.values())) if is_chosen else ([], [])
 
 
 def letter_columns(cells: Cells) -> dict[str, str]:

@@ -1,12 +1,12 @@
 """Refusing a source that lacks a column, and naming columns that could be mistaken for each other."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from open_r1.data.chats import chat_or_text
 from open_r1.data.columns import DIALOGUE_COLUMNS, Cells
-from open_r1.data.conventions import Conventions, solution_cell
+from open_r1.data.conventions import Conventions, readable_rows, solution_cell
 from open_r1.data.example import Place
 from open_r1.data.replies import ANSWER, PAIR, SIDES, Replies
 from open_r1.data.sources import Source
@@ -30,7 +30,7 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
     chosen["options"] = names.options_column if names.options else None
     wanted |= {what: [column] for what, column in chosen.items() if column}
     seen: dict[str, None] = {}
-    for cells in _first_rows(source):
+    for cells in readable_rows(source, range(min(len(source.rows), _ROWS_TO_FIND_A_COLUMN))):
         if not seen:
             _warn_of_rivals(cells, source)
         seen |= dict.fromkeys(cells.row)
@@ -47,14 +47,6 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
             f"{source.name} has no {what} column, which would be named {' or '.join(among)}. "
             f"Its columns are {', '.join(seen)}. {advice}."
         )
-
-
-def _first_rows(source: Source) -> Iterator[Cells]:
-    for row in range(min(len(source.rows), _ROWS_TO_FIND_A_COLUMN)):
-        try:
-            yield Cells(source.rows[row])
-        except UsageError:  # screening reports it with its row
-            continue
 
 
 def _values(cells: Cells, names: Sequence[str]) -> list[Any]:

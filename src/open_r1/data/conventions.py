@@ -19,6 +19,14 @@ _CONTINENTAL = re.compile(r"(-?\d+|-?[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+)(?:,(\
 _PROSE = re.compile(r"[^\W\d_]{2,}|[\u4e00-\u9fff]")
 
 
+def readable_rows(source: Source, rows: range) -> Iterator[Cells]:
+    for row in rows:
+        try:
+            yield Cells(source.rows[row])
+        except UsageError:  # screening reports it with its row
+            continue
+
+
 def solution_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
     """The first solution column with a value, unless that is a worked solution and another has the short answer."""
     filled = cells.filled(names.solution)
@@ -41,7 +49,7 @@ class Conventions:
     def sample(self) -> Iterator[Cells]:
         """Rows from all over the source."""
         count = len(self._source.rows)
-        return self._readable(range(0, count, max(count // _ROWS_SAMPLED, 1)))
+        return readable_rows(self._source, range(0, count, max(count // _ROWS_SAMPLED, 1)))
 
     @functools.cached_property
     def columns(self) -> set[str]:
@@ -89,13 +97,6 @@ class Conventions:
 
     @functools.cached_property
     def _embedded_images(self) -> dict[str, Any]:
-        rows = self._readable(range(len(self._source.rows)))
+        rows = readable_rows(self._source, range(len(self._source.rows)))
         images = {str(cells.get("index")): cells.first(self._source.columns.images)[1] for cells in rows}
         return {index: image for index, image in images.items() if isinstance(image, str) and len(image) >= 64}
-
-    def _readable(self, rows: range) -> Iterator[Cells]:
-        for row in rows:
-            try:
-                yield Cells(self._source.rows[row])
-            except UsageError:  # screening reports it with its row
-                continue

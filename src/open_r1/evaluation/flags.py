@@ -12,6 +12,7 @@ from open_r1.data.options import DataOptions
 from open_r1.data.videos import add_video_flags
 from open_r1.errors import UsageError
 from open_r1.evaluation.batching import CPU_BATCH_SIZE
+from open_r1.evaluation.predictions import CORRECT_THRESHOLD
 from open_r1.flags import Parser
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.rewards.calling import TIMEOUT_HELP
@@ -56,7 +57,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add("--reward_timeout", type=float, help=TIMEOUT_HELP)
     add_judge_flags(parser)
-    add("--correct_threshold", type=float, default=0.5, help="what the first reward must pay for a correct answer")
+    add(
+        "--correct_threshold",
+        type=float,
+        default=CORRECT_THRESHOLD,
+        help="what the first reward must pay for a correct answer",
+    )
     add(
         "--num_generations",
         "--num_samples",

@@ -8,7 +8,7 @@ from open_r1.data.recorded import columns_of
 from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.errors import UsageError
 from open_r1.evaluation import results
-from open_r1.evaluation.predictions import SIZE_COLUMNS, AnsweredRow, Grader, Prediction, Reply
+from open_r1.evaluation.predictions import CORRECT_THRESHOLD, SIZE_COLUMNS, AnsweredRow, Grader, Prediction, Reply
 from open_r1.flags import Parser
 from open_r1.rewards.calling import TIMEOUT_HELP, RewardCaller
 from open_r1.rewards.guards import check_signatures
@@ -46,7 +46,11 @@ def main(argv: Sequence[str]) -> str:
     names = flags.reward_funcs or settings.get("reward_funcs", ["accuracy"])
     if not flags.reward_funcs:
         _refuse_code(names, "--reward_funcs")
-    threshold = settings.get("correct_threshold", 0.5) if flags.correct_threshold is None else flags.correct_threshold
+    threshold = (
+        settings.get("correct_threshold", CORRECT_THRESHOLD)
+        if flags.correct_threshold is None
+        else flags.correct_threshold
+    )
     finding, tasks = (settings.get("max_completion_length"), flags), read_tasks(flags.tasks)
     rewards, rows = find_rewards(names, *finding), []
     for prediction in saved:

@@ -57,9 +57,10 @@ def _grade_one(completion: str, expected: str, options: Sequence[str], question:
     try:
         if option is None:
             return Verdict(answer, same_answer(answer, expected, question))
-        for statement in (answer, opening_sentence(completion)):
-            if statement and (chosen := chosen_letters(statement, options, question)):
-                return Verdict(statement, same_options(chosen, letters, options))
+        if chosen := chosen_letters(answer, options, question):
+            return Verdict(answer, same_options(chosen, letters, options))
+        if (opening := opening_sentence(completion)) and (chosen := chosen_letters(opening, options, question)):
+            return Verdict(opening, same_options(chosen, letters, options))
         return Verdict(answer, correct=False)
     except CheckStopped:
         logger.warning(f"Stopped comparing {answer!r:.80} with {expected!r:.80} after {SECONDS_FOR_A_CHECK} s.")

@@ -97,11 +97,11 @@ def _matches(answer: str, solution: Solution, symbolic: bool, question: str = ""
 def _same_letters(answer: str, solution: str, question: str) -> bool:
     """Whether both list the same options. Unsorted letters, as in "CAB", are a sequence and no set."""
     letters = re.findall("[A-J]", solution)
+    if not listed_letters(solution) or listed_letters(answer) != set(letters):
+        return False
     is_a_set = letters == sorted(letters) and not re.search(r"\b(?:order|sequence|arrange|rank|sort)", question, re.I)
     if question and not options_in(question) and answer.isalpha() and solution.isalpha():
         is_a_set = False  # a name, such as that of the angle ABC
-    if not listed_letters(solution) or listed_letters(answer) != set(letters):
-        return False
     return is_a_set or re.findall("[A-J]", answer) == letters
 
 

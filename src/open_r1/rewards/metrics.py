@@ -38,7 +38,8 @@ def vqa_reward(completions: Sequence[Completion], solution: Sequence[Any], **col
     """
 
     def score(answer: str, accepted: list[str]) -> float:
-        votes = [_vqa_form(own) == _vqa_form(answer) for own in accepted]
+        given = _vqa_form(answer)
+        votes = [_vqa_form(own) == given for own in accepted]
         if len(votes) <= 3:
             return any(votes)
         return sum(min((sum(votes) - left_out) / 3, 1) for left_out in votes) / len(votes)

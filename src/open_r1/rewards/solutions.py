@@ -66,7 +66,8 @@ def as_a_list(formula: str) -> str:
 def _unwrapped(text: str) -> str:
     if blocks := answer_blocks(text):
         text = blocks[-1] if len(set(blocks)) == 1 else ""
-    return ", ".join(closing_boxes(text)) if closing_boxes(text) else text
+    boxed = closing_boxes(text)
+    return ", ".join(boxed) if boxed else text
 
 
 def as_text(solution: object) -> str:

@@ -58,8 +58,10 @@ class Grading(Assembled):
         given = [_returning(values[n]) if n in values else own for n, own in zip(names, self.reward_funcs, strict=True)]
         with replaced(self, reward_funcs=given):
             rewards = super()._calculate_rewards([{}] * len(rows), prompts, completions, completion_ids)
+        if len(values) == len(names):
+            return rewards
         mask = torch.tensor(list(applies.values()), device=rewards.device).T.contiguous()
-        return rewards if len(values) == len(names) else rewards.where(self.accelerator.gather(mask), torch.nan)
+        return rewards.where(self.accelerator.gather(mask), torch.nan)
 
     def _log_on_all_ranks(self, metrics: dict[str, list[float]], extras: dict[str, list[Any]], count: int) -> None:
         """TRL gathers each name by itself, and would hang on one that only some rank's tasks have logged."""
