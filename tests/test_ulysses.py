@@ -5,7 +5,7 @@ import transformers
 
 from open_r1.cli import main
 from open_r1.errors import UsageError
-from open_r1.sharing.ulysses import check_team_size
+from open_r1.sharing.ulysses import check_ulysses_size
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load
 from tests.support.launching import case, train_under
@@ -76,7 +76,7 @@ def test_every_trainer_logs_the_same_with_and_without(checkpoint, tmp_path, engi
 @pytest.mark.parametrize(("size", "processes", "works"), [(8, 8, "1, 2, 4"), (3, 4, "1, 2, 4"), (0, 6, "1, 2, 3, 6")])
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(size, processes, works):
     with pytest.raises(UsageError, match=rf"12 attention heads \(as 1, 2, 3, 4, 6, 12 do\).* use one of {works}\.$"):
-        check_team_size(size, transformers.Qwen2Config(num_attention_heads=12, hidden_size=96), processes)
+        check_ulysses_size(size, transformers.Qwen2Config(num_attention_heads=12, hidden_size=96), processes)
 
 
 def test_one_process_cannot_split(checkpoint, tmp_path, capsys, no_weights_load):

@@ -13,7 +13,7 @@ from open_r1.plan.job import Job
 from open_r1.plan.prompts import Lengths
 from open_r1.rollout.decoding import Decoding, refuse_graph
 from open_r1.sharing.path import shared_path
-from open_r1.sharing.ulysses import check_team_size
+from open_r1.sharing.ulysses import check_ulysses_size
 
 GB = 1e9
 GIB = 2**30  # in which cards are sold
@@ -30,7 +30,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     allows_pure_bf16 = optimizer in ("adamw_torch", "adamw_torch_fused") and not flags.fp16
     shares = flags.share_prompt and shared_path(config, is_verified=flags.sharing_verified) is not None
     if flags.ulysses_size != 1:
-        check_team_size(flags.ulysses_size, config, devices)
+        check_ulysses_size(flags.ulysses_size, config, devices)
 
     samples, prompts = flags.trainer in ("grpo", "ppo"), flags.per_device_train_batch_size
     together = given.get("steps_per_generation") or flags.gradient_accumulation_steps * given.get("num_mini_batches", 1)

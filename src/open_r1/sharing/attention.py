@@ -16,7 +16,7 @@ from transformers.masking_utils import sdpa_mask
 from open_r1.modeling.families import Family
 from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.packing import Kernel as Kernel
-from open_r1.sharing.packing import PackedRow, Plan
+from open_r1.sharing.packing import PackedSequence, Plan
 from open_r1.sharing.tower import embedded, install_deepstack, joined, tower_features
 from open_r1.sharing.transfers import to_device
 
@@ -87,7 +87,7 @@ def install_attention(model: PreTrainedModel) -> None:
     install_deepstack(model.get_decoder())
 
 
-def run_row(model: PreTrainedModel, family: Family, row: PackedRow, attend: Attend, **options: Any) -> Any:
+def run_row(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
     """The model without its head."""
     features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
     return run_decoder(model, attend, row.positions, **embedded(model, row.token_ids, features), **options)

@@ -75,7 +75,7 @@ Kernel = Callable[[Plan, Tensor, Tensor, Tensor, float | None, float], Tensor]
 
 
 @dataclass(frozen=True)
-class PackedRow:
+class PackedSequence:
     """On the CPU."""
 
     token_ids: Tensor  # (tokens,)
@@ -117,7 +117,7 @@ def plan_row(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Container[i
 
 def pack(
     model: PreTrainedModel, family: Family, groups: Sequence[Group], prefilled: Container[Prompt] = ()
-) -> PackedRow:
+) -> PackedSequence:
     tokens, positions = [], []
     for group in groups:
         # Always our own positions: the model's stored `rope_deltas` belong to whichever batch it saw last.
@@ -137,4 +137,7 @@ def pack(
         pieces, features = [piece for prompt in with_images for piece in family.pieces(model.config, prompt)], None
     shapes = [(len(group.prompt), [len(own) for own in group.completions]) for group in groups]
     places = {place for place, group in enumerate(groups) if group.prompt in prefilled}
-    return PackedRow(torch.cat(tokens), torch.cat(positions, -1), pieces, features, *plan_row(shapes, places))
+    return PackedSequence(torch.cat(tokens), torch.cat(positions, -1), pieces, features, *plan_row(shapes, places))
+
+
+PackedRow = PackedSequence  # its released name

@@ -13,8 +13,8 @@ from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from open_r1.errors import UsageError
 from open_r1.modeling.families import FAMILIES, Family, family_of, unlisted_part
-from open_r1.modeling.mends import mend_positions_after_videos
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.transformers_patches import patch_positions_after_videos
 from open_r1.sharing.attention import flash_segments, install_attention
 from open_r1.sharing.grid_tower import install_grid_attention
 from open_r1.sharing.packing import Kernel
@@ -81,7 +81,7 @@ def prepare_model(model: PreTrainedModel, path: SharedPath | None) -> None:
         install_attention(model)
         if path.family.has_grid_tower:
             install_grid_attention(model.base_model.visual, path.kernel)
-    mend_positions_after_videos(model)
+    patch_positions_after_videos(model)
     ordinary_forward = model.forward
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against this signature

@@ -28,13 +28,15 @@ class Prefill:
     last_position: Tensor  # `position_ids` of the last token, for a batch of one
 
     @cached_property
-    def on_loan(self) -> list[Tensor]:
+    def detached_kv(self) -> list[Tensor]:
         """`layers`, cut off from the prompt. Their gradients add up here, until a backward pass reaches `layers`."""
         copies = [layer.detach().requires_grad_(layer.requires_grad) for layer in self.layers]
         for layer, copy in zip(self.layers, copies, strict=True):
             if layer.requires_grad:
                 layer.register_hook(lambda gradient, copy=copy: gradient + copy.grad)
         return copies
+
+    on_loan = property(lambda self: self.detached_kv)  # its released name
 
 
 def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath) -> list[Prefill]:

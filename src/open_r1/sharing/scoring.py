@@ -11,11 +11,11 @@ from transformers import PreTrainedModel
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.sharing.attention import Attend, run_row
 from open_r1.sharing.head import HeadSettings, token_scores
-from open_r1.sharing.packing import PackedRow, pack
+from open_r1.sharing.packing import PackedSequence, pack
 from open_r1.sharing.path import SharedPath, run_in_forward
 from open_r1.sharing.router import balancing_loss, routing_by_token
 from open_r1.sharing.transfers import index_on, to_device
-from open_r1.sharing.ulysses import Team, run_share, shares_of
+from open_r1.sharing.ulysses import SequenceParallelGroup, run_share, shares_of
 from open_r1.sharing.unshared import unshared_states
 
 _ROUTING = {"output_router_logits": True}
@@ -79,7 +79,7 @@ def score_together(
     path: SharedPath,
     head: HeadSettings,
     router_loss: bool,
-    team: Team,
+    team: SequenceParallelGroup,
     owner: int,
 ) -> Scores | Tensor:
     """`score`, by a team of ranks, of the groups that one of them has.
@@ -89,15 +89,15 @@ def score_together(
 
     def computation(model: PreTrainedModel) -> Scores | Tensor:
         dealt = None
-        if team.place == owner:
+        if team.rank == owner:
             distinct = [group.distinct() for group in groups]
             whole = pack(model, path.family, path.with_filler(distinct))
             dealt = [(share, _completions(distinct)) for share in shares_of(whole, path.family, team.size)]
-        share, completions = team.deal(dealt, owner)
+        share, completions = team.scatter(dealt, owner)
         output = run_share(model, team, share, _attending(model, path, share.row), **_ROUTING if router_loss else {})
 
         hidden, places = output.last_hidden_state[0], _predicting(share.row, completions)
-        is_mine = places % team.size == team.place
+        is_mine = places % team.size == team.rank
         keeps = iter(is_mine.tolist())
         my_tokens = [[token for token in completion if next(keeps)] for completion in completions]
         my_places = to_device(places[is_mine] // team.size, hidden.device)
@@ -108,7 +108,7 @@ def score_together(
         if router_loss:
             table = torch.cat([table, routing_by_token(output.router_logits, model.config).flatten(1)], dim=1)
         table = team.whole(table, len(share.row))
-        if team.place != owner:
+        if team.rank != owner:
             return table[:0].sum()
         routing = table[:, len(mine) :].unflatten(1, (2, -1)) if router_loss else None
         predicted = table[:, : len(mine)].index_select(0, to_device(places, table.device))
@@ -128,7 +128,7 @@ def final_values(values: Tensor, lengths: Sequence[int]) -> Tensor:
 
 
 def _attending(
-    model: PreTrainedModel, path: SharedPath, row: PackedRow, prefilled: Sequence[Sequence[Tensor]] = ()
+    model: PreTrainedModel, path: SharedPath, row: PackedSequence, prefilled: Sequence[Sequence[Tensor]] = ()
 ) -> Attend:
     plan = row.plan.to(model.get_input_embeddings().weight.device)
 
@@ -145,7 +145,7 @@ def _completions(groups: Sequence[Group]) -> list[Sequence[int]]:
     return [completion for group in groups for completion in group.completions]
 
 
-def _predicting(row: PackedRow, completions: Sequence[Sequence[int]]) -> Tensor:
+def _predicting(row: PackedSequence, completions: Sequence[Sequence[int]]) -> Tensor:
     return row.branch_index[: sum(map(len, completions))]  # a filler's place is last
 
 

@@ -25,14 +25,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from open_r1.errors import UsageError
 from open_r1.modeling.families import Family, TowerInputs, token_kinds
 from open_r1.sharing.attention import Attend, run_decoder
-from open_r1.sharing.packing import PackedRow
+from open_r1.sharing.packing import PackedSequence
 from open_r1.sharing.tower import embedded, joined, tower_features
 from open_r1.sharing.transfers import to_device
 
 Item = TypeVar("Item")
 
 
-def check_team_size(size: int, config: PreTrainedConfig, processes: int) -> None:
+def check_ulysses_size(size: int, config: PreTrainedConfig, processes: int) -> None:
     heads = config.get_text_config().num_attention_heads
     if size < 1 or heads % size or processes % size:
         common = math.gcd(heads, processes)
@@ -44,11 +44,11 @@ def check_team_size(size: int, config: PreTrainedConfig, processes: int) -> None
         )
 
 
-class Team:
+class SequenceParallelGroup:
     """Consecutive ranks. Every one of them must make the same calls."""
 
     def __init__(self, size: int, timeout_seconds: float) -> None:
-        self.size, self.place, timeout = size, dist.get_rank() % size, timedelta(seconds=timeout_seconds)
+        self.size, self.rank, timeout = size, dist.get_rank() % size, timedelta(seconds=timeout_seconds)
         self._for_tensors, _ = dist.new_subgroups(size, timeout=timeout)
         # NCCL would stage objects on the GPU.
         self._for_objects, _ = dist.new_subgroups(size, timeout=timeout, backend="gloo")
@@ -58,7 +58,7 @@ class Team:
         dist.all_gather_object(gathered, mine, self._for_objects)
         return gathered
 
-    def deal(self, items: Sequence[Item] | None, owner: int) -> Item:
+    def scatter(self, items: Sequence[Item] | None, owner: int) -> Item:
         """One of the owner's items to each rank."""
         mine: list[Any] = [None]
         dist.scatter_object_list(mine, list(items) if items else None, group=self._for_objects, group_src=owner)
@@ -70,11 +70,15 @@ class Team:
 
     def mine(self, by_token: Tensor) -> Tensor:
         """This rank's part of (..., tokens). The parts are padded to one length."""
-        return pad(by_token, (0, -by_token.size(-1) % self.size))[..., self.place :: self.size]
+        return pad(by_token, (0, -by_token.size(-1) % self.size))[..., self.rank :: self.size]
 
     def whole(self, part: Tensor, tokens: int) -> Tensor:
         """From every rank's (its tokens, ...) to (tokens, ...)."""
         return _in_order(self.exchange(part.expand(self.size, *part.shape)), tokens)
+
+    # Released names
+    deal = scatter
+    place = property(lambda self: self.rank)
 
 
 class _Exchange(torch.autograd.Function):
@@ -95,7 +99,7 @@ def _in_order(parts: Tensor, tokens: int) -> Tensor:
     return parts.transpose(0, 1).flatten(0, 1)[:tokens]  # from (ranks, a rank's tokens, ...)
 
 
-def attending_together(team: Team, attend: Attend, tokens: int) -> Attend:
+def attending_together(team: SequenceParallelGroup, attend: Attend, tokens: int) -> Attend:
     """`attend` sees the whole row, with this rank's heads."""
 
     def together(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
@@ -115,11 +119,11 @@ def attending_together(team: Team, attend: Attend, tokens: int) -> Attend:
 class Share:
     """A row as one rank gets it: all of its tokens, and a run of its images' pieces."""
 
-    row: PackedRow
+    row: PackedSequence
     is_spare: bool = False  # no piece was left for this rank, and it repeats one: sharded weights need the call
 
 
-def shares_of(row: PackedRow, family: Family, size: int) -> list[Share]:
+def shares_of(row: PackedSequence, family: Family, size: int) -> list[Share]:
     if not row.pieces:
         return [Share(row)] * size
     costs = [_cost(piece) for piece in row.pieces]
@@ -134,7 +138,7 @@ def _cost(piece: TowerInputs) -> int:
     return sum(values.numel() for values in piece.values() if isinstance(values, Tensor))
 
 
-def run_share(model: PreTrainedModel, team: Team, share: Share, attend: Attend, **options: Any) -> Any:
+def run_share(model: PreTrainedModel, team: SequenceParallelGroup, share: Share, attend: Attend, **options: Any) -> Any:
     """The decoder's output for this rank's tokens."""
     row, features = share.row, share.row.features
     if row.pieces:
@@ -147,8 +151,12 @@ def run_share(model: PreTrainedModel, team: Team, share: Share, attend: Attend, 
     token_ids = team.mine(pad(row.token_ids, (0, -len(row) % team.size), value=int(row.token_ids[-1])))
     if features is not None:
         places = token_kinds(model.config, row.token_ids).nonzero()[:, 0]
-        mine = (places % team.size == team.place).nonzero()[:, 0]
+        mine = (places % team.size == team.rank).nonzero()[:, 0]
         features = features.index_select(1, to_device(mine, features.device))
     inputs = embedded(model, token_ids, features)
     attend = attending_together(team, attend, len(row))
     return run_decoder(model, attend, team.mine(row.positions), **inputs, **options)
+
+
+# Released names
+Team, check_team_size = SequenceParallelGroup, check_ulysses_size

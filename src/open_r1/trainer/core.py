@@ -32,7 +32,7 @@ from open_r1.runs.meter import StepMeter
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
 from open_r1.runs.summary import Batching
-from open_r1.sharing.ulysses import Team
+from open_r1.sharing.ulysses import SequenceParallelGroup
 from open_r1.trainer import reuse
 from open_r1.trainer.checks import check_arguments
 from open_r1.trainer.config import CommonOptions, PromptOptions, given_settings, options_of
@@ -91,7 +91,7 @@ class Core(Scoring):
         self._setup = set_up_model(model, processor, args, options, attention, self._peft_config)
         self._processes = Processes(args.process_index, args.world_size)
         self._options = options
-        self._team = Team(options.ulysses_size, args.ddp_timeout) if options.ulysses_size > 1 else None
+        self._team = SequenceParallelGroup(options.ulysses_size, args.ddp_timeout) if options.ulysses_size > 1 else None
         args.model_init_kwargs, args.pad_to_multiple_of = self._setup.init_kwargs, None
 
     def _settle_rows(self, args: Any, train: Any, evaluation: Any, **screening: Any) -> tuple[Any, Any]:

@@ -12,13 +12,13 @@ from transformers import PreTrainedConfig
 from trl.trainer.utils import disable_dropout_in_model
 
 from open_r1.engines import fsdp
-from open_r1.engines.companion import Companion
+from open_r1.engines.critic import CriticEngine
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.loading import load_config, load_processor
-from open_r1.modeling.mends import import_model_code
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import training_the_head
+from open_r1.modeling.transformers_patches import import_model_code
 from open_r1.rollout.drawing import own_randomness
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.preparation import ModelSetup, load_with_scalar_head, make_trainable
@@ -47,7 +47,7 @@ def _inputs_of(config: PreTrainedConfig, tokenizer: Any) -> tuple[Any, ...]:
 
 
 class Critic:
-    companion: Companion
+    companion: CriticEngine
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Critic:
             enable(args.gradient_checkpointing_kwargs)
         self.model = model.train()
 
-    def start(self, companion: Companion, scorer: Scorer) -> None:
+    def start(self, companion: CriticEngine, scorer: Scorer) -> None:
         self.companion, self._scorer = companion, scorer
 
     @torch.no_grad()

@@ -17,14 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from open_r1.engines.companion import Companion
+from open_r1.engines.critic import CriticEngine
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.overrides import replaced
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.runs.summary import Batching
 from open_r1.sharing.scoring import Scores
-from open_r1.sharing.ulysses import check_team_size
+from open_r1.sharing.ulysses import check_ulysses_size
 from open_r1.trainer import advantages, batches, reuse
 from open_r1.trainer.batches import PROMPTS, Batch, Generation
 from open_r1.trainer.critic import Critic, critic_config
@@ -66,7 +66,7 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
     def _check_backend(self, args: Any, sampling: SamplingSettings) -> None:
         super()._check_backend(args, sampling)
         self._critic_config = critic_config(args.critic_model_name_or_path, self._setup)
-        check_team_size(args.ulysses_size, self._critic_config, args.world_size)
+        check_ulysses_size(args.ulysses_size, self._critic_config, args.world_size)
 
     def _batching(self) -> Batching:
         completions, left_over = self.args.generation_batch_size, super()._batching().rows_left_over_per_epoch
@@ -83,7 +83,7 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
         with replaced(self, optimizer=None, lr_scheduler=None, _created_lr_scheduler=False):
             with replaced(self.args, learning_rate=self.args.critic_learning_rate):
                 optimizer = self.create_optimizer(self.critic.model)
-            companion = Companion(
+            companion = CriticEngine(
                 self.critic.model,
                 optimizer,
                 lambda own: self.create_scheduler(self.state.max_steps, own),

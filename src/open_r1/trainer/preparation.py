@@ -17,11 +17,11 @@ from open_r1.errors import UsageError
 from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_config, load_processor, reads_images, usable_attention
-from open_r1.modeling.mends import import_model_code, mend_router_setting, mend_transposing_under_zero3
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
+from open_r1.modeling.transformers_patches import import_model_code, patch_router_setting, patch_transposing_under_zero3
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path
-from open_r1.sharing.ulysses import check_team_size
+from open_r1.sharing.ulysses import check_ulysses_size
 from open_r1.trainer.config import PromptOptions
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def set_up_model(
     dtype = _training_dtype(given, args, options, has_master_weights=peft is not None or engine.zero_stage is not None)
 
     if engine.zero_stage == 3:
-        mend_transposing_under_zero3()
+        patch_transposing_under_zero3()
     if isinstance(model, str):
         config = load_config(model, **hub_options)
         import_model_code(config)
@@ -69,7 +69,7 @@ def set_up_model(
         for parameter in model.parameters() if dtype != given else ():
             parameter.data = parameter.data.to(dtype)
 
-    mend_router_setting(config)
+    patch_router_setting(config)
     if args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
         raise UsageError(f"--router_aux_loss_coef cannot be honoured: {config.model_type} is not a mixture of experts.")
     if processor is None:
@@ -80,7 +80,7 @@ def set_up_model(
     encoder = PromptEncoder(processor, config, *limits, args.chat_template_kwargs, VideoSettings.of(options))
     path = _choose_path(config, args, options, attention)
     if options.ulysses_size != 1:
-        check_team_size(options.ulysses_size, config, args.world_size)
+        check_ulysses_size(options.ulysses_size, config, args.world_size)
         if path is None:
             raise UsageError("--ulysses_size splits packed rows, and this run takes the unshared path. Leave it out.")
     return ModelSetup(config, encoder, path, attention, init_kwargs or None, dtype)

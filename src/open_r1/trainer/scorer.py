@@ -18,7 +18,7 @@ from open_r1.sharing.path import SharedPath, run_in_forward
 from open_r1.sharing.prefill import Prefill, prefill
 from open_r1.sharing.scoring import Scores, score, score_together
 from open_r1.sharing.transfers import index_on
-from open_r1.sharing.ulysses import Team
+from open_r1.sharing.ulysses import SequenceParallelGroup
 
 Prefills = dict[Prompt, Prefill]
 
@@ -42,11 +42,11 @@ class Scorer:
     meter: StepMeter
     autocast: Callable[[], AbstractContextManager[Any]]
     # DeepSpeed and FSDP need every rank to call every layer, so a rank with nothing to score scores this.
-    stand_in: Prompt | None = None
+    dummy_prompt: Prompt | None = None
     # Whether a prompt's graph can outlive one call of the model. Those engines need it inside the call.
     keeps_prefills: bool = False
     router_loss: bool = False
-    team: Team | None = None  # its ranks compute each pass together, one rank's after another's
+    team: SequenceParallelGroup | None = None  # its ranks compute each pass together, one rank's after another's
 
     def plan(self, groups: Sequence[Group], wanted: Sequence[bool] | None = None) -> list[Pass]:
         """As many passes on every rank, and at least one. Those that a rank does not need are empty, and first."""
@@ -58,7 +58,7 @@ class Scorer:
             passes = with_finishing_passes(passes)
         if (team := self.team) is not None:
             passes = [
-                replace(passes[place] if owner == team.place else Pass(), owner=owner)
+                replace(passes[place] if owner == team.rank else Pass(), owner=owner)
                 for owner, count in enumerate(team.gather(len(passes)))
                 for place in range(count)
             ]
@@ -159,7 +159,7 @@ class Scorer:
             if prompt not in prefills:
                 # Not through DDP, which would take this for the forward pass of the next backward pass.
                 prefills[prompt] = self.prefill(getattr(model, "module", model), prompt)
-        prefilled = {prompt: prefills[prompt].on_loan for prompt in continued if prompt in prefills}
+        prefilled = {prompt: prefills[prompt].detached_kv for prompt in continued if prompt in prefills}
         for prompt in prefills.keys() - continued:
             self.meter.count_prompt(prompt, backward=torch.is_grad_enabled())
             prefilled[prompt] = prefills.pop(prompt).layers
@@ -167,8 +167,8 @@ class Scorer:
 
     def _zero(self, model: nn.Module, reduces: bool, lent: Sequence[Tensor]) -> Tensor:
         """Zero, from a call that keeps this rank in step. Its backward pass goes through the `lent` layers."""
-        if self.stand_in is not None:
-            scores = score(model, [Group(self.stand_in, [[0]])], self.path, self.head)
+        if self.dummy_prompt is not None:
+            scores = score(model, [Group(self.dummy_prompt, [[0]])], self.path, self.head)
             return (scores.log_probs + scores.values).sum() * 0
 
         def zero(bare: PreTrainedModel) -> Tensor:

@@ -18,7 +18,7 @@ from open_r1.overrides import replaced
 from open_r1.runs.meter import StepMeter
 from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.ulysses import Team
+from open_r1.sharing.ulysses import SequenceParallelGroup
 from open_r1.trainer import reuse
 from open_r1.trainer.config import PromptOptions
 from open_r1.trainer.preparation import ModelSetup
@@ -38,7 +38,7 @@ class Scoring(Surviving):
     _options: PromptOptions
     _rows: RowStore
     _head: HeadSettings
-    _team: Team | None
+    _team: SequenceParallelGroup | None
     _reference: Reference | None = None
     _features: FeatureCache | None = None
 
@@ -65,10 +65,10 @@ class Scoring(Surviving):
         return self._make_scorer(has_features=self._features is not None)
 
     def _make_scorer(self, has_features: bool) -> Scorer:
-        path, encoder, stand_in = self._setup.path, self._setup.encoder, None
+        path, encoder, dummy_prompt = self._setup.path, self._setup.encoder, None
         calls_tower = not has_features and any(rows.most_images or rows.most_videos for rows in self._rows.screened)
         if not Engine.of(self.args).is_plain:
-            stand_in = encoder.smallest_image_prompt() if calls_tower else encoder.encode(".")
+            dummy_prompt = encoder.smallest_image_prompt() if calls_tower else encoder.encode(".")
         can_keep = path is not None and reuse.prefill_can_keep_its_graph(self.args) and not self.aux_loss_enabled
         return Scorer(
             path if path is None or calls_tower else replace(path, filler=None),
@@ -77,7 +77,7 @@ class Scoring(Surviving):
             self._processes,
             self.meter,
             self.accelerator.autocast,
-            stand_in,
+            dummy_prompt,
             keeps_prefills=can_keep and self._options.reuse_prefill and self._team is None,
             router_loss=self.aux_loss_enabled,
             team=self._team,

@@ -1,0 +1,63 @@
+"""Faults of transformers that would otherwise give wrong weights or positions without a word."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import Transpose
+
+
+def import_model_code(config: PreTrainedConfig) -> None:
+    """Import the classes of the model's parts now.
+
+    A class first imported while ZeRO-3 builds a model loses its decorators' `__init__` afterwards, which breaks
+    the next model built from it: the reference.
+    """
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        MODEL_MAPPING.get(type(part), None)
+
+
+@functools.cache
+def patch_transposing_under_zero3() -> None:
+    """transformers transposes a checkpoint's experts unless they have the parameter's shape, which ZeRO-3 hides."""
+    convert = Transpose.convert
+
+    def by_true_shape(self: Any, *inputs: Any, model: Any = None, **options: Any) -> Any:
+        def true_shape(name: str) -> Any:
+            parameter = model.get_parameter(name)
+            return SimpleNamespace(shape=getattr(parameter, "ds_shape", parameter.shape))
+
+        shapes = SimpleNamespace(get_parameter=true_shape)
+        return convert(self, *inputs, model=shapes if self.check_dims else model, **options)
+
+    Transpose.convert = by_true_shape
+
+
+def patch_router_setting(config: PreTrainedConfig) -> None:
+    """TRL knows a mixture of experts by this setting, which Qwen3-VL's lacks in 5.17. It would drop the router loss."""
+    if config.model_type == "qwen3_vl_moe" and not hasattr(text := config.get_text_config(), "output_router_logits"):
+        type(text).output_router_logits = False
+
+
+def patch_positions_after_videos(model: PreTrainedModel) -> None:
+    """Older releases, 5.19 among them, continue from a video's height or width, even where its times reach further.
+
+    The question then stands in the middle of the clip. Qwen was trained, and vLLM samples, with it after the end.
+    """
+    if model.config.model_type not in ("qwen2_vl", "qwen2_5_vl"):  # Qwen3-VL gives its times as text
+        return
+    original = model.base_model.get_rope_index
+
+    def get_rope_index(input_ids: Tensor, mm_token_type_ids: Tensor, *grids: Any, **options: Any) -> Any:
+        positions, deltas = original(input_ids, mm_token_type_ids, *grids, **options)
+        is_video = mm_token_type_ids == 2
+        for row, last in (is_video[:, :-1] & ~is_video[:, 1:]).nonzero().tolist():
+            gap = positions[:, row, : last + 1].max() + 1 - positions[0, row, last + 1]
+            highest = positions[:, row].max()
+            positions[:, row, last + 1 :] += gap
+            deltas[row] += positions[:, row].max() - highest
+        return positions, deltas
+
+    model.base_model.get_rope_index = get_rope_index
