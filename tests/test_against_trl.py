@@ -1,63 +1,45 @@
 """Whole optimizer steps against the unmodified `trl.GRPOTrainer`, on the same completions."""
 
 import pytest
-import trl
+from peft import LoraConfig
 
-from open_r1.trainer import Qwen2VLGRPOTrainer
-from tests.support import data, plain
-from tests.support.checkpoints import SHARED_FAMILIES, load
-from tests.support.training import SMALL_RUN, completions, metrics, perturb, token_reward, train
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
+from tests.support.checkpoints import SHARED_FAMILIES
+from tests.support.stock import ONE_MICRO_BATCH, assert_same_steps
+from tests.support.training import odd_rows_reward, token_reward
 
-# Both sides get a plain TRL config, so batch sizes count completions.
-TWO_MICRO_BATCHES = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
-ONE_MICRO_BATCH = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
-
-
-class Replaying(trl.GRPOTrainer):
-    """Stock TRL, given its completions."""
-
-    def _generate_single_turn(self, prompt_ids, *args, **kwargs):
-        return [next(self.replay) for _ in prompt_ids], None, None
+# The second step reuses the rollouts, so it needs the old policy's log-probs.
+OFF_POLICY = {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.003, "epsilon": 0.02}
+# For each loss type, a metric that is 0 while the ratio is 1. SAPO logs none.
+SIGNS_OF_A_MOVED_POLICY = {
+    **dict.fromkeys(["grpo", "dapo", "dr_grpo", "bnpo", "luspo"], lambda log: log["clip_ratio/region_mean"]),
+    "cispo": lambda log: log["cispo_clip_ratio"],
+    "vespo": lambda log: abs(log["vespo/phi_seq_mean"] - 1),
+}
 
 
-def assert_same_steps(folder, tmp_path, sizes=data.ONE_IMAGE_EACH, **flags):
-    flags = SMALL_RUN | TWO_MICRO_BATCHES | {"beta": 0.3, "temperature": 0.8, "optim": "sgd"} | flags
-    gradients = {}
-    for name, kind in (("ours", Qwen2VLGRPOTrainer), ("stock", Replaying)):
-        model, processor = load(folder)
-        if kind is Replaying:
-            processor.tokenizer.padding_side = "left"  # stock TRL misplaces its modality markers otherwise
-        perturb(model, 0.1)  # the reference is loaded from the folder, so it now differs
-        args = trl.GRPOConfig(str(tmp_path / name), use_cpu=True, bf16=False, **flags)
-        trainer = kind(model, [token_reward], args, data.dataset(sizes), processing_class=processor)
-        trainer.replay = iter(completions(tmp_path / "ours"))
-        gradients[name] = train(trainer)
-
-    assert len({len(ids) for ids in completions(tmp_path / "ours")}) > 2
-    assert len(gradients["ours"]) == flags["max_steps"]
-    steps = zip(
-        gradients["ours"], gradients["stock"], metrics(tmp_path / "ours"), trainer.state.log_history, strict=False
-    )
-    for ours, stock, our_log, stock_log in steps:
-        plain.assert_same_gradients(ours, stock)
-        keys = {"loss", "reward", "completions/clipped_ratio"}  # a step that reuses rollouts logs the loss alone
-        ours_logged, stock_logged = ({key: log[key] for key in keys & log.keys()} for log in (our_log, stock_log))
-        assert ours_logged == pytest.approx(stock_logged, rel=1e-4, abs=1e-6)
-        assert stock_log["kl"] > 1e-3
-    return metrics(tmp_path / "ours")
+def sometimes_none(completion_ids, **_):
+    return [None if sum(ids) % 3 == 0 else len(set(ids)) for ids in completion_ids]
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"])
-def test_each_loss_type(checkpoint, tmp_path, loss_type):
-    assert_same_steps(checkpoint(), tmp_path, loss_type=loss_type)
+def logging_reward(completion_ids, log_metric, log_extra, **_):
+    log_metric("first_token", sum(ids[0] for ids in completion_ids) / len(completion_ids))
+    log_extra("last_token", [ids[-1] for ids in completion_ids])
+    return token_reward(completion_ids)
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo", "bnpo"])
-def test_each_loss_type_off_policy(checkpoint, tmp_path, loss_type):
-    """The second step reuses the rollouts, so it needs the old policy's log-probs."""
-    flags = {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.003, "epsilon": 0.02} | ONE_MICRO_BATCH
-    logs = assert_same_steps(checkpoint(), tmp_path, loss_type=loss_type, **flags)
-    assert logs[1].get("clip_ratio/region_mean", 1) > 0
+@pytest.mark.parametrize("loss_type", [*SIGNS_OF_A_MOVED_POLICY, "sapo"])
+def test_each_loss_type_on_and_off_policy(checkpoint, tmp_path, loss_type):
+    bound = {"epsilon_high": 1.02} if loss_type == "cispo" else {}
+    on_policy, off_policy = assert_same_steps(checkpoint(), tmp_path, loss_type=loss_type, **OFF_POLICY | bound)
+    assert off_policy["loss"] != pytest.approx(on_policy["loss"], rel=0.01)
+    if sign := SIGNS_OF_A_MOVED_POLICY.get(loss_type):
+        assert sign(on_policy) < 1e-4 < 1e-3 < sign(off_policy)
+
+
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
+def test_trls_shuffling_of_completions_changes_no_gradient(checkpoint, tmp_path, loss_type):
+    assert_same_steps(checkpoint(), tmp_path, shuffles=True, loss_type=loss_type)
 
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES[:3])
@@ -75,17 +57,41 @@ def test_the_other_families(checkpoint, tmp_path, family):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"importance_sampling_level": "sequence", "loss_type": "grpo"},
-        {"mask_truncated_completions": True},
-        {"scale_rewards": "batch", "use_bias_correction_kl": False},
+        {"importance_sampling_level": "sequence", "loss_type": "grpo", "mask_truncated_completions": True} | OFF_POLICY,
+        {"importance_sampling_level": "sequence", "loss_type": "luspo"} | OFF_POLICY,
+        {"epsilon_high": 0.05, "delta": 1.1, "use_bias_correction_kl": False} | OFF_POLICY,
+        {"off_policy_mask_threshold": 0.001, "use_bias_correction_kl": True} | OFF_POLICY,
+        {"loss_type": "sapo", "sapo_temperature_pos": 3.0, "sapo_temperature_neg": 9.0} | OFF_POLICY,
+        {"loss_type": "vespo", "vespo_k_pos": 1.0, "vespo_k_neg": 4.0, "vespo_lambda_pos": 2.5} | OFF_POLICY,
+        {"mask_truncated_completions": True, "scale_rewards": "none"},
+        {"scale_rewards": "batch", "top_entropy_quantile": 0.5, "entropy_coef": 0.5},
+        {"entropy_coef": 0.5, "use_adaptive_entropy": True, "entropy_target": 9.0} | OFF_POLICY,
         {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8},  # groups span micro-batches
         {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2},  # and are cut unevenly
-        # These are defined for each micro-batch, and TRL shuffles completions between micro-batches.
-        {"loss_type": "bnpo"} | ONE_MICRO_BATCH,
-        {"top_entropy_quantile": 0.5} | ONE_MICRO_BATCH,
-        {"entropy_coef": 0.5} | ONE_MICRO_BATCH,
+        {"gradient_accumulation_steps": 1, "steps_per_generation": 2, "max_steps": 2, "learning_rate": 0.003},
+        {"sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 2, "shuffle_dataset": False},
     ],
     ids=str,
 )
 def test_trls_options(checkpoint, tmp_path, flags):
     assert_same_steps(checkpoint(), tmp_path, **flags)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "flags"),
+    [
+        ([sometimes_none], {}),
+        ([sometimes_none, token_reward], {"reward_weights": [0.3, 2.0]}),
+        ([sometimes_none, token_reward], {"multi_objective_aggregation": "normalize_then_sum"}),
+        ([odd_rows_reward], {"beta": 0.0}),  # we skip the groups that have no signal
+        ([logging_reward], {"log_completions": True}),
+    ],
+    ids=["unscored", "weighted", "normalised first", "no signal", "logging"],
+)
+def test_trls_ways_with_rewards(checkpoint, tmp_path, rewards, flags):
+    assert_same_steps(checkpoint(), tmp_path, rewards=rewards, **flags)
+
+
+def test_an_adapter_with_the_model_beneath_it_as_the_reference(checkpoint, tmp_path):
+    adapter = LoraConfig(target_modules=DEFAULT_LORA_TARGETS, init_lora_weights=False)
+    assert_same_steps(checkpoint(), tmp_path, peft_config=adapter, **ONE_MICRO_BATCH)
