@@ -94,7 +94,7 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
         raise RuntimeError(f"{side} read {tokens} tokens for each reply, and not {expected} + {length}.")
     if side == "trl":
         return Measurement(seconds, peak, fixed, round(tokens - length), length)
-    if side == "ours" and not workload.is_dpo and trainer._sampler.decoding.mode != workload.decoding:
+    if side == "ours" and not workload.is_dpo and trainer._sampler.engine.decoding.mode != workload.decoding:
         raise RuntimeError("Recorded decoding failed, so this is not the path that was to be measured.")
     phases = {name: mean(f"seconds/{name}") for name in ("reference", "update")}
     phases["sampling"] = 0 if workload.is_dpo else mean("seconds/sampling")

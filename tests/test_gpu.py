@@ -31,11 +31,10 @@ def test_bf16_kernels_match_the_unshared_path(checkpoint, tmp_path, attention, m
         pytest.skip("needs the flash-attn extra")
     shared = step(checkpoint(), tmp_path, bf16=True, trainer_options={"attn_implementation": attention})
     own_kernel = "torch's variable-length" if torch.cuda.get_device_capability() >= (8, 0) else "SDPA"
-    assert f"packed rows on {own_kernel if attention == 'sdpa' else 'flash-attn'}" in capsys.readouterr().err
+    assert f"packed sequences on {own_kernel if attention == 'sdpa' else 'flash-attn'}" in capsys.readouterr().err
     sampled = completions(tmp_path)
 
     def replay(trainer, *args, **kwargs):  # rounding could tip a sample the other way
-        trainer._generation.completion_ids = sampled
         return sampled, None, None
 
     monkeypatch.setattr("open_r1.trainer.Qwen2VLGRPOTrainer._generate_single_turn", replay)

@@ -27,7 +27,7 @@ EPOCHS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "m
 def run(model, output_dir, **flags):
     """Each step's gradients, and how often the policy's and the reference's towers ran."""
     trainer = make_trainer(model, output_dir, data.dataset(data.ONE_IMAGE_EACH), **EPOCHS | flags)
-    models = [trainer._bare(own) for own in (trainer.model, trainer.ref_model) if own is not None]
+    models = [trainer._policy.bare, *filter(None, [trainer.ref_model])]
     calls = [record_calls(vision_tower(own), lambda *_: 1) for own in models]
     return train(trainer), list(map(len, calls))
 

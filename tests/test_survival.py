@@ -200,13 +200,17 @@ def test_non_finite_gradients_never_reach_the_weights_and_end_the_run(checkpoint
 @pytest.mark.parametrize(
     ("where", "helps", "does_not"),
     [
-        ("_compute_loss", "--per_device_train_batch_size 1 --gradient_accumulation_steps 4", "--steps_per_generation"),
-        ("_model_for_sampling", "--steps_per_generation 1", "--per_device_train_batch_size"),
-        ("_adopt_model", "--deepspeed zero3", "--max_pixels"),
+        (
+            "open_r1.rl.objective.Objective.__call__",
+            "--per_device_train_batch_size 1 --gradient_accumulation_steps 4",
+            "--steps_per_generation",
+        ),
+        ("open_r1.trainer.samplers.LocalSampler.weights", "--steps_per_generation 1", "--per_device_train_batch_size"),
+        ("open_r1.trainer.base.make_trainable", "--deepspeed zero3", "--max_pixels"),
     ],
 )
 def test_running_out_of_memory_names_the_flags_that_would_help(grpo, monkeypatch, capsys, where, helps, does_not):
-    monkeypatch.setattr(Qwen2VLGRPOTrainer, where, lambda *inputs, **options: torch.empty(2**58))
+    monkeypatch.setattr(where, lambda *inputs, **options: torch.empty(2**58))
     assert grpo("run", "--gradient_accumulation_steps=2") == 2
     advice = capsys.readouterr().err.partition("error: Ran out of memory")[2]
     assert helps in advice and does_not not in advice and "--gradient_checkpointing" not in advice

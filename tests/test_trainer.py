@@ -156,7 +156,7 @@ def test_flash_attention_falls_back_with_one_warning(checkpoint, tmp_path, caplo
     options = {"attn_implementation": "flash_attention_2"}
     train(make_trainer(checkpoint(), tmp_path, trainer_options=options, use_cpu=True))
     assert caplog.text.count("flash_attention_2 cannot run") == 1
-    assert "packed rows on SDPA" in capsys.readouterr().err
+    assert "packed sequences on SDPA" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

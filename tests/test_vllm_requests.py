@@ -11,11 +11,11 @@ import torch
 
 from open_r1.cli import main
 from open_r1.errors import UsageError
+from open_r1.rl.corrections import dropped_tokens
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import EngineSettings, engine_arguments, load_all
 from open_r1.rollout.vllm_requests import Response, VLLMSampler, build_request
 from open_r1.trainer import GRPOConfig, Qwen2VLGRPOVLLMTrainer, vllm_trainer
-from open_r1.trainer.vllm_correction import dropped_tokens
 from open_r1.trainer.vllm_server import image_spans
 from open_r1.trainer.vllm_trainer import PolicyWeights
 from tests.support import data, plain
@@ -172,7 +172,10 @@ def test_matching_weights_give_a_ratio_of_1_and_the_plain_gradient(checkpoint, p
     for log in metrics(tmp_path):
         assert log["vllm/logprob_gap_max"] < 1e-4 and log["vllm/dropped_ratio"] == 0
         assert log["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-4)
-    assert "Likely causes" not in caplog.text and trainer._backend.calls == ["rest", *["load", "generate", "rest"] * 2]
+    assert "Likely causes" not in caplog.text and trainer._sampler.backend.calls == [
+        "rest",
+        *["load", "generate", "rest"] * 2,
+    ]
     if "temperature" not in flags:
         model, processor = load(checkpoint())
         plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path)[:16])
@@ -187,7 +190,7 @@ def test_skipped_groups_and_split_passes_leave_the_gap_and_the_gradient_right(
     (gradients,) = train(trainer)
     (log,) = metrics(tmp_path)
     assert log["vllm/logprob_gap_max"] < 1e-4 and log["sampling/sampling_logp_difference/max"] < 1e-4
-    assert trainer._backend.calls == ["rest", "load", *["generate"] * (2 if flags else 1), "rest"]
+    assert trainer._sampler.backend.calls == ["rest", "load", *["generate"] * (2 if flags else 1), "rest"]
     model, processor = load(checkpoint())
     plain.backpropagate_advantages(
         model, processor, data.rows(), [r for r in rollouts(tmp_path) if "left_out" not in r]
@@ -197,7 +200,7 @@ def test_skipped_groups_and_split_passes_leave_the_gap_and_the_gradient_right(
 
 def test_an_engine_that_does_not_follow_is_warned_of(plain_engine, tmp_path, caplog):
     trainer = plain_engine()
-    trainer._backend.load_weights = lambda weights: perturb(trainer._backend.model, 0.3)
+    trainer._sampler.backend.load_weights = lambda weights: perturb(trainer._sampler.backend.model, 0.3)
     train(trainer)
     assert metrics(tmp_path)[0]["vllm/logprob_gap"] > 0.01 and caplog.text.count("Likely causes") == 1
 
@@ -233,7 +236,7 @@ def test_each_mode_drops_its_own_tokens(mode, low, high, expected):
 
 def mislead(trainer):
     """Cuts each group's completions to lengths of its own, and makes the first one's ratio 1.6 at every token."""
-    respond, lengths = trainer._backend.respond, iter([2, 6, 3, 3] * 2)
+    respond, lengths = trainer._sampler.backend.respond, iter([2, 6, 3, 3] * 2)
 
     def changed(request, **sampling):
         response, length = respond(request, **sampling), next(lengths)
@@ -243,7 +246,7 @@ def mislead(trainer):
         log_probs[0] = [value - math.log(1.6) for value in log_probs[0]]
         return replace(response, completions=ids, log_probs=log_probs)
 
-    trainer._backend.respond = changed
+    trainer._sampler.backend.respond = changed
 
 
 @pytest.mark.parametrize(
@@ -273,11 +276,11 @@ def test_the_dropped_share_is_of_all_scored_tokens_and_is_warned_of_once(plain_e
 def test_validation_syncs_once_and_the_context_fits_the_rows(plain_engine, tmp_path):
     trainer = plain_engine(eval_strategy="steps", per_device_eval_batch_size=2)
     train(trainer)
-    assert trainer._backend.calls[4:] == ["load", "generate", "generate", "rest"]
-    arguments = trainer._backend.arguments
+    assert trainer._sampler.backend.calls[4:] == ["load", "generate", "generate", "rest"]
+    arguments = trainer._sampler.backend.arguments
     assert arguments["max_model_len"] == max(record["prompt_tokens"] for record in rollouts(tmp_path)) + 6
     assert (arguments["limit_mm_per_prompt"]["image"], arguments["max_num_seqs"]) == (2, 16)
-    assert isinstance(trainer._backend.settings, EngineSettings) and arguments["generation_config"] == "vllm"
+    assert isinstance(trainer._sampler.backend.settings, EngineSettings) and arguments["generation_config"] == "vllm"
 
 
 @pytest.fixture

@@ -14,6 +14,10 @@ class RewardFailed(UsageError):
     """A reward function raised, returned what is no reward, or had to be stopped."""
 
 
+class FunctionFailed(RewardFailed):
+    """A function that changes the algorithm raised, or returned what it must not. The run saves as for a reward."""
+
+
 class CheckFailed(Exception):
     """A command's result is a no. It is printed as any result is, and the exit status is 1."""
 

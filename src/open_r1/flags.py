@@ -21,6 +21,12 @@ def flag(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def same_flag(kind: Any, name: str) -> Any:
+    """A field like that of another dataclass."""
+    other = kind.__dataclass_fields__[name]
+    return field(default=other.default, metadata=other.metadata)
+
+
 def switch(text: str) -> bool:
     """The type of a flag that is true or false."""
     if text.lower() not in ("true", "false"):

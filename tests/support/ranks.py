@@ -13,7 +13,9 @@ import os
 import signal
 import sys
 import threading
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -49,26 +51,25 @@ class Reporting:
         step = self.state.global_step + 1 if step is None else step
         return f"{name}:{step}:{self.args.process_index}" in os.environ.get("FAULT", "").split()
 
-    def _generate_single_turn(self, *args, **options):
-        if self.strikes("ends_at_once"):
-            self._sampler = replace(
-                self._sampler, settings=replace(self._sampler.settings, eos_token_id=(*range(263),))
-            )
-        if self.strikes("stale_images"):
-            with replaced(self._backend.llm.llm_engine, reset_encoder_cache=lambda: None):
-                return super()._generate_single_turn(*args, **options)
-        return super()._generate_single_turn(*args, **options)
-
-    def _compute_loss(self, *args):
+    def backward_with_faults(self, backward, loss, **options):
         for name in ("SIGKILL", "SIGTERM"):
             if self.strikes(name):
                 os.kill(os.getpid(), getattr(signal, name))
         if self.strikes("raises"):
             raise KeyError("the first cause")
-        return super()._compute_loss(*args) * (torch.nan if self.strikes("nan") else 1)
+        backward(loss * (torch.nan if self.strikes("nan") else 1), **options)
 
     def training_step(self, *args, **options):
-        loss = super().training_step(*args, **options)
+        """Faults go in here, since overriding one of TRL's own methods would take the step through the bridge."""
+        if self.strikes("ends_at_once"):
+            engine = self._sampler.engine
+            self._sampler.engine = replace(engine, settings=replace(engine.settings, eos_token_id=(*range(263),)))
+        with ExitStack() as faults:
+            if self.strikes("stale_images"):
+                faults.enter_context(replaced(self._sampler.backend.llm.llm_engine, reset_encoder_cache=lambda: None))
+            backward = partial(self.backward_with_faults, self.accelerator.backward)
+            faults.enter_context(replaced(self.accelerator, backward=backward))
+            loss = super().training_step(*args, **options)
         if self.is_deepspeed_enabled and self.model_wrapped.zero_optimization_stage() == 3:
             self.prefetching.append(
                 self.model_wrapped.optimizer.parameter_offload.param_coordinator.is_complete_trace()

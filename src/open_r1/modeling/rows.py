@@ -23,6 +23,7 @@ class LoadedRow:
     replies: Sequence[Sequence[int]] = ()  # the tokens of `example.replies`
     videos: Sequence[Clip] = ()
     opening: str = ""  # of every reply, which the chat template wrote
+    is_altered: bool = False  # a user's code gave it another prompt or other images than the dataset's
 
     def reply_text(self, tokenizer: Any, token_ids: Sequence[int]) -> str:
         return self.opening + tokenizer.decode(token_ids, skip_special_tokens=True)

@@ -1,14 +1,11 @@
 """From the names in `--reward_funcs` to functions, and what those need of a solution."""
 
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from open_r1.errors import UsageError, describe_failure, suggestion
+from open_r1.errors import UsageError, suggestion
+from open_r1.importing import import_function
 from open_r1.rewards import builtin, metrics
 from open_r1.rewards.compute_score import with_trl_signature
 from open_r1.rewards.grounding import solution_boxes
@@ -75,7 +72,9 @@ def is_metric(reward: object) -> bool:
 def deciding_reward(rewards: Sequence[Any]) -> Any:
     """The one that says if a task's answer is right: the first that is not about its form or its length."""
     names = [getattr(reward, "__name__", "") for reward in rewards]
-    return next((own for own, name in zip(rewards, names, strict=True) if not name.startswith(ABOUT_FORM)), rewards[0])
+    return next(
+        (reward for reward, name in zip(rewards, names, strict=True) if not name.startswith(ABOUT_FORM)), rewards[0]
+    )
 
 
 def needs_solution(rewards: Sequence[object]) -> bool:
@@ -108,41 +107,11 @@ def _find(name: str, max_completion_length: int | None) -> Reward:
             f"--reward_funcs: unknown reward {name}.{suggestion(name, [*BUILT_IN, 'judge', 'length'])} "
             f"Use {REWARD_FUNCS_HELP}"
         )
-    try:
-        module = _load_file(Path(location).expanduser()) if location.endswith(".py") else _import(location)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"--reward_funcs: cannot import {location}: {describe_failure(error)}") from error
-    if not callable(getattr(module, function, None)):
-        raise UsageError(f"--reward_funcs: {location} has no function {function}.{suggestion(function, vars(module))}")
-    adapted = with_trl_signature(found := getattr(module, function))
+    adapted = with_trl_signature(found := import_function(name, "--reward_funcs"))
     return found if adapted is found else _named(adapted, name)
 
 
-def _length_penalty(name: str, free_tokens: int | None, most_tokens: int | None) -> Reward:
-    if most_tokens is None or (free_tokens or 0) >= most_tokens:
+def _length_penalty(name: str, free_tokens: int | None, max_tokens: int | None) -> Reward:
+    if max_tokens is None or (free_tokens or 0) >= max_tokens:
         raise UsageError(f"--reward_funcs {name} needs a --max_completion_length above {free_tokens or 0}.")
-    return builtin.length_penalty(int(_FREE_SHARE * most_tokens) if free_tokens is None else free_tokens, most_tokens)
-
-
-def _load_file(path: Path) -> ModuleType:
-    name = f"reward file {path.resolve()}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        if not path.is_file() or spec is None or spec.loader is None:
-            raise UsageError(f"--reward_funcs: the file {path} does not exist.")
-        sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _import(name: str) -> ModuleType:
-    if "" not in sys.path:  # as under `python -m`, whichever way the command was started
-        sys.path.insert(0, "")
-    return importlib.import_module(name)
+    return builtin.length_penalty(int(_FREE_SHARE * max_tokens) if free_tokens is None else free_tokens, max_tokens)

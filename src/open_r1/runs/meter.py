@@ -54,7 +54,12 @@ class StepMeter(TrainerCallback):
             self._sums["sampled tokens"] += completion_tokens if self.phase_name == "sampling" else 0
 
     def count(
-        self, groups: Sequence[Group], is_shared: bool, backward: bool = False, prefilled: Container[Prompt] = ()
+        self,
+        groups: Sequence[Group],
+        is_shared: bool,
+        backward: bool = False,
+        prefilled: Container[Prompt] = (),
+        has_logits: bool = True,
     ) -> None:
         """Add what a pass did compute."""
         for group in groups:
@@ -62,14 +67,12 @@ class StepMeter(TrainerCallback):
                 self.count_prompt(group.prompt, forward=True, backward=backward)
             if self._flop_counter is not None:
                 computed = group.distinct() if is_shared and self.phase_name != "sampling" else group
-                self._sums["flops"] += self._flop_counter.completion_flops(
-                    computed, backward, self.phase_name != "critic"
-                )
+                self._sums["flops"] += self._flop_counter.completion_flops(computed, backward, has_logits)
 
     def count_prompt(self, prompt: Prompt, forward: bool = False, backward: bool = False) -> None:
         self._sums["prompt tokens computed"] += len(prompt) * forward
         if self._flop_counter is not None:
-            both, first = (self._flop_counter.prompt_flops(prompt, own) for own in (True, False))
+            both, first = (self._flop_counter.prompt_flops(prompt, with_backward) for with_backward in (True, False))
             self._sums["flops"] += first * forward + (both - first) * backward
 
     def count_images(self, prompt: Prompt) -> None:
@@ -93,7 +96,7 @@ class StepMeter(TrainerCallback):
         all_seconds, all_sums, peaks = zip(
             *self._processes.gather((mine, self._sums, peak_bytes(self._device))), strict=True
         )
-        seconds = {name: sum(own[name] for own in all_seconds) / len(all_seconds) for name in mine}
+        seconds = {name: sum(rank[name] for rank in all_seconds) / len(all_seconds) for name in mine}
         sums: Counter[str] = sum(all_sums, Counter())
         for name, value in seconds.items():
             self._report(f"seconds/{name}", value)

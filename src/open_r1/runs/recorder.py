@@ -27,6 +27,7 @@ class Rollout:
     completion_ids: list[int]
     rewards: dict[str, float]  # NaN where a reward does not apply
     advantage: float | None  # None if dynamic sampling left its group out
+    is_altered: bool = False  # it was sampled from another prompt or other images than its row's
 
 
 def debug_log_path(output_dir: str) -> Path | None:
@@ -48,10 +49,13 @@ class RunRecorder(TrainerCallback):
     ) -> None:
         self._folder = RunFolder(output_dir)
         self._settings = settings
-        self._summary = summary
-        self._skipped = [problem.record() for problem in skipped]
         self._debug_log = debug_log
         self.resumed_from: Path | None = None
+        self.describe(summary, skipped)
+
+    def describe(self, summary: RunSummary, skipped: Sequence[Problem]) -> None:
+        """Set what the run's opening records will say."""
+        self._summary, self._skipped = summary, [problem.record() for problem in skipped]
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
@@ -73,7 +77,9 @@ class RunRecorder(TrainerCallback):
     def add_rollouts(self, state: TrainerState, rollouts: Sequence[Rollout]) -> None:
         """Record what feeds the step in progress. Every rank must call this."""
         step = state.global_step + 1
-        records = gather_object([(_prompt_record(r.example), _rollout_record(step, r)) for r in rollouts])
+        examples = {rollout.example.place: rollout.example for rollout in rollouts}
+        prompts = {place: _prompt_record(example) for place, example in examples.items()}
+        records = gather_object([(prompts[r.example.place], _rollout_record(step, r)) for r in rollouts])
         if not state.is_world_process_zero:
             return
         self._folder.add_prompts(prompt for prompt, _ in records)
@@ -115,6 +121,7 @@ def _rollout_record(step: int, rollout: Rollout) -> Record:
         "rewards": rollout.rewards,
         "advantage": rollout.advantage or 0.0,
         **({"left_out": True} if rollout.advantage is None else {}),
+        **({"altered": True} if rollout.is_altered else {}),
     }
 
 

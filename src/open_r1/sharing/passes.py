@@ -16,7 +16,7 @@ class Pass:
     rows: list[int] = field(default_factory=list)  # each completion's place among those of the batch
     tokens: int = 0
     finishes: Prompt | None = None  # in place of groups: a split group's prompt, whose backward pass this is
-    owner: int | None = None  # under sequence parallelism: the place in the team of the rank that has the groups
+    owner: int | None = None  # under sequence parallelism: the rank, in its group, that has the groups
 
 
 def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] | None = None) -> list[Pass]:
@@ -52,10 +52,13 @@ def with_finishing_passes(passes: Sequence[Pass]) -> list[Pass]:
 
     In that piece's own backward pass, every weight's gradient would wait for the prompt's: a second copy of them all.
     """
-    prompts = [[], *([group.prompt for group in own.groups] for own in passes), []]
+    prompts = [[], *([group.prompt for group in one_pass.groups] for one_pass in passes), []]
     extended = []
-    for own, earlier, present, later in zip(passes, prompts, prompts[1:], prompts[2:], strict=False):
-        extended += [own, *(Pass(finishes=prompt) for prompt in present if prompt in earlier and prompt not in later)]
+    for one_pass, earlier, present, later in zip(passes, prompts, prompts[1:], prompts[2:], strict=False):
+        extended += [
+            one_pass,
+            *(Pass(finishes=prompt) for prompt in present if prompt in earlier and prompt not in later),
+        ]
     return extended
 
 

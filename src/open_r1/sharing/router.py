@@ -1,6 +1,5 @@
-"""A mixture of experts' load-balancing loss, on a packed row."""
+"""A mixture of experts' load-balancing loss, on a packed sequence."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from open_r1.modeling.prompt import Group
-from open_r1.sharing.transfers import index_on
 
 
 def routing_by_token(router_logits: Sequence[Tensor], config: PreTrainedConfig) -> Tensor:
@@ -19,18 +17,34 @@ def routing_by_token(router_logits: Sequence[Tensor], config: PreTrainedConfig) 
     return torch.stack([probabilities.mean(dim=0), is_chosen.mean(dim=0)], dim=1)
 
 
-def balancing_loss(routing: Tensor, groups: Sequence[Group]) -> Tensor:
-    """The mean, over completions, of their group's loss.
+def routing_by_completion(routing: Tensor, groups: Sequence[Group]) -> Tensor:
+    """(completions, 2 × experts): `routing_by_token`, summed over each completion and its prompt.
 
-    A token weighs as many times as it stands in the unshared batch, so sharing does not change the loss: a prompt's
-    once for each completion, and that of equal completions once for each of them.
+    A token thus counts as many times as it stands in the unshared batch, so sharing does not change the loss.
     """
-    losses, start = [], 0
+    sums, start = [], 0
     for group in groups:
-        copies = [len(group.completions)] * (len(group.prompt) - 1)
-        copies += [count for completion, count in Counter(map(tuple, group.completions)).items() for _ in completion]
-        weights = index_on(routing.device, copies).to(routing.dtype).view(-1, 1, 1) / sum(copies)
-        mass, load = (routing[start : start + len(copies)] * weights).sum(dim=0)
-        losses.append(len(group.completions) * len(mass) * (mass * load).sum())
-        start += len(copies)
-    return torch.stack(losses).sum() / sum(len(group.completions) for group in groups)
+        distinct = group.distinct().completions
+        lengths = [len(group.prompt) - 1, *map(len, distinct)]
+        prefix, *suffixes = (part.sum(dim=0) for part in routing[start : start + sum(lengths)].split(lengths))
+        sums += [prefix + suffixes[distinct.index(tuple(completion))] for completion in group.completions]
+        start += sum(lengths)
+    return torch.stack(sums).flatten(1)
+
+
+def group_balancing_loss(by_group: Sequence[Tensor]) -> Tensor:
+    """The mean, over completions, of their group's loss (Fedus et al., 2022), from its `routing_by_completion`.
+
+    loss = experts × Σ_expert (its mean probability) × (the share of tokens that chose it)
+    """
+    losses = []
+    for routing in by_group:
+        mass, load = routing.sum(dim=0).chunk(2)
+        tokens = mass.sum().detach()  # each token's probabilities add up to 1
+        losses.append(len(routing) * len(mass) * (mass * load).sum() / tokens**2)
+    return torch.stack(losses).sum() / sum(map(len, by_group))
+
+
+def balancing_loss(routing: Tensor, groups: Sequence[Group]) -> Tensor:
+    """`group_balancing_loss`, from the `routing_by_token` of the groups' packed sequence."""
+    return group_balancing_loss(routing_by_completion(routing, groups).split([len(g.completions) for g in groups]))

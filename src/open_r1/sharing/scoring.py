@@ -13,16 +13,16 @@ from open_r1.sharing.attention import Attend, run_row
 from open_r1.sharing.head import HeadSettings, token_scores
 from open_r1.sharing.packing import PackedSequence, pack
 from open_r1.sharing.path import SharedPath, run_in_forward
-from open_r1.sharing.router import balancing_loss, routing_by_token
+from open_r1.sharing.router import group_balancing_loss, routing_by_completion, routing_by_token
 from open_r1.sharing.transfers import index_on, to_device
 from open_r1.sharing.ulysses import SequenceParallelGroup, run_share, shares_of
-from open_r1.sharing.unshared import unshared_states
+from open_r1.sharing.unshared import unshared_forward
 
 _ROUTING = {"output_router_logits": True}
 
 
 class Scores(NamedTuple):
-    """All but the last are (completions, longest completion), and 0 after a completion's end or if not computed."""
+    """All but the last two are (completions, longest completion), and 0 after a completion's end or if not computed."""
 
     log_probs: Tensor
     entropies: Tensor
@@ -32,11 +32,12 @@ class Scores(NamedTuple):
     mean_logits: Tensor
     log_sum_sq_probs: Tensor
     router_loss: Tensor  # a mixture of experts' load-balancing loss
+    routing: Tensor = torch.zeros(0, 0)  # (completions, 2 × experts), from which that loss is computed
 
     @classmethod
     def blank(cls, like: Tensor) -> "Scores":
         zeros = torch.zeros(like.shape, device=like.device)
-        return cls._make([zeros] * len(cls._fields))._replace(router_loss=zeros.new_zeros(()))
+        return cls._make([zeros] * len(cls._fields))._replace(router_loss=zeros.new_zeros(()), routing=zeros[:, :0])
 
     def detached(self) -> "Scores":
         return Scores(*(part.detach() for part in self))
@@ -58,17 +59,17 @@ def score(
 
     def computation(model: PreTrainedModel) -> Scores:
         if path is None:
-            states, losses = zip(*(unshared_states(model, group, router_loss) for group in groups), strict=True)
+            states, losses, routing = zip(*(unshared_forward(model, g, router_loss) for g in groups), strict=True)
             flat = token_scores(model, torch.cat(states), _completions(groups), head)
-            return _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean())
+            return _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean(), routing=torch.cat(routing))
         distinct, known = [group.distinct() for group in groups], prefilled or {}
         row, completions = pack(model, path.family, path.with_filler(distinct), known), _completions(distinct)
         attend = _attending(model, path, row, [known[group.prompt] for group in groups if group.prompt in known])
         output = run_row(model, path.family, row, attend, **_ROUTING if router_loss else {})
         hidden = output.last_hidden_state.squeeze(0)
         hidden = hidden.index_select(0, to_device(_predicting(row, completions), hidden.device))
-        routing = routing_by_token(output.router_logits, model.config) if router_loss else None
-        return _for_each_completion(token_scores(model, hidden, completions, head), routing, groups)
+        by_token = routing_by_token(output.router_logits, model.config) if router_loss else None
+        return _for_each_completion(token_scores(model, hidden, completions, head), by_token, groups)
 
     return run_in_forward(wrapped, computation)
 
@@ -82,18 +83,18 @@ def score_together(
     team: SequenceParallelGroup,
     owner: int,
 ) -> Scores | Tensor:
-    """`score`, by a team of ranks, of the groups that one of them has.
+    """`score`, by a sequence-parallel group, of the groups that one of them has.
 
     The others get a zero to add to their loss. Its backward pass does their part of the owner's.
     """
 
     def computation(model: PreTrainedModel) -> Scores | Tensor:
-        dealt = None
+        shares = None
         if team.rank == owner:
             distinct = [group.distinct() for group in groups]
             whole = pack(model, path.family, path.with_filler(distinct))
-            dealt = [(share, _completions(distinct)) for share in shares_of(whole, path.family, team.size)]
-        share, completions = team.scatter(dealt, owner)
+            shares = [(share, _completions(distinct)) for share in shares_of(whole, path.family, team.size)]
+        share, completions = team.scatter(shares, owner)
         output = run_share(model, team, share, _attending(model, path, share.row), **_ROUTING if router_loss else {})
 
         hidden, places = output.last_hidden_state[0], _predicting(share.row, completions)
@@ -113,7 +114,9 @@ def score_together(
         routing = table[:, len(mine) :].unflatten(1, (2, -1)) if router_loss else None
         predicted = table[:, : len(mine)].index_select(0, to_device(places, table.device))
         flat = zip(mine, predicted.unbind(1), mine.values(), strict=True)
-        return _for_each_completion({n: v if own.requires_grad else v.detach() for n, v, own in flat}, routing, groups)
+        return _for_each_completion(
+            {name: whole if part.requires_grad else whole.detach() for name, whole, part in flat}, routing, groups
+        )
 
     return run_in_forward(wrapped, computation)
 
@@ -134,8 +137,8 @@ def _attending(
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
         if prefilled:
-            trunks = [layers[layer][:, :, :-1] for layers in prefilled]
-            key, value = torch.cat([torch.cat([key, value]), *trunks], dim=2).split(1)
+            prefixes = [layers[layer][:, :, :-1] for layers in prefilled]
+            key, value = torch.cat([torch.cat([key, value]), *prefixes], dim=2).split(1)
         return path.kernel(plan, query, key, value, *options)
 
     return attend
@@ -156,7 +159,9 @@ def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], rows: Any = sli
     # Past a completion's end, the index points at a zero that is appended to the scores.
     index = torch.where(steps < lengths, lengths.cumsum(0) - lengths + steps, lengths.sum())[rows]
     index = to_device(index, next(iter(flat.values())).device)
-    padded = {name: pad(own, (0, 1)).index_select(0, index.flatten()).view_as(index) for name, own in flat.items()}
+    padded = {
+        name: pad(scores, (0, 1)).index_select(0, index.flatten()).view_as(index) for name, scores in flat.items()
+    }
     return Scores.blank(next(iter(padded.values())))._replace(**padded)
 
 
@@ -165,4 +170,8 @@ def _for_each_completion(flat: Mapping[str, Tensor], routing: Tensor | None, gro
     places: dict[tuple[int, ...], int] = {}
     keys = [(index, *completion) for index, group in enumerate(groups) for completion in group.completions]
     scores = _padded(flat, [group.distinct() for group in groups], [places.setdefault(k, len(places)) for k in keys])
-    return scores if routing is None else scores._replace(router_loss=balancing_loss(routing, groups))
+    if routing is None:
+        return scores
+    routing = routing_by_completion(routing, groups)
+    by_group = routing.split([len(group.completions) for group in groups])
+    return scores._replace(router_loss=group_balancing_loss(by_group), routing=routing)

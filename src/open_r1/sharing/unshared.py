@@ -1,4 +1,4 @@
-"""The plain twin of the packed row: an ordinary padded batch, where every row carries its own prompt and images."""
+"""The plain twin of the packed sequence: a padded batch, where every completion carries its prompt and images."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from open_r1.errors import UsageError
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.sharing.head import finish_logits, replaced_forward
+from open_r1.sharing.router import routing_by_token
 
 
 def padded_batch(
@@ -43,6 +44,11 @@ def padded_batch(
 
 def unshared_states(model: PreTrainedModel, group: Group, router_loss: bool) -> tuple[Tensor, Tensor]:
     """The hidden state that predicts each completion token, (tokens, width), and the router's loss."""
+    return unshared_forward(model, group, router_loss)[:2]
+
+
+def unshared_forward(model: PreTrainedModel, group: Group, router_loss: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """`unshared_states`, and then the routing that `routing_by_completion` gives on the shared path."""
     batch = padded_batch(model, [group.prompt] * len(group.completions), [c[:-1] for c in group.completions])
     config = model.config.get_text_config()
     # The model's own forward runs to its end, but its head hands us its input and returns made-up logits.
@@ -65,4 +71,8 @@ def unshared_states(model: PreTrainedModel, group: Group, router_loss: bool) -> 
         )
     start = len(group.prompt) - 1
     states = [row[start : start + len(c)] for row, c in zip(captured[0], group.completions, strict=True)]
-    return torch.cat(states), outputs.aux_loss if router_loss else probe.new_zeros(())
+    if not router_loss:
+        return torch.cat(states), probe.new_zeros(()), probe.new_zeros(len(states), 0)
+    is_token = batch["attention_mask"].unsqueeze(2)
+    routing = routing_by_token(outputs.router_logits, model.config).view(*is_token.shape[:2], -1)
+    return torch.cat(states), outputs.aux_loss, (routing * is_token).sum(dim=1)

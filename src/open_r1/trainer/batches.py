@@ -1,110 +1,45 @@
-"""Between TRL's padded tensors, with one row for each completion, and our groups."""
+"""A batch of rollouts as padded tensors under TRL's keys: the form in checkpoints, and the one that subclasses see."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from open_r1.modeling.prompt import Group, Prompt
-from open_r1.modeling.rows import LoadedRow
-from open_r1.runs.recorder import Rollout
+from open_r1.rl.types import RolloutBatch
 
 Batch = dict[str, Any]
 
-# On top of TRL's keys, a batch has two lists with one entry for each completion.
-PROMPTS = "encoded_prompts"
-ROLLOUTS = "rollouts"
-# Only where completions without a gradient are skipped: what the entropy metric uses in place of their scores.
-SAMPLED_ENTROPIES = "sampled_entropies"
-SCORED = "is_scored"  # for each completion, in the loss
+# By key, the field of `Trajectory` that it holds.
+FIELDS = {
+    "old_per_token_logps": "old_log_probs",
+    "ref_per_token_logps": "ref_log_probs",
+    "sampling_per_token_logps": "sampler_log_probs",
+    "sampled_entropies": "sampled_entropies",
+    "token_weights": "token_weights",
+}
+_REBUILT = ("prompt_ids", "prompt_mask", "completion_ids", "advantages", "num_items_in_batch", *FIELDS)
 
 
-@dataclass
-class Generation:
-    """What our hooks hand each other while TRL samples and grades one batch. One entry for each completion."""
-
-    rows: list[LoadedRow]
-    indexes: list[int] = field(default_factory=list)  # of the rows, among the usable ones
-    completion_ids: list[list[int]] = field(default_factory=list)
-    log_probs: list[Sequence[float]] = field(default_factory=list)  # vLLM's
-    entropies: list[Sequence[float]] = field(default_factory=list)
-    rewards: list[list[float]] = field(default_factory=list)
-    has_signal: list[bool] = field(default_factory=list)
-    extras: list[dict[str, Any]] = field(default_factory=list)  # what reward functions gave to `log_extra`
-    tensors: Batch = field(default_factory=dict)  # what TRL made of them: masks, advantages, log-probs
-
-    def saved(self) -> dict[str, Any]:
-        """What training still needs. The rows are loaded again."""
-        return {name: getattr(self, name) for name in ("indexes", "completion_ids", "rewards", "tensors")}
-
-    def groups(self, size: int) -> list["Generation"]:
-        starts = range(0, len(self.rows), size)
-        return [Generation(**{name: getattr(self, name)[at : at + size] for name in _LISTS}) for at in starts]
-
-    @classmethod
-    def joined(cls, parts: Sequence["Generation"]) -> "Generation":
-        lists: dict[str, Any] = {name: [item for part in parts for item in getattr(part, name)] for name in _LISTS}
-        return cls(**lists)
-
-    @property
-    def prompts(self) -> list[Prompt]:
-        return [row.prompt for row in self.rows]
+def to_tensors(batch: RolloutBatch, padding: int) -> Batch:
+    by_token = {key: batch.padded(name) for key, name in FIELDS.items()}
+    return {
+        "completion_ids": batch.completion_ids(padding),
+        "completion_mask": batch.mask.long(),
+        "advantages": batch.advantages.squeeze(1),
+        "num_items_in_batch": torch.tensor(sum(batch.loss_tokens) / len(batch.loss_tokens)),
+        **{key: tensor for key, tensor in by_token.items() if tensor is not None},
+        **batch.extras,
+    }
 
 
-_LISTS = [own.name for own in fields(Generation) if own.name != "tensors"]
-
-
-def wanted(batch: Batch) -> list[bool] | None:
-    """Which completions have a gradient, if the others are skipped."""
-    return (batch["advantages"] != 0).tolist() if SAMPLED_ENTROPIES in batch else None
-
-
-def runs_of(prompts: Sequence[Prompt]) -> list[tuple[Prompt, int]]:
-    """Each prompt with the number of consecutive completions that share it."""
-    return [(prompt, len(list(repeats))) for prompt, repeats in itertools.groupby(prompts)]
-
-
-def to_groups(prompts: Sequence[Prompt], completion_ids: Tensor, completion_mask: Tensor) -> list[Group]:
-    # A completion that is masked out whole keeps one token, so that a backward pass always has a graph.
-    lengths = completion_mask.sum(dim=1).clamp(min=1).tolist()
-    completions = (ids[:length] for ids, length in zip(completion_ids.tolist(), lengths, strict=True))
-    return [Group(prompt, list(itertools.islice(completions, count))) for prompt, count in runs_of(prompts)]
-
-
-def split_batch(batch: Batch, parts: int) -> list[Batch]:
-    """Equal parts in the same order, which keeps groups whole. TRL would shuffle the completions first."""
-    size = len(batch[PROMPTS]) // parts
-    return [
-        {name: value[start : start + size] if _is_per_completion(value) else value for name, value in batch.items()}
-        for start in range(0, size * parts, size)
-    ]
-
-
-def to_batch(generation: Generation, reward_names: list[str], tokenizer: Any) -> Batch:
-    return generation.tensors | {PROMPTS: generation.prompts, ROLLOUTS: rollouts(generation, reward_names, tokenizer)}
-
-
-def rollouts(generation: Generation, reward_names: list[str], tokenizer: Any) -> list[Rollout]:
-    """Those of a generation that TRL never saw, because dynamic sampling left it out, have no advantage."""
-    advantages = generation.tensors["advantages"].tolist() if generation.tensors else [None] * len(generation.rows)
-    texts = [
-        row.reply_text(tokenizer, ids) for row, ids in zip(generation.rows, generation.completion_ids, strict=True)
-    ]
-    graded = zip(generation.rows, texts, generation.completion_ids, generation.rewards, advantages, strict=True)
-    return [
-        Rollout(row.example, len(row.prompt), text, ids, _by_name(reward_names, rewards), advantage)
-        for row, text, ids, rewards, advantage in graded
-    ]
-
-
-def _by_name(names: Sequence[str], rewards: Sequence[float]) -> dict[str, float]:
-    """Of the terms that share a name, at most one applies."""
-    applied = {name: value for name, value in zip(names, rewards, strict=True) if not math.isnan(value)}
-    return dict.fromkeys(names, math.nan) | applied
-
-
-def _is_per_completion(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0)
+def assign_tensors(batch: RolloutBatch, tensors: Batch) -> None:
+    """Put what `tensors` holds into the batch, whose trajectories have their tokens."""
+    batch.width = tensors["completion_ids"].size(1)
+    batch.assign("mask", (tensors["completion_mask"] * tensors.get("tool_mask", 1)).bool())
+    batch.advantages = tensors["advantages"]
+    for key, name in FIELDS.items():
+        batch.assign(name, tensors.get(key))
+    count = float(tensors["num_items_in_batch"])
+    if not batch.loss_tokens or abs(count - sum(batch.loss_tokens) / len(batch.loss_tokens)) > 1e-6 * count:
+        batch.loss_tokens = [count]
+    rebuilt = (*_REBUILT, *["completion_mask"] * ("tool_mask" not in tensors))
+    batch.extras = {key: value for key, value in tensors.items() if key not in rebuilt}

@@ -15,11 +15,11 @@ Ranges = Mapping[str, tuple[Callable[[Any], bool], str]]  # name: (its test, the
 Unsupported = Mapping[str, tuple[tuple[Any, ...], str]]  # name: (the values that leave it off, why it cannot be on)
 
 _UNSUPPORTED: Unsupported = {
-    "pad_to_multiple_of": ((None, "auto"), "packed rows have no padding"),
+    "pad_to_multiple_of": ((None, "auto"), "packed sequences have no padding"),
     "remove_unused_columns": ((False, None), "columns are read by their names, and reward functions get them all"),
     "label_smoothing_factor": ((0,), "only the log-probs of the completion's own tokens are kept"),
     "train_sampling_strategy": (("random",), "use --shuffle_dataset false for the file's order"),
-    "torch_compile": ((False,), "every packed row has another shape"),
+    "torch_compile": ((False,), "every packed sequence has another shape"),
     "dataloader_in_order": ((True,), "resuming, and reusing rollouts, need the batches in order"),
     "auto_find_batch_size": ((False,), "it would change the size of a step; --max_tokens_per_pass bounds memory"),
     "do_predict": ((False,), "use open-r1 eval"),

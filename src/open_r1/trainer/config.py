@@ -13,7 +13,7 @@ import trl
 from open_r1.data.videos import VideoOptions
 from open_r1.engines.settings import settle_engine
 from open_r1.errors import UsageError
-from open_r1.flags import flag
+from open_r1.flags import flag, same_flag
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.overrides import replaced
 from open_r1.rewards.calling import TIMEOUT_HELP
@@ -24,6 +24,13 @@ from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
 _RESOLVED = ("steps_per_generation", "gradient_accumulation_steps", "num_iterations")
 _OTHER_COUNTS = ("steps_per_generation", "num_generations_eval", "num_ppo_epochs", "num_mini_batches")
+_FUNCTION = "FILE.py:function or module:function. See docs/algorithm.md."
+
+
+class _Resolved(int):
+    """A count as TRL reads it. It remembers what it was given as, for `dataclasses.replace` to start from."""
+
+    given: int | None
 
 
 @dataclass
@@ -34,7 +41,9 @@ class CommonOptions(VideoOptions):
 
     share_prompt: bool = flag(True, "Compute each prompt once. false computes it again for every completion.")
     sharing_verified: bool = flag(False, "Share for an unlisted model family that open-r1 verify-sharing has passed.")
-    ulysses_size: int = flag(1, "Processes that compute each packed row together. It changes memory, not the result.")
+    ulysses_size: int = flag(
+        1, "Processes that compute each packed sequence together. It changes memory, not the result."
+    )
     max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
     min_pixels: int | None = flag(None, "The smallest area of an image as the model sees it.")
     max_prompt_length: int | None = flag(None, "Skip and report rows with more prompt tokens. Nothing is ever cut.")
@@ -49,7 +58,10 @@ class CommonOptions(VideoOptions):
     use_cache: bool = flag(True, "Whether saved models use their KV cache.")
 
     def _settle(self: Any) -> None:
-        """First in a config's `__post_init__`."""
+        """Keep the fields as they were given, and settle the engine. Call first in a config's `__post_init__`."""
+        for name in (*_BATCH_SIZES, *_RESOLVED):
+            if isinstance(count := getattr(self, name, None), _Resolved):
+                setattr(self, name, count.given)
         self._given = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self) if f.init}
         for name in (*_BATCH_SIZES, "gradient_accumulation_steps", *_OTHER_COUNTS):
             if getattr(self, name, None) is not None and getattr(self, name) < 1:
@@ -58,7 +70,7 @@ class CommonOptions(VideoOptions):
 
 
 @dataclass
-class PromptOptions(JudgeOptions, CommonOptions):
+class PromptOptions(CommonOptions):
     """Our options, in GRPO."""
 
     offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
@@ -66,6 +78,21 @@ class PromptOptions(JudgeOptions, CommonOptions):
     dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
     decoding: str = flag("auto", DECODING_HELP)
     reward_timeout: float | None = flag(None, TIMEOUT_HELP)
+
+    advantage_func: str | None = flag(None, f"From rewards to advantages: grpo, rloo, reinforce_baseline, {_FUNCTION}")
+    loss_func: str | None = flag(None, f"Each token's loss: clipped, cispo, sapo, vespo, {_FUNCTION}")
+    token_advantage_func: str | None = flag(None, f"Gives each token its own advantage: {_FUNCTION}")
+    token_weight_func: str | None = flag(None, f"Gives each token's loss a weight: {_FUNCTION}")
+    images_func: str | None = flag(None, f"Gives some completions of a group other images: {_FUNCTION}")
+    score_original_images: bool = flag(False, "Train those completions on their row's own images, as in NoisyRollout.")
+    next_rows_func: str | None = flag(None, f"Chooses each batch's rows: {_FUNCTION}")
+
+    judge_base_url: str | None = same_flag(JudgeOptions, "judge_base_url")
+    judge_model: str | None = same_flag(JudgeOptions, "judge_model")
+    judge_prompt: str | None = same_flag(JudgeOptions, "judge_prompt")
+    judge_concurrency: int = same_flag(JudgeOptions, "judge_concurrency")
+    judge_retries: int = same_flag(JudgeOptions, "judge_retries")
+    judge_after_rules: bool = same_flag(JudgeOptions, "judge_after_rules")
 
 
 @dataclass
@@ -85,6 +112,9 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
 
     def __post_init__(self) -> None:
         self._settle()
+        for name in (option.name for option in fields(self) if option.name.endswith("_func")):
+            if callable(getattr(self, name)):
+                raise UsageError(f"A config holds only the name of {name}. Pass the function itself to the trainer.")
         self._settle_counts()
         if self.load_best_model_at_end and self.metric_for_best_model is None:
             self.metric_for_best_model: str | None = "reward"  # transformers would take the loss, which says little
@@ -95,6 +125,10 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
         # TRL's rules for top-p and the repetition penalty under vLLM are about its own way of correcting.
         with older_names_allowed(), replaced(self, use_vllm=False):
             self._run_trls_checks()
+        for name in (*_BATCH_SIZES, *_RESOLVED):
+            if getattr(self, name) != self._given[name]:
+                setattr(self, name, count := _Resolved(getattr(self, name)))
+                count.given = self._given[name]
 
     def _run_trls_checks(self) -> None:
         super().__post_init__()

@@ -1,7 +1,7 @@
-"""PPO's critic: a second model with a scalar head, which scores and trains on the same packed rows as the policy."""
+"""PPO's critic: a second model with a scalar head, which scores the same packed sequences as the policy."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,24 +9,28 @@ import peft
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import disable_dropout_in_model
 
 from open_r1.engines import fsdp
 from open_r1.engines.critic import CriticEngine
-from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.loading import load_config, load_processor
-from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import training_the_head
 from open_r1.modeling.transformers_patches import import_model_code
+from open_r1.overrides import replaced
+from open_r1.rl.gae import clipped_value_losses
+from open_r1.rl.types import RolloutBatch
 from open_r1.rollout.drawing import own_randomness
-from open_r1.sharing.scoring import Scores
+from open_r1.sharing.passes import Pass
+from open_r1.sharing.transfers import to_device
+from open_r1.trainer.packs import blank_scores, packs, plan_passes
 from open_r1.trainer.preparation import ModelSetup, load_with_scalar_head, make_trainable
 from open_r1.trainer.scorer import Learner, Scorer
 
 
 def critic_config(name: str | None, setup: ModelSetup) -> PreTrainedConfig:
-    """Loads no weights. The critic reads the policy's own tokens and patches, so it must take the same ones."""
+    """Load the critic's config, and no weights. It must take the policy's own tokens and patches."""
     if name is None:
         return setup.config
     try:
@@ -47,7 +51,8 @@ def _inputs_of(config: PreTrainedConfig, tokenizer: Any) -> tuple[Any, ...]:
 
 
 class Critic:
-    companion: CriticEngine
+    engine: CriticEngine
+    _is_accumulating = False
 
     def __init__(
         self,
@@ -59,11 +64,12 @@ class Critic:
         quantization: Any,
         frozen_vision: bool,
     ) -> None:
-        """It trains what the policy trains, with an adapter of its own if the policy has one, and its head."""
+        """Load the critic. It trains its head and what the policy trains, with its own adapter if that has one."""
+        self._args = args
         self.has_policys_tower = config is setup.config
         model = load_with_scalar_head(config.name_or_path, config, setup, args, quantization)
         if peft_config is not None:
-            keeps_dtype = Engine.of(args).zero_stage == 3  # it gathers parameters of one dtype together
+            keeps_dtype = is_deepspeed_zero3_enabled()  # it gathers parameters of one dtype together
             with own_randomness(args.device, args.seed):  # ranks draw differently by now, and FSDP broadcasts nothing
                 model = peft.get_peft_model(
                     model, training_the_head(peft_config), autocast_adapter_dtype=not keeps_dtype
@@ -75,33 +81,55 @@ class Critic:
             enable(args.gradient_checkpointing_kwargs)
         self.model = model.train()
 
-    def start(self, companion: CriticEngine, scorer: Scorer) -> None:
-        self.companion, self._scorer = companion, scorer
+    def start(self, engine: CriticEngine, scorer: Scorer) -> None:
+        self.engine = self.companion = engine  # the second is its released name
+        self._scorer = scorer
 
     @torch.no_grad()
-    def values(self, groups: Sequence[Group], like: Tensor) -> Tensor:
-        scores = self._scorer.without_gradient(Scores.blank(like), self.model, self._plan(groups))
-        fsdp.reshard(self.model)
-        return scores.values
+    def values(self, batch: RolloutBatch) -> Tensor:
+        """(completions, width) on the CPU: the value of the state before each token."""
+        with self._scorer.meter.phase("critic"):
+            scores = self._scorer.without_gradient(
+                blank_scores(batch, self._args.device), self.model, self._plan(batch)
+            )
+            fsdp.reshard(self.model)
+            return scores.values.cpu()
 
-    def learn(
-        self, groups: Sequence[Group], like: Tensor, loss_of: Callable[[Scores], Tensor], ends_update: bool
-    ) -> Scores:
-        """Add one micro-batch's gradient, and return its scores."""
-        companion, latest = self.companion, Scores.blank(like)
-        learner = Learner(companion.model, companion.accumulating, companion.backward, ends_update)
+    def learn(self, micro_batch: RolloutBatch, router_loss_weight: float, ends_update: bool) -> Tensor:
+        """Add one micro-batch's gradient. Returns its part of the update's mean loss, and of its clipped share."""
+        engine, args = self.engine, self._args
+        tensors: list[Any] = [micro_batch.padded(name) for name in ("old_values", "returns", "mask")]
+        old_values, returns, mask = (to_device(tensor, args.device) for tensor in tensors)
+        tokens_in_update = micro_batch.loss_tokens[0] / args.num_mini_batches
+        weights = mask * args.world_size / tokens_in_update  # engines average over the processes
+        router_loss_weight /= args.micro_batches_in_an_update
 
-        def noted(scores: Scores, is_scored: Tensor) -> Tensor:
-            nonlocal latest
-            latest = scores.detached()
-            return loss_of(scores)
+        def backward(loss: Tensor) -> None:
+            engine.backward(loss, ends_update and not self._is_accumulating)
 
-        with nullcontext() if ends_update else companion.accumulating():
-            companion.backward(self._scorer.loss(latest, learner, self._plan(groups), noted), ends_update)
-        return latest
+        learner = Learner(engine.model, self._accumulating, backward, ends_update)
+        with nullcontext() if ends_update else engine.accumulating():
+            for pack in packs(self._scorer, learner, self._plan(micro_batch), blank_scores(micro_batch, args.device)):
+                by_token = clipped_value_losses(pack.scores.values, old_values, returns, args.cliprange_value)
+                loss, clipped = ((part * weights).sum() for part in by_token)
+                pack.backward(loss + router_loss_weight * pack.scores.router_loss)
+        return torch.stack([loss.detach(), clipped])
 
-    def _plan(self, groups: Sequence[Group]) -> list[Any]:
-        if not self.has_policys_tower:
-            groups = [replace(group, prompt=replace(group.prompt, image_features=None)) for group in groups]
-        self._scorer.meter.ask(groups)
-        return self._scorer.plan(groups)
+    @contextmanager
+    def _accumulating(self) -> Iterator[None]:
+        with self.engine.accumulating(), replaced(self, _is_accumulating=True):
+            yield
+
+    def _plan(self, batch: RolloutBatch) -> list[Pass]:
+        passes = plan_passes(self._scorer, batch)
+        if self.has_policys_tower:
+            return passes
+        plain = {one.prompt: replace(one.prompt, image_features=None) for one in batch.trajectories}
+        return [
+            replace(
+                one_pass,
+                groups=[replace(group, prompt=plain[group.prompt]) for group in one_pass.groups],
+                finishes=one_pass.finishes and plain[one_pass.finishes],
+            )
+            for one_pass in passes
+        ]

@@ -1,18 +1,52 @@
-"""Gathering a run's opening summary from its trainer."""
+"""What a run records about itself: its opening summary, its prompt's settings, and its meter."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
+from open_r1.data.chats import Template
 from open_r1.engines.engine import Engine
+from open_r1.modeling.checkpoint import PromptSettings
+from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.parameters import count_parameters
 from open_r1.modeling.screening import ScreenedRows
+from open_r1.runs.flops import FlopCounter, peak_tflops
+from open_r1.runs.meter import StepMeter
 from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.attention import flash_segments
 from open_r1.sharing.path import SharedPath
 from open_r1.sharing.varlen import Case, varlen_segments, varlen_works
 from open_r1.trainer.config import options_of
+from open_r1.trainer.run import Run
+
+
+def prompt_settings(run: Run, max_new_tokens: int | None) -> PromptSettings:
+    """How the saved model is to be asked."""
+    rows, options = run.rows.screened[0], run.options
+    template = rows.examples.template or Template()
+    return PromptSettings(
+        template.question,
+        template.system_prompt,
+        run.args.chat_template_kwargs,
+        max_new_tokens,
+        options.min_pixels,
+        options.max_pixels,
+        **asdict(run.setup.encoder.video),
+        tasks={name: task.record() for name, task in rows.tasks.items() if task.record()} or None,
+    )
+
+
+def make_meter(
+    run: Run, model: PreTrainedModel, report: Callable[[str, float], None], phases: Sequence[str]
+) -> StepMeter:
+    args, options = run.args, run.options
+    flop_counter = FlopCounter(model) if unlisted_part(run.setup.config) is None else None
+    is_half = args.bf16 or args.fp16 or options.pure_bf16  # the known peaks are for 16 bits
+    peak = options.peak_tflops or (peak_tflops(args.device) if is_half else None)
+    return StepMeter(args.device, run.processes, report, flop_counter, peak, phases)
 
 
 def describe_run(
@@ -23,7 +57,7 @@ def describe_run(
     if path is None:
         attention = f"unshared: each completion computes its own prompt, on {config._attn_implementation}"
     else:
-        attention = f"shared prompt: packed rows on {_kernel(trainer, path)}"
+        attention = f"shared prompt: packed sequences on {_kernel(trainer, path)}"
         if (size := options_of(args).ulysses_size) > 1:
             attention += f", each split over {size} processes"
     return RunSummary(

@@ -1,7 +1,6 @@
 """TRL's DPO trainer, computing each pair's prompt and images once."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -10,9 +9,7 @@ import torch
 import trl
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from trl.trainer.utils import use_adapter
 
-from open_r1.engines import fsdp
 from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.prompt import Group
@@ -56,7 +53,7 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
     _has_reference = True
 
     def _check(self, args: Any) -> None:
-        """TRL finds these only once the weights have loaded."""
+        """Refuse what TRL finds only once the weights have loaded."""
         refuse_unsupported(args, _UNSUPPORTED)
         check_ranges(args, _RANGES)
         check_choices(args, {"loss_type": LOSS_TYPES, "f_divergence_type": _DIVERGENCES})
@@ -71,7 +68,7 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
     def _build(self, model: Any, args: Any, **trl_arguments: Any) -> None:
         # A reference that is a second model is ours to load, place and sync. TRL is told that it has one already.
         with replaced(args, sync_ref_model=False):
-            super()._build(model, args, ref_model=None if self._peft_config else _LOADED_LATER, **trl_arguments)
+            super()._build(model, args, ref_model=None if self._run.peft_config else _LOADED_LATER, **trl_arguments)
 
     @property
     def _statistics(self) -> tuple[str, ...]:
@@ -85,27 +82,16 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
     def ref_model(self, model: Any) -> None:
         self._ref_model = None if model is _LOADED_LATER else model
 
-    @contextmanager
-    def _reference_in_use(self) -> Iterator[nn.Module]:
-        if self._reference is not None:
-            with self._reference.in_use():
-                yield self._reference.model
-        else:
-            adapted = self.accelerator.unwrap_model(self.model)
-            with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
-                yield self.model
-                fsdp.reshard(adapted)  # or the adapter would come back only in the gathered copies
-
     @torch.no_grad()
     def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
-        replies = super()._describe(rows, groups)
-        with self.meter.phase("reference"), self._reference_in_use() as reference:
+        replies, scorer = super()._describe(rows, groups), self._policy.scorer
+        with self.meter.phase("reference"), self._policy.reference_in_use() as reference:
             self.meter.ask(groups)
-            scores = self._scorer.without_gradient(Scores.blank(replies["mask"]), reference, self._scorer.plan(groups))
+            scores = scorer.without_gradient(Scores.blank(replies["mask"]), reference, scorer.plan(groups))
         return replies | {"reference": scores.log_probs}
 
-    def _couples_passes(self, passes: Sequence[Pass], rows: int) -> bool:
-        return super()._couples_passes(passes, rows) or any(loss in _SORTING_LOSSES for loss in self.loss_types)
+    def _is_separable(self, passes: Sequence[Pass]) -> bool:
+        return super()._is_separable(passes) and not any(loss in _SORTING_LOSSES for loss in self.loss_types)
 
     def _loss(self, scores: Scores, replies: ReplyBatch, tokens_in_step: Tensor | None) -> Tensor:
         names = ("log_probs", "mean_logits", "log_sum_sq_probs")

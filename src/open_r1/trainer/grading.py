@@ -1,124 +1,115 @@
-"""Grading a batch of completions, each with its task's rewards, and logging each task's accuracy."""
+"""Grading a batch's completions, each with its task's rewards."""
 
-import math
-import statistics
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from trl.trainer.utils import nanstd
+from trl.chat_template_utils import parse_response
 
-from open_r1.evaluation.predictions import CORRECT_THRESHOLD
-from open_r1.evaluation.stats import wilson_interval
-from open_r1.modeling.rows import LoadedRow
+from open_r1.data.tasks import NO_TASK
+from open_r1.errors import UsageError
 from open_r1.overrides import replaced
-from open_r1.rewards.lookup import deciding_reward
-from open_r1.trainer.assembly import Assembled
-from open_r1.trainer.batches import Generation
+from open_r1.rewards.calling import RewardCaller
+from open_r1.rewards.tasks import TaskRewards
+from open_r1.rl.types import Trajectory, TrajectoryGroup, trajectories_of
+from open_r1.trainer.survival import Interruptions
 from open_r1.trainer.validation import is_function
 
+_EXAMPLE = "open_r1_example"  # among a completion's columns: which row it answers, for its task and for errors
+_NOT_COLUMNS = ("prompt", "completion", "completion_ids", _EXAMPLE)
 
-class Grading(Assembled):
-    """A base of `Qwen2VLGRPOTrainer`."""
 
-    def _rewards_of_all_ranks(self, rows: Sequence[LoadedRow], completions: Any, completion_ids: Any) -> Tensor:
-        """(completions, terms), with NaN where a term does not apply."""
-        # TRL's text lacks a `<think>` that the chat template opened, and its parser drops the thinking.
-        completions = [
-            _with_text(own, row.reply_text(self._tokenizer, ids)) if row.opening or _is_parsed(own) else own
-            for row, own, ids in zip(rows, completions, completion_ids, strict=True)
-        ]
-        prompts, names = [row.reward_prompt for row in rows], self.reward_func_names
-        tasks, group_size = (
-            self._task_rewards,
-            self.num_generations if self.model.training else self.num_generations_eval,
-        )
-        places = [tasks.places(row.example.settings) for row in rows]
-        applies = {name: [i in own or i >= len(tasks.terms) for own in places] for i, name in enumerate(names)}
-        functions = {name: reward for name, reward in zip(names, self.reward_funcs, strict=True) if is_function(reward)}
+class Grading:
+    """The trainer's `reward_funcs` and `reward_weights` are the terms of `tasks`, and any that were added later."""
 
-        metrics, extras = defaultdict[str, list[float]](list), defaultdict[str, list[Any]](list)
-        columns = {name: [row.reward_columns[name] for row in rows] for name in rows[0].reward_columns}
-        arguments = {name: values for name, values in columns.items() if name not in ("prompt", "completion")} | {
+    def __init__(self, trainer: Any, tasks: TaskRewards, interruptions: Interruptions, timeout: float | None) -> None:
+        self.tasks = tasks
+        self.call = RewardCaller(timeout, lambda: interruptions.is_terminating)
+        self._trainer = trainer
+        self._interruptions = interruptions
+
+    @property
+    def group_size(self) -> int:
+        return self._trainer.num_generations if self._trainer.model.training else self._trainer.num_generations_eval
+
+    @property
+    def names(self) -> list[str]:
+        """Each term's name in the records. Those of one reward at several weights share it."""
+        names, first = self._trainer.reward_func_names, self.tasks.first_terms
+        return [names[first[place]] if place < len(first) else name for place, name in enumerate(names)]
+
+    def grade(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """Give each trajectory its rewards, through the trainer's `_calculate_rewards`, which a subclass may wrap."""
+        trainer, trajectories = self._trainer, trajectories_of(groups)
+        rows, completions = [one.row for one in trajectories], list(map(self._completion, trajectories))
+        inputs = [{"prompt": row.example.prompt, **row.reward_columns, _EXAMPLE: row.example} for row in rows]
+        prompts, token_ids = [row.reward_prompt for row in rows], [list(one.token_ids) for one in trajectories]
+        with trainer.meter.phase("rewards"):
+            everyones = trainer._calculate_rewards(inputs, prompts, completions, token_ids)
+        mine = everyones.split(len(rows))[trainer.accelerator.process_index].tolist()
+
+        logged = {name: values for name, values in trainer._pending_extra_logs.items() if len(values) == len(rows)}
+        for name in trainer._pending_extra_logs.keys() - logged.keys() if trainer.log_completions else ():
+            raise UsageError(f"log_extra must be given one value of {name} for each of the {len(rows)} completions.")
+        trainer._pending_extra_logs.clear()
+        for place, trajectory in enumerate(trajectories):
+            trajectory.completion, trajectory.rewards = completions[place], mine[place]
+            trajectory.logged = {name: values[place] for name, values in logged.items()}
+
+    def _completion(self, trajectory: Trajectory) -> Any:
+        """The completion as TRL gives it to rewards, but with its thinking and a `<think>` that the template opens."""
+        row, tokenizer = trajectory.row, self._trainer._tokenizer
+        text = row.reply_text(tokenizer, trajectory.token_ids)
+        if isinstance(row.example.prompt, str):
+            return text
+        if not any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
+            return [{"role": "assistant", "content": text}]
+        message = parse_response(tokenizer, trajectory.token_ids, prefix=row.prompt.token_ids.tolist())
+        return [message | {"content": text} if row.opening or "reasoning_content" in message else message]
+
+    def rewards_per_func(
+        self,
+        inputs: Sequence[Mapping[str, Any]],
+        prompts: Any,
+        completions: Any,
+        completion_ids: Any,
+        trls_calculate_rewards: Callable[..., Tensor],
+    ) -> Tensor:
+        """(completions of all processes, terms), with NaN where a term does not apply."""
+        trainer, count = self._trainer, len(completions)
+        names, rewards = trainer.reward_func_names, trainer.reward_funcs
+        examples = [columns.get(_EXAMPLE) for columns in inputs]
+        places = [self.tasks.places(example.settings if example else NO_TASK) for example in examples]
+        applies = {
+            name: [i in of_row or i >= len(self.tasks.terms) for of_row in places] for i, name in enumerate(names)
+        }
+        column_names = dict.fromkeys(name for columns in inputs for name in columns if name not in _NOT_COLUMNS)
+        arguments = {
+            "group_index": [place // self.group_size for place in range(count)],
+            **{name: [columns.get(name) for columns in inputs] for name in column_names},
             "prompts": prompts,
             "completions": completions,
             "completion_ids": completion_ids,
-            "group_index": columns.get("group_index") or [place // group_size for place in range(len(rows))],
-            "trainer_state": self.state,
-            "log_metric": lambda name, value: metrics[name].append(float(value)),
-            "log_extra": lambda name, values: extras[name].extend(values),
+            "trainer_state": trainer.state,
+            "log_metric": lambda name, value: trainer._log_metric(name, float(value)),
+            "log_extra": trainer._log_completion_extra,
         }
-        with self._failing_on_all_ranks():
-            values = self._call_rewards(functions, arguments, [row.example.place for row in rows], applies)
-        self._log_on_all_ranks(metrics, extras, len(rows))
+        functions = {name: reward for name, reward in zip(names, rewards, strict=True) if is_function(reward)}
+        row_names = [example.place if example else f"completion {place}" for place, example in enumerate(examples)]
+        with self._interruptions.failing_together():
+            values = self.call(functions, arguments, row_names, applies)
 
         # TRL runs its own kind of reward model, and gathers.
-        given = [_returning(values[n]) if n in values else own for n, own in zip(names, self.reward_funcs, strict=True)]
-        with replaced(self, reward_funcs=given):
-            rewards = super()._calculate_rewards([{}] * len(rows), prompts, completions, completion_ids)
+        given = [
+            _returning(values[name]) if name in values else model for name, model in zip(names, rewards, strict=True)
+        ]
+        with replaced(trainer, reward_funcs=given):
+            everyones = trls_calculate_rewards([{}] * count, prompts, completions, completion_ids)
         if len(values) == len(names):
-            return rewards
-        mask = torch.tensor(list(applies.values()), device=rewards.device).T.contiguous()
-        return rewards.where(self.accelerator.gather(mask), torch.nan)
-
-    def _log_on_all_ranks(self, metrics: dict[str, list[float]], extras: dict[str, list[Any]], count: int) -> None:
-        """TRL gathers each name by itself, and would hang on one that only some rank's tasks have logged."""
-        shares = self._processes.gather((dict(metrics), list(extras)))
-        for name in sorted({name for logged, _ in shares for name in logged}):
-            self._log_metric(name, statistics.fmean(value for logged, _ in shares for value in logged.get(name, ())))
-        for name in sorted({name for _, logged in shares for name in logged}):
-            self._log_completion_extra(name, extras.get(name, [None] * count))
-
-    @property
-    def _recorded_reward_names(self) -> list[str]:
-        """For each term. Those of one reward at several weights share a name."""
-        names, first = self.reward_func_names, self._task_rewards.first_terms
-        return [names[first[place]] if place < len(first) else name for place, name in enumerate(names)]
-
-    def _merge_reward_metrics(self, generation: Generation) -> None:
-        """TRL has logged each term by itself."""
-        recorded, logged = self._recorded_reward_names, self._metrics["train" if self.model.training else "eval"]
-        if recorded == self.reward_func_names:
-            return
-        rewards = torch.tensor([own for rank in self._processes.gather(generation.rewards) for own in rank])
-        for term, name in zip(self.reward_func_names, recorded, strict=True):
-            values = rewards[:, [own == name for own in recorded]].flatten()
-            for statistic, value in (("mean", values.nanmean()), ("std", nanstd(values))):
-                logged[f"rewards/{name}/{statistic}"][-1] = value.item()
-                if term != name:
-                    del logged[f"rewards/{term}/{statistic}"]
-
-    def _report_tasks(self, generation: Generation) -> None:
-        if not self._rows.screened[0].tasks:
-            return
-        tasks, verdicts = self._task_rewards, []
-        for row, rewards in zip(generation.rows, generation.rewards, strict=True):
-            own = tasks.of(row.example.settings)
-            paid = rewards[tasks.places(row.example.settings)[own.index(deciding_reward(own))]]
-            if row.example.task is not None and not math.isnan(paid):
-                verdicts.append((row.example.task, float(paid >= CORRECT_THRESHOLD)))
-        for task, is_correct in (verdict for rank in self._processes.gather(verdicts) for verdict in rank):
-            self._report(f"tasks/{task}/accuracy", is_correct)
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        by_task = {name: own for name, own in self._metrics["train"].items() if name.startswith("tasks/")}
-        for name, verdicts in by_task.items() if self.model.training else ():
-            groups = len(verdicts) / self.num_generations  # a group's completions are no independent trials
-            interval = wilson_interval(statistics.fmean(verdicts) * groups, groups)
-            logs.update(zip((f"{name}_low", f"{name}_high"), interval, strict=True))
-        if by_task and self.model.training:
-            logs["task_mean_accuracy"] = statistics.fmean(map(statistics.fmean, by_task.values()))
-        super().log(logs, start_time)
-
-
-def _is_parsed(completion: Any) -> bool:
-    return not isinstance(completion, str) and "reasoning_content" in completion[-1]
-
-
-def _with_text(completion: Any, text: str) -> Any:
-    return text if isinstance(completion, str) else [*completion[:-1], completion[-1] | {"content": text}]
+            return everyones
+        mask = torch.tensor(list(applies.values()), device=everyones.device).T.contiguous()
+        return everyones.where(trainer.accelerator.gather(mask), torch.nan)
 
 
 def _returning(values: list[float | None]) -> Any:

@@ -1,114 +1,234 @@
-"""TRL's GRPO trainer, computing each prompt once.
+"""TRL's GRPO trainer, with the step of `rl/step.py` in the place of its own.
 
-TRL keeps the rewards, advantages, losses and logging. We replace what touches the model, in the order of a step:
-
-    _prepare_inputs   decode each row once, sample and grade (rollouts.py), and keep groups whole
-    _compute_loss     the policy, on packed rows of a bounded size
-
-Its other bases build it (core.py, assembly.py), validate (validation.py), and save and resume it (state.py).
+TRL keeps the config, the model's loading, the order of the rows, logging and callbacks.
 """
 
-from contextlib import nullcontext
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
+import trl
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from open_r1.engines.engine import Engine
-from open_r1.sharing.scoring import Scores
-from open_r1.trainer import batches
-from open_r1.trainer.batches import PROMPTS, ROLLOUTS, SAMPLED_ENTROPIES, SCORED, Batch, Generation
-from open_r1.trainer.config import data_seed
-from open_r1.trainer.rollouts import RollingOut
-from open_r1.trainer.rows import EpochSampler, Handle, training_handle
-from open_r1.trainer.state import Resumable
+from open_r1.overrides import replaced
+from open_r1.rewards.guards import distinct
+from open_r1.rl.objective import MAX_KL_LOG_RATIO as MAX_KL_LOG_RATIO
+from open_r1.rl.step import Step
+from open_r1.runs.recorder import debug_log_path
+from open_r1.runs.summary import Batching, RunSummary
+from open_r1.sharing.head import HeadSettings
+from open_r1.trainer.assembly import Blueprint, Request
+from open_r1.trainer.base import BaseTrainer
+from open_r1.trainer.batches import Batch
+from open_r1.trainer.config import GRPOConfig, completions_in_a_step
+from open_r1.trainer.describe import describe_run
+from open_r1.trainer.rows import EpochSampler, Handle, Rows
+from open_r1.trainer.samplers import LocalSampler, RolloutSampler
+from open_r1.trainer.trl_bridge import Bridge
+from open_r1.trainer.validation import Validator, also_samples_groups
 
-# The KL estimate holds exp(reference - policy), which overflows once the two drift far apart.
-MAX_KL_LOG_RATIO = 20.0
+Function = Callable[..., Any] | str | None
 
 
-class Qwen2VLGRPOTrainer(Resumable, RollingOut):
+class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
     """GRPO for vision-language models, with TRL's gradient at a fraction of the work.
 
     Takes `trl.GRPOTrainer`'s arguments. Rows may have TRL's columns (`prompt`, `image` or `images`) or R1-V's.
-    `max_pixels`, `min_pixels` and `attn_implementation` are R1-V's keywords, and override `args`.
-    `run_settings` are added to those in `run.json`.
+    The further keywords override `args`, and those that end in `_func` also take the function itself: see
+    docs/algorithm.md. `run_settings` are added to those in `run.json`.
     """
 
-    # Rows
+    command = "grpo"
+    config_class: Any = GRPOConfig
+    _phases: tuple[str, ...] = ("loading", "sampling", "rewards", "reference")
+    _sampler_class: type[RolloutSampler] = LocalSampler
+    reward_func_names: list[str]
+    _current_train_step_time: float
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel,
+        reward_funcs: Any = None,
+        args: trl.GRPOConfig | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | Mapping[str, Rows] | None = None,
+        processing_class: Any = None,
+        *,
+        max_pixels: int | None = None,
+        min_pixels: int | None = None,
+        attn_implementation: str | None = None,
+        advantage_func: Function = None,
+        loss_func: Function = None,
+        token_advantage_func: Function = None,
+        token_weight_func: Function = None,
+        images_func: Function = None,
+        next_rows_func: Function = None,
+        run_settings: Mapping[str, Any] | None = None,
+        **trl_arguments: Any,
+    ) -> None:
+        args = args or self.config_class()
+        keywords = {
+            "max_pixels": max_pixels,
+            "min_pixels": min_pixels,
+            "attn_implementation": attn_implementation,
+            "advantage_func": advantage_func,
+            "loss_func": loss_func,
+            "token_advantage_func": token_advantage_func,
+            "token_weight_func": token_weight_func,
+            "images_func": images_func,
+            "next_rows_func": next_rows_func,
+        }
+        request = Request(
+            model, reward_funcs, args, train_dataset, eval_dataset, processing_class, keywords, trl_arguments
+        )
+        debug_log = debug_log_path(args.output_dir)
+        self._blueprint = blueprint = self._check(request)
+        self._run, self._interruptions, self._sampler = blueprint.run, blueprint.interruptions, blueprint.sampler
+
+        # The head, vLLM and a reference that is a second model are ours to set up, so TRL is told of none of them.
+        ours = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False}
+        beta, processor = 0.0 if self._run.peft_config is None else args.beta, self._run.setup.encoder.processor
+        with replaced(args, **ours, beta=beta, reward_weights=blueprint.reward_weights):
+            super().__init__(model, list(blueprint.rewards), args, *blueprint.handles, processor, **trl_arguments)
+        self.beta, self.reward_func_names = args.beta, distinct(self.reward_func_names)
+        head = HeadSettings(
+            args.temperature, self._run.options.logit_computation_mini_batch_size, args.cast_lm_head_to_fp32
+        )
+        self._adopt_model(head, with_reference=args.beta != 0)
+
+        generation = self.model.generation_config
+        self.eos_token_ids = list(dict.fromkeys([*generation.eos_token_id, *blueprint.sampling.eos_token_id]))
+        generation.eos_token_id = self.eos_token_ids
+        self._sampler.connect(self._policy, replace(blueprint.sampling, eos_token_id=tuple(self.eos_token_ids)))
+        self._validator = Validator(self, self._run, self._sampler, blueprint.grading, self._interruptions)
+        self._own_step = self._build_step()
+        self._choose_step()
+        settings = {**(run_settings or {}), **request.overrides}
+        self._start_records(settings, blueprint.sampling.max_new_tokens, debug_log)
+
+    def _check(self, request: Request) -> Blueprint:
+        return Blueprint(self, request)
+
+    def _build_step(self) -> Step:
+        return self._blueprint.build(self._policy)
+
+    def _choose_step(self) -> None:
+        """The step runs through the bridge only if one of TRL's methods is overridden."""
+        self._bridge = bridge = Bridge(self, self._own_step)
+        self._rl_step = bridge if bridge.overridden else self._own_step
+        objective, options = self._own_step.objective, self._run.options
+        reads_entropies = objective.entropy_bonus.is_enabled or objective.functions.loss_func or bridge.changes_loss
+        self._policy.head = replace(self._policy.head, entropy_gradient=bool(reads_entropies))
+        may_skip = objective.needs_advantage and not (bridge.overridden or options.score_original_images)
+        self._sampler.keeps_entropies = may_skip and self._run.setup.path is not None
+
+    def _at_start(self) -> None:
+        self._choose_step()
+        self._policy.start(self._sampler.has_whole_tower)
+        self._sampler.start()
+        self._own_step.buffer.reload(self._own_step.rollouts)
+
+    def _summary(self) -> RunSummary:
+        return describe_run(
+            self, self._run.rows.screened[0], self._run.setup.path, self._batching(), self._sampler.describe()
+        )
+
+    def _batching(self) -> Batching:
+        completions, size = completions_in_a_step(self.args), self.num_generations
+        left_over = len(self.train_dataset) % (self.args.generation_batch_size // size)
+        return Batching(completions / size, completions, left_over)
+
+    # The step
+
+    def _train_on(self, model: nn.Module, inputs: list[Handle], num_items_in_batch: Any) -> Tensor:
+        began = time.perf_counter()
+        loss = self._rl_step.learn(model, self._rl_step.next_micro_batch(inputs))
+        self._step += 1
+        self._current_train_step_time += time.perf_counter() - began
+        if self.accelerator.sync_gradients:
+            self._report("step_time", self._current_train_step_time)
+            self._current_train_step_time = 0.0
+        return loss
 
     def _get_train_sampler(self, dataset: Any = None) -> EpochSampler:
         trls = super()._get_train_sampler(dataset)
-        self._order = EpochSampler(
-            trls.data_source,
-            trls.mini_repeat_count,
-            trls.batch_size,
-            trls.repeat_count,
-            trls.shuffle,
-            data_seed(self.args),
-        )
-        return self._order
+        counts = trls.mini_repeat_count, trls.batch_size, trls.repeat_count
+        return EpochSampler(trls.data_source, *counts, trls.shuffle, self._run.data_seed)
 
-    def _prepare_inputs(self, handles: list[Handle]) -> Batch:
-        """The next micro-batch. The data loader repeats one batch of handles for as long as its rollouts last."""
-        if not self.model.training:
-            return batches.to_batch(self._roll_out(handles), self._recorded_reward_names, self._tokenizer)
-        micro_batches = self.args.steps_per_generation
-        used = self._step % (micro_batches * self.num_iterations)
-        if self._buffered_inputs is None or used == 0:
-            saved, self._saved_generation = self._saved_generation, None
-            self._in_training = self._restored(saved, handles) if saved else self._roll_out(handles)
-            whole = batches.to_batch(self._in_training, self._recorded_reward_names, self._tokenizer)
-            self._buffered_inputs = batches.split_batch(whole, micro_batches)
-        batch = self._buffered_inputs[used % micro_batches]
-        if used < micro_batches:  # its first use
-            self._recorder.add_rollouts(self.state, batch[ROLLOUTS])
-        return batch
+    def _take_train_dataset(self) -> None:
+        super()._take_train_dataset()
+        self._blueprint.check_rows()
 
-    def _restored(self, saved: dict[str, Any], handles: list[Handle]) -> Generation:
-        handles = list(map(training_handle, saved.pop("indexes", ()))) or handles
-        generation = self._load(handles)
-        vars(generation).update(saved)
-        if self._features is not None:
-            is_sharded = Engine.of(self.args).shards_weights
-            with self._model_for_sampling() if is_sharded else nullcontext(self.model) as model:
-                generation.rows = self._with_features(generation.rows, model)
-        return generation
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        grading, trls = self._blueprint.grading, super()._calculate_rewards
+        return grading.rewards_per_func(inputs, prompts, completions, completion_ids_list, trls)
 
-    # The loss
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self._sampler.before_log(self._metrics["train" if self.model.training else "eval"])
+        if self.model.training:
+            logs.update(self._own_step.log.task_summary())
+        super().log(logs, start_time)
+
+    # Validation
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        with self._validator.validating():
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        output.metrics.update(self._validator.finish(dataloader.dataset[0], self._prompt_settings, metric_key_prefix))
+        return output
+
+    def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
+        self._validator.answer(handles)
+        if not also_samples_groups(self.args, self.reward_funcs):
+            return None, None, None
+        with torch.no_grad():
+            return self._rl_step.learn(model, self._rl_step.next_micro_batch(handles)), None, None
+
+    # What a checkpoint holds beyond any trainer's
+
+    def _manifest(self) -> dict[str, Any]:
+        return super()._manifest() | {"micro_batches_done": self._step}
+
+    def _state_now(self) -> list[Callable[[], None]]:
+        step = self._own_step
+        return [*super()._state_now(), step.buffer.state_now(), step.rollouts.row_choice.state_now()]
+
+    def _save_state(self, checkpoint: Path) -> None:
+        super()._save_state(checkpoint)
+        self._own_step.buffer.save(checkpoint)
+        self._own_step.rollouts.row_choice.save(checkpoint)
+
+    def _restore_state(self, checkpoint: Path) -> None:
+        super()._restore_state(checkpoint)
+        self._own_step.buffer.restore(checkpoint)
+        self._own_step.rollouts.row_choice.restore(checkpoint)
+
+    # TRL's own step, for the subclasses that call it. Ours does not.
+
+    def _prepare_inputs(self, generation_batch: Any) -> Batch:
+        return self._bridge.prepare_inputs(generation_batch)
+
+    def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        return self._bridge.generate_and_score_completions(inputs)
+
+    def _generate_single_turn(self, prompt_ids: Any, *trl_inputs: Any, **trl_options: Any) -> Any:
+        return self._bridge.generate_single_turn(prompt_ids)
 
     def _compute_loss(self, model: nn.Module, inputs: Batch) -> Tensor:
-        groups = batches.to_groups(inputs[PROMPTS], inputs["completion_ids"], inputs["completion_mask"])
-        self.meter.ask(groups, backward=torch.is_grad_enabled())
-        passes = self._scorer.plan(groups, batches.wanted(inputs))
-        prefills, self._prefills = self._prefills, {}
+        return self._bridge.compute_loss(model, inputs)
 
-        known = {"log_probs": inputs.get("old_per_token_logps"), "entropies": inputs.get(SAMPLED_ENTROPIES)}
-        scores = Scores.blank(inputs["completion_ids"])
-        scores = scores._replace(**{name: values for name, values in known.items() if values is not None})
-        if len(passes) > 1 and self.top_entropy_quantile < 1:  # its threshold needs every entropy from the start
-            scores = self._scorer.without_gradient(scores, self.model, passes, in_full=True)
-        trls_loss = super()._compute_loss
-
-        def loss_of(scores: Scores, is_scored: Tensor) -> Tensor:
-            # TRL asks for the log-probs itself, and passes on only a fixed list of keys. Ours travel in one.
-            return trls_loss(model, self._loss_inputs(inputs | {SCORED: is_scored}, scores) | {"pixel_values": scores})
-
-        return self._scorer.loss(scores, self._learner(model), passes, loss_of, prefills)
-
-    def _get_per_token_logps_and_entropies(
-        self, *trl_inputs: Any, pixel_values: Scores | None = None, **trl_options: Any
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        if pixel_values is None:
-            return super()._get_per_token_logps_and_entropies(*trl_inputs, **trl_options)
-        return pixel_values.log_probs, pixel_values.entropies, pixel_values.router_loss
-
-    def _loss_inputs(self, inputs: Batch, scores: Scores) -> Batch:
-        if self.beta == 0.0:
-            return inputs
-        reference, mask = inputs["ref_per_token_logps"], inputs["completion_mask"]
-        bound = scores.log_probs.detach() + MAX_KL_LOG_RATIO
-        counts = torch.stack([((reference > bound) * mask).sum(), mask.sum()])
-        clipped, tokens = self.accelerator.reduce(counts, reduction="sum").tolist()
-        self._report("kl/clipped_ratio", clipped / max(tokens, 1))
-        return inputs | {"ref_per_token_logps": torch.minimum(reference, bound)}
+    def _get_per_token_logps_and_entropies(self, model: nn.Module, *trl_inputs: Any, **trl_options: Any) -> Any:
+        return self._bridge.get_per_token_logps_and_entropies(model, *trl_inputs, **trl_options)

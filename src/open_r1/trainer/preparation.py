@@ -82,7 +82,9 @@ def set_up_model(
     if options.ulysses_size != 1:
         check_ulysses_size(options.ulysses_size, config, args.world_size)
         if path is None:
-            raise UsageError("--ulysses_size splits packed rows, and this run takes the unshared path. Leave it out.")
+            raise UsageError(
+                "--ulysses_size splits packed sequences, and this run takes the unshared path. Leave it out."
+            )
     return ModelSetup(config, encoder, path, attention, init_kwargs or None, dtype)
 
 

@@ -46,14 +46,14 @@ class RewardTrainer(Supervised, trl.RewardTrainer):
         """TRL would load a text classifier and a tokenizer, so it is handed both ready."""
         if isinstance(model, str):
             quantization = trl_arguments.pop("quantization_config", None)
-            model = load_with_scalar_head(model, self._setup.config, self._setup, args, quantization)
+            model = load_with_scalar_head(model, self._run.setup.config, self._run.setup, args, quantization)
         elif not has_scalar_head(model):
             if is_peft_model(model):
                 raise UsageError("A `model` that has an adapter cannot take a new head. Pass `peft_config` instead.")
             give_scalar_head(model)
         trl_arguments["peft_config"] = training_the_head(trl_arguments.get("peft_config"))
         with replaced(args, model_init_kwargs=None):
-            super()._build(model, args, processing_class=self._setup.encoder.tokenizer, **trl_arguments)
+            super()._build(model, args, processing_class=self._run.setup.encoder.tokenizer, **trl_arguments)
         self.processing_class = processing_class
         default = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
         self.router_aux_loss_coef = default if args.router_aux_loss_coef is None else args.router_aux_loss_coef

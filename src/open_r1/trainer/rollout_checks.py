@@ -1,6 +1,7 @@
-"""What the trainers that sample refuse, beside what checks.py does."""
+"""What the trainers that sample refuse, beside what `checks.py` does."""
 
 import inspect
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,12 @@ import trl
 
 from open_r1.errors import UsageError
 from open_r1.rewards.guards import reward_names
+from open_r1.rl.functions import UserFunctions
 from open_r1.rollout.decoding import DECODINGS
 from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
 from open_r1.trainer.config import PromptOptions, completions_in_a_step
+
+logger = logging.getLogger(__name__)
 
 _UNSUPPORTED: Unsupported = {
     "use_transformers_continuous_batching": ((False,), "it takes no images, and shares no prompt")
@@ -46,8 +50,33 @@ def check_rollout_arguments(args: trl.GRPOConfig, options: PromptOptions, reward
         raise UsageError("--dynamic_sampling_rounds has no effect without --dynamic_sampling.")
 
 
+def check_functions(args: trl.GRPOConfig, options: PromptOptions, functions: UserFunctions, uses_vllm: bool) -> None:
+    """Refuse the flags that a user's functions would leave without effect."""
+    if (function := functions.advantage_func) is not None:
+        if args.multi_objective_aggregation == "normalize_then_sum":
+            raise UsageError(
+                "--multi_objective_aggregation normalize_then_sum is a way to compute advantages, and so is "
+                "--advantage_func. Leave one out: the function also gets `rewards_per_func`."
+            )
+        if args.scale_rewards == "batch" and not function.names("scale_rewards"):
+            raise UsageError(f"--scale_rewards batch has no effect: --advantage_func {function.name} does not name it.")
+    if (function := functions.loss_func) is not None and not function.names("settings"):
+        unread = {"importance_sampling_level": args.importance_sampling_level != "token", "delta": args.delta}
+        for name in (name for name, is_given in unread.items() if is_given):
+            logger.warning(f"--{name} has an effect only if --loss_func {function.name} reads it from `settings`.")
+    if options.score_original_images and functions.images_func is None:
+        raise UsageError("--score_original_images has no effect without --images_func.")
+    if options.score_original_images and uses_vllm:
+        raise UsageError(
+            "--score_original_images cannot be honoured with vLLM, whose log-probs would be of other images."
+        )
+    for function in filter(None, (functions.images_func, functions.next_rows_func)):
+        if args.generation_batch_size // args.world_size % args.num_generations:
+            raise UsageError(f"--{function.flag} needs each group on one process. Use open_r1.trainer.GRPOConfig.")
+
+
 def check_whole_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> None:
-    """A plain TRL config can split a group between processes, which a reward that looks at groups would not notice."""
+    """Refuse a reward that looks at groups where a plain TRL config splits them between processes."""
     is_split = args.generation_batch_size // args.world_size % args.num_generations or (
         args.eval_strategy != "no"
         and args.per_device_eval_batch_size % (args.num_generations_eval or args.num_generations)

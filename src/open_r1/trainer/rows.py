@@ -2,15 +2,17 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import datasets
 import torch
+from PIL import Image
 from trl.trainer.utils import RepeatSampler
 
+from open_r1.data.chats import Chat
 from open_r1.data.example import BadRow, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.replies import Replies
@@ -28,14 +30,40 @@ Handle = dict[str, int]
 Key = tuple[int, int]  # which dataset, and which of its usable rows
 
 _HANDLE_COLUMNS = ["open_r1_dataset", "open_r1_index"]
+_NOT_A_ROW = (
+    "The data loader carries row numbers, and not rows. Choose rows with --next_rows_func or `_get_train_sampler`, and "
+    "edit them with --images_func or in `_generate_and_score_completions`."
+)
+
+
+class LoaderHandle(dict[str, int]):
+    """What the data loader gives in place of a row. Asking it for a column is an error that says where those are."""
+
+    def __missing__(self, column: str) -> int:
+        raise UsageError(_NOT_A_ROW)
+
+
+def as_loader_handles(handles: Sequence[Handle]) -> list[Handle]:
+    return [LoaderHandle(handle) for handle in handles]
 
 
 def key_of(handle: Handle) -> Key:
+    if handle.keys() != set(_HANDLE_COLUMNS):
+        raise UsageError(_NOT_A_ROW)
     return handle[_HANDLE_COLUMNS[0]], handle[_HANDLE_COLUMNS[1]]
+
+
+def handle_in(inputs: Mapping[str, Any]) -> Handle | None:
+    """The handle among a row's columns, if it has one."""
+    return {name: inputs[name] for name in _HANDLE_COLUMNS} if inputs.keys() >= set(_HANDLE_COLUMNS) else None
 
 
 def training_handle(index: int) -> Handle:
     return dict(zip(_HANDLE_COLUMNS, (0, index), strict=True))
+
+
+def _are_handles(rows: Any) -> bool:
+    return isinstance(rows, datasets.Dataset) and rows.column_names == _HANDLE_COLUMNS
 
 
 def _loading_thread() -> ThreadPoolExecutor:
@@ -59,14 +87,32 @@ class RowStore:
         self._loader = _loading_thread()
         self._ahead: dict[Key, Future[tuple[LoadedRow, list[Problem]]]] = {}
         self._found_bad: list[Problem] = []
+        self.order: EpochSampler | None = None  # of the training rows, unless a subclass has its own
+
+    def admit_for_training(self, rows: Any) -> None:
+        """Screen the training rows, and set `training_rows` to the usable ones, as a sampler may want to read them."""
+        if _are_handles(rows):  # a selection from the rows that were admitted before
+            usable = [self.screened[0].usable[key_of(handle)[1]] for handle in rows]
+            self.screened[0] = replace(self.screened[0], usable=usable)
+        else:
+            self.screened[:1] = [self._screened(rows, "train_dataset", decodes_images=False)]
+        self._ahead, usable = {}, self.screened[0].usable
+        self.training_rows = self.training_handles_dataset = self._handles_of(0)
+        if isinstance(rows, datasets.Dataset) and not _are_handles(rows):
+            self.training_rows = rows if len(usable) == len(rows) else rows.select(usable)
 
     def handles(self, rows: Any, name: str) -> Any:
         """A dataset of handles to the usable rows; or a dict of them, for a dict of datasets."""
         if isinstance(rows, dict):
             return {key: self.handles(value, f"{name}[{key}]") for key, value in rows.items()}
+        if _are_handles(rows):
+            return rows
+        # Validation rows are few, and no row may stand in for another there.
+        self.screened.append(self._screened(rows, name, decodes_images=bool(self.screened)))
+        return self._handles_of(len(self.screened) - 1)
+
+    def _screened(self, rows: Any, name: str, decodes_images: bool) -> ScreenedRows:
         if isinstance(rows, datasets.Dataset):
-            if rows.column_names == _HANDLE_COLUMNS:
-                return rows
             rows = Examples([dataset_source(rows, name)], None, self._screen.solution_flaw is not None, self._replies)
         if not isinstance(rows, Examples):
             raise UsageError(
@@ -74,12 +120,20 @@ class RowStore:
             )
         if rows.replies is not self._replies:
             raise UsageError(f"`{name}` was opened for another trainer: its `replies` differ from this one's.")
-        # Validation rows are few, and no row may stand in for another there.
-        screen = replace(self._screen, decodes_images=bool(self.screened))
-        self.screened.append(screen.admit(rows, self._processes))
-        count = len(self.screened[-1].usable)
-        columns = ([len(self.screened) - 1] * count, list(range(count)))
+        return replace(self._screen, decodes_images=decodes_images).admit(rows, self._processes)
+
+    def _handles_of(self, dataset: int) -> datasets.Dataset:
+        count = len(self.screened[dataset].usable)
+        columns = ([dataset] * count, list(range(count)))
         return datasets.Dataset.from_dict(dict(zip(_HANDLE_COLUMNS, columns, strict=True)))
+
+    @staticmethod
+    def indexes(handles: Sequence[Handle]) -> list[int]:
+        return [key_of(handle)[1] for handle in handles]
+
+    @staticmethod
+    def training_handles(indexes: Sequence[int], repeats: int = 1) -> list[Handle]:
+        return [training_handle(index) for index in indexes for _ in range(repeats)]
 
     def load(self, handles: Sequence[Handle]) -> list[LoadedRow]:
         """One entry for each handle. Repeats of a handle share one object."""
@@ -94,10 +148,27 @@ class RowStore:
         """Start on the training rows of the next batch, while the device works on this one."""
         self._ahead = {(0, index): self._loader.submit(self._load, (0, index)) for index in indexes}
 
+    def load_after(self, handles: Sequence[Handle], stride: int | None = None) -> None:
+        """`load_ahead` the rows that follow these at a distance of one batch, or of `stride`."""
+        if self.order is not None:
+            self.load_ahead(self.order.following(self.indexes(handles), stride or self.order.batch_size))
+
+    def altered(self, row: LoadedRow, images: Sequence[Image.Image], prompt: Chat | str | None = None) -> LoadedRow:
+        """The row with other images, and perhaps another prompt, encoded as any row is."""
+        example = replace(row.example, images=tuple(images), prompt=prompt or row.example.prompt)
+        altered, limit = load_row(example, self._encoder, list(row.reward_columns)), self._screen.max_prompt_length
+        if limit is not None and len(altered.prompt) > limit:
+            raise UsageError(
+                f"{example.place} has {len(altered.prompt)} tokens once altered, and --max_prompt_length is {limit}."
+            )
+        return replace(altered, is_altered=True)
+
     def newly_skipped(self) -> list[Problem]:
         """Training rows that any process has found to be bad since the last call. Every process must call this."""
         rows = self.screened[0]
-        found = {p.place: p for own in self._processes.gather(self._found_bad) for p in own if p not in rows.problems}
+        found = {
+            p.place: p for share in self._processes.gather(self._found_bad) for p in share if p not in rows.problems
+        }
         self._found_bad = []
         rows.problems.extend(found.values())
         for problem in found.values():

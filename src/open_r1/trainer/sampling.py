@@ -14,7 +14,7 @@ from open_r1.rollout.settings import SamplingSettings
 
 logger = logging.getLogger(__name__)
 
-_MOST_TOKENS_IF_UNSET = 4096  # a whole context could be a million, which vLLM would make room for
+_MAX_TOKENS_IF_UNSET = 4096  # a whole context could be a million, which vLLM would make room for
 _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id")  # completions have neither
 _REFUSED = {
     "temperature": "log-probs must use the sampler's temperature, so set it with --temperature",
@@ -68,10 +68,10 @@ def within_context(
     if settings.max_new_tokens:
         return settings
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    room = context - max(rows.longest_prompt for rows in datasets) if context else _MOST_TOKENS_IF_UNSET
+    room = context - max(rows.longest_prompt for rows in datasets) if context else _MAX_TOKENS_IF_UNSET
     if room < 1:
         raise UsageError(f"The longest prompt fills the model's context of {context}. Set --max_prompt_length.")
-    return replace(settings, max_new_tokens=min(room, _MOST_TOKENS_IF_UNSET))
+    return replace(settings, max_new_tokens=min(room, _MAX_TOKENS_IF_UNSET))
 
 
 def with_end_tokens(settings: SamplingSettings, encoder: PromptEncoder, declared: GenerationConfig) -> SamplingSettings:

@@ -3,8 +3,10 @@
 TRL keeps each loss and its metrics. We score the replies, and hand TRL a stand-in model that returns those scores.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,14 +19,21 @@ from open_r1.errors import UsageError
 from open_r1.flags import flag
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.rows import LoadedRow
-from open_r1.runs.summary import Batching
+from open_r1.modeling.scalar import refuse_reward_model
+from open_r1.overrides import replaced
+from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.passes import Pass
 from open_r1.sharing.scoring import Scores
+from open_r1.trainer.base import BaseTrainer
 from open_r1.trainer.checks import Unsupported, check_metric_name, refuse_unsupported
-from open_r1.trainer.config import CommonOptions, completions_in_a_step, data_seed, older_names_allowed, options_of
-from open_r1.trainer.core import Core
+from open_r1.trainer.config import CommonOptions, completions_in_a_step, older_names_allowed, options_of
+from open_r1.trainer.describe import describe_run
+from open_r1.trainer.packs import packs
 from open_r1.trainer.rows import EpochSampler, Handle, Rows, key_of
+from open_r1.trainer.run import Run
+from open_r1.trainer.survival import Interruptions
+from open_r1.trainer.trl_bridge import is_overridden
 
 # What a loss needs beside the scores. Each is (replies, ...), with a row's replies next to each other.
 ReplyBatch = dict[str, Tensor]
@@ -34,7 +43,7 @@ _UNSUPPORTED: Unsupported = {
     "padding_free": ((False,), "rows are always packed without padding"),
     "chat_template_path": ((None,), "prompts take the checkpoint's own template, as in GRPO and evaluation"),
     "eos_token": ((None,), "a reply ends as the checkpoint's chat template ends it"),
-    "pad_token": ((None,), "packed rows have no padding"),
+    "pad_token": ((None,), "packed sequences have no padding"),
     "dataset_num_proc": ((None,), "rows are encoded as they are needed"),
     "activation_offloading": ((False,), "use --gradient_checkpointing and --max_tokens_per_pass"),
 }
@@ -43,7 +52,7 @@ _TRL_ARGUMENTS = ("callbacks", "optimizers", "peft_config", "quantization_config
 
 @dataclass
 class ReplyOptions(CommonOptions):
-    """Goes before TRL's config among a class's bases. Batch sizes count rows."""
+    """Our options, in the trainers whose replies come with the data. Batch sizes count rows."""
 
     max_length: int | None = flag(None, "Skip and report rows with more tokens, reply included. Nothing is ever cut.")
     shuffle_dataset: bool = flag(True, "false takes the rows in the file's order.")
@@ -56,12 +65,21 @@ class ReplyOptions(CommonOptions):
             super().__post_init__()  # type: ignore[misc]
 
 
-class Supervised(Core):
-    """A subclass gives `_loss`."""
+class ScoredRows(list[LoadedRow]):
+    """A micro-batch on its way through `compute_loss`."""
+
+    def __init__(self, rows: Sequence[LoadedRow], scores: Scores, replies: ReplyBatch) -> None:
+        super().__init__(rows)
+        self.scores, self.replies = scores, replies
+
+
+class Supervised(BaseTrainer):
+    """Loads rows with their replies and scores those. A subclass gives `_loss`."""
 
     _metric_names: tuple[str, ...]  # of its validation, beside the loss
     _phases: tuple[str, ...] = ("loading",)
     _has_reference = False
+    _writes_text = True
     _statistics: Any = ()  # the further `Scores` that its loss reads
 
     def __init__(
@@ -87,22 +105,30 @@ class Supervised(Core):
         if not isinstance(eval_dataset, Mapping):
             check_metric_name(args, ["loss", *self._metric_names])
         self._check(args)
-        self._settle_model(model, processing_class, args, options_of(args), trl_arguments)
-        train, evaluation = self._settle_rows(args, train_dataset, eval_dataset, max_length=args.max_length)
+        if isinstance(model, str) and self._writes_text:
+            refuse_reward_model(model)
+        self._run = run = Run(self.command, model, processing_class, args, options_of(args), trl_arguments)
+        self._interruptions = Interruptions(run.processes)
+        train, evaluation = run.admit_rows(train_dataset, eval_dataset, max_length=args.max_length)
         rows, at_once = completions_in_a_step(args), args.per_device_train_batch_size * args.world_size
         if args.dataloader_drop_last and len(train) < at_once:
             raise UsageError(f"--dataloader_drop_last leaves none of {len(train)} rows for a batch of {at_once}.")
-        self._settle_layout(args, {"the rows in a step": rows, "--dataloader_drop_last": args.dataloader_drop_last})
+        run.settle_order({"the rows in a step": rows, "--dataloader_drop_last": args.dataloader_drop_last})
 
         given = {"train_dataset": train, "eval_dataset": evaluation, "data_collator": list, **trl_arguments}
-        self._build(model, args, processing_class=self._setup.encoder.processor, **given)
-        # We scale the loss, since each pass has its own backward pass. transformers before 5.19 reads the second.
+        self._build(model, args, processing_class=run.setup.encoder.processor, **given)
+        # We scale the loss. transformers counts a step's tokens only for a model that takes them.
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
-        self._adopt_model(self._has_reference)
-        self._head = HeadSettings(mini_batch_size=args.logit_computation_mini_batch_size, statistics=self._statistics)
-        replies = self._rows.screened[0].examples.replies
-        left_over = len(train) % at_once * args.dataloader_drop_last
-        self._start_records(run_settings or {}, Batching(rows, rows * (replies.count if replies else 0), left_over))
+        head = HeadSettings(mini_batch_size=args.logit_computation_mini_batch_size, statistics=self._statistics)
+        self._adopt_model(head, self._has_reference)
+        self._start_records(run_settings or {})
+
+    def _summary(self) -> RunSummary:
+        args, screened = self.args, self._run.rows.screened[0]
+        rows, replies = completions_in_a_step(args), screened.examples.replies
+        left_over = len(screened.usable) % (args.per_device_train_batch_size * args.world_size)
+        batching = Batching(rows, rows * (replies.count if replies else 0), left_over * args.dataloader_drop_last)
+        return describe_run(self, screened, self._run.setup.path, batching, None)
 
     def _check(self, args: Any) -> None:
         """Refuse this trainer's own flags."""
@@ -117,24 +143,22 @@ class Supervised(Core):
         return dataset
 
     def _get_train_sampler(self, dataset: Any = None) -> EpochSampler:
-        self._order = EpochSampler(self.train_dataset, 1, shuffle=self.args.shuffle_dataset, seed=data_seed(self.args))
-        return self._order
+        return EpochSampler(self.train_dataset, 1, shuffle=self.args.shuffle_dataset, seed=self._run.data_seed)
 
     def get_batch_samples(self, batches: Iterator[Any], count: int, device: torch.device) -> tuple[Any, Tensor]:
         """A step's micro-batches of rows, and its number of reply tokens."""
         self.meter.on_step_begin()
         handles = super().get_batch_samples(batches, count, device)[0]
         with self.meter.phase("loading"):
-            loaded = [self._rows.load(own) for own in handles]
-        indexes = [key_of(handle)[1] for own in handles for handle in own]
-        self._rows.load_ahead(self._order.following(indexes, completions_in_a_step(self.args)))
-        self._recorder.add_skipped(self.state, self._rows.newly_skipped())
+            loaded = [self._run.rows.load(micro_batch) for micro_batch in handles]
+        self._run.rows.load_after([handle for part in handles for handle in part], completions_in_a_step(self.args))
+        self._recorder.add_skipped(self.state, self._run.rows.newly_skipped())
         tokens = sum(len(reply) for rows in loaded for row in rows for reply in row.replies)
-        tokens = sum(self._processes.gather(tokens)) if self.args.average_tokens_across_devices else tokens
+        tokens = sum(self._run.processes.gather(tokens)) if self.args.average_tokens_across_devices else tokens
         return loaded, torch.tensor(tokens, device=device)
 
     def _groups(self, rows: Sequence[LoadedRow]) -> list[Group]:
-        return [Group(row.prompt, row.replies) for row in self._with_features(rows, self.model)]
+        return [Group(row.prompt, row.replies) for row in self._policy.with_features(rows, self.model)]
 
     def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
         lengths = torch.tensor([len(reply) for group in groups for reply in group.completions])
@@ -151,35 +175,54 @@ class Supervised(Core):
     def _part_of_step(self, mean_loss: Tensor, tokens_in_step: Tensor | None) -> Tensor:
         return mean_loss if tokens_in_step is None else mean_loss / self.current_gradient_accumulation_steps
 
-    def _couples_passes(self, passes: Sequence[Pass], rows: int) -> bool:
-        """Whether a reply's gradient depends on the score of one in another pass."""
-        return sum(len(own.groups) for own in passes) > rows
+    def _is_separable(self, passes: Sequence[Pass]) -> bool:
+        """Whether no reply's gradient depends on the score of one in another pass."""
+        return len(passes) == 1 or not self._policy.scorer.splits_a_group(passes)
 
-    def compute_loss(self, model: nn.Module, rows: Any, *options: Any, num_items_in_batch: Any = None) -> Tensor:
-        groups = self._groups(rows)
+    def _train_on(self, model: nn.Module, rows: list[LoadedRow], num_items_in_batch: Any) -> Tensor:
+        rows = self._prepare_inputs(rows)
+        scorer, groups = self._policy.scorer, self._groups(rows)
         replies = self._describe(rows, groups)
         self.meter.ask(groups, backward=True)
-        passes, scores = self._scorer.plan(groups), Scores.blank(replies["mask"])
-        if len(passes) > 1 and any(self._processes.gather(self._couples_passes(passes, len(rows)))):
-            with torch.no_grad():
-                scores = self._scorer.without_gradient(scores, self.model, self._scorer.plan(groups), in_full=True)
-        return self._scorer.loss(
-            scores, self._learner(model), passes, lambda scores, _: self._loss(scores, replies, num_items_in_batch)
-        )
+        passes = scorer.plan(groups)
+        is_wrapped = any(is_overridden(self, name) for name in ("compute_loss", "_compute_loss") if hasattr(self, name))
+        is_separable = not is_wrapped and self._is_separable(passes)
+        for pack in packs(scorer, self._policy.learner(model), passes, Scores.blank(replies["mask"]), is_separable):
+            with nullcontext() if pack.is_last else self._unlogged():
+                scored = ScoredRows(rows, pack.scores, replies)
+                loss = self.compute_loss(model, scored, num_items_in_batch=num_items_in_batch)
+            pack.backward(loss)
+        return loss.detach()
+
+    def compute_loss(
+        self, model: nn.Module, rows: Any, *options: Any, num_items_in_batch: Any = None, **_: Any
+    ) -> Tensor:
+        """Rows that a caller brings are scored here, and all of their passes hold their graphs at once."""
+        if not isinstance(rows, ScoredRows):
+            scorer, groups = replace(self._policy.scorer, keeps_prefills=False), self._groups(rows)
+            replies = self._describe(rows, groups)
+            rows = ScoredRows(
+                rows, scorer.all_at_once(Scores.blank(replies["mask"]), model, scorer.plan(groups)), replies
+            )
+        return self._loss(rows.scores, rows.replies, num_items_in_batch)
+
+    def _unlogged(self) -> AbstractContextManager[None]:
+        """TRL's losses log their metrics and count tokens as they go."""
+        metrics: Any = {"train": defaultdict(list), "eval": defaultdict(list)}
+        return replaced(self, _metrics=metrics, _total_train_tokens=self._total_train_tokens)
 
     # Validation: one loss over all the rows, so that no number depends on the batches or counts a repeated row twice
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
-        rows = self._rows.load(handles)
+        rows, scorer = self._run.rows.load(handles), self._policy.scorer
         groups = self._groups(rows)
         replies = self._describe(rows, groups)
-        passes = self._scorer.plan(groups)
-        scores = self._scorer.without_gradient(Scores.blank(replies["mask"]), model, passes, in_full=True)
+        scores = scorer.without_gradient(Scores.blank(replies["mask"]), model, scorer.plan(groups), in_full=True)
         both = replies | scores._replace(router_loss=scores.router_loss.expand(len(scores.values)))._asdict()
         for place, handle in enumerate(handles):
-            own = {name: values.chunk(len(rows))[place].to("cpu", copy=True) for name, values in both.items()}
-            self._validated[key_of(handle)[1]] = own
+            row = {name: values.chunk(len(rows))[place].to("cpu", copy=True) for name, values in both.items()}
+            self._validated[key_of(handle)[1]] = row
         return None, None, None
 
     @torch.no_grad()
@@ -187,7 +230,7 @@ class Supervised(Core):
         self._validated: dict[int, ReplyBatch] = {}
         output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
         fsdp.reshard(self.model)
-        by_row = {index: row for own in self._processes.gather(self._validated) for index, row in own.items()}
+        by_row = {index: row for share in self._run.processes.gather(self._validated) for index, row in share.items()}
         rows = [by_row[index] for index in sorted(by_row)]
         replies = {name: _joined([row[name] for row in rows]).to(self.args.device) for name in rows[0]}
         scores = Scores._make(replies.pop(name) for name in Scores._fields)

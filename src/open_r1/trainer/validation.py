@@ -3,10 +3,11 @@
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trl
 from torch import nn
@@ -15,6 +16,7 @@ from open_r1.data.tasks import NO_TASK, Task
 from open_r1.evaluation import results
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.predictions import Grader, Prediction
+from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.rows import LoadedRow
 from open_r1.processes import Processes
 from open_r1.rewards.builtin import accuracy_reward
@@ -27,6 +29,12 @@ from open_r1.runs.folder import RunFolder
 from open_r1.trainer.checks import check_metric_name
 from open_r1.trainer.config import GRPOConfig
 from open_r1.trainer.rows import Handle, key_of
+from open_r1.trainer.survival import Interruptions
+
+if TYPE_CHECKING:
+    from open_r1.trainer.grading import Grading
+    from open_r1.trainer.run import Run
+    from open_r1.trainer.samplers import RolloutSampler
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +42,12 @@ _METRICS = ("accuracy", "reward", "format_failure_ratio", "cut_off_ratio")
 
 
 def is_function(reward: Any) -> bool:
-    """As opposed to a reward model, or the name of one."""
+    """Whether a reward is a function, and not a reward model or the name of one."""
     return callable(reward) and not isinstance(reward, nn.Module)
 
 
 def also_samples_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> bool:
-    """Whether TRL's own evaluation runs too, which samples a group for each row and computes its loss."""
+    """Whether validation also samples a group for each row and computes its loss, as TRL's does."""
     wants_loss = args.metric_for_best_model in ("loss", "eval_loss")
     is_asked_for = wants_loss or args.num_generations_eval is not None or not isinstance(args, GRPOConfig)
     return is_asked_for or not all(map(is_function, rewards))
@@ -91,13 +99,13 @@ class Validation:
 
     def finish(self, folder: Path, settings: Mapping[str, Any], processes: Processes) -> dict[str, float]:
         # The data loader repeats rows to give every process the same number of batches.
-        by_row = {own[0]["row"]: own for own in itertools.chain(*processes.gather(self._predictions))}
+        by_row = {pair[0]["row"]: pair for pair in itertools.chain(*processes.gather(self._predictions))}
         predictions = [by_row[row][0] for row in sorted(by_row)]
         built_in = {id(reward): name for name, reward in BUILT_IN.items()}
         named = zip(self._grader.rewards, reward_names(self._grader.rewards), strict=True)
         settings = {
             **settings,
-            "reward_funcs": [built_in.get(id(own), name) for own, name in named],
+            "reward_funcs": [built_in.get(id(reward), name) for reward, name in named],
             "skips_ungradable": self._grader.skips_ungradable,
         }
         summed = results.save(folder, predictions, settings) if processes.rank == 0 else results.tally(predictions)
@@ -105,11 +113,11 @@ class Validation:
             logger.warning(
                 f"eval_accuracy leaves out {summed['unscored']} rows that the `accuracy` reward cannot grade."
             )
-        paid = [
+        weighted = [
             [p["rewards"][name] * weight for name, weight in weights.items() if p["rewards"][name] is not None]
             for p, weights in by_row.values()
         ]
-        totals = [sum(own) for own in paid if own]
+        totals = [sum(terms) for terms in weighted if terms]
         metrics = {
             "accuracy": summed["accuracy"],
             "reward": sum(totals) / len(totals) if totals else None,
@@ -118,13 +126,13 @@ class Validation:
             "task_mean_accuracy": summed.get("task_mean_accuracy"),
             **{f"rewards/{name}/mean": summed["rewards"][name] for _, weights in by_row.values() for name in weights},
         }
-        for task, own in summed.get("by_task", {}).items():
+        for task, score in summed.get("by_task", {}).items():
             names = (f"tasks/{task}/accuracy{end}" for end in ("", "_low", "_high"))
-            metrics |= zip(names, (own["accuracy"], *(own["interval"] or ())), strict=False)
+            metrics |= zip(names, (score["accuracy"], *(score["interval"] or ())), strict=False)
         return {name: value for name, value in metrics.items() if value is not None}
 
     def _places(self, task: Task) -> list[int]:
-        """Of the terms that are functions and apply. Those that were added to the trainer later apply to all rows."""
+        """The places of the terms that are functions and apply. Those added to the trainer later apply to all rows."""
         places = [*self._tasks.places(task), *range(len(self._tasks.terms), len(self._terms))]
         return [place for place in places if place < len(self._terms) and is_function(self._terms[place].reward)]
 
@@ -137,44 +145,44 @@ class Validation:
         return dict(weights)
 
 
-class Validating(trl.GRPOTrainer):
-    """The hooks that put `Validation` into the evaluation loop. A base of `Qwen2VLGRPOTrainer`."""
+class Validator:
+    """Runs a `Validation` inside transformers' evaluation loop."""
 
-    _samples_groups_in_validation = True
+    def __init__(
+        self, trainer: Any, run: "Run", sampler: "RolloutSampler", grading: "Grading", interruptions: Interruptions
+    ) -> None:
+        self._trainer = trainer
+        self._run = run
+        self._sampler = sampler
+        self._grading = grading
+        self._interruptions = interruptions
 
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        answerer = Answerer(self._sampler, self._tokenizer)
-        terms = self.reward_funcs, self.reward_weights.tolist()
-        self._validation = Validation(answerer, *terms, self.state, self._task_rewards, self._call_rewards)
-        with own_randomness(self.accelerator.device):  # validating must not change the run
-            output = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
-        rows, step = self._rows.screened[key_of(dataloader.dataset[0])[0]], self.state.global_step
-        folder = RunFolder(self.args.output_dir).validation / f"step-{step}{metric_key_prefix.removeprefix('eval')}"
-        settings = asdict(self._prompt_settings) | {
-            "model_name_or_path": self.args.output_dir,
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        trainer, grading = self._trainer, self._grading
+        answerer = Answerer(self._sampler.engine, trainer._tokenizer)
+        terms = trainer.reward_funcs, trainer.reward_weights.tolist()
+        self._validation = Validation(answerer, *terms, trainer.state, grading.tasks, grading.call)
+        with self._sampler.holding_weights(), own_randomness(trainer.args.device):  # it must not change the run
+            yield
+
+    def answer(self, handles: Sequence[Handle]) -> None:
+        # In this order, so that every rank lets go of the gathered weights before any raises.
+        with self._interruptions.failing_together(), self._sampler.weights() as model:
+            self._validation.answer(model, list(dict.fromkeys(self._run.rows.load(handles))))
+
+    def finish(self, first: Handle, prompt_settings: PromptSettings, prefix: str) -> dict[str, float]:
+        """Write the files of the dataset whose `first` row that is, and return its metrics."""
+        run, step = self._run, self._trainer.state.global_step
+        rows = run.rows.screened[key_of(first)[0]]
+        folder = RunFolder(run.args.output_dir).validation / f"step-{step}{prefix.removeprefix('eval')}"
+        settings = asdict(prompt_settings) | {
+            "model_name_or_path": run.args.output_dir,
             "step": step,
             "task_templates": rows.task_templates,
             "sources": [source.name for source in rows.examples.sources],
             "skipped_rows": [problem.record() for problem in rows.problems],
-            "prompt": self._setup.encoder.shown(self._rows.load([dataloader.dataset[0]])[0].prompt),
+            "prompt": run.setup.encoder.shown(run.rows.load([first])[0].prompt),
         }
-        metrics = self._validation.finish(folder, settings, self._processes)
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
-        return output
-
-    def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
-        # In this order, so that every rank lets go of the gathered weights before any raises.
-        with self._failing_on_all_ranks(), self._model_for_sampling() as unwrapped:
-            self._validation.answer(unwrapped, list(dict.fromkeys(self._rows.load(handles))))
-        if self._samples_groups_in_validation and also_samples_groups(self.args, self.reward_funcs):
-            return super().prediction_step(model, handles, *trl_inputs, **trl_options)
-        return None, None, None
+        metrics = self._validation.finish(folder, settings, run.processes)
+        return {f"{prefix}_{name}": value for name, value in metrics.items()}

@@ -1,4 +1,4 @@
-"""The GRPO trainer with vLLM as its rollout back end. Scoring stays on the shared-prompt path."""
+"""vLLM as the part that samples. Scoring stays on the shared-prompt path."""
 
 import logging
 from collections.abc import Iterator
@@ -14,22 +14,20 @@ from trl.generation.vllm_generation import VLLMGeneration
 from open_r1.errors import UsageError, first_line
 from open_r1.modeling.checkpoint import files_for_vllm
 from open_r1.overrides import replaced
+from open_r1.rl.metrics import DROPPED_TOKENS, SCORED_TOKENS
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
 from open_r1.rollout.vllm_requests import Backend, VLLMSampler, check_image_count, log_probs_mode, require_vllm
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_vllm_gap
-from open_r1.sharing.scoring import Scores
-from open_r1.trainer.batches import SCORED, Batch
 from open_r1.trainer.config import options_of
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
+from open_r1.trainer.policy import Policy
 from open_r1.trainer.reuse import has_dropout
-from open_r1.trainer.vllm_correction import dropped_tokens
+from open_r1.trainer.run import Run
+from open_r1.trainer.samplers import RolloutSampler
 from open_r1.trainer.vllm_server import ServedVLLM, server_url, wait_for_server
 
 logger = logging.getLogger(__name__)
-
-# Counts that wait among the metrics until `log` divides them, so that every token weighs the same.
-_DROPPED, _SCORED_TOKENS = "vllm/dropped_tokens", "vllm/scored_tokens"
 
 
 class PolicyWeights(VLLMGeneration):
@@ -43,157 +41,156 @@ class PolicyWeights(VLLMGeneration):
             yield from self._iter_named_params()
 
 
-class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
-    """Takes the arguments of `Qwen2VLGRPOTrainer`, and reads the config's `vllm_*` fields whatever `use_vllm` says."""
+class VLLMRolloutSampler(RolloutSampler):
+    """Sends vLLM the weights and the prompts, and watches how far its log-probs are from the trainer's."""
 
     _is_holding_weights = False
     _last_warned_step = -1
     _has_warned_of_drops = False
-    _measures_prompts = True  # for the context length
+    is_vllm = True
 
-    def _check_backend(self, args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
-        setup = self._setup
+    def __init__(self, trainer: Any, run: Run, sampling: SamplingSettings, model: Any) -> None:
+        super().__init__(trainer, run, sampling, model)
+        args, setup = run.args, run.setup
         _check_options(args, sampling)
         self._log_probs_mode = log_probs_mode(sampling)
-        needed = max(rows.longest_prompt for rows in self._rows.screened) + sampling.max_new_tokens
+        needed = max(rows.longest_prompt for rows in self._run.rows.screened) + sampling.max_new_tokens
         self._context_length = args.vllm_max_model_length or needed
         if self._context_length < needed:
             raise UsageError(
                 f"--vllm_max_model_length is {self._context_length}, and the longest prompt with its completion needs "
                 f"{needed}. Leave it out, or lower --max_prompt_length."
             )
-        check_image_count(setup.config.model_type, max(rows.most_images for rows in self._rows.screened))
+        check_image_count(setup.config.model_type, max(rows.most_images for rows in self._run.rows.screened))
         require_vllm()
         if args.vllm_mode == "server":
             if hasattr(setup.config, "vision_config") and not setup.encoder.image_limits():
                 raise UsageError(f"--vllm_mode server cannot size images for {setup.config.model_type}. Use colocate.")
-            if setup.config.model_type.startswith("qwen3") and any(rows.most_videos for rows in self._rows.screened):
+            if setup.config.model_type.startswith("qwen3") and any(
+                rows.most_videos for rows in self._run.rows.screened
+            ):
                 raise UsageError("--vllm_mode server cannot place Qwen3-VL's frames between their times. Use colocate.")
             wait_for_server(url := server_url(args), args.vllm_server_timeout)
             limits = setup.encoder.image_limits()
-            self._server = ServedVLLM(url, args.vllm_group_port, self._processes, setup.config, limits)
+            self._server = ServedVLLM(url, args.vllm_group_port, self._run.processes, setup.config, limits)
             self._server.check(self._log_probs_mode, needed)
 
-    def _make_sampler(self, sampling: SamplingSettings) -> VLLMSampler:
+    def connect(self, policy: Policy, sampling: SamplingSettings) -> None:
+        super().connect(policy, sampling)
         try:
-            self._weights = PolicyWeights(self.model, self.accelerator, self.processing_class)
+            self._weights = PolicyWeights(
+                self._trainer.model, self._trainer.accelerator, self._trainer.processing_class
+            )
         except ValueError as error:  # an adapter that cannot be merged
             raise UsageError(first_line(error)) from error
-        if getattr(self.model, "is_loaded_in_8bit", False):
+        if getattr(self._trainer.model, "is_loaded_in_8bit", False):
             raise UsageError("--use_vllm cannot take 8-bit weights. Use --load_in_4bit.")
-        self.use_vllm = True  # turns TRL's importance correction on
+        self._trainer.use_vllm = True
         if self._log_probs_mode == "processed_logprobs":
-            self._head = replace(self._head, suppressed=sampling.suppress_tokens)
-        self._backend = self._connect() if self.args.vllm_mode == "server" else self._start()
-        return VLLMSampler(sampling, self._backend)
+            policy.head = replace(policy.head, suppressed=sampling.suppress_tokens)
+        self.backend = self._connect() if self._run.args.vllm_mode == "server" else self._start()
+        self.engine = VLLMSampler(sampling, self.backend)
 
     def _connect(self) -> Backend:
-        logger.info(f"vLLM runs on the server at {server_url(self.args)}.")
-        self._server.connect(self.accelerator.device, self._compute_dtype)
+        logger.info(f"vLLM runs on the server at {server_url(self._run.args)}.")
+        self._server.connect(self._trainer.accelerator.device, self._compute_dtype)
         return self._server
 
     def _start(self) -> Backend:
-        args, ignored = self.args, getattr(self.args, "vllm_device", None)
+        args, ignored = self._run.args, getattr(self._run.args, "vllm_device", None)
         logger.info(
             f"vLLM runs beside the trainer on each of the {args.world_size} training device(s), in "
             f"{args.vllm_gpu_memory_utilization:.0%} of a GPU's memory"
             + (f"; --vllm_device {ignored} sets none aside." if ignored else ".")
         )
-        own_options = {"model_impl": args.vllm_model_impl, "trust_remote_code": args.trust_remote_code}
+        options = {"model_impl": args.vllm_model_impl, "trust_remote_code": args.trust_remote_code}
         settings = EngineSettings(
             self._compute_dtype,
             self._context_length,
-            most_images=max(rows.most_images for rows in self._rows.screened) or 1,
-            most_videos=max(rows.most_videos for rows in self._rows.screened),
+            most_images=max(rows.most_images for rows in self._run.rows.screened) or 1,
+            most_videos=max(rows.most_videos for rows in self._run.rows.screened),
             sequences=args.per_device_train_batch_size * args.steps_per_generation,
             log_probs_mode=self._log_probs_mode,
             memory_share=args.vllm_gpu_memory_utilization,
             tensor_parallel_size=args.vllm_tensor_parallel_size,
             sleeps=args.vllm_enable_sleep_mode,
-            options=own_options | (getattr(args, "vllm_engine_kwargs", None) or {}),
+            options=options | (getattr(args, "vllm_engine_kwargs", None) or {}),
         )
-        config, revision = self._setup.config, (self._setup.init_kwargs or {}).get("revision")
+        config, revision = self._run.setup.config, (self._run.setup.init_kwargs or {}).get("revision")
         files = [] if hasattr(config, "quantization_config") else files_for_vllm(config.name_or_path, revision)
-        engine = ColocatedVLLM(config, self.processing_class, settings, args.device, self._processes, files)
+        engine = ColocatedVLLM(
+            config, self._trainer.processing_class, settings, args.device, self._run.processes, files
+        )
         engine.rest()
         return engine
 
     @property
     def _compute_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else self._bare(self.model).dtype
+        return (
+            torch.bfloat16 if self._run.args.bf16 else torch.float16 if self._run.args.fp16 else self._policy.bare.dtype
+        )
 
     @contextmanager
-    def _model_for_sampling(self) -> Iterator[None]:
+    def weights(self) -> Iterator[None]:
         # Every time: the weights may have changed without a step, by resuming or by loading the best checkpoint.
         if not self._is_holding_weights:
-            self._backend.load_weights(self._weights)
+            self.backend.load_weights(self._weights)
         yield
         if not self._is_holding_weights:
-            self._backend.rest()
+            self.backend.rest()
 
     @contextmanager
-    def _sampling_repeatedly(self) -> Iterator[None]:
+    def holding_weights(self) -> Iterator[None]:
         """One sync for all of the calls."""
-        with self._model_for_sampling(), replaced(self, _is_holding_weights=True):
+        with self.weights(), replaced(self, _is_holding_weights=True):
             yield
 
-    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
-        with self._sampling_repeatedly():
-            return super().evaluation_loop(*arguments, **options)
+    def take_metrics(self, metrics: dict[str, float]) -> None:
+        if metrics.get(SCORED_TOKENS):
+            self._warn_of_gap(metrics["vllm/logprob_gap"])
+        else:
+            for name in [name for name in metrics if name.startswith("vllm/")]:
+                del metrics[name]
 
-    def _loss_inputs(self, inputs: Batch, scores: Scores) -> Batch:
-        """vLLM's log-probs on the trainer's terms, and their gap from those of the weights that it sampled with."""
-        theirs = inputs["sampling_per_token_logps"] + scores.kept_log_mass
-        is_scored = inputs[SCORED].unsqueeze(1)
-        theirs = theirs.masked_fill(~is_scored, torch.nan)  # TRL passes over those
-        ours = inputs.get("old_per_token_logps", scores.log_probs.detach())
-        mask = inputs["completion_mask"].bool() & is_scored
-        gaps = (ours - theirs).abs().nan_to_num(nan=torch.inf)[mask]
-        dropped = dropped_tokens(ours - theirs, mask, self.args).sum().item()
-        mine = len(gaps), gaps.sum().item(), gaps.max().item() if len(gaps) else 0.0, dropped
-        counts, totals, largest, drops = zip(*self._processes.gather(mine), strict=True)
-        if tokens := sum(counts):
-            self._report("vllm/logprob_gap", mean := sum(totals) / tokens)
-            self._report("vllm/logprob_gap_max", max(largest))
-            self._report(_DROPPED, sum(drops))
-            self._report(_SCORED_TOKENS, tokens)
-            self._warn_of_gap(mean)
-        return super()._loss_inputs(inputs, scores) | {"sampling_per_token_logps": theirs}
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        waiting = self._metrics["train" if self.model.training else "eval"]
-        if _SCORED_TOKENS in waiting:
-            share = sum(waiting.pop(_DROPPED)) / sum(waiting.pop(_SCORED_TOKENS))
-            self._report("vllm/dropped_ratio", share)
+    def before_log(self, waiting: dict[str, list[float]]) -> None:
+        if SCORED_TOKENS in waiting:
+            share = sum(waiting.pop(DROPPED_TOKENS)) / sum(waiting.pop(SCORED_TOKENS))
+            waiting["vllm/dropped_ratio"] = [share]
             self._warn_of_drops(share)
-        super().log(logs, start_time)
 
     def _warn_of_drops(self, share: float) -> None:
-        if share <= LARGEST_DROPPED_RATIO or self._has_warned_of_drops or not self.model.training:
+        if share <= LARGEST_DROPPED_RATIO or self._has_warned_of_drops or not self._trainer.model.training:
             return
         self._has_warned_of_drops = True
+        step, mode = self._trainer.state.global_step, self._run.args.vllm_importance_sampling_mode
         logger.warning(
-            f"Step {self.state.global_step}: the importance correction ({self.args.vllm_importance_sampling_mode}) "
+            f"Step {step}: the importance correction ({mode}) "
             f"dropped {share:.1%} of the tokens, so their rewards teach nothing. Use --vllm_importance_sampling_mode "
             "token_truncate, which bounds each token's ratio and keeps it. Watch vllm/dropped_ratio."
         )
 
     def _warn_of_gap(self, gap: float) -> None:
         limit = largest_vllm_gap(in_fp32=self._compute_dtype == torch.float32)
-        if gap <= limit or self._last_warned_step == self.state.global_step:
+        if gap <= limit or self._last_warned_step == self._trainer.state.global_step:
             return
-        self._last_warned_step = self.state.global_step
+        self._last_warned_step = self._trainer.state.global_step
         causes = {
-            "dropout in the trainer (set --lora_dropout 0 or --disable_dropout)": has_dropout(self.model),
-            "quantized weights, which vLLM gets dequantized": getattr(self.model, "is_quantized", False),
-            "a server with another model, dtype or processor": self.args.vllm_mode == "server",
-            "quantization in --vllm_engine_kwargs": bool(getattr(self.args, "vllm_engine_kwargs", None)),
+            "dropout in the trainer (set --lora_dropout 0 or --disable_dropout)": has_dropout(self._trainer.model),
+            "quantized weights, which vLLM gets dequantized": getattr(self._trainer.model, "is_quantized", False),
+            "a server with another model, dtype or processor": self._run.args.vllm_mode == "server",
+            "quantization in --vllm_engine_kwargs": bool(getattr(self._run.args, "vllm_engine_kwargs", None)),
             "a vLLM release that computes this model or its images differently": True,
         }
         logger.warning(
-            f"Step {self.state.global_step + 1}: vLLM's log-probs are {gap:.2g} from the trainer's on average, and "
+            f"Step {self._last_warned_step + 1}: vLLM's log-probs are {gap:.2g} from the trainer's on average, and "
             f"rounding explains up to {limit:g}. Likely causes: {'; '.join(c for c, holds in causes.items() if holds)}."
         )
+
+
+class Qwen2VLGRPOVLLMTrainer(Qwen2VLGRPOTrainer):
+    """Takes the arguments of `Qwen2VLGRPOTrainer`, and reads the config's `vllm_*` fields whatever `use_vllm` says."""
+
+    _sampler_class = VLLMRolloutSampler
 
 
 def _check_options(args: trl.GRPOConfig, sampling: SamplingSettings) -> None:

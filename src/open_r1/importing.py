@@ -1,0 +1,47 @@
+"""Importing the function that a flag names."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from open_r1.errors import UsageError, describe_failure, suggestion
+
+
+def import_function(name: str, flag: str) -> Callable[..., Any]:
+    """`name` is `path/to/file.py:function` or `package.module:function`."""
+    location, _, function = name.rpartition(":")
+    try:
+        module = _load_file(Path(location).expanduser(), flag) if location.endswith(".py") else _import(location)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{flag}: cannot import {location}: {describe_failure(error)}") from error
+    if not callable(getattr(module, function, None)):
+        raise UsageError(f"{flag}: {location} has no function {function}.{suggestion(function, vars(module))}")
+    return getattr(module, function)
+
+
+def _load_file(path: Path, flag: str) -> ModuleType:
+    name = f"reward file {path.resolve()}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        if not path.is_file() or spec is None or spec.loader is None:
+            raise UsageError(f"{flag}: the file {path} does not exist.")
+        sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import(name: str) -> ModuleType:
+    if "" not in sys.path:  # as under `python -m`, whichever way the command was started
+        sys.path.insert(0, "")
+    return importlib.import_module(name)

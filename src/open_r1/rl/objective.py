@@ -1,0 +1,143 @@
+"""A micro-batch's loss, put together from the terms in `losses.py` and the weights in `corrections.py`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from open_r1.errors import FunctionFailed, UsageError
+from open_r1.processes import Processes
+from open_r1.rl import corrections, losses
+from open_r1.rl.entropy import EntropyBonus
+from open_r1.rl.functions import UserFunction, UserFunctions
+from open_r1.rl.losses import POLICY_LOSSES, LossSettings
+from open_r1.rl.metrics import loss_metrics
+from open_r1.rl.types import Loss, LossInputs, Terms
+from open_r1.sharing.scoring import Scores
+
+# The KL estimate holds exp(reference - policy), which overflows once the two drift far apart.
+MAX_KL_LOG_RATIO = 20.0
+
+
+@dataclass
+class Objective:
+    """The scores may hold a graph for some completions only. The others are constants, and add no gradient."""
+
+    trainer: Any  # its settings are read anew for each loss, since a callback may put one on a schedule
+    functions: UserFunctions
+    processes: Processes
+    on_metrics: Callable[[dict[str, float]], None]
+    fixed_settings: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.entropy_bonus = EntropyBonus(self.trainer, self.processes)
+
+    def __call__(self, inputs: LossInputs, scores: Scores) -> Loss:
+        settings, logged = self.settings(), dict[str, float]()
+        terms = self._terms(inputs, scores, settings)
+        if self.functions.loss_func is not None:
+            token_losses = self._users_loss(self.functions.loss_func, inputs, terms, settings, logged)
+        else:
+            token_losses = POLICY_LOSSES[terms.policy_loss](**vars(terms), settings=settings)
+            if terms.kl is not None:
+                token_losses = token_losses + settings.beta * terms.kl
+
+        weights = losses.averaging_weights(inputs.mask, settings, self.mean_tokens(inputs)) * inputs.token_weights
+        policy_loss = (torch.where(inputs.mask, token_losses, 0) * weights).sum()
+        bonus = self.entropy_bonus(scores.entropies, terms.entropy_mask)
+        total = policy_loss - bonus + settings.router_aux_loss_coef * scores.router_loss
+        return Loss(total / self.accumulation_steps, policy_loss, scores.router_loss, terms, logged)
+
+    def _terms(self, inputs: LossInputs, scores: Scores, settings: LossSettings) -> Terms:
+        mask, log_probs, advantages = inputs.mask, scores.log_probs, inputs.advantages
+        old_log_probs = log_probs.detach() if inputs.old_log_probs is None else inputs.old_log_probs
+        ratio = losses.importance_ratio(log_probs, old_log_probs, mask, settings.importance_sampling_level)
+        name = self.functions.policy_loss or (settings.loss_type if settings.loss_type in POLICY_LOSSES else "clipped")
+        terms = Terms(name, log_probs, old_log_probs, scores.entropies, ratio, advantages, entropy_mask=mask)
+
+        if settings.beta != 0:
+            assert inputs.ref_log_probs is not None, "beta was 0 when the batch was sampled"
+            terms.ref_log_probs = torch.minimum(inputs.ref_log_probs, log_probs.detach() + MAX_KL_LOG_RATIO)
+            terms.kl = losses.kl_estimate(log_probs, terms.ref_log_probs)
+            if settings.use_bias_correction_kl:
+                terms.kl = terms.kl * losses.importance_ratio(log_probs, old_log_probs, mask)
+
+        # Each policy loss is proportional to a positive factor on its advantage, so masks and weights go there.
+        sampler_log_probs, correction = old_log_probs, torch.ones_like(mask, dtype=log_probs.dtype)
+        if inputs.sampler_log_probs is not None:  # vLLM's, which leave suppressed tokens out
+            sampler_log_probs = (inputs.sampler_log_probs + scores.kept_log_mass).where(inputs.is_scored, math.nan)
+            terms.sampler_gaps = old_log_probs - sampler_log_probs
+            if settings.vllm_importance_sampling_correction:
+                correction = corrections.sampler_ratio(terms.sampler_gaps, mask, settings)[1]
+        if name == "vespo" and self.functions.loss_func is None:  # its one weight takes vLLM's ratio in
+            log_ratio = (log_probs - old_log_probs).clamp(-20, 20) + correction.log().clamp(math.log(1e-8), 20)
+            terms.gamma_weights = losses.vespo_weights(log_ratio, advantages, mask & (correction > 0), settings)
+            correction = correction > 0
+        if (threshold := settings.off_policy_mask_threshold) is not None:
+            is_kept = corrections.off_policy_mask(log_probs, sampler_log_probs, advantages, mask, threshold)
+            correction = correction * is_kept
+        if (share := settings.top_entropy_quantile) < 1:
+            terms.entropy_mask = corrections.high_entropy_mask(scores.entropies, mask, share, self.processes)
+            correction = correction * terms.entropy_mask
+        terms.advantages = advantages * correction
+        return terms
+
+    def _users_loss(
+        self, function: UserFunction, inputs: LossInputs, terms: Terms, settings: LossSettings, logged: dict[str, float]
+    ) -> Tensor:
+        names = ("log_probs", "old_log_probs", "ref_log_probs", "advantages", "entropies")
+        try:
+            result = function(
+                **{name: getattr(terms, name) for name in names},
+                **{name: getattr(settings, name) for name in ("beta", "epsilon_low", "epsilon_high")},
+                mask=inputs.mask.clone(),
+                settings=settings,
+                log_metric=lambda name, value: logged.update({name: float(torch.as_tensor(value).detach())}),
+            )
+            if not function.checked(result, inputs.mask.shape).requires_grad and torch.is_grad_enabled():
+                raise function.failure("returned a loss that has no gradient, so nothing would be trained")
+        except FunctionFailed as failure:  # the other processes are in their backward pass, and could not save
+            raise UsageError(str(failure)) from failure
+        return result
+
+    def report(self, inputs: LossInputs, loss: Loss) -> None:
+        """Log a micro-batch's metrics, once all of it has been scored."""
+        settings = self.settings()
+        metrics = loss_metrics(inputs, loss, settings, self.processes)
+        if self.entropy_bonus.is_enabled:
+            # TRL gives these loss types' as their part of the step's loss.
+            is_of_step = settings.loss_type in ("dapo", "cispo", "vespo")
+            policy_loss = sum(self.processes.gather(loss.policy_loss.item())) / self.processes.count
+            metrics["policy_loss"] = policy_loss / (self.accumulation_steps if is_of_step else 1)
+            metrics |= self.entropy_bonus.update(loss.terms.entropies, loss.terms.entropy_mask)
+        self.on_metrics(metrics)
+
+    def settings(self) -> LossSettings:
+        trainer, names = self.trainer, [setting.name for setting in fields(LossSettings)]
+        given = {name: getattr(trainer if hasattr(trainer, name) else trainer.args, name) for name in names}
+        given["router_aux_loss_coef"] = trainer.router_aux_loss_coef if trainer.aux_loss_enabled else 0.0
+        return LossSettings(**given | self.fixed_settings)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self.trainer.current_gradient_accumulation_steps if self.trainer.model.training else 1
+
+    def mean_tokens(self, inputs: LossInputs) -> float:
+        """The tokens that have a loss, in an average micro-batch. Engines average gradients over the processes."""
+        micro_batches = self.trainer.args.steps_per_generation if self.trainer.model.training else 1
+        return max(inputs.loss_tokens, 1) / (self.processes.count * micro_batches)
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether a completion's gradient needs no other completion's scores."""
+        return self.functions.loss_func is None and self.settings().top_entropy_quantile >= 1
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a completion with no advantage has no gradient, and no part in another's."""
+        settings = self.settings()
+        has_other_terms = settings.beta != 0 or settings.router_aux_loss_coef != 0 or self.entropy_bonus.is_enabled
+        return self.is_separable and not has_other_terms

@@ -1,0 +1,188 @@
+"""What a step works on, from sampling to the loss."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.rows import LoadedRow
+from open_r1.sharing.transfers import to_device
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """One completion, and all that the step learns about it. Its tensors are (tokens,), on the CPU."""
+
+    row: LoadedRow  # with the prompt and the images that it continues
+
+    # From sampling
+    token_ids: list[int] = field(default_factory=list)  # through the end token
+    is_truncated: bool = False
+    mask: Tensor = field(default_factory=lambda: torch.ones(0, dtype=torch.bool))  # the tokens that have a loss
+    sampler_log_probs: Tensor | None = None  # vLLM's
+    sampled_entropies: Tensor | None = None  # for the metrics, in case it is not scored
+
+    # From grading
+    completion: Any = None  # its text, or its message, as reward functions get it
+    rewards: list[float] = field(default_factory=list)  # by reward function; NaN where one does not apply
+    logged: dict[str, Any] = field(default_factory=dict)  # what those gave to `log_extra`
+
+    # For the loss
+    advantage: float = math.nan
+    token_advantages: Tensor | None = None  # if they differ; `advantage` is then their mean
+    token_weights: Tensor | None = None
+    old_log_probs: Tensor | None = None  # of the policy that sampled it, once that differs from the one in training
+    ref_log_probs: Tensor | None = None
+    old_values: Tensor | None = None  # PPO's
+    returns: Tensor | None = None
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.row.prompt
+
+    @property
+    def has_advantage(self) -> bool:
+        return self.advantage != 0 if self.token_advantages is None else bool(self.token_advantages.any())
+
+
+@dataclass(eq=False)
+class TrajectoryGroup:
+    """The completions of one row. Only a plain `trl.GRPOConfig` can leave a part of them on another process."""
+
+    handle: dict[str, int]  # by which the row is loaded
+    row: LoadedRow  # as the dataset has it
+    trajectories: list[Trajectory]
+
+    @classmethod
+    def unsampled(cls, handle: dict[str, int], row: LoadedRow, size: int) -> "TrajectoryGroup":
+        return cls(handle, row, [Trajectory(row) for _ in range(size)])
+
+
+@dataclass(eq=False)
+class RolloutBatch:
+    """One process's groups, of all that were sampled together or of one micro-batch."""
+
+    groups: list[TrajectoryGroup]
+    # The tokens that have a loss, over all processes, in all the groups that were sampled together. PPO averages each
+    # update by itself, so it has one count for each, as if the whole batch were like that update.
+    loss_tokens: list[float] = field(default_factory=list)
+    width: int = 0  # the longest completion that was sampled with these
+    extras: dict[str, Any] = field(default_factory=dict)  # what a subclass added to TRL's batch
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return trajectories_of(self.groups)
+
+    def split(self, count: int) -> list["RolloutBatch"]:
+        """Equal micro-batches in the same order, which keeps groups whole. TRL would shuffle the completions first."""
+        members = [(group, trajectory) for group in self.groups for trajectory in group.trajectories]
+        size, parts = len(members) // count, []
+        for part in range(count):
+            span = slice(part * size, (part + 1) * size)
+            groups = [
+                TrajectoryGroup(group.handle, group.row, [trajectory for _, trajectory in pairs])
+                for group, pairs in itertools.groupby(members[span], key=lambda pair: pair[0])
+            ]
+            extras = {name: value[span] if _is_per_completion(value) else value for name, value in self.extras.items()}
+            loss_tokens = self.loss_tokens[part * len(self.loss_tokens) // count]
+            parts.append(RolloutBatch(groups, [loss_tokens], self.width, extras))
+        return parts
+
+    def padded(self, name: str) -> Tensor | None:
+        """One of the trajectories' tensors as (completions, width), if they have it."""
+        parts = [getattr(trajectory, name) for trajectory in self.trajectories]
+        return None if parts[0] is None else self._stacked(parts)
+
+    def assign(self, name: str, padded: Tensor | None) -> None:
+        """Give each trajectory its part of a (completions, width) tensor."""
+        parts = itertools.repeat(None) if padded is None else padded.detach().cpu()
+        for trajectory, part in zip(self.trajectories, parts, strict=padded is not None):
+            setattr(trajectory, name, None if part is None else part[: len(trajectory.token_ids)])
+
+    @property
+    def mask(self) -> Tensor:
+        return self._stacked([trajectory.mask for trajectory in self.trajectories])
+
+    def completion_ids(self, padding: int) -> Tensor:
+        return self._stacked([torch.tensor(trajectory.token_ids) for trajectory in self.trajectories], padding)
+
+    @property
+    def advantages(self) -> Tensor:
+        """(completions, 1), or (completions, width) if they differ from token to token."""
+        by_token = self.padded("token_advantages")
+        return torch.tensor([[one.advantage] for one in self.trajectories]) if by_token is None else by_token
+
+    @advantages.setter
+    def advantages(self, advantages: Tensor) -> None:
+        advantages = advantages.detach().float().cpu()
+        is_by_token = advantages.dim() == 2 and advantages.size(1) > 1
+        self.assign("token_advantages", advantages if is_by_token else None)
+        if is_by_token:
+            advantages = advantages.where(self.mask, 0).sum(dim=1) / self.mask.sum(dim=1).clamp(min=1)
+        for trajectory, advantage in zip(self.trajectories, advantages.flatten().tolist(), strict=True):
+            trajectory.advantage = advantage
+
+    def _stacked(self, parts: Sequence[Tensor], padding: int = 0) -> Tensor:
+        return torch.stack([pad(part, (0, self.width - len(part)), value=padding) for part in parts])
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """A micro-batch's tensors, padded to (completions, tokens) and on the device."""
+
+    mask: Tensor
+    advantages: Tensor  # or (completions, 1)
+    token_weights: Tensor
+    is_scored: Tensor  # (completions, 1)
+    old_log_probs: Tensor | None
+    ref_log_probs: Tensor | None
+    sampler_log_probs: Tensor | None
+    loss_tokens: float
+
+    @classmethod
+    def of(cls, batch: RolloutBatch, is_scored: Sequence[bool], device: torch.device) -> "LossInputs":
+        mask, weights = batch.mask, batch.padded("token_weights")
+        given = (mask, batch.advantages, mask if weights is None else weights, torch.tensor(is_scored).unsqueeze(1))
+        log_probs = map(batch.padded, ("old_log_probs", "ref_log_probs", "sampler_log_probs"))
+        tensors: list[Any] = [None if tensor is None else to_device(tensor, device) for tensor in (*given, *log_probs)]
+        return cls(*tensors, batch.loss_tokens[0])  # type: ignore[call-arg]
+
+
+@dataclass
+class Terms:
+    """What a loss is made of. Shapes are those of `LossInputs`."""
+
+    policy_loss: str  # the name of one in `POLICY_LOSSES`
+    log_probs: Tensor
+    old_log_probs: Tensor
+    entropies: Tensor
+    ratio: Tensor
+    advantages: Tensor  # times every weight and mask that is in force
+    entropy_mask: Tensor
+    ref_log_probs: Tensor | None = None  # within `MAX_KL_LOG_RATIO` of the policy's
+    kl: Tensor | None = None
+    sampler_gaps: Tensor | None = None  # the old log-probs minus vLLM's; NaN where either is unknown
+    gamma_weights: Tensor | None = None  # VESPO's
+
+
+@dataclass(frozen=True)
+class Loss:
+    total: Tensor  # this micro-batch's part of its step's loss
+    policy_loss: Tensor
+    router_loss: Tensor
+    terms: Terms
+    logged: dict[str, float]  # by a `loss_func`
+
+
+def trajectories_of(groups: Sequence[TrajectoryGroup]) -> list[Trajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories]
+
+
+def _is_per_completion(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0)

@@ -1,0 +1,119 @@
+"""The rollouts in use: handed out by the micro-batch, and saved with a checkpoint while later steps need them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import TrainerState
+
+from open_r1.modeling.prompt import Prompt
+from open_r1.rl.types import RolloutBatch
+from open_r1.runs.checkpoints import manifest
+from open_r1.trainer.batches import assign_tensors, to_tensors
+from open_r1.trainer.rollout_log import RolloutLog
+from open_r1.trainer.rows import key_of
+
+if TYPE_CHECKING:
+    from open_r1.rl.rollouts import RolloutSource
+
+logger = logging.getLogger(__name__)
+
+_FILE = "rollouts_in_use_{}.pt"
+
+
+class RolloutBuffer:
+    """It goes by TRL's count of micro-batches, which the trainer keeps in `_step`."""
+
+    def __init__(self, trainer: Any, log: RolloutLog) -> None:
+        self._trainer = trainer
+        self._log = log
+        self._batch: RolloutBatch | None = None
+        self._micro_batches: list[RolloutBatch] = []
+        self._saved: dict[str, Any] | None = None
+
+    @property
+    def _lifetime(self) -> int:
+        """The micro-batches that one batch of rollouts feeds."""
+        return self._trainer.args.steps_per_generation * self._trainer.num_iterations
+
+    @property
+    def is_used_up(self) -> bool:
+        return self._batch is None or self._trainer._step % self._lifetime == 0
+
+    @property
+    def outlasts_a_step(self) -> bool:
+        """Whether the optimizer steps while a batch is in use."""
+        return self._trainer.args.gradient_accumulation_steps % self._lifetime != 0
+
+    def fill(self, batch: RolloutBatch) -> None:
+        self._batch, self._micro_batches = batch, batch.split(self._trainer.args.steps_per_generation)
+
+    def micro_batch(self) -> RolloutBatch:
+        """The one whose turn it is. It is recorded at its first use."""
+        used = self._trainer._step % self._lifetime
+        micro_batch = self._micro_batches[used % len(self._micro_batches)]
+        if used < len(self._micro_batches):
+            self._log.add_records(micro_batch.groups)
+        return micro_batch
+
+    def state_now(self) -> Callable[[], None]:
+        """A function that puts the buffer and the count back as they are now."""
+        step, batch = self._trainer._step, None if self.is_used_up else self._batch
+
+        def rewind() -> None:
+            self._trainer._step, self._batch = step, batch
+
+        return rewind
+
+    def save(self, checkpoint: Path) -> None:
+        """Rows are loaded again, so only the prompts that a user's code has altered are kept."""
+        if self._batch is None or self.is_used_up:
+            return
+        trajectories = self._batch.trajectories
+        altered = {one.prompt: _saved_prompt(one.prompt) for one in trajectories if one.row.is_altered}
+        saved = {
+            "indexes": [key_of(group.handle)[1] for group in self._batch.groups for _ in group.trajectories],
+            "completion_ids": [one.token_ids for one in trajectories],
+            "rewards": [one.rewards for one in trajectories],
+            "tensors": to_tensors(self._batch, self._trainer._tokenizer.pad_token_id),
+        }
+        if altered:
+            saved["altered_prompts"] = [altered[one.prompt] if one.row.is_altered else None for one in trajectories]
+        torch.save(saved, checkpoint / _FILE.format(self._trainer.args.process_index))
+
+    def restore(self, checkpoint: Path) -> None:
+        """Read the checkpoint. `reload` finishes the work, once the model has its engine."""
+        args, saved = self._trainer.args, manifest(checkpoint)
+        same_processes = saved.get("processes", args.world_size) == args.world_size
+        if not same_processes:
+            logger.warning("The number of processes has changed, so samples will differ from a straight run's.")
+        steps = TrainerState.load_from_json(checkpoint / "trainer_state.json").global_step
+        done = steps * args.gradient_accumulation_steps
+        done = saved.get("micro_batches_done", done) if same_processes else done
+        self._trainer._step, self._batch = 0 if args.ignore_data_skip else done, None
+        file = checkpoint / _FILE.format(args.process_index)
+        if file.exists() and same_processes and not args.ignore_data_skip:
+            self._saved = torch.load(file, "cpu", weights_only=True)
+
+    def reload(self, source: "RolloutSource") -> None:
+        saved, self._saved = self._saved, None
+        if saved is None:
+            return
+        batch = RolloutBatch(source.load(source.run.rows.training_handles(saved["indexes"])))
+        altered = saved.get("altered_prompts") or [None] * len(saved["indexes"])
+        prompts = {id(parts): Prompt(**parts) for parts in altered if parts is not None}  # shared as they were
+        for place, trajectory in enumerate(batch.trajectories):
+            trajectory.token_ids, trajectory.rewards = saved["completion_ids"][place], saved["rewards"][place]
+            if altered[place] is not None:
+                trajectory.row = replace(trajectory.row, prompt=prompts[id(altered[place])], is_altered=True)
+        assign_tensors(batch, saved["tensors"])
+        source.sampler.attach_features(batch.groups)
+        self.fill(batch)
+
+
+def _saved_prompt(prompt: Prompt) -> dict[str, Any]:
+    inputs = {"token_inputs": dict(prompt.token_inputs), "image_inputs": dict(prompt.image_inputs)}
+    return {"token_ids": prompt.token_ids, **inputs}

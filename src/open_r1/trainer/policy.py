@@ -1,0 +1,212 @@
+"""The model in training, with what scores beside it: the reference, and a frozen vision tower's features."""
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from trl.models.utils import disable_gradient_checkpointing
+from trl.trainer.utils import use_adapter
+
+from open_r1.engines import fsdp, zero3
+from open_r1.modeling.parameters import vision_parameters
+from open_r1.modeling.rows import LoadedRow
+from open_r1.modeling.scalar import has_scalar_head
+from open_r1.overrides import replaced
+from open_r1.rl.types import RolloutBatch
+from open_r1.runs.meter import StepMeter
+from open_r1.sharing.features import FeatureCache
+from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.transfers import to_device
+from open_r1.trainer import reuse
+from open_r1.trainer.config import PromptOptions
+from open_r1.trainer.packs import Pack, blank_scores, packs, plan_passes
+from open_r1.trainer.reference import Reference
+from open_r1.trainer.run import Run
+from open_r1.trainer.scorer import Learner, Prefills, Scorer
+
+logger = logging.getLogger(__name__)
+
+
+def bare_model(model: nn.Module, accelerator: Any) -> PreTrainedModel:
+    """The transformers model inside an engine and an adapter."""
+    unwrapped = accelerator.unwrap_model(model)
+    return unwrapped.get_base_model() if is_peft_model(unwrapped) else unwrapped
+
+
+class Policy:
+    def __init__(self, trainer: Any, run: Run, head: HeadSettings, meter: StepMeter) -> None:
+        self.head, self.meter, self.device = head, meter, run.args.device
+        self.reference: Reference | None = None  # unless it is the policy without its adapter, or there is none
+        self.features: FeatureCache | None = None
+        self.prefills: Prefills = {}  # that sampling left for the next micro-batch
+        self._trainer = trainer
+        self._run = run
+
+    @property
+    def bare(self) -> PreTrainedModel:
+        return bare_model(self._trainer.model, self._trainer.accelerator)
+
+    @property
+    def is_training(self) -> bool:
+        return self._trainer.model.training
+
+    def start(self, has_whole_tower: bool) -> None:
+        """Settle what is reused, once the engine has cast the weights and the caller has had the last word on them.
+
+        Ranks differ in which features they already have, so the tower must run where its weights are whole.
+        """
+        path, options = self._run.setup.path, self._run.options
+        self.features, self.prefills = None, {}
+        if path is not None and has_whole_tower and reuse.vision_is_frozen(self.bare):
+            is_same = self.reference is None or self.reference.has_the_policys(vision_parameters(self.bare))
+            if all(self._run.processes.gather(is_same)):
+                self.features = FeatureCache(path.family, options.vision_cache_gb * 1e9, self.meter.count_images)
+        if self.features is None and options.vision_cache_gb != PromptOptions.vision_cache_gb:
+            logger.warning(
+                "--vision_cache_gb has no effect. It needs the shared path and a frozen vision tower that the "
+                "reference has too; and, with sharded weights, sampling on gathered ones without vLLM."
+            )
+        self.__dict__.pop("scorer", None)
+
+    # Training
+
+    def packs(
+        self,
+        model: nn.Module,
+        batch: RolloutBatch,
+        wanted: Sequence[bool] | None = None,
+        is_separable: bool = True,
+        reads_masked: bool = False,
+    ) -> Iterator[Pack]:
+        """Score a micro-batch for its loss. A completion that is not `wanted` keeps the scores that it already has."""
+        given = {"log_probs": batch.padded("old_log_probs"), "entropies": batch.padded("sampled_entropies")}
+        known = {name: to_device(scores, self.device) for name, scores in given.items() if scores is not None}
+        passes = plan_passes(self.scorer, batch, wanted, reads_masked)
+        prefills, self.prefills = self.prefills, {}
+        scores = blank_scores(batch, self.device)._replace(**known)
+        return packs(self.scorer, self.learner(model), passes, scores, is_separable, prefills)
+
+    def learner(self, model: nn.Module) -> Learner:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        options: dict[str, Any] = {"scale_wrt_gas": False} if trainer.is_deepspeed_enabled else {}
+        if trainer.args.optim in ("lomo", "adalomo") and self.is_training:  # they update in the backward pass
+            options["learning_rate"] = trainer._get_learning_rate()
+
+        @contextmanager
+        def accumulating() -> Iterator[None]:
+            """No step and, under DDP, no reduction."""
+            no_reduction = accelerator.no_sync(model) if self._run.engine.is_plain else nullcontext()
+            with no_reduction, replaced(accelerator, sync_gradients=False):
+                yield
+
+        backward = functools.partial(accelerator.backward, **options)
+        return Learner(model, accumulating, backward, accelerator.sync_gradients)
+
+    # Scoring without a gradient
+
+    def log_probs(self, batch: RolloutBatch, wanted: Sequence[bool] | None = None) -> Tensor:
+        """(completions, width) on the CPU, with 0 for those that are not `wanted`."""
+        with self.meter.phase("reference"), self._outside_training():
+            return self._log_probs(self._trainer.model, batch, wanted)
+
+    def reference_log_probs(self, batch: RolloutBatch) -> Tensor:
+        with (
+            self.meter.phase("reference"),
+            self._outside_training() if self.reference is None else nullcontext(),
+            self.reference_in_use() as model,
+        ):
+            return self._log_probs(model, batch, None)
+
+    @torch.no_grad()
+    def _log_probs(self, model: nn.Module, batch: RolloutBatch, wanted: Sequence[bool] | None) -> Tensor:
+        """A micro-batch at a time, since that is what is known to fit."""
+        count, size = len(batch.trajectories), self._trainer.args.per_device_train_batch_size
+        parts, start = [], 0
+        for part in batch.split(count // size if self.is_training and count % size == 0 else 1):
+            span = slice(start, start := start + len(part.trajectories))
+            passes = plan_passes(self.scorer, part, wanted and wanted[span])
+            parts.append(self.scorer.without_gradient(blank_scores(part, self.device), model, passes).log_probs)
+        return torch.cat(parts).cpu()
+
+    @contextmanager
+    def _outside_training(self) -> Iterator[None]:
+        trainer = self._trainer
+        with (
+            disable_gradient_checkpointing(trainer.model, trainer.args.gradient_checkpointing_kwargs),
+            zero3.trace_set_aside(trainer.model_wrapped),
+        ):
+            yield
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        return self.make_scorer(self.features is not None, has_logits=not has_scalar_head(self.bare))
+
+    def make_scorer(self, has_features: bool, has_logits: bool) -> Scorer:
+        run, path, encoder, dummy_prompt = self._run, self._run.setup.path, self._run.setup.encoder, None
+        calls_tower = not has_features and any(rows.most_images or rows.most_videos for rows in run.rows.screened)
+        if not run.engine.is_plain:
+            dummy_prompt = encoder.smallest_image_prompt() if calls_tower else encoder.encode(".")
+        router_loss = self._trainer.aux_loss_enabled
+        can_keep = path is not None and reuse.prefill_can_keep_its_graph(run.args) and not router_loss
+        return Scorer(
+            path if path is None or calls_tower else replace(path, filler=None),
+            self.head,
+            run.options.max_tokens_per_pass,
+            run.processes,
+            self.meter,
+            self._trainer.accelerator.autocast,
+            dummy_prompt,
+            keeps_prefills=can_keep and run.options.reuse_prefill and run.sp_group is None,
+            router_loss=router_loss,
+            sp_group=run.sp_group,
+            has_logits=has_logits,
+        )
+
+    def with_features(self, rows: Sequence[LoadedRow], model: nn.Module) -> list[LoadedRow]:
+        """The rows with a frozen tower's features, if there is one. Those that shared a prompt still do."""
+        if self.features is None:
+            return list(rows)
+        prompts = list(dict.fromkeys(row.prompt for row in rows))
+        with self._trainer.accelerator.autocast():
+            attached = dict(zip(prompts, self.features.attach(model, prompts), strict=True))
+        return [replace(row, prompt=attached[row.prompt]) for row in rows]
+
+    # The reference
+
+    def load_reference(self, name: str) -> None:
+        trainer, run = self._trainer, self._run
+        if self.reference is not None:
+            trainer.remove_callback(self.reference)
+        offload = run.options.offload_ref_model
+        self.reference = Reference(name, trainer.model, run.setup, run.args, trainer.accelerator, offload)
+        trainer.ref_model = self.reference.model
+        trainer.add_callback(self.reference)
+
+    def restore_reference(self, checkpoint: Path, saved_name: str | None) -> None:
+        if self.reference is None:
+            return
+        name = saved_name or self.reference.location
+        if Path(name).is_absolute() and not Path(name).exists():
+            logger.warning(f"The run's reference model, {name}, is gone. Using {self.reference.location}.")
+        elif name != self.reference.location:  # the run is continued with its checkpoint as the model
+            self.load_reference(name)
+        self.reference.restore(checkpoint)
+
+    @contextmanager
+    def reference_in_use(self) -> Iterator[nn.Module]:
+        if self.reference is not None:
+            with self.reference.in_use():
+                yield self.reference.model
+        else:
+            adapted = self._trainer.accelerator.unwrap_model(self._trainer.model)
+            with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
+                yield self._trainer.model
+                fsdp.reshard(adapted)  # or the adapter would come back only in the gathered copies

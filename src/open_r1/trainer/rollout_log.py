@@ -1,0 +1,135 @@
+"""Where a batch of rollouts is written down: TRL's metrics and table of completions, and the run's folder."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from trl.trainer.utils import redact_secrets
+
+from open_r1.evaluation.predictions import CORRECT_THRESHOLD
+from open_r1.evaluation.stats import wilson_interval
+from open_r1.rewards.lookup import deciding_reward
+from open_r1.rl.advantages import total_rewards
+from open_r1.rl.metrics import length_metrics, reward_metrics
+from open_r1.rl.types import RolloutBatch, Trajectory, TrajectoryGroup, trajectories_of
+from open_r1.runs.recorder import Rollout
+from open_r1.trainer.grading import Grading
+from open_r1.trainer.run import Run
+
+
+@dataclass
+class RolloutLog:
+    """Every process must make the same calls."""
+
+    trainer: Any
+    run: Run
+    grading: Grading
+
+    def add_metrics(self, batch: RolloutBatch) -> None:
+        trainer = self.trainer
+        shares = self.run.processes.gather((list(map(self._entry, batch.trajectories)), dict(trainer._pending_metrics)))
+        trainer._pending_metrics.clear()
+        entries = [entry for share, _ in shares for entry in share]
+        columns = {name: [entry[name] for entry in entries] for name in entries[0]}
+        rewards = torch.tensor(columns["rewards"])
+
+        metrics = length_metrics(columns["length"], columns["is_truncated"])
+        metrics |= reward_metrics(rewards, trainer.reward_weights, self.grading.names)
+        for name in sorted({name for _, logged in shares for name in logged}):  # by reward functions
+            metrics[name] = statistics.fmean(value for _, logged in shares for value in logged.get(name, ()))
+        for name, value in metrics.items():
+            trainer._report(name, value)
+        if trainer.model.training:
+            trainer.state.num_input_tokens_seen += sum(columns["prompt_length"]) + sum(columns["length"])
+        trainer._metrics["train" if trainer.model.training else "eval"]["num_tokens"] = [
+            trainer.state.num_input_tokens_seen
+        ]
+
+        for name in columns.keys() & {"prompt", "completion", "advantages", "images"}:
+            trainer._logs[name].extend(columns[name])
+        for name, values in zip(trainer.reward_func_names, rewards.T.tolist(), strict=True):
+            trainer._logs["rewards"][name].extend(values)
+        for name in sorted({name for logged in columns["logged"] for name in logged}):
+            trainer._logs["extra"][name].extend(logged.get(name) for logged in columns["logged"])
+
+    def _entry(self, trajectory: Trajectory) -> dict[str, Any]:
+        shows_images = self.trainer.log_completions and self.trainer.log_multimodal
+        return {
+            "prompt": redact_secrets(trajectory.row.example.prompt),
+            "completion": redact_secrets(trajectory.completion),
+            "logged": redact_secrets(trajectory.logged),
+            "prompt_length": len(trajectory.prompt),
+            "length": len(trajectory.token_ids),
+            "is_truncated": trajectory.is_truncated,
+            "rewards": trajectory.rewards,
+            "advantages": trajectory.advantage,
+            **({"images": trajectory.row.images} if shows_images else {}),
+        }
+
+    def add_records(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """Write the completions that feed the step in progress. One that dynamic sampling left out has no advantage."""
+        tokenizer, names = self.trainer._tokenizer, self.grading.names
+        rollouts = [
+            Rollout(
+                group.row.example,
+                len(one.prompt),
+                one.row.reply_text(tokenizer, one.token_ids),
+                one.token_ids,
+                _by_name(names, one.rewards),
+                None if math.isnan(one.advantage) else one.advantage,
+                one.row.is_altered,
+            )
+            for group in groups
+            for one in group.trajectories
+        ]
+        self.trainer._recorder.add_rollouts(self.trainer.state, rollouts)
+
+    def add_skipped_rows(self) -> None:
+        self.trainer._recorder.add_skipped(self.trainer.state, self.run.rows.newly_skipped())
+
+    def add_dynamic_sampling(
+        self, first: Sequence[TrajectoryGroup], has_signal: Sequence[bool], left_out: Sequence[TrajectoryGroup]
+    ) -> None:
+        """TRL's metrics describe the groups that were kept. These describe the policy, from the first draw."""
+        self.add_task_accuracies(first)
+        mine = [trajectory.rewards for trajectory in trajectories_of(first)], has_signal, len(left_out)
+        rewards, signals, counts = zip(*self.run.processes.gather(mine), strict=True)
+        totals = total_rewards(torch.tensor(rewards), self.trainer.reward_weights)
+        self.trainer._report("dynamic_sampling/reward", totals.nanmean().item())
+        self.trainer._report("dynamic_sampling/no_signal_ratio", 1 - statistics.fmean(map(statistics.fmean, signals)))
+        self.trainer._report("dynamic_sampling/groups_left_out", sum(counts))
+        self.add_records(left_out)
+
+    def add_task_accuracies(self, groups: Sequence[TrajectoryGroup]) -> None:
+        if not (self.run.rows.screened[0].tasks and self.trainer.model.training):
+            return
+        tasks, verdicts = self.grading.tasks, []
+        for trajectory in trajectories_of(groups):
+            example = trajectory.row.example
+            rewards = tasks.of(example.settings)
+            value = trajectory.rewards[tasks.places(example.settings)[rewards.index(deciding_reward(rewards))]]
+            if example.task is not None and not math.isnan(value):
+                verdicts.append((example.task, float(value >= CORRECT_THRESHOLD)))
+        for task, is_correct in (verdict for share in self.run.processes.gather(verdicts) for verdict in share):
+            self.trainer._report(f"tasks/{task}/accuracy", is_correct)
+
+    def task_summary(self) -> dict[str, float]:
+        """Each task's interval and the mean over tasks, of the training steps since the last log."""
+        waiting, summary = self.trainer._metrics["train"], dict[str, float]()
+        by_task = {name: verdicts for name, verdicts in waiting.items() if name.startswith("tasks/")}
+        for name, verdicts in by_task.items():
+            groups = len(verdicts) / self.trainer.num_generations  # a group's completions are no independent trials
+            interval = wilson_interval(statistics.fmean(verdicts) * groups, groups)
+            summary.update(zip((f"{name}_low", f"{name}_high"), interval, strict=True))
+        if by_task:
+            summary["task_mean_accuracy"] = statistics.fmean(map(statistics.fmean, by_task.values()))
+        return summary
+
+
+def _by_name(names: Sequence[str], rewards: Sequence[float]) -> dict[str, float]:
+    """Of the terms that share a name, at most one applies."""
+    applied = {name: value for name, value in zip(names, rewards, strict=True) if not math.isnan(value)}
+    return dict.fromkeys(names, math.nan) | applied

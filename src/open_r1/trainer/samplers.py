@@ -1,0 +1,208 @@
+"""The part that samples a batch's completions: on the training weights here, or with vLLM in `vllm_trainer.py`."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from trl.models import unwrap_model_for_generation
+
+from open_r1.engines import fsdp, zero3
+from open_r1.errors import UsageError
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.rl.types import Trajectory, TrajectoryGroup, trajectories_of
+from open_r1.rollout.decoding import Decoding, refuse_graph
+from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
+from open_r1.sharing.passes import runs_within
+from open_r1.trainer import reuse
+from open_r1.trainer.policy import Policy
+from open_r1.trainer.preparation import samples_sharded
+from open_r1.trainer.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+class RolloutSampler:
+    """A subclass refuses what it can in its constructor, before any weights load, and gives `engine` and `weights`."""
+
+    engine: Any  # has `Sampler`'s interface
+    is_vllm = False
+    keeps_entropies = False  # set while completions may go unscored
+
+    def __init__(self, trainer: Any, run: Run, sampling: SamplingSettings, model: Any) -> None:
+        self._trainer = trainer
+        self._run = run
+
+    def connect(self, policy: Policy, sampling: SamplingSettings) -> None:
+        """Make `engine`, once the weights have loaded."""
+        self._policy = policy
+
+    def weights(self) -> AbstractContextManager[Any]:
+        """The model that `engine` samples from, with the current weights."""
+        raise NotImplementedError
+
+    def holding_weights(self) -> AbstractContextManager[Any]:
+        """Around several uses of `weights` between which they stay the same."""
+        return nullcontext()
+
+    @property
+    def has_whole_tower(self) -> bool:
+        return not self._run.engine.shards_weights
+
+    def describe(self) -> dict[str, Any]:
+        """The settings in force, for the run's summary."""
+        settings = asdict(self.engine.settings)
+        return {"engine": "vLLM" if self.is_vllm else "transformers", **settings.pop("generate_options"), **settings}
+
+    def start(self) -> None:
+        """At the start of training."""
+
+    def take_metrics(self, metrics: dict[str, float]) -> None:
+        """See a micro-batch's metrics, and perhaps change them, before they are logged."""
+
+    def before_log(self, waiting: dict[str, list[float]]) -> None:
+        """See the metrics that are about to be averaged, and perhaps change them."""
+
+    def sample(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """Give each of the groups' trajectories its tokens."""
+        meter, is_sharded = self._policy.meter, self._run.engine.shards_weights
+        with meter.phase("sampling"):
+            if not is_sharded:
+                self._attach_features(groups, self._trainer.model)
+            self._before_sampling(trajectories_of(groups))
+            with self.weights() as model:
+                if is_sharded:  # they are whole only here
+                    self._attach_features(groups, model)
+                sharing = [members for group in groups for members in _by_prompt(group.trajectories)]
+                # Counts differ if some completions have other images, or a plain TRL config has cut a group.
+                sampled = self._sample(model, [members[0].prompt for members in sharing], max(map(len, sharing)))
+            meter.ask(sampled)
+            meter.count(sampled, self.engine.shares_prompts, prefilled=self._policy.prefills)
+        for members, group in zip(sharing, sampled, strict=True):
+            for place, trajectory in enumerate(members):
+                self.set_tokens(trajectory, group.completions[place], group.log_probs and group.log_probs[place])
+                if self.keeps_entropies and group.entropies:
+                    trajectory.sampled_entropies = torch.tensor(group.entropies[place])
+
+    def set_tokens(self, trajectory: Trajectory, token_ids: Sequence[int], log_probs: Any = None) -> None:
+        trainer = self._trainer
+        trajectory.token_ids = list(token_ids)
+        trajectory.is_truncated = token_ids[-1] not in (*trainer.eos_token_ids, trainer._tokenizer.pad_token_id)
+        has_loss = not (trajectory.is_truncated and trainer.mask_truncated_completions)
+        trajectory.mask = torch.full((len(token_ids),), has_loss)
+        known = log_probs and torch.tensor([torch.nan if value is None else value for value in log_probs])
+        trajectory.sampler_log_probs = known if log_probs else None
+        # vLLM gives no entropies. A sampled token's negative log-likelihood is an estimate of one.
+        trajectory.sampled_entropies = -known if log_probs and self.keeps_entropies else None
+
+    def attach_features(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """For groups that were sampled before a resume."""
+        if self._policy.features is not None:
+            with self.weights() if self._run.engine.shards_weights else nullcontext(self._trainer.model) as model:
+                self._attach_features(groups, model)
+
+    def _attach_features(self, groups: Sequence[TrajectoryGroup], model: Any) -> None:
+        holders: list[Any] = [*trajectories_of(groups), *(groups if self._run.options.score_original_images else ())]
+        for holder, row in zip(holders, self._policy.with_features([h.row for h in holders], model), strict=True):
+            holder.row = row
+
+    def _before_sampling(self, trajectories: Sequence[Trajectory]) -> None:
+        pass
+
+    def _sample(self, model: Any, prompts: Sequence[Prompt], count: int) -> list[Group]:
+        return self.engine.sample(model, prompts, count)
+
+
+class LocalSampler(RolloutSampler):
+    """Samples with the model that is being trained, from one prefill for each prompt."""
+
+    _reuses_prefill = False
+
+    def __init__(self, trainer: Any, run: Run, sampling: SamplingSettings, model: Any) -> None:
+        super().__init__(trainer, run, sampling, model)
+        args, path = run.args, run.setup.path
+        if args.use_vllm:
+            raise UsageError(f"`use_vllm` needs {type(trainer).__name__.removesuffix('Trainer')}VLLMTrainer.")
+        if samples_sharded(args) and sampling.generate_options and path and path.filler:
+            raise UsageError(
+                "Rows with and without images cannot be mixed when `generate` samples on sharded weights: ranks would "
+                "wait for each other for ever. Leave out --ds3_gather_for_generation false."
+            )
+        if samples_sharded(args):
+            logger.warning("With --ds3_gather_for_generation false, every token gathers the weights again: it is slow.")
+        refuse_graph(
+            run.options.decoding,
+            is_shared=path is not None and not sampling.generate_options,
+            is_sharded=samples_sharded(args),
+            is_8bit=getattr(run.quantization, "load_in_8bit", False) or getattr(model, "is_loaded_in_8bit", False),
+        )
+
+    def connect(self, policy: Policy, sampling: SamplingSettings) -> None:
+        super().connect(policy, sampling)
+        self.engine = Sampler(
+            sampling,
+            self._run.setup.path,
+            in_lockstep=samples_sharded(self._run.args),
+            fp32_head=self._run.args.cast_lm_head_to_fp32,
+            max_tokens_per_pass=self._run.options.max_tokens_per_pass,
+            decoding=Decoding(self._run.options.decoding),
+        )
+
+    @contextmanager
+    def weights(self) -> Iterator[Any]:
+        trainer, args, engine = self._trainer, self._run.args, self._run.engine
+        gathers, checkpointing = args.ds3_gather_for_generation, args.gradient_checkpointing_kwargs
+        with (
+            # TRL only turns checkpointing off. Its own gathering would discard ZeRO-3's prefetch trace.
+            unwrap_model_for_generation(
+                trainer.model_wrapped, trainer.accelerator, False, None, checkpointing
+            ) as model,
+            (zero3.gathered if engine.zero_stage == 3 and gathers else zero3.trace_set_aside)(trainer.model_wrapped),
+            fsdp.gathered(model, trainer.accelerator) if trainer.is_fsdp_enabled and gathers else nullcontext(),
+            trainer.accelerator.autocast(),
+        ):
+            yield model
+        fsdp.reshard(model)
+
+    @property
+    def has_whole_tower(self) -> bool:
+        return super().has_whole_tower or (self.engine.shares_prompts and not samples_sharded(self._run.args))
+
+    def describe(self) -> dict[str, Any]:
+        if not self.engine.shares_prompts:
+            return super().describe()
+        args, length = self._run.args, self.engine.settings.max_new_tokens
+        records = self.engine.decoding.records(self._policy.bare, args.device, length, samples_sharded(args))
+        return super().describe() | {"decoding": "graph" if records else "eager"}
+
+    def start(self) -> None:
+        can_keep = self.engine.shares_prompts and self._policy.scorer.keeps_prefills
+        self._reuses_prefill = can_keep and not reuse.has_dropout(self._policy.bare)
+
+    def _before_sampling(self, trajectories: Sequence[Trajectory]) -> None:
+        """Prefill the first micro-batch's prompts with a graph. It is next, and would hold their graphs in any case.
+
+        Later in a step, the backward pass through both graphs would hold a second copy of the gradients.
+        """
+        trainer, policy = self._trainer, self._policy
+        opens_step = policy.is_training and trainer._step % trainer.args.gradient_accumulation_steps == 0
+        if self._reuses_prefill and opens_step and not policy.prefills:
+            prompts = list(
+                dict.fromkeys(one.prompt for one in trajectories[: trainer.args.per_device_train_batch_size])
+            )
+            fitting = runs_within([len(prompt) for prompt in prompts], self._run.options.max_tokens_per_pass)[0]
+            policy.prefills = {prompt: policy.scorer.prefill(trainer.model, prompt) for prompt in prompts[fitting]}
+
+    def _sample(self, model: Any, prompts: Sequence[Prompt], count: int) -> list[Group]:
+        engine = replace(self.engine, with_entropies=self.keeps_entropies)
+        return engine.sample(model, prompts, count, prefills=self._policy.prefills)
+
+
+def _by_prompt(trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
+    by_prompt: dict[Prompt, list[Trajectory]] = {}
+    for trajectory in trajectories:
+        by_prompt.setdefault(trajectory.prompt, []).append(trajectory)
+    return list(by_prompt.values())
