@@ -17,12 +17,10 @@ def media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[
     """By column, the cells that hold the row's images, in order, and the one that holds its videos."""
     images, videos = (dict(list(cells.filled(among).items())[:1]) for among in (names.images, names.videos))
     if not names.image_column:
-        images |= cells.filled([column for _, column in sorted(numbered_columns(cells))])
-        if len(images) > 1 and unpacked(next(iter(images.values()))) in (
-            list(images.values())[1:],
-            [*images.values()][1],
-        ):
-            del images[next(iter(images))]  # it only repeats the numbered ones
+        numbered = cells.filled([column for _, column in sorted(numbered_columns(cells))])
+        values = list(numbered.values())
+        is_repeat = values and any(unpacked(cell) in (values, values[0]) for cell in images.values())
+        images = numbered if is_repeat else images | numbered
     if not (images or videos or names.image_column or names.video_column) and (path := cells.filled(["path"])):
         kind = str(cells.first(["data_type"])[1]).lower()
         return (path, {}) if kind == "image" else ({}, path) if kind == "video" else ({}, {})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from open_r1.rewards.grounding import GRID, Box, Frames, Size, solution_boxes
 from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, FORMAT_REWARDS, POINT_REWARDS, TEXT_REWARDS
+from open_r1.rewards.notation import plain
 from open_r1.rewards.options import options_in, solution_letters
 from open_r1.rewards.solutions import accepted_answers, is_prose, solution_text
 
@@ -66,7 +67,7 @@ def _text(name: str, case: Case) -> Iterator[_Miss]:
         yield _Miss(name, "box", f"the solution is a box, and one that is a pixel off is paid 0. Use {fitting}.")
         return
     options, solution = options_in(case.question), solution_text(case.solution)
-    letters = ", ".join(sorted(solution_letters(solution, options)))
+    letters = ", ".join(sorted(solution_letters(solution, options), key=plain(solution).find))  # order may count
     if options and "\nA. " in case.question and not letters:
         yield _Miss(name, "no option", f"the solution {solution!r:.60} is none of the options, so no letter is paid.")
     elif name == "accuracy" and not letters and is_prose(solution):
