@@ -8,7 +8,7 @@ from open_r1.data.chats import chat_or_text
 from open_r1.data.columns import DIALOGUE_COLUMNS, Cells
 from open_r1.data.conventions import Conventions, readable_rows, solution_cell
 from open_r1.data.example import Place
-from open_r1.data.replies import ANSWER, PAIR, SIDES, Replies
+from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.errors import UsageError
 
@@ -21,11 +21,11 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
     """Refuse a source that lacks a column altogether, and warn where two columns could be meant."""
     names = source.columns
     wanted = {"question": names.question}
-    if needs_solution or names.solution_column or replies is ANSWER:
-        others = [*DIALOGUE_COLUMNS, *["completion"] * (replies is ANSWER)]
+    answer_columns, sides = (replies.answer_columns, replies.sides) if replies else ((), ())
+    if needs_solution or names.solution_column or answer_columns:
+        others = [*DIALOGUE_COLUMNS, *answer_columns]
         wanted["solution"] = names.solution if names.solution_column else [*names.solution, *others]
-    if replies is PAIR:
-        wanted |= {side: [side, "rejected_response"] for side in SIDES}
+    wanted |= {side: [side, "rejected_response"] for side in sides}
     chosen = {"image": names.image_column, "video": names.video_column, "task": names.task_column}
     chosen["options"] = names.options_column if names.options else None
     wanted |= {what: [column] for what, column in chosen.items() if column}
@@ -36,13 +36,13 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
         seen |= dict.fromkeys(cells.row)
         if any(isinstance(asked, list) and "from" in str(asked[:1]) for asked in _values(cells, names.question)):
             wanted.pop("solution", None)  # the dialogue's last turn is one
-        sides = map(chat_or_text, _values(cells, ["chosen"])) if replies is PAIR and not names.question_column else ()
-        if any(isinstance(side, list) and len(side) > 1 for side in sides):
+        chats = () if names.question_column else map(chat_or_text, _values(cells, sides[:1]))
+        if any(isinstance(chat, list) and len(chat) > 1 for chat in chats):
             wanted.pop("question", None)
         if not (wanted := {what: among for what, among in wanted.items() if not cells.has(among)}):
             return
     for what, among in wanted.items() if seen else ():
-        advice = "Pairs need chosen and rejected" if what in SIDES else f"Choose one with --{what}_column"
+        advice = "Pairs need chosen and rejected" if what in sides else f"Choose one with --{what}_column"
         raise UsageError(
             f"{source.name} has no {what} column, which would be named {' or '.join(among)}. "
             f"Its columns are {', '.join(seen)}. {advice}."

@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ IMAGE_COLUMNS = ("decoded_image", "images", "image", "image_path", "image_paths"
 VIDEO_COLUMNS = ("videos", "video", "video_path", "video_paths")
 OPTIONS_COLUMNS = ("options", "choices")
 TASK_COLUMNS = ("task", "data_source", "problem_type")
+SIZE_COLUMNS = ("original_image_sizes", "seen_image_sizes")  # not read from the data, but added for reward functions
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 # How PNG, JPEG, GIF, WebP and BMP files start in base64.
@@ -85,13 +86,17 @@ class Cells:
     def first(self, names: Sequence[str]) -> tuple[str | None, Any]:
         return next(iter(self.filled(names).items()), (None, None))
 
+    def unread_media(self, read: Collection[str]) -> dict[str, str]:
+        """The columns outside `read` that hold media, each with its kind: "image" or "video"."""
+        unread = {column: cell for column, cell in self.row.items() if column.strip().lower() not in read}
+        firsts = {column: cell[0] if isinstance(cell, list) and cell else cell for column, cell in unread.items()}
+        return {column: kind for column, first in firsts.items() if (kind := kind_of(first))}
+
     def refuse_unrecognised_media(self, names: ColumnNames) -> None:
-        """A misnamed image or video column would otherwise train the model blind, without a word."""
-        for column, value in self._cells.items():
-            first = value[0] if isinstance(value, list) and value else value
-            kind = None if column in names.known else kind_of(first)
-            read_from = names.videos if kind == "video" else names.images
-            if kind and not self.has(read_from):
+        """Refuse a misnamed image or video column, which would otherwise train the model blind, without a word."""
+        for name, kind in self.unread_media(names.known).items():
+            column, read_from = name.strip().lower(), names.videos if kind == "video" else names.images
+            if not self.has(read_from):
                 raise UsageError(
                     f"its column {column!r} holds {'a video' if kind == 'video' else 'an image'}, but {kind}s are read "
                     f"from {' or '.join(read_from)}. Pass --{kind}_column {column}, or add an empty `{kind}` column "

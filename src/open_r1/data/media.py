@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, kind_of, unpacked
+from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, unpacked
 from open_r1.errors import UsageError
 
 _NUMBERED_COLUMN = re.compile(r"(?:image|img)(?:_path)?[_ ]?(\d{1,2})(?:_path)?", re.I)
@@ -89,9 +89,3 @@ def with_objects(texts: Sequence[str], objects: Any) -> list[str]:
         return str(value)
 
     return [_PLACEHOLDER.sub(filled, text) for text in texts]
-
-
-def unread_media(cells: Cells, read: set[str]) -> list[str]:
-    """The columns beside `read` that hold an image or a video."""
-    firsts = {column: value[0] if isinstance(value, list) and value else value for column, value in cells.row.items()}
-    return [column for column, first in firsts.items() if column.strip().lower() not in read and kind_of(first)]

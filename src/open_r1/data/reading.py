@@ -12,7 +12,7 @@ from open_r1.data.columns import DIALOGUE_COLUMNS, SOLUTION_COLUMNS, Cells, unpa
 from open_r1.data.conventions import Conventions, solution_cell
 from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import ImageSource, image_sources
-from open_r1.data.replies import PAIR, Replies, dialogue_of_pair
+from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, task_name
 from open_r1.data.videos import VideoSource, video_sources
@@ -159,7 +159,7 @@ class RowReader:
     def _unread(self, cells: Cells, found: _Media, option_columns: Sequence[str], question: str) -> list[str]:
         notes = [
             f"the column {column} holds an image or a video that the model does not see. See --image_column"
-            for column in media.unread_media(cells, found.columns | self._names.known)
+            for column in cells.unread_media(found.columns | self._names.known)
         ]
         read = {column.lower() for column in option_columns}
         for column, cell in cells.row.items() if self._names.options else ():
@@ -191,7 +191,7 @@ class RowReader:
 def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = None) -> tuple[str | None, Any]:
     """The column that a row's prompt is made from, and its text or chat."""
     asked_in, asked = cells.first(names)
-    asked, earlier = chat_or_text(asked), dialogue_of_pair(cells) if replies is PAIR else []
+    asked, earlier = chat_or_text(asked), replies.dialogue(cells) if replies else []
     turns = 0 if asked_in is None else len(asked) if isinstance(asked, list) else 1
     if len(earlier) > turns:  # beside whole dialogues, the question may be only one of their turns
         return "prompt", earlier

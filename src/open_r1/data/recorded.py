@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from open_r1.data.columns import DIALOGUE_COLUMNS, kind_of
+from open_r1.data.columns import DIALOGUE_COLUMNS, SIZE_COLUMNS, kind_of
 from open_r1.data.example import Example
 
 SHADOWED = "shadowed_columns"  # those whose names a record uses for something else
 _RECORD_KEYS = frozenset(
-    "row source source_row question solution images videos asks_for_tags image_digest "
-    "original_image_sizes seen_image_sizes completion completion_ids answer correct well_formed cut_off stopped "
-    f"rewards samples reward_funcs {SHADOWED}".split()
-)
+    "row source source_row question solution images videos asks_for_tags image_digest completion completion_ids "
+    f"answer correct well_formed cut_off stopped rewards samples reward_funcs {SHADOWED}".split()
+).union(SIZE_COLUMNS)
 
 
 def recorded_columns(example: Example) -> dict[str, Any]:

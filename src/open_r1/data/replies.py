@@ -65,10 +65,16 @@ class Replies:
 
     read: Callable[[Cells, str | None, Any], tuple[str, ...]]
     count: int
+    answer_columns: tuple[str, ...] = ()  # the data needs one of these, or a solution
+    sides: tuple[str, ...] = ()  # the data needs each of these, which may hold whole dialogues
+
+    def dialogue(self, cells: Cells) -> list[Any]:
+        """The turns before the reply, if the row's sides hold them."""
+        return dialogue_of_pair(cells) if self.sides else []
 
 
-ANSWER = Replies(read_answer, 1)
-PAIR = Replies(read_pair, 2)
+ANSWER = Replies(read_answer, 1, answer_columns=("completion",))
+PAIR = Replies(read_pair, 2, sides=SIDES)
 REPLIES_OF = {"grpo": None, "ppo": None, "sft": ANSWER, "dpo": PAIR, "reward-model": PAIR}
 
 

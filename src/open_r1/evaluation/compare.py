@@ -79,7 +79,7 @@ def _line(label: str, rows: Sequence[int], own: Mapping[int, Prediction], first:
     low, high = wilson_interval(correct, len(rows))
     cells = [_cell(label), f"{correct / len(rows):.1%} ({correct}/{len(rows)})", f"{low:.1%} to {high:.1%}"]
     cut_off = sum(bool(own[row].get("cut_off")) for row in rows)
-    ill_formed = sum(not own[row].get("well_formed", True) and not own[row].get("cut_off") for row in rows)
+    ill_formed = sum(results.is_format_failure(own[row]) for row in rows)
     gained = sum(own[row]["correct"] and not first[row]["correct"] for row in rows)
     lost = sum(first[row]["correct"] and not own[row]["correct"] for row in rows)
     change = [f"{100 * (gained - lost) / len(rows):+.1f}", str(gained), str(lost), f"{mcnemar_p(gained, lost):.2g}"]

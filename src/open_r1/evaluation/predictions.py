@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
 from open_r1.data.recorded import with_columns
 from open_r1.rewards.answers import extract_answer
@@ -20,7 +21,6 @@ from open_r1.rewards.tasks import TaskRewards
 Prediction = dict[str, Any]
 
 CORRECT_THRESHOLD = 0.5
-SIZE_COLUMNS = ("original_image_sizes", "seen_image_sizes")
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
 from open_r1.data.recorded import columns_of
 from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.errors import UsageError
 from open_r1.evaluation import results
-from open_r1.evaluation.predictions import CORRECT_THRESHOLD, SIZE_COLUMNS, AnsweredRow, Grader, Prediction, Reply
+from open_r1.evaluation.predictions import CORRECT_THRESHOLD, AnsweredRow, Grader, Prediction, Reply
 from open_r1.flags import Parser
 from open_r1.rewards.calling import TIMEOUT_HELP, RewardCaller
 from open_r1.rewards.guards import check_signatures

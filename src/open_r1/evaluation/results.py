@@ -27,7 +27,7 @@ def tally(predictions: Sequence[Prediction]) -> Results:
     results: Results = {
         **_accuracy(predictions),
         "unscored": len(predictions) - len(judged),
-        "format_failures": sum(not p["well_formed"] and not p["cut_off"] for p in predictions),
+        "format_failures": sum(map(is_format_failure, predictions)),
         "cut_off": sum(p["cut_off"] for p in predictions),
         "unanswered": sum(p["answer"] is None for p in predictions),
         "stopped": sum(reply["stopped"] for p in predictions for reply in (p, *p.get("samples", ()))),
@@ -46,6 +46,10 @@ def tally(predictions: Sequence[Prediction]) -> Results:
         results["pass_at_k"] = {str(k): _mean([pass_at(k, count, drawn) for count in right]) for k in ks}
         results["majority_accuracy"] = _mean([_majority_is_right(prediction) for prediction in judged])
     return results
+
+
+def is_format_failure(prediction: Prediction) -> bool:
+    return not prediction.get("well_formed", True) and not prediction.get("cut_off")
 
 
 def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:

@@ -8,12 +8,13 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.errors import RewardFailed, UsageError, describe_failure
 from open_r1.rewards.judge import JudgeUnavailable
 from open_r1.rewards.lookup import Reward
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_IMAGE_ARGUMENTS = ("images", "videos", "original_image_sizes", "seen_image_sizes")
+_IMAGE_ARGUMENTS = ("images", "videos", *SIZE_COLUMNS)
 _OPTIONAL_ARGUMENTS = ("question_text", "group_index", "task")  # not given to a function that has no place for them
 _LARGEST = 1e18  # rewards are squared in float32
 

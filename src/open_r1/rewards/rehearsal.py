@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.rewards.grounding import GRID, Box, Frames, Size, solution_boxes
 from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, FORMAT_REWARDS, POINT_REWARDS, TEXT_REWARDS
 from open_r1.rewards.notation import plain
@@ -111,8 +112,8 @@ def _reply(case: Case, answer: str) -> str:
 
 def _pay(name: str, case: Case, reply: str) -> float:
     sizes = [[size] if size else [] for size in (case.image_size, case.seen_size or case.image_size)]
-    columns = {"original_image_sizes": sizes[:1], "seen_image_sizes": sizes[1:], "question_text": [case.question]}
-    return BUILT_IN[name](completions=[reply], solution=[case.solution], **columns)[0] or 0.0
+    columns = {column: [size] for column, size in zip(SIZE_COLUMNS, sizes, strict=True)}
+    return BUILT_IN[name]([reply], solution=[case.solution], question_text=[case.question], **columns)[0] or 0.0
 
 
 def _fitting(names: Any, case: Case, reply: str) -> str | None:

@@ -17,6 +17,7 @@ _WORDS_OF_PROSE = 12
 
 _NAME = r"(?:∠|\\angle ?)?\w{1,4}(?:_\{\w+\}|\([a-z]\))?|\|[A-Z]{2}\|"
 _NAME_EQUALS = re.compile(rf"^(?:(?:{_NAME})(?: ?: ?(?:{_NAME}))?|\\frac\{{[A-Z]+\}}\{{[A-Z]+\}}) ?= ?")
+# Stricter than `columns.unpacked`, which would read the \f of ['\frac{1}{2}'] as an escape and join ["it's" 'its'].
 _LIST_AS_TEXT = re.compile(r"""\[\s*(?:(?:'[^'\\]*'|"[^"\\]*")[,\s]*)+\]""")
 _SEPARATOR = re.compile(r",? ?(?<![a-zA-Z\\])(?:and|or)(?![a-z]) ?|;")
 _COUNTED_THING = re.compile(r"(?<=[\d})i])(?: (?P<word>[a-zA-Z]{2,})| ?[\u4e00-\u9fff]{1,5})$")
