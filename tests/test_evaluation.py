@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import shutil
+from unittest.mock import Mock
 
 import datasets
 import peft
@@ -14,6 +15,8 @@ from hypothesis import strategies as st
 from open_r1.cli import main
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.stats import mcnemar_p, pass_at, wilson_interval
+from open_r1.modeling import screening
+from open_r1.rewards import builtin
 from tests.support import data, plain
 from tests.support.checkpoints import load
 from tests.support.launching import free_port, run
@@ -187,6 +190,14 @@ def test_one_flag_scores_both_prompts_and_several_checkpoints_share_a_table(chec
     assert labels == ["a/final, think", "a/final, direct", "b/final, think", "b/final, direct"]
     assert predictions(folder / "b-final-direct") == predictions(evaluate("direct", "--question_template=direct"))
     assert [predictions(folder / f"a-final-{name}")[0]["asks_for_tags"] for name in ("think", "direct")] == [1, 0]
+
+
+def test_each_image_is_screened_once_and_each_reply_graded_once(evaluate, monkeypatch):
+    monkeypatch.setattr(screening, "load_image", decode := Mock(wraps=screening.load_image))
+    monkeypatch.setattr(builtin, "extract_answer", extract := Mock(wraps=builtin.extract_answer))
+    monkeypatch.setattr(screening, "rehearse", lambda cases: [])
+    evaluate("out", "--question_template", "think", "direct")
+    assert (decode.call_count, extract.call_count) == (sum(map(len, SIZES)), 2 * len(SIZES))
 
 
 def test_a_bad_row_is_left_out_and_reported(evaluate, tmp_path, capsys):

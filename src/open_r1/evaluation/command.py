@@ -115,6 +115,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
     logger.info(f"Scoring {', '.join(source.name for source in sources)}")
     models, templates = flags.model_name_or_path, list(dict.fromkeys(flags.question_template or [None]))
     jobs = []
+    decoded_sizes: dict[int, list[tuple[int, int]]] = {}
     for model, model_label in zip(models, compare.short_names(models), strict=True):
         refuse_reward_model(model)
         checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
@@ -134,6 +135,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             decodes_images=True,
             measures_prompts=flags.use_vllm or flags.batch_size is None,
             video=encoder.video,
+            decoded_sizes=decoded_sizes,
         )
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)

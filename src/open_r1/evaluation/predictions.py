@@ -10,7 +10,7 @@ from open_r1.data.example import Place
 from open_r1.data.recorded import with_columns
 from open_r1.rewards.answers import extract_answer
 from open_r1.rewards.blocks import final_text, is_well_formed
-from open_r1.rewards.builtin import accuracy_reward, grade
+from open_r1.rewards.builtin import Verdict, accuracy_reward, grade_each
 from open_r1.rewards.calling import RewardCaller
 from open_r1.rewards.grounding import solution_boxes
 from open_r1.rewards.guards import reward_names
@@ -19,6 +19,7 @@ from open_r1.rewards.solutions import flaw_of, is_prose, solution_text
 from open_r1.rewards.tasks import TaskRewards
 
 Prediction = dict[str, Any]
+_Score = tuple[dict[str, float | None], Verdict | None]  # a reply's rewards, and its verdict if `accuracy` decides
 
 CORRECT_THRESHOLD = 0.5
 
@@ -61,10 +62,10 @@ class Grader:
     def predictions(self, rows: Sequence[AnsweredRow]) -> list[Prediction]:
         graded: dict[int, Prediction] = {}
         for names in dict.fromkeys(row.reward_funcs for row in rows):
-            own = [row for row in rows if row.reward_funcs == names]
+            task_rows = [row for row in rows if row.reward_funcs == names]
             rewards = self.rewards_named(names)
-            paid = iter(self._rewards(own, rewards))
-            graded |= {id(row): self._prediction(row, rewards[0], paid) for row in own}
+            scores = iter(self._scores(task_rows, rewards))
+            graded |= {id(row): self._prediction(row, rewards[0], scores) for row in task_rows}
         return [graded[id(row)] for row in rows]
 
     def rewards_named(self, names: Sequence[str] | None) -> Sequence[Reward]:
@@ -72,8 +73,8 @@ class Grader:
         rewards = self.tasks.named(names or ())
         return sorted(rewards, key=lambda reward: reward is not deciding_reward(rewards)) or self.rewards
 
-    def _prediction(self, row: AnsweredRow, deciding: Reward, paid: Iterator[dict[str, float | None]]) -> Prediction:
-        greedy, *samples = (self._graded(row, reply, deciding, next(paid)) for reply in row.replies)
+    def _prediction(self, row: AnsweredRow, deciding: Reward, scores: Iterator[_Score]) -> Prediction:
+        greedy, *samples = (self._graded(row, reply, deciding, next(scores)) for reply in row.replies)
         about = {"question": row.question, "solution": row.solution, "asks_for_tags": row.asks_for_tags}
         about["image_digest"] = row.image_digest
         about |= {"reward_funcs": list(row.reward_funcs)} if row.reward_funcs else {}
@@ -81,7 +82,7 @@ class Grader:
         record = asdict(row.place) | about | greedy | sizes | ({"samples": samples} if samples else {})
         return with_columns(record, row.recorded_columns)
 
-    def _rewards(self, rows: Sequence[AnsweredRow], rewards: Sequence[Reward]) -> list[dict[str, float | None]]:
+    def _scores(self, rows: Sequence[AnsweredRow], rewards: Sequence[Reward]) -> list[_Score]:
         pairs = [(row, reply) for row in rows for reply in row.replies]
         names = {"solution", *(name for row in rows for name in row.columns)} - {"prompt", "completion"}  # as in TRL
         arguments = {name: [row.columns.get(name) for row, _ in pairs] for name in names} | {
@@ -97,24 +98,32 @@ class Grader:
             "group_index": [row.columns.get("group_index", i) for i, row in enumerate(rows) for _ in row.replies],
         }
         others = {"trainer_state": self.trainer_state, "log_extra": _no_log, "log_metric": _no_log}
-        named = dict(zip(reward_names(rewards), rewards, strict=True))
-        by_name = self.call(named, arguments | others, [row.place for row, _ in pairs])
-        return [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]
+        verdicts: list[Verdict | None] = [None] * len(pairs)
 
-    def _graded(
-        self, row: AnsweredRow, reply: Reply, deciding: Reward, rewards: dict[str, float | None]
-    ) -> dict[str, Any]:
-        is_verbatim = deciding is not accuracy_reward and is_metric(deciding)
-        answer, stopped = (final_text if is_verbatim else extract_answer)(reply.completion), False
-        if deciding is accuracy_reward and row.solution is not None:
-            answer, _, stopped = grade(reply.completion, row.solution, question=row.question)
+        def accuracy_keeping_verdicts(completions: Any, solution: Any, question_text: Any, **_: Any) -> list[Any]:
+            verdicts[:] = grade_each(completions, solution, question_text)
+            return [None if verdict is None else verdict.correct for verdict in verdicts]
+
+        deciding = accuracy_keeping_verdicts if rewards[0] is accuracy_reward else rewards[0]
+        named = dict(zip(reward_names(rewards), [deciding, *rewards[1:]], strict=True))
+        by_name = self.call(named, arguments | others, [row.place for row, _ in pairs])
+        by_reply = [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]
+        return list(zip(by_reply, verdicts, strict=True))
+
+    def _graded(self, row: AnsweredRow, reply: Reply, deciding: Reward, score: _Score) -> dict[str, Any]:
+        rewards, verdict = score
+        if verdict is None or row.solution is None:
+            is_verbatim = deciding is not accuracy_reward and is_metric(deciding)
+            answer, stopped = (final_text if is_verbatim else extract_answer)(reply.completion), False
+        else:
+            answer, stopped = verdict.answer, verdict.stopped
             if self.skips_ungradable and not row.reward_funcs and not _is_gradable(row.solution):
                 rewards[next(iter(rewards))] = None
-        paid = next(iter(rewards.values()))
+        value = next(iter(rewards.values()))
         return {
             "completion": reply.completion,
             "answer": answer,
-            "correct": None if paid is None else paid >= self.threshold,
+            "correct": None if value is None else value >= self.threshold,
             "well_formed": is_well_formed(reply.completion) if row.asks_for_tags else answer is not None,
             "cut_off": reply.cut_off,
             "stopped": stopped,

@@ -46,6 +46,7 @@ class Screen:
     max_length: int | None = None  # of a prompt with its longest reply
     video: VideoSettings = field(default_factory=VideoSettings)
     rewards: TaskRewards | None = None  # which take the place of `solution_flaw`, and are rehearsed
+    decoded_sizes: dict[int, list[tuple[int, int]]] | None = None  # by row; screens that share it decode a row once
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_rows <= 1:
@@ -90,7 +91,7 @@ class Screen:
             tasks={task: settings for _, task, settings in by_kind if task is not None},
             warnings=[
                 *(f"In {count} rows of {examples.name}, {note}." for note, count in notes.items()),
-                *self._rehearsed(examples, by_kind),
+                *(self._rehearsed(examples, by_kind) if processes.rank == 0 else ()),
             ],
         )
 
@@ -133,6 +134,14 @@ class Screen:
             case, prompt=prompt, seen_size=size and self.encoder.seen_size(size), model_type=self.encoder.model_type
         )
 
+    def _image_sizes(self, example: Example) -> list[tuple[int, int]]:
+        if not self.decodes_images:
+            return [image_size(image) for image in example.images]
+        known = {} if self.decoded_sizes is None else self.decoded_sizes
+        if example.place.row not in known:
+            known[example.place.row] = [load_image(image).size for image in example.images]
+        return known[example.place.row]
+
     def _inspect(self, example: Example, findings: "_Findings") -> None:
         flaw_of = self.solution_flaw if self.rewards is None else solution_check(self.rewards.of(example.settings))
         with example.place.named_in_errors():
@@ -140,7 +149,7 @@ class Screen:
                 raise UsageError("its solution is empty")
             if flaw_of and (flaw := flaw_of(example.solution)):
                 raise UsageError(f"its solution {example.solution!r:.60} cannot be graded: {flaw}")
-            sizes = [load_image(image).size if self.decodes_images else image_size(image) for image in example.images]
+            sizes = self._image_sizes(example)
             videos = [self.video.shape(video) for video in example.videos]
             if self.encoder is not None:
                 self.encoder.check(example.prompt, sizes, videos)
@@ -200,7 +209,7 @@ class ScreenedRows:
     longest_prompt: int  # among the usable rows, if prompts were measured
     column_names: list[str]  # every column that any usable row has
     tasks: dict[str, Task] = field(default_factory=dict)  # of the usable rows
-    warnings: list[str] = field(default_factory=list)  # of columns that are not read, and rewards that do not fit
+    warnings: list[str] = field(default_factory=list)  # of unread columns and, on rank 0, of rewards that do not fit
 
     @property
     def task_templates(self) -> dict[str, list[str | None]]:

@@ -44,6 +44,15 @@ def grade(completion: str, solution: object, options: Sequence[str] = (), questi
     return max(verdicts, key=lambda verdict: (verdict.correct, verdict.stopped))
 
 
+def grade_each(
+    completions: Sequence[Completion], solutions: Sequence[Any], questions: Sequence[str]
+) -> list[Verdict | None]:
+    return [
+        None if solution is None else grade(completion_text(completion), solution, question=question)
+        for completion, solution, question in zip(completions, solutions, questions, strict=True)
+    ]
+
+
 def _grade_one(completion: str, expected: str, options: Sequence[str], question: str) -> Verdict:
     letters = solution_letters(expected, options)
     option = options[LETTERS.index(min(letters))] if len(letters) == 1 else None
@@ -78,10 +87,7 @@ def accuracy_reward(
     # Another trainer gives no `question_text`, but the data's own columns.
     listed = columns.get("options") or columns.get("choices") or [None] * len(solution)
     questions = question_text or [option_lines(own) if isinstance(own, list) else "" for own in listed]
-    verdicts = [
-        None if expected is None else grade(completion_text(completion), expected, question=question)
-        for completion, expected, question in zip(completions, solution, questions, strict=True)
-    ]
+    verdicts = grade_each(completions, solution, questions)
     if log_metric is not None and verdicts:
         log_metric("rewards/stopped_ratio", sum(v is not None and v.stopped for v in verdicts) / len(verdicts))
     return [None if verdict is None else float(verdict.correct) for verdict in verdicts]
