@@ -37,6 +37,7 @@ class Handler(BaseHTTPRequestHandler):
         reply = {
             "choices": [{"message": {"role": "assistant", "content": server.reply(body["messages"][-1]["content"])}}]
         }
+        reply = reply if server.body is None else server.body
         self.answer(status, reply if status == 200 else {"error": {"message": f"No, {self.headers['Authorization']}"}})
 
     def answer(self, status, content):
@@ -56,6 +57,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(requests=[], keys=set(), statuses=[], busy=0, most_busy=0, lock=threading.Lock())
+        server.body = None  # in place of a chat completion
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         server.reply = lambda prompt: "Yes." if 'Candidate answer: "couch' in prompt else "<think>yes</think> NO"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -79,7 +81,9 @@ def test_it_can_be_asked_only_about_what_the_rules_refused(server, tmp_path):
     (tmp_path / "prompt.txt").write_text("Is {solution} this? Candidate answer: {answer}\r\n")
     judge = Judge(JudgeOptions(server.url, "mine", str(tmp_path / "prompt.txt"), judge_after_rules=True))
     assert judged(judge, ["A sofa.", "couch"]) == [1, 1]
-    assert [own["messages"][-1]["content"] for own in server.requests] == ['Is "sofa" this? Candidate answer: "couch"']
+    assert [body["messages"][-1]["content"] for body in server.requests] == [
+        'Is "sofa" this? Candidate answer: "couch"'
+    ]
 
 
 def test_a_busy_server_is_asked_again_and_its_error_does_not_show_the_key(server):
@@ -99,10 +103,24 @@ def test_an_answer_stays_one_quoted_string_and_a_quoted_verdict_counts_for_nothi
     assert "<|" not in prompt and "[/INST]" not in prompt and logged["judge/unreadable_ratio"] == 1
 
 
+def test_a_verdict_with_words_far_behind_it_counts_for_nothing(server):
+    server.reply = lambda prompt: f"YES\n{'-' * 100}\nis what the candidate wrote. NO"
+    assert judged(Judge(JudgeOptions(server.url)), ["bed"]) == [0]
+
+
+@pytest.mark.parametrize("body", [{"choices": []}, {"error": {"message": "Overloaded"}}, "<html>"])
+def test_a_response_that_is_no_chat_completion_is_the_servers_fault(server, body):
+    server.body = body
+    with pytest.raises(UsageError, match=r"did not answer: .*no chat completion"):
+        judged(Judge(JudgeOptions(server.url)), ["couch"])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({}, "needs --judge_base_url"),
+        ({"judge_base_url": "http://127.0.0.1:8000v1"}, "not a valid address"),
+        ({"judge_base_url": "http://[::1/v1"}, "not a valid address"),
         ({"judge_base_url": "http://me:key@127.0.0.1/v1"}, "cannot hold a key"),
         ({"judge_base_url": "http://127.0.0.1/v1", "judge_prompt": "Right?"}, "must contain {answer}"),
         ({"judge_base_url": "http://127.0.0.1/v1", "judge_concurrency": 0}, "at least 1"),

@@ -74,11 +74,7 @@ class Judge:
         self._verdicts: dict[bytes, bool] = {}
         if self._prompt.lower().endswith(".txt") and not _FIELD.search(self._prompt):
             self._prompt = read_text(Path(self._prompt).expanduser()).strip()
-        address = urlsplit(self._url or "")
-        if address.scheme not in ("http", "https") or not address.hostname:
-            raise UsageError("The judge reward needs --judge_base_url, such as http://localhost:8000/v1.")
-        if address.username or address.password or address.query:
-            raise UsageError("--judge_base_url is recorded, so it cannot hold a key. Set OPENAI_API_KEY instead.")
+        _check_address(self._url or "")
         if "{answer}" not in self._prompt:
             raise UsageError("--judge_prompt must contain {answer}, or name a .txt file that does.")
         if options.judge_concurrency < 1 or options.judge_retries < 0:
@@ -99,16 +95,16 @@ class Judge:
         **columns: Any,
     ) -> list[float | None]:
         count = len(completions)
-        rows = zip(
-            map(completion_text, completions), solution or [None] * count, question_text or [""] * count, strict=True
-        )
-        cases = [self._case(*row) for row in rows]
+        solutions, questions = solution or [None] * count, question_text or [""] * count
+        cases = [
+            self._case(*parts) for parts in zip(map(completion_text, completions), solutions, questions, strict=True)
+        ]
         new = [case for case in dict.fromkeys(cases) if isinstance(case, str) and _key(case) not in self._verdicts]
         replies = await self._ask(new) if new else []
         unreadable = []
         for prompt, reply in zip(new, replies, strict=True):
             # Only a reply that is the verdict and nothing else counts, so that a quoted one cannot.
-            if verdict := _VERDICT.fullmatch(outside_thinking(reply)[:100]):
+            if verdict := _VERDICT.fullmatch(outside_thinking(reply)):
                 self._verdicts[_key(prompt)] = verdict[1].lower() == "yes"
             else:
                 unreadable.append(reply)
@@ -149,6 +145,8 @@ class Judge:
             chat: Any = [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": prompt}]
             async with slots:
                 response = await client.chat.completions.create(model=self._model, messages=chat, temperature=0)
+            if not getattr(response, "choices", None):  # a gateway may send its error, or a web page, with status 200
+                raise openai.OpenAIError(f"it sent no chat completion, but {response!r}")
             return scrubbed(response.choices[0].message.content or "")
 
         try:
@@ -166,6 +164,18 @@ class Judge:
         if len(served) != 1:
             raise JudgeUnavailable(f"{self._url} serves {len(served)} models. Choose the judge with --judge_model.")
         return served[0]
+
+
+def _check_address(url: str) -> None:
+    try:
+        address = urlsplit(url)
+        _ = address.port  # parsed only when it is read
+    except ValueError:  # its message may quote a key
+        raise UsageError("--judge_base_url is not a valid address, such as http://localhost:8000/v1.") from None
+    if address.scheme not in ("http", "https") or not address.hostname:
+        raise UsageError("The judge reward needs --judge_base_url, such as http://localhost:8000/v1.")
+    if address.username or address.password or address.query:
+        raise UsageError("--judge_base_url is recorded, so it cannot hold a key. Set OPENAI_API_KEY instead.")
 
 
 def _quoted(text: str) -> str:
