@@ -42,9 +42,9 @@ def main(argv: Sequence[str]) -> str:
     if flags.max_length is not None and not replies:
         raise UsageError(f"--max_length has no effect with --trainer {flags.trainer}. Use --max_prompt_length.")
     finding = flags.max_completion_length, flags
-    own = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, *finding)
-    examples = data.examples([flags.dataset_train_split], needs_solution(own), replies=replies)
-    rewards = None if replies else TaskRewards(own, None, examples.task_settings, *finding)
+    reward_funcs = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, *finding)
+    examples = data.examples([flags.dataset_train_split], needs_solution(reward_funcs), replies=replies)
+    rewards = None if replies else TaskRewards(reward_funcs, None, examples.task_settings, *finding)
     encoder = _encoder(flags)
     video = encoder.video if encoder else VideoSettings.of(flags)
     screen = Screen(encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards)
@@ -118,7 +118,7 @@ def _sample(example: Example, video: VideoSettings) -> dict[str, Any]:
         "problem": example.question,
         "solution": "" if example.solution is None else as_text(example.solution),
         "images": [list(load_image(image).size) for image in example.images],
-        **({"videos": [asdict(video.shape(own)) for own in example.videos]} if example.videos else {}),
+        **({"videos": [asdict(video.shape(source)) for source in example.videos]} if example.videos else {}),
         **({"task": example.task} if example.task else {}),
         **({"replies": example.replies} if example.replies else {}),
     }

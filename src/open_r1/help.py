@@ -18,7 +18,7 @@ class Help(argparse.Action):
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, word: Any, option: str | None = None) -> None:
         # transformers adds a --no_X beside each switch that is on by default.
-        flags = {own.dest: own for own in reversed(parser._actions) if own is not self}
+        flags = {action.dest: action for action in reversed(parser._actions) if action is not self}
         lines = [f"usage: {parser.prog} FLAGS", "", parser.description or "", ""]
         if word:
             found = [name for name in sorted(flags) if word == "all" or word.replace("-", "_") in name]

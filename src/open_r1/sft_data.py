@@ -46,9 +46,13 @@ def main(argv: Sequence[str]) -> str:
     values = {name: settings[name] for name in _PROMPT_FLAGS if settings.get(name)}
     values |= {name: settings[name] for name, usual in _VIDEO_DEFAULTS.items() if settings.get(name, usual) != usual}
     if tasks := {row.task: row.settings.record() for row in rows if row.settings.template(None)}:
-        values["tasks"] = {name: {key: own[key] for key in own.keys() & _PROMPT_FLAGS} for name, own in tasks.items()}
+        values["tasks"] = {
+            name: {key: task[key] for key in task.keys() & _PROMPT_FLAGS} for name, task in tasks.items()
+        }
     given = [
-        word for name, own in values.items() for word in (f"--{name}", own if isinstance(own, str) else json.dumps(own))
+        word
+        for name, value in values.items()
+        for word in (f"--{name}", value if isinstance(value, str) else json.dumps(value))
     ]
     return (
         f"Wrote {sum(map(len, kept.values())):,} answers to {len(kept):,} of {len(sampled):,} questions into {file}. "
@@ -80,8 +84,8 @@ def _select(
     kept: dict[int, list[str]] = defaultdict(list)
     counts: Counter[str] = Counter()
     for rollout in read_whole_records(run.rollouts):
-        answer, paid = rollout["completion"].strip(), [_reward(rollout["rewards"], name) for name in flags.rewards]
-        if any(value is None or value < flags.min_reward for value in paid):
+        answer, rewards = rollout["completion"].strip(), [_reward(rollout["rewards"], name) for name in flags.rewards]
+        if any(value is None or value < flags.min_reward for value in rewards):
             counts["below --min_reward"] += 1
         elif rollout["completion_ids"][-1] not in ends or not answer:
             counts["cut off or empty"] += 1
@@ -123,7 +127,7 @@ def _is_recorded_as(example: Example, sampled: Record) -> bool:
     def file_names(sources: Sequence[Any]) -> list[str | None]:
         return [Path(source).name if isinstance(source, str | Path) else None for source in sources]
 
-    paths = [own.get("path") for own in (*sampled["images"], *sampled.get("videos", ()))]
+    paths = [entry.get("path") for entry in (*sampled["images"], *sampled.get("videos", ()))]
     solutions = [example.solution, *Cells(example.columns).filled(SOLUTION_COLUMNS).values()]
     return (
         (example.question == sampled["question"] or example.question.startswith(f"{sampled['question']}\nA. "))

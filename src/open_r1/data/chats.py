@@ -194,7 +194,7 @@ def _split(part: dict[str, Any], marks: re.Pattern[str]) -> list[dict[str, Any]]
     if part["type"] != "text" or not marks.search(part["text"]):
         return [dict(part)]
     pieces = enumerate(marks.split(part["text"]))  # text and kinds take turns
-    return [{"type": own} if place % 2 else {"type": "text", "text": own} for place, own in pieces if own]
+    return [{"type": piece} if place % 2 else {"type": "text", "text": piece} for place, piece in pieces if piece]
 
 
 def _is_message(message: Any) -> bool:

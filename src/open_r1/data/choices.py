@@ -41,7 +41,7 @@ def read_options(cells: Cells, names: ColumnNames, solution: Any) -> tuple[list[
 def letter_columns(cells: Cells) -> dict[str, str]:
     """By letter, the columns such as `A` or `option_a`."""
     found = (_ONE_OPTION.fullmatch(column.strip()) for column in cells.row)
-    columns = {(own[1] or own[2]).upper(): column for own, column in zip(found, cells.row, strict=True) if own}
+    columns = {(match[1] or match[2]).upper(): column for match, column in zip(found, cells.row, strict=True) if match}
     letters = "".join(itertools.takewhile(columns.__contains__, LETTERS))  # so not the `x` of a, b and x
     return {letter: columns[letter] for letter in letters} if len(letters) > 1 else {}
 
@@ -49,7 +49,7 @@ def letter_columns(cells: Cells) -> dict[str, str]:
 def is_shown(options: Sequence[str], question: str) -> bool:
     """Whether the question already lists these options under their letters."""
     spaced = " ".join(question.split())
-    return len(options_in(question)) >= len(options) and all(" ".join(own.split()) in spaced for own in options)
+    return len(options_in(question)) >= len(options) and all(" ".join(option.split()) in spaced for option in options)
 
 
 def as_index(solution: Any) -> int | None:

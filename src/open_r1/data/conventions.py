@@ -92,7 +92,7 @@ class Conventions:
     def _decimal_marks(self) -> set[str]:
         """Those of the solutions that can be read in only one way."""
         solutions = (str(cells.first(self._source.columns.solution)[1]) for cells in self.sample())
-        clear = (re.fullmatch(r"-?(?:0([.,])\d+|\d+([.,])(?:\d{1,2}|\d{4,}))\D*", own) for own in solutions)
+        clear = (re.fullmatch(r"-?(?:0([.,])\d+|\d+([.,])(?:\d{1,2}|\d{4,}))\D*", solution) for solution in solutions)
         return {number[1] or number[2] for number in clear if number}
 
     @functools.cached_property

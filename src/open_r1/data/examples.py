@@ -48,8 +48,8 @@ class Examples:
         if not self.rows:
             raise UsageError(f"{self.name or 'The dataset'} has no rows.")
         for source, reader in zip(sources, self._readers, strict=True):
-            has_own_rewards = any(task.reward_funcs for task in reader.settings)
-            check_columns(source, needs_solution and not has_own_rewards, replies)
+            has_task_rewards = any(task.reward_funcs for task in reader.settings)
+            check_columns(source, needs_solution and not has_task_rewards, replies)
 
     @property
     def task_settings(self) -> list[Task]:

@@ -37,9 +37,9 @@ def open_mix(path: Path, request: Request) -> list[Source]:
     tasks, sources = read_tasks(mix.get("tasks"), str(path), path.parent), []
     for given in mix["datasets"]:
         entry = _checked(given, path)
-        own = read_task({key: given.get(key) for key in TASK_KEYS}, f"{path}: {entry['json_path']}", path.parent)
+        settings = read_task({key: given.get(key) for key in TASK_KEYS}, f"{path}: {entry['json_path']}", path.parent)
         opened = _open_entry(entry, path, request)
-        sources += [replace(source, task=entry.get("task"), settings=own, tasks=tasks) for source in opened]
+        sources += [replace(source, task=entry.get("task"), settings=settings, tasks=tasks) for source in opened]
     return sources
 
 
@@ -62,13 +62,13 @@ def _open_entry(entry: dict[str, str], path: Path, request: Request) -> list[Sou
         raise UsageError(
             f"{path} fixes the split of {name} at {entry['split']}, so it has no {request.splits[0]} split."
         )
-    own = Request(
+    entry_request = Request(
         [entry["split"]] if "split" in entry else request.splits,
         entry.get("config", request.config),
         str(beside_the_mix(entry["image_folder"])) if "image_folder" in entry else request.image_folder,
         replace(request.columns, **{key: entry[key] for key in _COLUMN_KEYS if key in entry}),
     )
-    sources = open_sources(name if is_hub_name(name) and not local.exists() else str(local), own)
+    sources = open_sources(name if is_hub_name(name) and not local.exists() else str(local), entry_request)
     strategy = entry.get("sampling_strategy", "all").lower()
     if strategy == "all":
         return sources

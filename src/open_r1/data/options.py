@@ -68,7 +68,7 @@ class DataOptions:
         return Examples(self.sources(splits, name), self.template, needs_solution, replies, read_tasks(self.tasks))
 
     def sources(self, splits: Sequence[str], name: str | None = None) -> list[Source]:
-        columns = ColumnNames(**{own.name: getattr(self, own.name) for own in fields(ColumnNames)})
+        columns = ColumnNames(**{option.name: getattr(self, option.name) for option in fields(ColumnNames)})
         config = self.dataset_config if name in (None, self.dataset_name) else None
         request = Request(splits, config, self.image_folder, columns)
         if name is not None or not self.data_file_paths:
@@ -80,7 +80,9 @@ class DataOptions:
         if not all(files):
             raise UsageError(f"--data_file_paths {self.data_file_paths} has an empty entry.")
         requests = [replace(request, image_folder=folder or self.image_folder) for folder in folders]
-        return [source for file, own in zip(files, requests, strict=True) for source in _open(file, own)]
+        return [
+            source for file, file_request in zip(files, requests, strict=True) for source in _open(file, file_request)
+        ]
 
 
 def _open(name: str, request: Request) -> list[Source]:

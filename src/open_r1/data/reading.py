@@ -94,15 +94,15 @@ class RowReader:
         chat = chat if "options" in fields else with_options
         prompt = question if is_raw else template.ask(chat, found.counts, is_ready, fields)
 
-        own = {"solution": solution}  # as rewards ask for them
-        own |= {"task": task} if str(cells.row.get("task")) != task else {}
+        reward_columns = {"solution": solution}  # as rewards ask for them
+        reward_columns |= {"task": task} if str(cells.row.get("task")) != task else {}
         return Example(
             place,
             without_marks(question, found.counts),
             solution,
             prompt,
             images,
-            {**cells.row, **{name: value for name, value in own.items() if value is not None}},
+            {**cells.row, **{name: value for name, value in reward_columns.items() if value is not None}},
             self._read_replies(cells, last_turn, solution, is_raw),
             found.videos,
             task,
@@ -167,7 +167,7 @@ class RowReader:
             are_options = isinstance(items, list | dict) and len(items) > 1
             is_one_option = isinstance(items, str) and re.search(r"[_ ](?:\d|[a-z])$|\d$", column, re.I)
             if (are_options or is_one_option) and not all(
-                str(own) in question for own in (items if are_options else [items])
+                str(item) in question for item in (items if are_options else [items])
             ):
                 notes.append(
                     f"the column {column} looks like options that the model does not see. See --options_column"

@@ -102,5 +102,5 @@ def _is_turn(value: Any) -> bool:
 
 
 def _tagged(text: str, tag: str) -> str:
-    opening, closing = (own * (own not in text) for own in (f"<{tag}>", f"</{tag}>"))
+    opening, closing = (mark * (mark not in text) for mark in (f"<{tag}>", f"</{tag}>"))
     return f"{opening}{text.strip()}{closing}"

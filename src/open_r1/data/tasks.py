@@ -61,7 +61,10 @@ def read_tasks(given: Any, where: str = "--tasks", folder: Path = Path()) -> dic
         return read_tasks(content.get("tasks", content), str(path), path.parent)
     if not isinstance(given, Mapping | None):
         raise UsageError(f"{where}: `tasks` must map each task's name to its settings.")
-    return {str(name): read_task(own or {}, f"{where}: task {name}", folder) for name, own in (given or {}).items()}
+    return {
+        str(name): read_task(settings or {}, f"{where}: task {name}", folder)
+        for name, settings in (given or {}).items()
+    }
 
 
 def read_task(settings: Any, where: str, folder: Path) -> Task:

@@ -41,13 +41,13 @@ def measure(source: Path | bytes, most_seconds: float) -> tuple[tuple[int, int],
                 _seek(container, stream, origin + stated - tail)
             picture, last = _packet_times(container, stream, None if stated else start, most_seconds)
         # Decoding order and the last frame's own length can each put a whole file's end a few frames off.
-        slack = _SLACK + 3 * max((later - own for own, later in itertools.pairwise(picture)), default=0)
+        slack = _SLACK + 3 * max((later - earlier for earlier, later in itertools.pairwise(picture)), default=0)
         if picture and last - min(origin, 0) >= stated - slack:
             return size, picture[-1] - start
     raise UsageError(f"{_name(source)} is cut off: it ends before the {stated:.1f} s that its header states")
 
 
-def _packet_times(container: Any, stream: Any, start: float | None, most_seconds: float) -> tuple[list[float], float]:
+def _packet_times(container: Any, stream: Any, start: float | None, max_seconds: float) -> tuple[list[float], float]:
     """When each of the picture's remaining packets ends, in order; and when any stream's last does.
 
     `start` is given for a file that states no length, such as a browser's recording, to stop at the limit.
@@ -59,7 +59,7 @@ def _packet_times(container: Any, stream: Any, start: float | None, most_seconds
             last = max(last, end)
             if packet.stream.index == stream.index and not packet.is_discard:  # as those past a trimmed file's end are
                 picture.append(end)
-            _refuse_longer(0 if start is None else end - start, most_seconds)
+            _refuse_longer(0 if start is None else end - start, max_seconds)
     return sorted(picture), last
 
 
@@ -73,7 +73,7 @@ def frames_at(source: Path | bytes, times: Sequence[float]) -> Iterator[Image.Im
         shown = _first(upcoming)
         start, rotation, following = shown.time, shown.rotation, next(upcoming, None)
         worth_seeking = _SECONDS_WORTH_SEEKING
-        for time in (start + own + _ROUNDING for own in times):
+        for time in (start + offset + _ROUNDING for offset in times):
             if following is not None and time - following.time > worth_seeking:
                 reached, upcoming = following.time, _from_key_frame(container, stream, start, time)
                 following = _first(upcoming)
@@ -101,7 +101,7 @@ def _seek(container: Any, stream: Any, time: float) -> None:
 
 
 def _decoded(container: Any, stream: Any, after_seek: bool = False) -> Iterator[Any]:
-    for frame in itertools.dropwhile(lambda own: after_seek and own.is_corrupt, container.decode(stream)):
+    for frame in itertools.dropwhile(lambda candidate: after_seek and candidate.is_corrupt, container.decode(stream)):
         if frame.time is None:
             raise _Flaw("has no frame times. Put it into a container, such as MP4")
         if frame.is_corrupt:
@@ -115,9 +115,9 @@ def _first(frames: Iterator[Any]) -> Any:
     return frame
 
 
-def _refuse_longer(seconds: float, most_seconds: float) -> None:
-    if seconds > most_seconds:
-        raise _Flaw(f"lasts {seconds:,.0f} s or more, and --max_video_seconds is {most_seconds:g}")
+def _refuse_longer(seconds: float, max_seconds: float) -> None:
+    if seconds > max_seconds:
+        raise _Flaw(f"lasts {seconds:,.0f} s or more, and --max_video_seconds is {max_seconds:g}")
 
 
 def _name(source: Path | bytes) -> str:

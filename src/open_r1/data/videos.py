@@ -65,7 +65,9 @@ class VideoSettings(VideoOptions):
     def of(cls, *holders: Any) -> "VideoSettings":
         """Each value from the first object that has one."""
         names = [option.name for option in fields(cls)]
-        given = {name: own for holder in holders[::-1] for name in names if (own := getattr(holder, name)) is not None}
+        given = {
+            name: value for holder in holders[::-1] for name in names if (value := getattr(holder, name)) is not None
+        }
         settings = cls(**given)
         for name, value in given.items():
             if not 0 < value < math.inf:

@@ -81,16 +81,16 @@ def main(argv: Sequence[str]) -> str:
             logger.warning(f"With --dtype {flags.dtype}, rounding can change a close answer with --batch_size.")
         jobs = _plan(flags, processes)  # whatever can be refused is, before any weights load
         scored = []
-        for _, own_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
-            scored += _run_checkpoint(list(own_jobs), flags, attention, device, processes)
+        for _, checkpoint_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
+            scored += _run_checkpoint(list(checkpoint_jobs), flags, attention, device, processes)
     if len(jobs) == 1:
         return results.describe(scored[0][1])
     for name in ("results.json", "predictions.jsonl"):  # an earlier evaluation's would pass for this one's
         Path(flags.output_dir, name).unlink(missing_ok=True)
     predictions, settings = zip(*scored, strict=True)
     if flags.question_template:  # they differ on request, and the labels say so
-        settings = tuple(own | {"question_template": None} for own in settings)
-    return compare.table([(job.label, own) for job, own in zip(jobs, predictions, strict=True)], settings)
+        settings = tuple(job_settings | {"question_template": None} for job_settings in settings)
+    return compare.table([(job.label, graded) for job, graded in zip(jobs, predictions, strict=True)], settings)
 
 
 @contextmanager
@@ -140,7 +140,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)
             tasks, trained = read_tasks(data.tasks), _trained_tasks(checkpoint, given, flags)
-            tasks = trained | {name: own.over(trained.get(name, NO_TASK)) for name, own in tasks.items()}
+            tasks = trained | {name: task.over(trained.get(name, NO_TASK)) for name, task in tasks.items()}
             examples = Examples(sources, template, needs_solution(rewards), tasks=tasks)
             examples.task_names -= trained.keys()  # a benchmark need not have them all
             task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)

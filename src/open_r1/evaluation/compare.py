@@ -43,9 +43,9 @@ def short_names(paths: Sequence[str | Path]) -> list[str]:
     """The paths without the beginning that they share."""
     parts = [Path(path).absolute().parts if Path(path).exists() else Path(path).parts for path in paths]
     for kept in range(1, max(map(len, parts)) + 1):
-        if len(set(names := ["/".join(own[-kept:]).lstrip(os.sep) for own in parts])) == len(paths):
+        if len(set(names := ["/".join(path_parts[-kept:]).lstrip(os.sep) for path_parts in parts])) == len(paths):
             return names
-    return [f"{own[-1]}-{number}" for number, own in enumerate(parts, start=1)]
+    return [f"{path_parts[-1]}-{number}" for number, path_parts in enumerate(parts, start=1)]
 
 
 def table(evaluations: Sequence[tuple[str, Sequence[Prediction]]], settings: Sequence[Mapping[str, Any]] = ()) -> str:
@@ -55,55 +55,57 @@ def table(evaluations: Sequence[tuple[str, Sequence[Prediction]]], settings: Seq
     """
     judged = [(label, _by_row(label, predictions)) for label, predictions in evaluations]
     (first_label, first), lines = judged[0], [_HEADER, ["---"] * len(_HEADER)]
-    tasks = {name: [p["row"] for p in own] for name, own in results.by_task(first.values()).items()}
-    for label, own in judged:
-        _check_same_rows(first_label, first, label, own)
-        lines.append(_line(label, list(own), own, first))
+    tasks = {name: [p["row"] for p in in_task] for name, in_task in results.by_task(first.values()).items()}
+    for label, by_row in judged:
+        _check_same_rows(first_label, first, label, by_row)
+        lines.append(_line(label, list(by_row), by_row, first))
         if len(tasks) > 1:
-            lines += [_line(f"{label}: {name}", rows, own, first) for name, rows in tasks.items()]
-            mean, change = _task_mean(tasks, own), _task_mean(tasks, own) - _task_mean(tasks, first)
-            cells = [f"{mean:.1%}", "", "", "", "" if own is first else f"{100 * change:+.1f}", "", "", ""]
+            lines += [_line(f"{label}: {name}", rows, by_row, first) for name, rows in tasks.items()]
+            mean, change = _task_mean(tasks, by_row), _task_mean(tasks, by_row) - _task_mean(tasks, first)
+            cells = [f"{mean:.1%}", "", "", "", "" if by_row is first else f"{100 * change:+.1f}", "", "", ""]
             lines.append([_cell(f"{label}: mean over tasks"), *cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     text = "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)
     notes = [
         f"{label} was not asked as {first_label} was: {'; '.join(differences)}."
-        for (label, _), own in zip(judged, settings, strict=False)
-        if (differences := _differences(own, settings[0]))
+        for (label, _), asked in zip(judged, settings, strict=False)
+        if (differences := _differences(asked, settings[0]))
     ]
     return "\n\n".join([text, *notes])
 
 
-def _line(label: str, rows: Sequence[int], own: Mapping[int, Prediction], first: Mapping[int, Prediction]) -> list[str]:
-    correct = sum(own[row]["correct"] for row in rows)
+def _line(
+    label: str, rows: Sequence[int], by_row: Mapping[int, Prediction], first: Mapping[int, Prediction]
+) -> list[str]:
+    correct = sum(by_row[row]["correct"] for row in rows)
     low, high = wilson_interval(correct, len(rows))
     cells = [_cell(label), f"{correct / len(rows):.1%} ({correct}/{len(rows)})", f"{low:.1%} to {high:.1%}"]
-    cut_off = sum(bool(own[row].get("cut_off")) for row in rows)
-    ill_formed = sum(results.is_format_failure(own[row]) for row in rows)
-    gained = sum(own[row]["correct"] and not first[row]["correct"] for row in rows)
-    lost = sum(first[row]["correct"] and not own[row]["correct"] for row in rows)
+    cut_off = sum(bool(by_row[row].get("cut_off")) for row in rows)
+    ill_formed = sum(results.is_format_failure(by_row[row]) for row in rows)
+    gained = sum(by_row[row]["correct"] and not first[row]["correct"] for row in rows)
+    lost = sum(first[row]["correct"] and not by_row[row]["correct"] for row in rows)
     change = [f"{100 * (gained - lost) / len(rows):+.1f}", str(gained), str(lost), f"{mcnemar_p(gained, lost):.2g}"]
-    return [*cells, str(ill_formed), str(cut_off), *([""] * 4 if own is first else change)]
+    return [*cells, str(ill_formed), str(cut_off), *([""] * 4 if by_row is first else change)]
 
 
 def _cell(text: str) -> str:
     return " ".join(text.split()).replace("|", "\\|")
 
 
-def _task_mean(tasks: Mapping[str, Sequence[int]], own: Mapping[int, Prediction]) -> float:
-    return statistics.fmean(statistics.fmean(own[row]["correct"] for row in rows) for rows in tasks.values())
+def _task_mean(tasks: Mapping[str, Sequence[int]], by_row: Mapping[int, Prediction]) -> float:
+    return statistics.fmean(statistics.fmean(by_row[row]["correct"] for row in rows) for rows in tasks.values())
 
 
-def _differences(own: Mapping[str, Any], first: Mapping[str, Any]) -> list[str]:
+def _differences(other: Mapping[str, Any], first: Mapping[str, Any]) -> list[str]:
     def value(settings: Mapping[str, Any], name: str) -> str:
         given = settings.get(name) or ("think" if name == "question_template" else None)
         return "unset" if given is None else repr(given)
 
-    known = [name for name in _HOW_IT_WAS_ASKED if name in own and name in first]
+    known = [name for name in _HOW_IT_WAS_ASKED if name in other and name in first]
     return [
-        f"{name} is {value(own, name):.80}, not {value(first, name):.80}"
+        f"{name} is {value(other, name):.80}, not {value(first, name):.80}"
         for name in known
-        if value(own, name) != value(first, name)
+        if value(other, name) != value(first, name)
     ]
 
 
@@ -115,7 +117,7 @@ def _by_row(label: str, predictions: Sequence[Prediction]) -> dict[int, Predicti
 
 
 def _check_same_rows(
-    first_label: str, first: Mapping[int, Prediction], label: str, own: Mapping[int, Prediction]
+    first_label: str, first: Mapping[int, Prediction], label: str, by_row: Mapping[int, Prediction]
 ) -> None:
     def identity(prediction: Prediction | None) -> object:
         return prediction and (
@@ -124,8 +126,8 @@ def _check_same_rows(
             solution_text(prediction["solution"]),
         )
 
-    for row in sorted(first.keys() | own.keys()):
-        if identity(first.get(row)) != identity(own.get(row)):
+    for row in sorted(first.keys() | by_row.keys()):
+        if identity(first.get(row)) != identity(by_row.get(row)):
             raise UsageError(
                 f"{first_label} and {label} were not scored on the same rows (row {row} differs), "
                 "so they cannot be compared in pairs."

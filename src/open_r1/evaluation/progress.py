@@ -20,7 +20,7 @@ class SavedProgress:
         digest = hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()
         self._folder = output_dir / f"unfinished-{digest[:12]}"
         # A file for each process and attempt, so that nothing is appended to a half-written line.
-        self._own_file = self._folder / f"{uuid.uuid4().hex}.jsonl"
+        self._file = self._folder / f"{uuid.uuid4().hex}.jsonl"
         self._saved = {r["key"]: r["tokens"] for file in self._folder.glob("*.jsonl") for r in read_whole_records(file)}
 
     def __len__(self) -> int:
@@ -32,7 +32,8 @@ class SavedProgress:
 
     def add(self, rows: Sequence[LoadedRow], tokens: Sequence[Tokens]) -> None:
         append_records(
-            self._own_file, ({"key": _key(row), "tokens": own} for row, own in zip(rows, tokens, strict=True))
+            self._file,
+            ({"key": _key(row), "tokens": completions} for row, completions in zip(rows, tokens, strict=True)),
         )
 
     def remove(self) -> None:

@@ -55,17 +55,17 @@ def main(argv: Sequence[str]) -> str:
     finding, tasks = (settings.get("max_completion_length"), flags), read_tasks(flags.tasks)
     rewards, rows = find_rewards(names, *finding), []
     for prediction in saved:
-        own = tasks.get(str(prediction.get("task")), NO_TASK).reward_funcs
-        if not (own or flags.reward_funcs):
-            _refuse_code(own := tuple(prediction.get("reward_funcs", ())), "--tasks")
-        rows.append(_answered(prediction, flags.predictions, own or None))
+        reward_funcs = tasks.get(str(prediction.get("task")), NO_TASK).reward_funcs
+        if not (reward_funcs or flags.reward_funcs):
+            _refuse_code(reward_funcs := tuple(prediction.get("reward_funcs", ())), "--tasks")
+        rows.append(_answered(prediction, flags.predictions, reward_funcs or None))
     if flags.reward_funcs:
         settings.pop("skips_ungradable", None)
     task_rewards, call = TaskRewards(rewards, None, (), *finding), RewardCaller(flags.reward_timeout)
     grader = Grader(rewards, threshold, None, task_rewards, call, settings.get("skips_ungradable", False))
-    for own in dict.fromkeys(row.reward_funcs for row in rows):
-        columns = {name: None for row in rows if row.reward_funcs == own for name in row.columns}
-        check_signatures(grader.rewards_named(own), list(columns))
+    for reward_funcs in dict.fromkeys(row.reward_funcs for row in rows):
+        columns = {name: None for row in rows if row.reward_funcs == reward_funcs for name in row.columns}
+        check_signatures(grader.rewards_named(reward_funcs), list(columns))
 
     predictions = grader.predictions(rows)
     settings = {name: value for name, value in settings.items() if name not in _OLD_TALLY}
@@ -86,8 +86,8 @@ def _refuse_code(names: Sequence[str], flag: str) -> None:
 
 
 def _answered(saved: Prediction, file: Path, reward_funcs: tuple[str, ...] | None) -> AnsweredRow:
-    question, own = saved.get("question") or "", columns_of(saved)
-    columns = {"task": None} | own | {"solution": saved["solution"]}
+    question, recorded = saved.get("question") or "", columns_of(saved)
+    columns = {"task": None} | recorded | {"solution": saved["solution"]}
     return AnsweredRow(
         Place(saved["row"], saved.get("source", str(file)), saved["source_row" if "source_row" in saved else "row"]),
         question,
@@ -100,6 +100,6 @@ def _answered(saved: Prediction, file: Path, reward_funcs: tuple[str, ...] | Non
             for reply in (saved, *saved.get("samples", ()))
         ],
         image_digest=saved.get("image_digest"),
-        recorded_columns=own,
+        recorded_columns=recorded,
         reward_funcs=reward_funcs,
     )

@@ -34,8 +34,10 @@ def tally(predictions: Sequence[Prediction]) -> Results:
         "rewards": _mean_rewards(predictions),
     }
     if tasks := by_task(predictions):
-        results["by_task"] = {name: _accuracy(own) | {"rewards": _mean_rewards(own)} for name, own in tasks.items()}
-        results["task_mean_accuracy"] = _mean([own["accuracy"] for own in results["by_task"].values()])
+        results["by_task"] = {
+            name: _accuracy(in_task) | {"rewards": _mean_rewards(in_task)} for name, in_task in tasks.items()
+        }
+        results["task_mean_accuracy"] = _mean([totals["accuracy"] for totals in results["by_task"].values()])
     if judged and all(next(iter(p["rewards"])) == "accuracy_reward" for p in judged):
         ((commonest, count),) = Counter(solution_text(p["solution"]) for p in judged).most_common(1)
         results |= {"best_constant_answer": commonest, "best_constant_accuracy": count / len(judged)}
@@ -100,7 +102,7 @@ def describe(results: Results) -> str:
     if results["total"]:
         lines.append(f"accuracy {_in_words(results)}")
     if results["total"] and len(tasks := results.get("by_task", {})) > 1:
-        lines += [f"  {name}: {_in_words(own) if own['total'] else 'unscored'}" for name, own in tasks.items()]
+        lines += [f"  {name}: {_in_words(totals) if totals['total'] else 'unscored'}" for name, totals in tasks.items()]
         lines.append(f"  mean over tasks: {results['task_mean_accuracy']:.1%}")
     counts = [f"{results['format_failures']} format failures", f"{results['cut_off']} cut off"]
     rare = {
@@ -131,9 +133,9 @@ def _mean_rewards(predictions: Sequence[Prediction]) -> dict[str, float | None]:
     return {name: _mean([prediction["rewards"].get(name) for prediction in predictions]) for name in names}
 
 
-def _in_words(own: Results) -> str:
-    low, high = own["interval"]
-    return f"{own['accuracy']:.1%} ({own['correct']} of {own['total']}), 95% interval {low:.1%} to {high:.1%}"
+def _in_words(totals: Results) -> str:
+    low, high = totals["interval"]
+    return f"{totals['accuracy']:.1%} ({totals['correct']} of {totals['total']}), 95% interval {low:.1%} to {high:.1%}"
 
 
 def _is_prediction(record: Prediction) -> bool:

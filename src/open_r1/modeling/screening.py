@@ -74,8 +74,8 @@ class Screen:
         if count := sum(share.rows_with_earlier_replies for share in shares):
             logger.warning(f"{count} rows hold several replies. The last is trained on, and the others are its prompt.")
         by_kind: dict[Kind, list[int]] = defaultdict(list)
-        for kind, own in (item for share in shares for item in share.by_kind.items()):
-            by_kind[kind] += own
+        for kind, kind_rows in (item for share in shares for item in share.by_kind.items()):
+            by_kind[kind] += kind_rows
         notes = sum((share.notes for share in shares), Counter())
         return ScreenedRows(
             examples,
@@ -84,8 +84,8 @@ class Screen:
             problems=sorted((p for share in shares for p in share.problems), key=lambda problem: problem.place.row),
             prompt_lengths=sorted(length for share in shares for length in share.prompt_lengths),
             tower_calls={count for share in shares for count in share.tower_calls},
-            most_images=max(share.most_images for share in shares),
-            most_videos=max(share.most_videos for share in shares),
+            most_images=max(share.max_images for share in shares),
+            most_videos=max(share.max_videos for share in shares),
             longest_prompt=max(share.longest_prompt for share in shares),
             column_names=list({name: None for share in shares for name in share.column_names}),
             tasks={task: settings for _, task, settings in by_kind if task is not None},
@@ -120,7 +120,11 @@ class Screen:
         if self.rewards is None:
             return warnings
         each = max(_ROWS_REHEARSED // max(len(by_kind), 1), 2)
-        rows = [row for own in list(by_kind.values())[:_ROWS_REHEARSED] for row in sorted(own)[:: -(len(own) // -each)]]
+        rows = [
+            row
+            for kind_rows in list(by_kind.values())[:_ROWS_REHEARSED]
+            for row in sorted(kind_rows)[:: -(len(kind_rows) // -each)]
+        ]
         return warnings + rehearse([self._case(examples[row], self.rewards) for row in rows])
 
     def _case(self, example: Example, rewards: TaskRewards) -> Case:
@@ -176,8 +180,8 @@ class Screen:
         findings.notes.update(example.notes)
         findings.tower_calls.add(bool(sizes) + bool(videos))
         findings.longest_prompt = max([findings.longest_prompt, *findings.prompt_lengths[-1:]])
-        findings.most_videos = max(findings.most_videos, len(videos))
-        findings.most_images = max(findings.most_images, len(sizes))
+        findings.max_videos = max(findings.max_videos, len(videos))
+        findings.max_images = max(findings.max_images, len(sizes))
         findings.column_names |= dict.fromkeys(example.columns)
 
 
@@ -188,8 +192,8 @@ class _Findings:
     prompt_lengths: list[int] = field(default_factory=list)
     tower_calls: set[int] = field(default_factory=set)
     rows_with_earlier_replies: int = 0
-    most_images: int = 0
-    most_videos: int = 0
+    max_images: int = 0
+    max_videos: int = 0
     longest_prompt: int = 0
     column_names: dict[str, None] = field(default_factory=dict)
     by_kind: dict[Kind, list[int]] = field(default_factory=dict)
@@ -214,8 +218,8 @@ class ScreenedRows:
     @property
     def task_templates(self) -> dict[str, list[str | None]]:
         """The template and the system prompt of each task that has its own."""
-        own = {name: [task.question_template, task.system_prompt] for name, task in sorted(self.tasks.items())}
-        return {name: texts for name, texts in own.items() if texts != [None, None]}
+        templates = {name: [task.question_template, task.system_prompt] for name, task in sorted(self.tasks.items())}
+        return {name: texts for name, texts in templates.items() if texts != [None, None]}
 
     @property
     def too_long(self) -> list[Problem]:

@@ -60,25 +60,31 @@ class Anatomy:
         config, text, decoder = model.config, model.config.get_text_config(), model.get_decoder()
         vision = vision_parameters(model) if reads_images(config) else {}
         embeddings = {
-            id(own.weight): own.weight for own in (model.get_input_embeddings(), model.get_output_embeddings())
+            id(module.weight): module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings())
         }
-        linears = {name: own for name, own in model.named_modules() if isinstance(own, nn.Linear) and name != "lm_head"}
-        adapted = {name: own for name, own in linears.items() if _is_adapted(name, lora_targets)}
+        linears = {
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear) and name != "lm_head"
+        }
+        adapted = {name: module for name, module in linears.items() if _is_adapted(name, lora_targets)}
         fusable = tuple(f".{name}" for names in WITH_ONE_INPUT for name in names)
         experts = getattr(text, "num_experts_per_tok", 0)
         return cls(
             parameters=model.num_parameters(),
-            in_vision=sum(own.numel() for own in vision.values()),
+            in_vision=sum(parameter.numel() for parameter in vision.values()),
             in_a_layer=decoder.num_parameters(exclude_embeddings=True) // text.num_hidden_layers,
-            in_quantizable=sum(own.weight.numel() for name, own in linears.items() if f"{name}.weight" not in vision),
-            in_embeddings=sum(own.numel() for own in embeddings.values()),
-            adapter_width=sum(own.in_features + own.out_features for own in adapted.values()),
+            in_quantizable=sum(
+                module.weight.numel() for name, module in linears.items() if f"{name}.weight" not in vision
+            ),
+            in_embeddings=sum(parameter.numel() for parameter in embeddings.values()),
+            adapter_width=sum(module.in_features + module.out_features for module in adapted.values()),
             adapts_vision=any(f"{name}.weight" in vision for name in adapted),
             beside_adapter=sum(
-                own.numel()
+                parameter.numel()
                 for name, part in model.named_modules()
                 if name.endswith((*trained_whole,))
-                for own in part.parameters()
+                for parameter in part.parameters()
             ),
             layers=text.num_hidden_layers,
             width=text.hidden_size,
@@ -92,11 +98,13 @@ class Anatomy:
             tower=TowerShape.of(config) if vision else None,
             tower_is_gated=any("gate_proj" in name for name in vision),
             file_bytes=(config.dtype or torch.float32).itemsize,
-            in_fusable=sum(own.weight.numel() for name, own in decoder.named_modules() if name.endswith(fusable)),
-            in_experts=sum(own.numel() for name, own in decoder.named_parameters() if ".experts." in name),
+            in_fusable=sum(module.weight.numel() for name, module in decoder.named_modules() if name.endswith(fusable)),
+            in_experts=sum(parameter.numel() for name, parameter in decoder.named_parameters() if ".experts." in name),
         )
 
 
 def _is_adapted(name: str, targets: Any) -> bool:
     targets = [targets] if isinstance(targets, str) else targets or [DEFAULT_LORA_TARGETS]
-    return any(own == "all-linear" or name.endswith(f".{own}") or re.fullmatch(own, name) for own in targets)
+    return any(
+        target == "all-linear" or name.endswith(f".{target}") or re.fullmatch(target, name) for target in targets
+    )

@@ -42,8 +42,12 @@ def main(argv: Sequence[str]) -> str:
             "device_gb": job.device_bytes / GB,
             "offloaded_gb": expected.offloaded / GB,
             "prompt_tokens": job.prompt_tokens,
-            "phases": {name: {part: size / GB for part, size in own.items()} for name, own in expected.phases.items()},
-            "changes": [{"flags": _flags(own), "peak_gb": estimate(applied(job, own)).peak / GB} for own in options],
+            "phases": {
+                name: {part: size / GB for part, size in phase.items()} for name, phase in expected.phases.items()
+            },
+            "changes": [
+                {"flags": _flags(option), "peak_gb": estimate(applied(job, option)).peak / GB} for option in options
+            ],
         }
         return json.dumps(content)
     heading = [
@@ -77,11 +81,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _table(expected: Estimate) -> list[str]:
-    rows = {part: [own[part] for own in expected.phases.values()] for part in PARTS}
-    rows = {part: sizes for part, sizes in rows.items() if part != "vLLM" or any(sizes)}
-    rows["total"] = [sum(own.values()) for own in expected.phases.values()]
+    by_part = {part: [phase[part] for phase in expected.phases.values()] for part in PARTS}
+    by_part = {part: sizes for part, sizes in by_part.items() if part != "vLLM" or any(sizes)}
+    by_part["total"] = [sum(phase.values()) for phase in expected.phases.values()]
     lines = [f"{'GB on a device':16}" + "".join(f"{name:>11}" for name in expected.phases)]
-    return lines + [f"{part:16}" + "".join(f"{size / GB:11.2f}" for size in sizes) for part, sizes in rows.items()]
+    return lines + [f"{part:16}" + "".join(f"{size / GB:11.2f}" for size in sizes) for part, sizes in by_part.items()]
 
 
 def _verdict(job: Job, expected: Estimate, options: Sequence[Sequence[Remedy]]) -> list[str]:

@@ -9,7 +9,7 @@ from open_r1.plan.job import Job
 PARTS = ("weights", "gradients", "optimizer", "reference", "activations", "logits", "KV cache", "vLLM", "runtime")
 LIBRARIES = {"cpu": 0.92e9, "gpu": 1.2e9}  # in a process; a CUDA context, NCCL and kernels' workspaces
 _ALLOCATOR_SLACK = 0.15  # of what is allocated and freed within a step
-_MOST_KEPT_BY_MALLOC = 0.3e9  # freed blocks that a CPU process does not give back
+_MAX_KEPT_BY_MALLOC = 0.3e9  # freed blocks that a CPU process does not give back
 
 Parts = dict[str, float]
 
@@ -66,14 +66,18 @@ def estimate(job: Job) -> Estimate:
     phases["update"] = {"gradients": fresh + max(in_fp32, head)}
 
     always["runtime"] = _runtime(job, phases, fresh)
-    totals = {name: {part: always.get(part, 0) + own.get(part, 0) for part in PARTS} for name, own in phases.items()}
+    totals = {
+        name: {part: always.get(part, 0) + phase.get(part, 0) for part in PARTS} for name, phase in phases.items()
+    }
     return Estimate(totals, offloaded)
 
 
 def _runtime(job: Job, phases: dict[str, Parts], fresh_gradients: float) -> float:
-    churn = max(own.get("activations", 0) + own.get("logits", 0) + own.get("KV cache", 0) for own in phases.values())
+    churn = max(
+        phase.get("activations", 0) + phase.get("logits", 0) + phase.get("KV cache", 0) for phase in phases.values()
+    )
     # A GPU keeps its graphs' memory pool for the next batch of rollouts.
-    kept = min(churn + fresh_gradients, _MOST_KEPT_BY_MALLOC) if job.on_cpu else activations.recorded_step(job)
+    kept = min(churn + fresh_gradients, _MAX_KEPT_BY_MALLOC) if job.on_cpu else activations.recorded_step(job)
     return LIBRARIES["cpu" if job.on_cpu else "gpu"] + _ALLOCATOR_SLACK * churn + kept
 
 

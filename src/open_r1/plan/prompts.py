@@ -20,7 +20,7 @@ from open_r1.modeling.sizing import MOST_TOKENS_IN_A_FRAME
 
 logger = logging.getLogger(__name__)
 
-_MOST_ROWS = 2000
+_MAX_ROWS = 2000
 _TEXT_TOKENS = 64
 _USUAL_IMAGE_TOKENS = 512
 
@@ -66,7 +66,7 @@ def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trai
         logger.warning(f"The prompts cannot be measured, so their length is assumed. {error}")
         return None
     encoder = PromptEncoder(processor, config, flags.min_pixels, flags.max_pixels, video=video)
-    rows, found, problems = examples.rows[:: math.ceil(len(examples) / _MOST_ROWS)], [], []
+    rows, found, problems = examples.rows[:: math.ceil(len(examples) / _MAX_ROWS)], [], []
     for row in rows:
         try:
             example = examples[row]
@@ -78,7 +78,7 @@ def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trai
             continue
         if (tokens := encoder.length(example.prompt, sizes, videos)) <= (flags.max_prompt_length or math.inf):
             visual = tokens - encoder.text_length(example.prompt)
-            reply = max((len(encoder.encode_reply(example.prompt, own)) for own in example.replies), default=0)
+            reply = max((len(encoder.encode_reply(example.prompt, text)) for text in example.replies), default=0)
             found.append((tokens, visual, reply))
     if not found:
         raise UsageError(f"No row is usable: {problems[0] if problems else 'all are over --max_prompt_length'}.")

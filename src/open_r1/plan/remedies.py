@@ -7,8 +7,8 @@ from typing import Any
 from open_r1.plan.estimate import estimate
 from open_r1.plan.job import Job
 
-_MOST_OPTIONS = 4
-_MOST_DEVICES = 512
+_MAX_OPTIONS = 4
+_MAX_DEVICES = 512
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ def options_that_fit(job: Job) -> list[list[Remedy]]:
     """The cheapest set of remedies that fits; then others, each without the dearest remedy of those before it."""
     available = [*_mild_remedies(job), *_drastic_remedies(job)]
     options: list[list[Remedy]] = []
-    while len(options) < _MOST_OPTIONS and (option := _cheapest(job, available)):
+    while len(options) < _MAX_OPTIONS and (option := _cheapest(job, available)):
         options.append(option)
         available.remove(option[-1])
-    counts = (job.devices * 2**power for power in range(1, 10) if job.devices * 2**power <= _MOST_DEVICES)
+    counts = (job.devices * 2**power for power in range(1, 10) if job.devices * 2**power <= _MAX_DEVICES)
     for count in counts if job.allows_more_devices and not job.on_cpu else ():
         shard_size = job.shard_size if job.has_own_shard_size else count
         more = Remedy(f"--num_gpus {count}", "more GPUs", {"devices": count, "shard_size": shard_size})
@@ -49,10 +49,11 @@ def _cheapest(job: Job, available: Sequence[Remedy]) -> list[Remedy]:
     """Take remedies in order until it fits, then give back each one that turns out not to be needed."""
     taken: list[Remedy] = []
     for remedy in available:
-        taken = [own for own in taken if not (own.excludes and own.excludes == remedy.excludes)] + [remedy]
+        taken = [earlier for earlier in taken if not (earlier.excludes and earlier.excludes == remedy.excludes)]
+        taken.append(remedy)
         if _fits(job, taken):
-            for own in reversed(taken[:-1]):
-                if _fits(job, rest := [other for other in taken if other is not own]):
+            for earlier in reversed(taken[:-1]):
+                if _fits(job, rest := [other for other in taken if other is not earlier]):
                     taken = rest
             return taken
     return []

@@ -92,7 +92,7 @@ def _obstacle(job: Job, flags: argparse.Namespace, optimizer: str) -> str | None
     if job.uses_vllm and job.decoding != "auto":
         return "--decoding has no effect with --use_vllm"
     if job.ulysses_size > 1 and not job.share_prompt:
-        return "--ulysses_size splits packed rows, and this run takes the unshared path"
+        return "--ulysses_size splits packed sequences, and this run takes the unshared path"
     if job.model.tower is None and (flags.freeze_vision or flags.max_pixels):
         return f"--freeze_vision and --max_pixels need a vision tower, and {flags.model_name_or_path} has none"
     return None

@@ -47,5 +47,5 @@ def main(argv: Sequence[str]) -> str:
         raise UsageError(
             f"{output} cannot be written: {error.strerror}. Choose another place with --output."
         ) from error
-    found = [f"{run.name}: {own.title}. {own.advice}" for run in runs for own in findings_of(run)]
+    found = [f"{run.name}: {finding.title}. {finding.advice}" for run in runs for finding in findings_of(run)]
     return "\n".join([*found, f"The report is in {output}"])

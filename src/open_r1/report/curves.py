@@ -33,8 +33,8 @@ PHASE_COLOURS = {
     "critic": "#f472b6",
     "update": "#334155",
 }
-_MOST_POINTS = 300
-_MOST_TASKS = 12
+_MAX_POINTS = 300
+_MAX_TASKS = 12
 _SMOOTHED_FROM = 20  # points
 _STYLE = {
     "svg.fonttype": "none",
@@ -107,17 +107,17 @@ def _task_panels(runs: Sequence[Run]) -> list[_Panel]:
     tasks = sorted(
         {found[1] for name in logged if (found := re.fullmatch("(?:eval_)?tasks/(.*)/accuracy", name, re.S))}
     )
-    shown = "" if len(tasks) <= _MOST_TASKS else f", of which the first {_MOST_TASKS} follow"
+    shown = "" if len(tasks) <= _MAX_TASKS else f", of which the first {_MAX_TASKS} follow"
     return [
         panel
-        for prefix, rows in (("", "in training"), ("eval_", "held out"))
+        for prefix, where in (("", "in training"), ("eval_", "held out"))
         for panel in (
             _Panel(
-                f"{prefix}task_mean_accuracy", "Mean accuracy over tasks", f"{rows}; {len(tasks)} tasks{shown}", True
+                f"{prefix}task_mean_accuracy", "Mean accuracy over tasks", f"{where}; {len(tasks)} tasks{shown}", True
             ),
             *(
-                _Panel(f"{prefix}tasks/{task}/accuracy", task, f"accuracy {rows}, with its 95% interval", True)
-                for task in tasks[:_MOST_TASKS]
+                _Panel(f"{prefix}tasks/{task}/accuracy", task, f"accuracy {where}, with its 95% interval", True)
+                for task in tasks[:_MAX_TASKS]
             ),
         )
         if len(tasks) > 1
@@ -176,9 +176,9 @@ def _axes(runs: Sequence[Run]) -> Axes:
 
 
 def _binned(values: Sequence[float]) -> np.ndarray:
-    if len(values) <= _MOST_POINTS:
+    if len(values) <= _MAX_POINTS:
         return np.array(values)
-    return np.array([part.mean() for part in np.array_split(np.array(values, dtype=float), _MOST_POINTS)])
+    return np.array([part.mean() for part in np.array_split(np.array(values, dtype=float), _MAX_POINTS)])
 
 
 def _smoothed(values: np.ndarray) -> np.ndarray:

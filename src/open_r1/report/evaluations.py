@@ -32,7 +32,7 @@ class Evaluation:
         """Its graded tasks, if it has several."""
         by_task = self.results.get("by_task")
         tasks = (
-            [Evaluation(name, self.run, own) for name, own in by_task.items() if _is_graded(own)]
+            [Evaluation(name, self.run, totals) for name, totals in by_task.items() if _is_graded(totals)]
             if isinstance(by_task, dict)
             else []
         )
@@ -45,25 +45,28 @@ def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluat
     for place, run in enumerate(runs):
         folder = run.folder.resolve()
         beside = _readable([*_results_in(folder.parent, depth=2)], notes=[])  # others' files are not ours to judge
-        of_run = {file: own for file, own in beside.items() if _scored_model_in(own, folder)}
-        sources = [own.get("sources") for own in of_run.values()]
-        for file, own in beside.items():
-            is_start = own.get("model_name_or_path") == run.settings.get("model_name_or_path")
-            if is_start and own.get("sources") in sources and not file.is_relative_to(folder):
-                found.setdefault(file, Evaluation(_label(file, folder), None, own))
+        of_run = {file: record for file, record in beside.items() if _scored_model_in(record, folder)}
+        sources = [record.get("sources") for record in of_run.values()]
+        for file, record in beside.items():
+            is_start = record.get("model_name_or_path") == run.settings.get("model_name_or_path")
+            if is_start and record.get("sources") in sources and not file.is_relative_to(folder):
+                found.setdefault(file, Evaluation(_label(file, folder), None, record))
         validations = RunFolder(folder).validation
         steps = sorted(map(_step, validations.glob("step-*")))
         ends = steps[:1] + steps[-1:]
         inside = [f for f in _results_in(folder, depth=3) if f.parent.parent != validations or _step(f.parent) in ends]
-        for file, own in (_readable(inside, run.notes) | of_run).items():
-            found[file] = Evaluation(_label(file, folder), place, own)
+        for file, record in (_readable(inside, run.notes) | of_run).items():
+            found[file] = Evaluation(_label(file, folder), place, record)
     for folder in named:
         problems: list[str] = []
         if not (results := _readable(_results_in(folder.resolve(), depth=1), problems)) or problems:
             raise UsageError(f"--evaluations: {problems[0] if problems else f'{folder} holds no results.json.'}")
-        for file, own in results.items():
-            found.setdefault(file, Evaluation(_label(file, folder.resolve()), None, own))
-    return sorted(found.values(), key=lambda own: (own.run is not None, own.run, own.results.get("step", math.inf)))
+        for file, record in results.items():
+            found.setdefault(file, Evaluation(_label(file, folder.resolve()), None, record))
+    return sorted(
+        found.values(),
+        key=lambda evaluation: (evaluation.run is not None, evaluation.run, evaluation.results.get("step", math.inf)),
+    )
 
 
 def _results_in(folder: Path, depth: int) -> list[Path]:
@@ -74,12 +77,12 @@ def _readable(files: Sequence[Path], notes: list[str]) -> dict[Path, Record]:
     results: dict[Path, Record] = {}
     for file in files:
         try:
-            own = settings_of(read_mapping(file), file)
+            record = settings_of(read_mapping(file), file)
         except UsageError as error:
             notes.append(str(error))
             continue
-        if _is_graded(own):
-            results[file] = own
+        if _is_graded(record):
+            results[file] = record
         else:
             notes.append(f"{file} has no graded rows.")
     return results

@@ -94,7 +94,7 @@ def _format_only(run: Run) -> Finding | None:
         return None
     if form.late - form.early < 0.2 or accuracy.late - accuracy.early > 0.05:
         return None
-    weights = " ".join("0.1" if own == name else "1" for own in run.reward_names)
+    weights = " ".join("0.1" if other == name else "1" for other in run.reward_names)
     return Finding(
         "The format reward rises while accuracy does not",
         f"{name} went from {form.early:.2f} to {form.late:.2f}, and {run.deciding_reward} from {accuracy.early:.2f} "

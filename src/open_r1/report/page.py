@@ -22,7 +22,11 @@ def render(runs: Sequence[Run], selections: Sequence[Selection], evaluations: Se
     files = resources.files("open_r1.report")
     texts = {name: (files / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", "browser.js")}
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(texts["page.html"])
-    browsed = [own.data | {"notes": own.notes} for run, own in zip(runs, selections, strict=True) if run.groups]
+    browsed = [
+        selection.data | {"notes": selection.notes}
+        for run, selection in zip(runs, selections, strict=True)
+        if run.groups
+    ]
     return template.render(
         runs=[_card(run, colour) for run, colour in zip(runs, RUN_COLOURS, strict=False)],
         plots=plots(runs),
@@ -56,11 +60,13 @@ def _card(run: Run, colour: str) -> dict[str, Any]:
 
 def _settings(runs: Sequence[Run]) -> list[tuple[str, list[str], bool]]:
     """The main ones, and all that differ between the runs."""
-    rows = []
+    lines = []
     for name in dict.fromkeys([*_MAIN_SETTINGS, *(name for run in runs for name in run.settings)]):
         values = [run.settings.get(name) for run in runs]
         differs = any(value != values[0] for value in values) and name not in _NOT_COMPARED
         if differs or (name in _MAIN_SETTINGS and values[0] is not None):
-            shown = ["" if own is None else own if isinstance(own, str) else json.dumps(own) for own in values]
-            rows.append((name, [text[:500] for text in shown], differs))
-    return rows
+            shown = [
+                "" if value is None else value if isinstance(value, str) else json.dumps(value) for value in values
+            ]
+            lines.append((name, [text[:500] for text in shown], differs))
+    return lines

@@ -18,7 +18,7 @@ from open_r1.runs.folder import Record
 from open_r1.runs.reopening import reopen_data
 
 _SIDE = 320
-_MOST_IN_A_ROW = 4  # images, or frames of a video
+_MAX_THUMBNAILS = 4  # images, or frames of a video
 _SECONDS = 10  # for a whole page
 
 
@@ -36,10 +36,10 @@ class Pictures:
         began, thumbnails = time.monotonic(), []
         try:
             images, videos = self._sources(prompt)
-            for image in images[:_MOST_IN_A_ROW]:
+            for image in images[:_MAX_THUMBNAILS]:
                 thumbnails.append(_thumbnail(load_image(image), _SIDE))
             for video in videos[:1]:
-                clip = VideoSettings(max_frames=_MOST_IN_A_ROW, max_video_seconds=float("inf")).load(video)
+                clip = VideoSettings(max_frames=_MAX_THUMBNAILS, max_video_seconds=float("inf")).load(video)
                 thumbnails += [_thumbnail(frame, _SIDE // 2) for frame in clip.frames]
         except UsageError as error:
             self.missing[prompt["row"]] = str(error).partition(". Relative paths")[0]
@@ -47,7 +47,7 @@ class Pictures:
         return thumbnails
 
     def _sources(self, prompt: Record) -> tuple[Any, Any]:
-        images, videos = ([_file(own) for own in prompt.get(kind) or ()] for kind in ("images", "videos"))
+        images, videos = ([_file(entry) for entry in prompt.get(kind) or ()] for kind in ("images", "videos"))
         if not (images or videos) or not (None in images + videos or any(self._moved)):
             return images, videos
         # The records do not hold what the data embeds.

@@ -71,7 +71,9 @@ def read_run(folder: Path, name: str) -> Run:
     run.metrics.sort(key=lambda record: record["step"])
 
     groups: dict[tuple[int, int], GroupIndex] = {}
-    names = dict.fromkeys(key[8:-5] for own in run.metrics for key in own if key[:8] + key[-5:] == "rewards//mean")
+    names = dict.fromkeys(
+        key[8:-5] for logged in run.metrics for key in logged if key[:8] + key[-5:] == "rewards//mean"
+    )
     for file in sorted(files.rollouts.parent.glob("*.jsonl")):
         for offset, record in _records(file, run.notes, _is_rollout):
             if (group := groups.get(key := (record["step"], record["row"]))) is None:

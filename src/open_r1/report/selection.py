@@ -20,7 +20,7 @@ from open_r1.runs.folder import Record
 # For a whole page.
 MOST_BYTES = 15_000_000
 MOST_COMPLETIONS = 20_000
-_MOST_LISTED = 1000  # of the rows never solved
+_MAX_LISTED = 1000  # of the rows never solved
 _LONGEST_TEXT = 8000
 _FEWEST_ROWS = 50  # in a run that repeats a few rows many times, each gives up some of its groups
 
@@ -36,9 +36,9 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
     for group in run.groups:
         by_row[group.row].append(group)
     unsolved = _never_solved(run, by_row)
-    listed = [_listing(run, row, by_row[row]) for row in unsolved[: int(_MOST_LISTED * share)]]
+    listed = [_listing(run, row, by_row[row]) for row in unsolved[: int(_MAX_LISTED * share)]]
     room, completions_left = MOST_BYTES * share - len(script_json(listed)), MOST_COMPLETIONS * share
-    for_a_row = (own / min(len(by_row) or 1, _FEWEST_ROWS) for own in (room, completions_left))
+    for_a_row = (budget / min(len(by_row) or 1, _FEWEST_ROWS) for budget in (room, completions_left))
     bytes_for_a_row, completions_for_a_row = for_a_row
 
     rows: dict[int, Any] = {}
@@ -47,10 +47,10 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
         if completions_left <= 0 or not pictures.has_time:
             break
         prompt = run.prompts.get(row, {"row": row})
-        own, size, count = [], 0, 0
+        row_groups, size, count = [], 0, 0
         for group in _spread_out(by_row[row]):
-            own.append(_group(run, group, _kind(prompt)))
-            size, count = size + len(script_json(own[-1])), count + len(group.lines)
+            row_groups.append(_group(run, group, _kind(prompt)))
+            size, count = size + len(script_json(row_groups[-1])), count + len(group.lines)
             if size > bytes_for_a_row or count >= completions_for_a_row:
                 break
         described = _listing(run, row, by_row[row], _LONGEST_TEXT) | {"pictures": pictures.of(prompt)}
@@ -58,7 +58,7 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
         if (room := room - size - len(script_json(described))) < 0:
             break
         rows[row], completions_left = described, completions_left - count
-        groups += own
+        groups += row_groups
     groups.sort(key=lambda group: (group["step"], group["row"]))
     data: dict[str, Any] = {
         "name": run.name,
@@ -80,10 +80,10 @@ def _never_solved(run: Run, by_row: dict[int, list[GroupIndex]]) -> list[int]:
     """Among all the rollouts, with the rows that were tried most first."""
     names = run.deciding_rewards
     best = {
-        row: [own[0] for group in groups if (own := [group.best[name] for name in names if name in group.best])]
+        row: [rewards[0] for group in groups if (rewards := [group.best[name] for name in names if name in group.best])]
         for row, groups in by_row.items()
     }
-    unsolved = [row for row, own in best.items() if own and max(own) < SOLVED_AT]
+    unsolved = [row for row, rewards in best.items() if rewards and max(rewards) < SOLVED_AT]
     return sorted(unsolved, key=lambda row: (-len(best[row]), row))
 
 

@@ -10,7 +10,7 @@ from open_r1.rewards.solutions import LONGEST_ANSWER, Kind
 from open_r1.rewards.statements import CHANGED_MIND, announced, closing_formula, conclusion, has_answer, sentences
 from open_r1.rewards.values import declines, last_clause, stated_values
 
-_MOST_SPELLINGS = 4  # of one answer, in several blocks or boxes
+_MAX_SPELLINGS = 4  # of one answer, in several blocks or boxes
 _STRESSED = re.compile(r"(?<=[\w:] )\*\*([^*\n]{1,30})\*\*")  # within a sentence, so not a heading
 _YES_OR_NO = re.compile(r"(?:yes|no)\s*[,.!\n]", re.I)
 _BARE_NUMBER = re.compile(r"[\d.]+")
@@ -45,7 +45,7 @@ def _stressed_number(text: str, kind: Kind) -> str | None:
     if not is_alone or CHANGED_MIND.search(text):
         return None
     number = stressed.pop()
-    stated_in = next((own for own in sentences(text) if "**" in own and number in plain(own)), "")
+    stated_in = next((sentence for sentence in sentences(text) if "**" in sentence and number in plain(sentence)), "")
     return number if stated_values(plain(stated_in)) and not re.search(r"\bor\b", stated_in) else None
 
 
@@ -73,7 +73,7 @@ def _boxed_candidates(text: str, kind: Kind) -> list[str]:
 
 def _the_one(candidates: list[str], kind: Kind) -> str | None:
     first, *others = dict.fromkeys(candidates or [""])
-    if first and len(others) < _MOST_SPELLINGS and all(agree(other, first, kind) for other in others):
+    if first and len(others) < _MAX_SPELLINGS and all(agree(other, first, kind) for other in others):
         return first
     return None
 

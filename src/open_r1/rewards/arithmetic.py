@@ -16,7 +16,7 @@ _MIXED_NUMBER = re.compile(r"(?<![\d./^])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d
 _CODE = re.compile(r"\d+(?:-\d+)+|\d+(?:[/:]\d+){2,}")  # a date or a score: not a sum
 _RANGE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)%? ?(?:-|to) ?(\d{1,20}(?:\.\d{1,20})?)%?", re.ASCII)
 _PRINTED_FLOAT = re.compile(r"0*\d{0,3}\.0*[1-9]\d{12,}")  # such as 0.3333333333333333, which stands for 1/3
-_MOST_BITS = 20_000  # of an exact power or factorial
+_MAX_BITS = 20_000  # of an exact power or factorial
 _LARGEST_FLOAT = 1e10  # beyond it, floats cannot tell neighbouring answers apart
 _CLOSING = {"(": ")", "{": "}", "[": "]"}
 
@@ -49,7 +49,7 @@ def same_value(one: Value, other: Value) -> bool:
     """Rational values exactly, others up to floating-point error. A rounded decimal is not what it rounds."""
     if isinstance(one, Fraction) and isinstance(other, Fraction):
         return one == other
-    return all(-_LARGEST_FLOAT < own < _LARGEST_FLOAT for own in (one, other)) and math.isclose(
+    return all(-_LARGEST_FLOAT < value < _LARGEST_FLOAT for value in (one, other)) and math.isclose(
         one, other, rel_tol=1e-12
     )
 
@@ -58,13 +58,13 @@ def _power(base: Value, exponent: Value) -> Value:
     is_exact = isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1
     if not is_exact:
         return math.pow(base, exponent)
-    if max(part.bit_length() for part in base.as_integer_ratio()) * abs(int(exponent)) > _MOST_BITS:
+    if max(part.bit_length() for part in base.as_integer_ratio()) * abs(int(exponent)) > _MAX_BITS:
         raise OverflowError
     return base ** int(exponent)
 
 
 def _factorial(value: Value) -> Value:
-    if value != int(value) or value * int(value).bit_length() > _MOST_BITS:
+    if value != int(value) or value * int(value).bit_length() > _MAX_BITS:
         raise OverflowError
     return Fraction(math.factorial(int(value)))
 

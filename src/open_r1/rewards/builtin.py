@@ -86,7 +86,7 @@ def accuracy_reward(
     """1 for the right answer and 0 for any other. None where a row has no solution."""
     # Another trainer gives no `question_text`, but the data's own columns.
     listed = columns.get("options") or columns.get("choices") or [None] * len(solution)
-    questions = question_text or [option_lines(own) if isinstance(own, list) else "" for own in listed]
+    questions = question_text or [option_lines(options) if isinstance(options, list) else "" for options in listed]
     verdicts = grade_each(completions, solution, questions)
     if log_metric is not None and verdicts:
         log_metric("rewards/stopped_ratio", sum(v is not None and v.stopped for v in verdicts) / len(verdicts))
@@ -165,10 +165,10 @@ def _located(
     written: Sequence[Sizes] | None,
 ) -> list[float | None]:
     unknown: list[Sizes] = [()] * len(solution)
-    rows = zip(completions, solution, original or unknown, written or unknown, strict=True)
+    cases = zip(completions, solution, original or unknown, written or unknown, strict=True)
     return [
         score(completion_text(completion), expected, Frames(image[0], answer[0]) if image and answer else None)
-        for completion, expected, image, answer in rows
+        for completion, expected, image, answer in cases
     ]
 
 

@@ -74,7 +74,7 @@ class RewardCaller:
 def _narrowed(arguments: Mapping[str, Any], mask: Sequence[bool]) -> dict[str, Any]:
     if all(mask):
         return dict(arguments)
-    kept = {name: _kept(own, mask) if isinstance(own, list) else own for name, own in arguments.items()}
+    kept = {name: _kept(value, mask) if isinstance(value, list) else value for name, value in arguments.items()}
     return kept | {"log_extra": lambda name, values: arguments["log_extra"](name, _spread(values, mask))}
 
 

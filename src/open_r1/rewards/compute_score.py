@@ -28,17 +28,19 @@ def with_trl_signature(function: Any) -> Any:
     name = getattr(function, "func", function).__name__
 
     def calls(completions: Sequence[Completion], **columns: Any) -> list[Any]:
-        rows = [_arguments(completion_text(own), place, columns) for place, own in enumerate(completions)]
+        inputs = [
+            _arguments(completion_text(completion), place, columns) for place, completion in enumerate(completions)
+        ]
         if parameters.keys() & _WHOLE_BATCH:
-            rows = [{f"{key}s": [row[key] for row in rows] for key in rows[0]}]
-        return [function(**{key: value for key, value in row.items() if key in parameters}) for row in rows]
+            inputs = [{f"{key}s": [given[key] for given in inputs] for key in inputs[0]}]
+        return [function(**{key: value for key, value in given.items() if key in parameters}) for given in inputs]
 
     def totals(results: list[Any], log_metric: Any) -> list[Any]:
         results = list(results[0]) if parameters.keys() & _WHOLE_BATCH else results
         parts = [result for result in results if isinstance(result, Mapping)]
         for part in parts[0] if parts and log_metric else ():
-            if part not in _TOTALS and all(isinstance(own.get(part), numbers.Real) for own in parts):
-                log_metric(f"reward_parts/{name}/{part}", statistics.fmean(own[part] for own in parts))
+            if part not in _TOTALS and all(isinstance(scores.get(part), numbers.Real) for scores in parts):
+                log_metric(f"reward_parts/{name}/{part}", statistics.fmean(scores[part] for scores in parts))
         return [_total(result) for result in results]
 
     def reward(completions: Sequence[Completion], log_metric: Any = None, **columns: Any) -> list[Any]:

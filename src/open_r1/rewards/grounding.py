@@ -10,7 +10,7 @@ from open_r1.rewards.solutions import as_text
 Size = tuple[int, int]  # width and height
 
 GRID = (1000, 1000)
-_MOST_BOXES = 1000  # in an answer
+_MAX_BOXES = 1000  # in an answer
 
 _COORDINATE = r"\s{0,20}(-?\d{1,9}(?:\.\d{1,20})?)\s{0,20}"
 # A list, as in JSON; or two corners, as Qwen2-VL writes them.
@@ -103,7 +103,7 @@ def answered_boxes(completion: str) -> Labelled | None:
         return {}
     boxes = _labelled_boxes(text)
     is_hedged = len(boxes) > 1 and re.search(r"[\])}],? or\b", text)
-    return boxes if 0 < len(boxes) <= _MOST_BOXES and not is_hedged else None
+    return boxes if 0 < len(boxes) <= _MAX_BOXES and not is_hedged else None
 
 
 def solution_boxes(solution: object) -> Labelled | None:
@@ -147,4 +147,4 @@ def _best_matching(overlaps: Sequence[Sequence[float]]) -> float:
         return max(map(max, overlaps))
     from scipy.optimize import linear_sum_assignment  # it takes half a second to load
 
-    return sum(overlaps[row][column] for row, column in zip(*linear_sum_assignment(overlaps, True), strict=True))
+    return sum(overlaps[i][j] for i, j in zip(*linear_sum_assignment(overlaps, True), strict=True))

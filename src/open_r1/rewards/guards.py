@@ -92,9 +92,9 @@ def _failure(
         return RewardFailed(str(error))
     start = 0
     for row, completions in itertools.groupby(rows):
-        own = slice(start, start := start + len(list(completions)))
+        span = slice(start, start := start + len(list(completions)))
         try:
-            reward(**{key: value[own] if isinstance(value, list) else value for key, value in arguments.items()})
+            reward(**{key: value[span] if isinstance(value, list) else value for key, value in arguments.items()})
         except Exception as alone:  # noqa: BLE001 (it is compared, and the first error is raised either way)
             if type(alone) is type(error):
                 return RewardFailed(f"The reward function {name} failed on {row}: {describe_failure(alone)}")

@@ -17,7 +17,9 @@ _CONTRACTION = re.compile(r"(?<=\wn)'(?=t\b)|(?<=\w)'(?=ve\b)|(?<=\bo)'(?=clock)
 
 def relaxed_reward(completions: Sequence[Completion], solution: Sequence[Any], **columns: Any) -> list[float | None]:
     """ChartQA's relaxed accuracy: a number may be off by 5%, and anything else must be the same text."""
-    return _scored(completions, solution, lambda answer, accepted: any(_is_close(answer, own) for own in accepted))
+    return _scored(
+        completions, solution, lambda answer, accepted: any(_is_close(answer, reference) for reference in accepted)
+    )
 
 
 def anls_reward(completions: Sequence[Completion], solution: Sequence[Any], **columns: Any) -> list[float | None]:
@@ -25,7 +27,7 @@ def anls_reward(completions: Sequence[Completion], solution: Sequence[Any], **co
     from rapidfuzz.distance import Levenshtein  # here, so that a cluster without it can run all else
 
     def score(answer: str, accepted: list[str]) -> float:
-        distance = min(Levenshtein.normalized_distance(_spaced(answer), _spaced(own)) for own in accepted)
+        distance = min(Levenshtein.normalized_distance(_spaced(answer), _spaced(reference)) for reference in accepted)
         return 1 - distance if distance < 0.5 else 0.0
 
     return _scored(completions, solution, score)
@@ -39,7 +41,7 @@ def vqa_reward(completions: Sequence[Completion], solution: Sequence[Any], **col
 
     def score(answer: str, accepted: list[str]) -> float:
         given = _vqa_form(answer)
-        votes = [_vqa_form(own) == given for own in accepted]
+        votes = [_vqa_form(reference) == given for reference in accepted]
         if len(votes) <= 3:
             return any(votes)
         return sum(min((sum(votes) - left_out) / 3, 1) for left_out in votes) / len(votes)
@@ -54,7 +56,10 @@ def _scored(
         answer = final_text(completion_text(completion))
         return float(score(answer, accepted_answers(expected))) if answer and len(answer) <= LONGEST_ANSWER else 0.0
 
-    return [None if own is None else of_one(text, own) for text, own in zip(completions, solution, strict=True)]
+    return [
+        None if expected is None else of_one(text, expected)
+        for text, expected in zip(completions, solution, strict=True)
+    ]
 
 
 def _is_close(answer: str, solution: str) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +68,8 @@ class RewardModel:
         asked = zip(prompts, images or [None] * len(prompts), strict=True)
         rewards: list[float] = []
         with visiting(self.model, self._device):
-            for (prompt, pictures), rows in itertools.groupby(zip(asked, completions, strict=True), lambda row: row[0]):
-                rewards += self._rewards(prompt, pictures, [completion_text(completion) for _, completion in rows])
+            for (prompt, pictures), pairs in itertools.groupby(zip(asked, completions, strict=True), itemgetter(0)):
+                rewards += self._rewards(prompt, pictures, [completion_text(completion) for _, completion in pairs])
         return rewards
 
     def _rewards(self, prompt: Any, images: Any, replies: Sequence[str]) -> list[float]:
@@ -86,11 +87,11 @@ class RewardModel:
         tokens = [self._encoder.encode_reply(prompt, reply) for reply in replies]
         group = with_ends_read(Group(self._encoder.encode(prompt, images, clips), tokens))
         rewards: dict[int, float] = {}
-        for own in (unshared_passes if self._path is None else shared_passes)([group], MAX_TOKENS_PER_PASS):
-            values = score(self.model, own.groups, self._path, HeadSettings()).values
-            lengths = [len(group.completions[row]) for row in own.rows]
-            rewards.update(zip(own.rows, final_values(values, lengths).tolist(), strict=True))
-        return [rewards[row] for row in range(len(replies))]
+        for forward_pass in (unshared_passes if self._path is None else shared_passes)([group], MAX_TOKENS_PER_PASS):
+            values = score(self.model, forward_pass.groups, self._path, HeadSettings()).values
+            lengths = [len(group.completions[index]) for index in forward_pass.rows]
+            rewards.update(zip(forward_pass.rows, final_values(values, lengths).tolist(), strict=True))
+        return [rewards[index] for index in range(len(replies))]
 
     def _clip(self, video: Any) -> Clip:
         """A trainer gives the policy's own frames."""

@@ -44,7 +44,7 @@ def solution_letters(solution: str, options: Sequence[str]) -> set[str]:
     if (letter := text.strip("(). ")) in letters:
         return {letter}
     for fold in (str, str.casefold):
-        equal = [letter for letter, own in zip(LETTERS, options, strict=False) if fold(plain(own)) == fold(text)]
+        equal = [letter for letter, option in zip(LETTERS, options, strict=False) if fold(plain(option)) == fold(text)]
         if equal:
             return {equal[0]}
     named = listed_letters(text) or {split_label(text)[0] or letter.upper()}

@@ -15,7 +15,7 @@ from open_r1.rewards.solutions import accepted_answers, is_prose, solution_text
 
 # How each family was taught to write coordinates. Of the others, nothing is assumed.
 _WRITES_ON_GRID = {"qwen2_vl": True, "qwen3_vl": True, "qwen3_vl_moe": True, "internvl": True, "qwen2_5_vl": False}
-_PAID = 0.9
+_FULL_REWARD = 0.9
 _OVERHANG = 1.02  # of an image's sides, for boxes that were drawn a little beyond its edge
 
 
@@ -46,16 +46,16 @@ def rehearse(cases: Sequence[Case]) -> list[str]:
             for miss in check(name, case):
                 misses[miss[:2]].append((case, miss))
     return [
-        f"The reward {miss.reward} does not fit {len(own)} of {len(cases)} rows tried, "
+        f"The reward {miss.reward} does not fit {len(alike)} of {len(cases)} rows tried, "
         f"such as {case.row}: {miss.message}"
-        for own in misses.values()
-        for case, miss in own[:1]
+        for alike in misses.values()
+        for case, miss in alike[:1]
     ]
 
 
 def _format(name: str, case: Case) -> Iterator[_Miss]:
     reply = _reply(case, "…")
-    if _pay(name, case, reply) < _PAID:
+    if _reward(name, case, reply) < _FULL_REWARD:
         fitting = _fitting(FORMAT_REWARDS, case, reply) or f"--question_template think, or leave {name} out"
         yield _Miss(name, fitting, f"the prompt asks for `{reply}`, which it pays 0. Use {fitting}.")
 
@@ -74,7 +74,7 @@ def _text(name: str, case: Case) -> Iterator[_Miss]:
     elif name == "accuracy" and not letters and is_prose(solution):
         yield _Miss(name, "prose", "the solution is prose, so only its very words are paid. Use judge, or a short one.")
     reply = _reply(case, letters or statistics.mode(accepted_answers(case.solution)))
-    if not _pay(name, case, reply):
+    if not _reward(name, case, reply):
         fitting = _fitting(TEXT_REWARDS, case, reply) or "judge, or a reward of your own"
         yield _Miss(name, fitting, f"it pays 0 for `{reply:.200}`. Use {fitting}.")
 
@@ -97,10 +97,13 @@ def _place(name: str, case: Case) -> Iterator[_Miss]:
     centre = ((answers[0].left + answers[0].right) / 2, (answers[0].top + answers[0].bottom) / 2)
     answer = _written(centre) if kin is POINT_REWARDS else ", ".join(map(_written, answers))
     reply = _reply(case, answer)
-    if len(set((solution_boxes(case.solution) or {}).values())) == 1 and (paid := _pay(name, case, reply)) < _PAID:
+    if (
+        len(set((solution_boxes(case.solution) or {}).values())) == 1
+        and (value := _reward(name, case, reply)) < _FULL_REWARD
+    ):
         frame = "on a grid from 0 to 1000" if on_grid else "in the pixels that it sees"
         fitting = _fitting(kin, case, reply) or "another of " + ", ".join(kin)
-        yield _Miss(name, fitting, f"the model writes {answer:.80}, {frame}, which is paid {paid:.2f}. Use {fitting}.")
+        yield _Miss(name, fitting, f"the model writes {answer:.80}, {frame}, which is paid {value:.2f}. Use {fitting}.")
 
 
 def _reply(case: Case, answer: str) -> str:
@@ -110,14 +113,14 @@ def _reply(case: Case, answer: str) -> str:
     return f"<think>…</think>{answer}" if "<think>" in case.prompt else answer
 
 
-def _pay(name: str, case: Case, reply: str) -> float:
+def _reward(name: str, case: Case, reply: str) -> float:
     sizes = [[size] if size else [] for size in (case.image_size, case.seen_size or case.image_size)]
     columns = {column: [size] for column, size in zip(SIZE_COLUMNS, sizes, strict=True)}
     return BUILT_IN[name]([reply], solution=[case.solution], question_text=[case.question], **columns)[0] or 0.0
 
 
 def _fitting(names: Any, case: Case, reply: str) -> str | None:
-    return next((name for name in names if _pay(name, case, reply) >= _PAID), None)
+    return next((name for name in names if _reward(name, case, reply) >= _FULL_REWARD), None)
 
 
 def _outside(case: Case) -> Box | None:

@@ -29,7 +29,7 @@ class TaskRewards:
         max_completion_length: int | None = None,
         judge: Any = None,
     ) -> None:
-        self._own = list(rewards)
+        self._run_rewards = list(rewards)
         self._found = {name: reward for reward in rewards if (name := getattr(reward, "found_as", None))}
         self._finding = max_completion_length, judge
         self.terms = list(map(Term, rewards, weights or [1.0] * len(rewards)))
@@ -39,7 +39,7 @@ class TaskRewards:
 
     def of(self, task: Task) -> list[Any]:
         """The rewards of a task's rows."""
-        return self.named(task.reward_funcs) if task.reward_funcs else self._own
+        return self.named(task.reward_funcs) if task.reward_funcs else self._run_rewards
 
     def named(self, names: Sequence[str]) -> list[Any]:
         for name in names:
@@ -69,7 +69,9 @@ class TaskRewards:
     def first_terms(self) -> list[int]:
         """For each term, the first that has its reward. The run's own each stand for themselves."""
         rewards = [term.reward for term in self.terms]
-        return [place if place < len(self._own) else rewards.index(reward) for place, reward in enumerate(rewards)]
+        return [
+            place if place < len(self._run_rewards) else rewards.index(reward) for place, reward in enumerate(rewards)
+        ]
 
     @property
     def functions(self) -> list[Any]:
