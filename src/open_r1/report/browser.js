@@ -65,9 +65,9 @@ function showGroup({ group, matches }) {
 }
 
 function showHistory(groups) {
-  const name = run.deciding.find((own) => rewardOf(groups[0].completions[0], own) !== null) ?? run.rewards[0];
+  const name = run.deciding.find((reward) => rewardOf(groups[0].completions[0], reward) !== null) ?? run.rewards[0];
   const means = groups.map((group) => {
-    const values = group.completions.map((own) => rewardOf(own, name)).filter((value) => value !== null);
+    const values = group.completions.map((completion) => rewardOf(completion, name)).filter((value) => value !== null);
     return values.reduce((sum, value) => sum + value, 0) / (values.length || 1);
   });
   const low = Math.min(0, ...means), high = Math.max(1, ...means);
@@ -92,15 +92,15 @@ function filter() {
   const [firstStep, lastStep, row] = [number("firstStep", -Infinity), number("lastStep", Infinity), number("row", null)];
   const [least, most] = [number("least", -Infinity), number("most", Infinity)];
   const text = field("text").value.toLowerCase();
-  const isPaid = (completion) => {
+  const hasReward = (completion) => {
     const value = rewardOf(completion, field("reward").value);
     return value === null ? least === -Infinity && most === Infinity : least <= value && value <= most;
   };
-  const inRange = run.groups.filter((own) => firstStep <= own.step && own.step <= lastStep && (row ?? own.row) === own.row);
+  const inRange = run.groups.filter((group) => firstStep <= group.step && group.step <= lastStep && (row ?? group.row) === group.row);
   waiting = inRange
     .map((group) => {
       const isAsked = run.rows[group.row].question.toLowerCase().includes(text);
-      return { group, matches: group.completions.map((own) => isPaid(own) && (isAsked || own.text.toLowerCase().includes(text))) };
+      return { group, matches: group.completions.map((completion) => hasReward(completion) && (isAsked || completion.text.toLowerCase().includes(text))) };
     })
     .filter(({ matches }) => matches.includes(true));
   if (row === null) waiting.reverse();
@@ -137,7 +137,7 @@ function chooseRun() {
   filter();
 }
 
-field("run").append(...runs.map((own) => new Option(own.name)));
+field("run").append(...runs.map(({ name }) => new Option(name)));
 field("run").parentElement.hidden = runs.length < 2;
 form.oninput = (event) => (event.target === field("run") ? chooseRun() : filter());
 form.onsubmit = (event) => event.preventDefault();
