@@ -35,7 +35,7 @@ def build(kind: type[Options], flags: argparse.Namespace, **overrides: Any) -> O
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, main_flags: str = "", **options: Any) -> None:
-        """With `main_flags`, `--help` explains those, and only names the others."""
+        """Build a command's parser. With `main_flags`, `--help` explains those, and only names the others."""
         if main_flags:
             options |= {"add_help": False, "usage": "%(prog)s FLAGS"}
         super().__init__(allow_abbrev=False, **options)
@@ -53,7 +53,10 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(*names, default=option.default, help=option.metadata["help"])
 
     def parse_flags(self, argv: Sequence[str]) -> argparse.Namespace:
-        """A mistyped flag comes first: argparse would report only that the flag it stands for is missing."""
+        """Parse the command line.
+
+        A mistyped flag is reported first: argparse would report only that the flag it stands for is missing.
+        """
         argv = renamed_flags(argv, {action.dest for action in self._actions})
         typed = (word for word in argv if re.fullmatch(r"--[a-z][\w-]*(=.*)?", word, re.S))
         unknown = [word for word in typed if word.partition("=")[0] not in self._option_string_actions]

@@ -10,7 +10,10 @@ _COLUMN = 34
 
 
 class Help(argparse.Action):
-    """Its `const` names the main flags. `--help WORD` explains the flags that have the word in their name."""
+    """The `--help` action.
+
+    Its `const` names the main flags. `--help WORD` explains the flags that have the word in their name.
+    """
 
     def __init__(self, option_strings: Sequence[str], dest: str, const: Sequence[str]) -> None:
         super().__init__(option_strings, argparse.SUPPRESS, nargs="?", const="", default=argparse.SUPPRESS)

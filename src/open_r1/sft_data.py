@@ -109,7 +109,10 @@ def _reward(rewards: Mapping[str, float | None], name: str) -> float | None:
 
 
 def _same_row(examples: Examples, sampled: Record) -> Example:
-    """Checked, because answers under another row's image would poison the data without a sign."""
+    """The row that a record was sampled from.
+
+    It is checked, because answers under another row's image would poison the data without a sign.
+    """
     example = examples[sampled["row"]] if sampled["row"] <= examples.rows[-1] else None
     if example is None or not _is_recorded_as(example, sampled):
         raise UsageError(
@@ -122,7 +125,10 @@ def _same_row(examples: Examples, sampled: Record) -> Example:
 
 
 def _is_recorded_as(example: Example, sampled: Record) -> bool:
-    """Records from before options were shown hold the question without them, and the solution as its column has it."""
+    """Whether a record describes this row.
+
+    Records from before options were shown hold the question without them, and the solution as its column has it.
+    """
 
     def file_names(sources: Sequence[Any]) -> list[str | None]:
         return [Path(source).name if isinstance(source, str | Path) else None for source in sources]
@@ -137,7 +143,10 @@ def _is_recorded_as(example: Example, sampled: Record) -> bool:
 
 
 def _records(example: Example, answers: Sequence[str], folder: Path) -> Iterator[Record]:
-    """The question is written as the data has it, so that the same flags make the same prompt of it."""
+    """Yield an SFT record for each answer.
+
+    The question is written as the data has it, so that the same flags make the same prompt of it.
+    """
     question = {**example.fields, **example.asked, **({"task": example.task} if example.task else {})}
     row = example.place.row
     media = {"images": [_saved(image, folder, f"images/{row}-{i}.png") for i, image in enumerate(example.images)]}

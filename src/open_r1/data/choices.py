@@ -102,7 +102,7 @@ def _texts(cell: Any) -> list[str] | None:
 
 
 def _by_letter(texts: Mapping[str, str]) -> list[str] | None:
-    """Options with a gap in their letters keep their letters."""
+    """The options in the order of their letters. Options with a gap in their letters keep their letters."""
     if not texts or not all(len(letter) == 1 and letter in LETTERS for letter in texts):
         return None
     return [texts.get(letter, "") for letter in LETTERS[: LETTERS.index(max(texts)) + 1]]

@@ -80,7 +80,7 @@ class Cells:
         return any(name.lower() in self._cells or name.lower().partition(".")[0] in self._cells for name in names)
 
     def filled(self, names: Sequence[str]) -> dict[str, Any]:
-        """Those of `names` that have a value, in order."""
+        """The cells among `names` that have a value, in order."""
         return {name: value for name in names if not _is_blank(value := self.get(name))}
 
     def first(self, names: Sequence[str]) -> tuple[str | None, Any]:

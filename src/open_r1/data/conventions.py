@@ -41,7 +41,7 @@ def solution_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
 
 
 class Conventions:
-    """Each is found when a row first needs it."""
+    """What a source's rows have in common, such as how they number options. Each is found when a row first needs it."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -70,12 +70,18 @@ class Conventions:
         return first
 
     def image_named(self, cell: Any, cells: Cells) -> Any:
-        """In VLMEvalKit's files, a cell may hold the `index` of the row that has its image."""
+        """The image that a cell stands for.
+
+        In VLMEvalKit's files, a cell may hold the `index` of the row that has its image.
+        """
         is_reference = isinstance(cell, str | int) and len(str(cell)) < 64 and cells.has(["index"])
         return self._embedded_images.get(str(cell), cell) if is_reference and "." not in str(cell) else cell
 
     def with_decimal_point(self, solution: Any) -> Any:
-        """Spreadsheets put semicolons between cells where a comma is the decimal mark."""
+        """The solution with a point for its decimal comma.
+
+        Spreadsheets put semicolons between cells where a comma is the decimal mark.
+        """
         is_continental = isinstance(self._source.rows, CsvTable) and self._source.rows.delimiter == ";"
         if not (number := is_continental and _CONTINENTAL.fullmatch(solution or "")):
             return solution
@@ -90,7 +96,7 @@ class Conventions:
 
     @functools.cached_property
     def _decimal_marks(self) -> set[str]:
-        """Those of the solutions that can be read in only one way."""
+        """The decimal marks of the solutions that can be read in only one way."""
         solutions = (str(cells.first(self._source.columns.solution)[1]) for cells in self.sample())
         clear = (re.fullmatch(r"-?(?:0([.,])\d+|\d+([.,])(?:\d{1,2}|\d{4,}))\D*", solution) for solution in solutions)
         return {number[1] or number[2] for number in clear if number}

@@ -53,7 +53,7 @@ class Examples:
 
     @property
     def task_settings(self) -> list[Task]:
-        """All that a row can have."""
+        """Every task's settings that a row can have."""
         return list(dict.fromkeys(task for reader in self._readers for task in reader.settings))
 
     def __len__(self) -> int:

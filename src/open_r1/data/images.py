@@ -118,7 +118,10 @@ def _ends_with(file: IO[bytes], ending: bytes) -> bool:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """convert() would clip everything above 255 to white. Only 16-bit modes state their range."""
+    """Scale a deep image to 8 bits.
+
+    convert() would clip everything above 255 to white. Only 16-bit modes state their range.
+    """
     values = image.convert("F")
     brightest: Any = 65535 if image.mode.startswith("I;16") else values.getextrema()[1]
     ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535)

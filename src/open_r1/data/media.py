@@ -28,7 +28,7 @@ def media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[
 
 
 def numbered_columns(cells: Cells) -> list[tuple[int, str]]:
-    """Those such as `image_2`, with their numbers."""
+    """The numbered image columns, such as `image_2`, with their numbers."""
     return [(int(found[1]), column) for column in cells.row if (found := _NUMBERED_COLUMN.fullmatch(column.strip()))]
 
 

@@ -28,7 +28,7 @@ def is_mix(name: str) -> bool:
 
 
 def open_mix(path: Path, request: Request) -> list[Source]:
-    """An entry's own settings win over those in `request`."""
+    """Open each source of a mix file. An entry's own settings win over those in `request`."""
     mix = read_mapping(path)
     if mix.keys() - {"tasks"} != {"datasets"} or not isinstance(mix["datasets"], list):
         raise UsageError(

@@ -199,7 +199,10 @@ def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = 
 
 
 def is_dialogue(column: str, chat: Any) -> bool:
-    """As opposed to a ready prompt, which takes no template by default and holds no reply."""
+    """Whether a chat is a dialogue.
+
+    If not, it is a ready prompt, which takes no template by default and holds no reply.
+    """
     return column in DIALOGUE_COLUMNS or "from" in chat[0]
 
 

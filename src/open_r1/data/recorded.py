@@ -14,7 +14,7 @@ _RECORD_KEYS = frozenset(
 
 
 def recorded_columns(example: Example) -> dict[str, Any]:
-    """Those that JSON can hold, without images, videos and chats."""
+    """The row's columns that JSON can hold, without images, videos and chats."""
     left_out = {*example.media_columns, *DIALOGUE_COLUMNS, "prompt", "solution"}
     return {
         name: value

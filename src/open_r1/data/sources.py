@@ -128,7 +128,7 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
 
 
 def _of_one_kind(files: list[Path], folder: Path) -> list[Path]:
-    """Folders often hold the same rows in two formats, so only the first kind is read."""
+    """The files of the first format found, since folders often hold the same rows in two."""
     kinds = [found for suffix in SUFFIXES if (found := [file for file in files if file.suffix.lower() == suffix])]
     if not kinds:
         raise UsageError(f"The dataset {folder} holds no {', '.join(SUFFIXES)} file.")

@@ -30,7 +30,7 @@ class Table(Protocol):
 
 
 class ArrowTable:
-    """Memory-mapped, with its images and videos left undecoded."""
+    """Rows of an Arrow dataset, memory-mapped, with its images and videos left undecoded."""
 
     def __init__(self, dataset: datasets.Dataset) -> None:
         if dataset.format["type"] not in (None, "custom"):  # such as pandas, which `save_to_disk` remembers
@@ -51,7 +51,7 @@ class ArrowTable:
 
 
 class JsonTable:
-    """One object to a line, one list of objects, or indented objects one after another."""
+    """Rows of a JSON file: one object to a line, one list of objects, or indented objects one after another."""
 
     def __init__(self, path: Path) -> None:
         text = read_text(path)
@@ -80,7 +80,10 @@ class JsonTable:
 
 
 class CsvTable:
-    """Every cell is text. The header is the first line that names a column in `known_columns`."""
+    """Rows of a CSV or TSV file.
+
+    Every cell is text. The header is the first line that names a column in `known_columns`.
+    """
 
     def __init__(self, path: Path, known_columns: set[str]) -> None:
         lines = read_text(path).split("\n")

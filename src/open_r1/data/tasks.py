@@ -14,7 +14,7 @@ from open_r1.errors import UsageError, suggestion
 
 @dataclass(frozen=True)
 class Task:
-    """What is None is the run's."""
+    """A task's prompt and reward settings. Those that are None fall back to the run's."""
 
     question_template: str | None = None
     system_prompt: str | None = None
@@ -43,7 +43,7 @@ TASK_KEYS = [field.name for field in fields(Task)]
 
 
 def task_name(cell: Any) -> str | None:
-    """None for what cannot be a name, as where a `task` column holds whole instructions."""
+    """A cell as a task's name. None for what cannot be a name, as where a `task` column holds whole instructions."""
     name = str(cell).strip() if isinstance(cell, str | int | float) else ""
     return name if 0 < len(name) <= _LONGEST_NAME else None
 

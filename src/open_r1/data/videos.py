@@ -50,7 +50,7 @@ VideoSource = Path | bytes | tuple[ImageSource, ...]  # a file, or its frames
 
 @dataclass
 class VideoOptions:
-    """The flags, which a training config inherits."""
+    """The video flags, which a training config inherits."""
 
     video_fps: float = flag(2.0, "Frames taken from each second of a video. A list of frames is read at this rate.")
     max_frames: int = flag(32, "A video that would have more frames gets this many, evenly spread.")
@@ -59,11 +59,11 @@ class VideoOptions:
 
 
 class VideoSettings(VideoOptions):
-    """Those flags, checked."""
+    """The values of `VideoOptions`, checked."""
 
     @classmethod
     def of(cls, *holders: Any) -> "VideoSettings":
-        """Each value from the first object that has one."""
+        """Build the settings, with each value from the first object that has one."""
         names = [option.name for option in fields(cls)]
         given = {
             name: value for holder in holders[::-1] for name in names if (value := getattr(holder, name)) is not None
@@ -77,7 +77,7 @@ class VideoSettings(VideoOptions):
         return settings
 
     def shape(self, source: VideoSource) -> ClipShape:
-        """Without decoding more than a file's first frame."""
+        """The clip's size and frame count, found without decoding more than a file's first frame."""
         if isinstance(source, tuple):
             shape = self._shape(image_size(source[0]), len(source) / self.video_fps)
             for frame in self._chosen(source, shape)[1:]:
@@ -86,7 +86,7 @@ class VideoSettings(VideoOptions):
         return self._shape(*_video_files().measure(source, self.max_video_seconds))
 
     def load(self, source: VideoSource, seen_size: Callable[[Size], Size] = lambda size: size) -> Clip:
-        """Each frame is resized as it comes, since a whole clip at its own size can take gigabytes."""
+        """Decode the clip. Each frame is resized as it comes, since a whole clip at its own size can take gigabytes."""
         shape = self.shape(source)
         if isinstance(source, tuple):
             frames: Any = map(load_image, self._chosen(source, shape))
@@ -110,7 +110,7 @@ class VideoSettings(VideoOptions):
 
 
 def add_video_flags(parser: Parser, default: str = "") -> None:
-    """Unset unless they are given."""
+    """Add the video flags, which stay None unless they are given."""
     for option in fields(VideoOptions):
         kind = float if isinstance(option.default, float) else int
         parser.add_argument(f"--{option.name}", type=kind, help=f"{option.metadata['help']} {default}")
@@ -147,7 +147,7 @@ def _is_frame(item: Any) -> bool:
 
 
 def _video_files() -> ModuleType:
-    """Imported at the first video file: PyAV takes a while to load, and nothing else needs it."""
+    """Import the decoder, at the first video file: PyAV takes a while to load, and nothing else needs it."""
     if importlib.util.find_spec("av") is None:
         raise NoVideoDecoder("reading a video file needs PyAV. Install it with: pip install av")
     return importlib.import_module("open_r1.data.video_files")

@@ -55,12 +55,12 @@ class Answerer:
         )
 
     def _seed(self, row: LoadedRow) -> int:
-        """Each row has its own, so that its samples do not depend on the rows around it."""
+        """The row's sampling seed. Each row has its own, so that its samples do not depend on the rows around it."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}/{row.example.place.row}".encode()).digest()[:7])
 
 
 def _digest(row: LoadedRow) -> str:
-    """Of what the data holds, so that it is the same whatever the pixel and frame limits."""
+    """A hash of the row's media as the data holds them, so the same whatever the pixel and frame limits."""
     parts = [image.tobytes() for image in row.images]
     for video in row.example.videos:
         if isinstance(video, Path):

@@ -184,7 +184,7 @@ def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: ScreenedRows, flags: 
 
 
 def _unweighted(task: Task) -> Task:
-    """An evaluation reports each reward by itself."""
+    """The task without its reward weights, since an evaluation reports each reward by itself."""
     return replace(task, reward_weights=None)
 
 
@@ -247,7 +247,7 @@ def _run(
 
 
 def _fitting_batch_size(job: Job, model: Any, answerer: Answerer, processes: Processes) -> int:
-    """The same in every process, whose GPUs may differ."""
+    """A batch size that fits in memory. It is the same in every process, whose GPUs may differ."""
     if not (isinstance(answerer.sampler, Sampler) and answerer.sampler.shares_prompts):
         return CPU_BATCH_SIZE  # `generate` takes all of a batch's images through the tower at once
     memory = min(processes.gather(torch.cuda.mem_get_info(model.device)[1]))

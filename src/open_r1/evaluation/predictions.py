@@ -47,7 +47,7 @@ class AnsweredRow:
 
 @dataclass(frozen=True)
 class Grader:
-    """A reply is correct if the first of `rewards` pays at least `threshold` for it.
+    """Grades replies. A reply is correct if the first of `rewards` pays at least `threshold` for it.
 
     A row whose task names rewards gets those from `tasks`, and the first that is not about form or length decides.
     """
@@ -140,4 +140,4 @@ def _is_gradable(solution: Any) -> bool:
 
 
 def _no_log(name: str, value: Any) -> None:
-    """TRL's logging hooks have nowhere to write outside a training step."""
+    """Discard a value: TRL's logging hooks have nowhere to write outside a training step."""

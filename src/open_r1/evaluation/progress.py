@@ -14,7 +14,10 @@ from open_r1.runs.folder import append_records, read_whole_records
 
 
 class SavedProgress:
-    """Tokens are filed under the settings and the exact prompt, so changed weights or data are never mixed in."""
+    """The completions generated so far, on disk.
+
+    Tokens are filed under the settings and the exact prompt, so changed weights or data are never mixed in.
+    """
 
     def __init__(self, output_dir: Path, settings: Any) -> None:
         digest = hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()

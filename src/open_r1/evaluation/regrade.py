@@ -80,7 +80,10 @@ def main(argv: Sequence[str]) -> str:
 
 
 def _refuse_code(names: Sequence[str], flag: str) -> None:
-    """A results file may come from someone else, so it does not get to choose which code runs."""
+    """Refuse rewards that are not built in.
+
+    A results file may come from someone else, so it does not get to choose which code runs.
+    """
     if not all(map(is_built_in, names)):
         raise UsageError(f"These predictions were graded with {' '.join(names)}. Pass {flag} to load that code.")
 

@@ -22,7 +22,7 @@ _NO_TASK = "(no task)"
 
 
 def tally(predictions: Sequence[Prediction]) -> Results:
-    """Rows that the deciding reward does not apply to stay out of the accuracy, and are counted."""
+    """Sum predictions up. Rows that the deciding reward does not apply to stay out of the accuracy, and are counted."""
     judged = [prediction for prediction in predictions if prediction["correct"] is not None]
     results: Results = {
         **_accuracy(predictions),
@@ -55,7 +55,7 @@ def is_format_failure(prediction: Prediction) -> bool:
 
 
 def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
-    """Empty unless some row has a task."""
+    """Group predictions by task. Empty unless some row has a task."""
     tasks = defaultdict(list)
     for prediction in predictions:
         tasks[task_name(prediction.get("task")) or _NO_TASK].append(prediction)
@@ -151,7 +151,10 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def _majority_is_right(prediction: Prediction) -> bool:
-    """Equal answers vote together however they are written. A tie goes to the one that was drawn first."""
+    """Whether the samples' majority vote is right.
+
+    Equal answers vote together however they are written. A tie goes to the one that was drawn first.
+    """
     kind = read_solution(solution_text(prediction["solution"])).kind
     camps: list[list[Prediction]] = []
     for sample in prediction["samples"]:

@@ -49,7 +49,7 @@ def with_vllm(
     device: torch.device,
     processes: Processes,
 ) -> Iterator[Loaded]:
-    """Each process has an engine of its own."""
+    """Load a checkpoint into vLLM. Each process has an engine of its own."""
     dtype = checkpoint.config.dtype or torch.float32 if flags.dtype == "auto" else getattr(torch, flags.dtype)
     settings = EngineSettings(
         dtype,

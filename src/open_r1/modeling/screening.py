@@ -57,7 +57,7 @@ class Screen:
 
     @property
     def limits(self) -> dict[str, int]:
-        """By flag."""
+        """The length limits that are set, by flag."""
         limits = {"--max_prompt_length": self.max_prompt_length, "--max_length": self.max_length}
         return {name: limit for name, limit in limits.items() if limit is not None}
 
@@ -227,7 +227,10 @@ class ScreenedRows:
 
     @property
     def bad(self) -> list[Problem]:
-        """Without the long ones: those are left out on request, so they say nothing about the data's health."""
+        """The problems other than length.
+
+        Long rows are left out on request, so they say nothing about the data's health.
+        """
         return [problem for problem in self.problems if problem.prompt_tokens is None]
 
     def refusal(self) -> str | None:

@@ -19,7 +19,7 @@ class Load:
 
     @classmethod
     def largest(cls, job: Job) -> "Load":
-        """As `sharing/passes.py` splits a micro-batch whose prompts and completions all have their full length."""
+        """The largest pass, as `sharing/passes.py` splits a micro-batch of full-length prompts and completions."""
         budget, prompt, completion = job.max_tokens_per_pass, job.prompt_tokens, job.completion_tokens
         if not job.share_prompt:
             prompts = completions = min(job.group_size, max(budget // (prompt + completion), 1))
@@ -46,7 +46,7 @@ def saved_for_backward(job: Job, load: Load) -> float:
 
 
 def without_gradient(job: Job, load: Load) -> float:
-    """One layer's MLP is the widest moment."""
+    """The peak bytes of a pass without gradients. One layer's MLP is the widest moment."""
     model = job.model
     decoder = _tokens(job, load) * (3 * model.mlp_width * job.compute_bytes + 4 * model.width * _state_bytes(job))
     tower = 0 if model.tower is None else 3 * model.tower.mlp_width * job.compute_bytes + 16 * model.tower.width
@@ -54,7 +54,7 @@ def without_gradient(job: Job, load: Load) -> float:
 
 
 def logits(job: Job, load: Load, backward: bool) -> float:
-    """In fp32, for one mini-batch: the log-probs, and beside them entropies' terms or the gradients."""
+    """The fp32 bytes of one mini-batch: the log-probs, and beside them entropies' terms or the gradients."""
     if job.trainer == "reward-model":
         return 0
     at_once = job.logit_computation_mini_batch_size * job.completion_tokens or TOKENS_AT_ONCE
@@ -63,7 +63,10 @@ def logits(job: Job, load: Load, backward: bool) -> float:
 
 
 def key_value_cache(job: Job) -> float:
-    """Our cache holds a prompt once, beside the prefill's own copy. Its keys are fp32, except in a CUDA graph."""
+    """The bytes of the KV cache while sampling.
+
+    Our cache holds a prompt once, beside the prefill's own copy. Its keys are fp32, except in a CUDA graph.
+    """
     for_a_token, group = job.model.layers * job.model.key_width, job.group_size
     if not job.share_prompt:
         tokens = job.sampled_prompts * group * (job.prompt_tokens + job.completion_tokens)
@@ -120,7 +123,7 @@ def _decoder_layer(job: Job, load: Load) -> float:
 
 
 def _tower_layer(job: Job) -> float:
-    """For one patch."""
+    """The bytes that one vision layer saves for one patch."""
     tower, size = job.model.tower, job.compute_bytes
     assert tower is not None
     lean, whole = (2, 4) if job.model.tower_is_gated else (1, 3)

@@ -25,7 +25,7 @@ class Estimate:
 
 
 def estimate(job: Job) -> Estimate:
-    """Once the optimizer has its state, so from the second step on."""
+    """Estimate a device's memory once the optimizer has its state, so from the second step on."""
     load, models = Load.largest(job), 2 if job.trainer == "ppo" else 1  # the critic trains as the policy does
     held = {"weights": models * _weights(job), "optimizer": models * _optimizer(job), "reference": _reference(job)}
     gradients = models * _gradients(job)
@@ -96,13 +96,19 @@ def _gradients(job: Job) -> float:
 
 
 def _head_gradient(job: Job) -> float:
-    """Each mini-batch of logits makes one of its own, which is then added to the others'."""
+    """The bytes of the head's extra gradient.
+
+    Each mini-batch of logits makes one of its own, which is then added to the others'.
+    """
     is_trained = job.model.beside_adapter > 0 or not job.lora_rank
     return 4 * job.model.vocabulary * job.model.width if is_trained and job.trainer != "reward-model" else 0
 
 
 def _optimizer(job: Job) -> float:
-    """With DeepSpeed's fp32 master weights, or with `--pure_bf16`'s two moments and its compensation."""
+    """The bytes of the optimizer's state.
+
+    They include DeepSpeed's fp32 master weights, or are `--pure_bf16`'s two moments and its compensation.
+    """
     size = 6 if job.pure_bf16 else job.optimizer_bytes + 4 * bool(job.zero_stage)
     return job.trained * size / (1 if job.is_plain else job.shard_size)
 
@@ -123,7 +129,10 @@ def _working_weights(job: Job, backward: bool) -> float:
 
 
 def _kept_prefill(job: Job) -> Parts:
-    """The first micro-batch's prompts keep their graph from sampling until they are trained on."""
+    """The bytes that reusing the prefill holds.
+
+    The first micro-batch's prompts keep their graph from sampling until they are trained on.
+    """
     applies = job.sampled_prompts and job.share_prompt and job.reuse_prefill and job.is_plain
     if not applies or job.uses_vllm or job.lora_rank or job.ulysses_size > 1:  # LoRA has dropout by default
         return {"weights": 0, "activations": 0}

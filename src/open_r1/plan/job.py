@@ -8,7 +8,7 @@ from open_r1.rollout.decoding import records
 
 @dataclass(frozen=True)
 class Job:
-    """Most fields are the training flags of the same name."""
+    """A training run, as far as its memory goes. Most fields are the training flags of the same name."""
 
     model: Anatomy
     trainer: str
@@ -81,7 +81,7 @@ class Job:
 
     @property
     def trained(self) -> int:
-        """Parameters."""
+        """The number of trained parameters."""
         if self.lora_rank:
             return self.lora_rank * self.model.adapter_width + self.model.beside_adapter
         return self.model.parameters - self.model.in_vision * self.freeze_vision
@@ -92,7 +92,7 @@ class Job:
 
     @property
     def weight_bytes(self) -> int:
-        """Of one weight on the device, as `preparation.py` and the engines settle it."""
+        """The bytes of one weight on the device, as `preparation.py` and the engines settle it."""
         if self.pure_bf16 or (self.zero_stage and self.half_compute):
             return 2
         return 4 if self.half_compute and not self.lora_rank else self.dtype_bytes

@@ -57,7 +57,7 @@ def _guessed(tokens: int, tower: TowerShape | None, origin: str) -> Lengths:
 
 
 def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trainer: str) -> Lengths | None:
-    """A plan is often made where the data or the model's files are not."""
+    """Measure the data's longest prompt. None if the data or the model's files are not here, as is common."""
     data = build(DataOptions, flags)
     try:
         processor = load_processor(flags.model_name_or_path, config, trust_remote_code=flags.trust_remote_code)

@@ -70,7 +70,7 @@ def _can_use_zero(job: Job) -> bool:
 
 
 def _mild_remedies(job: Job) -> Iterator[Remedy]:
-    """The same training, a little slower."""
+    """Remedies that keep the training the same, and make it a little slower."""
     if job.vllm_share and not job.vllm_sleeps and not job.on_cpu:
         yield Remedy("--vllm_enable_sleep_mode", "a moment at each step", {"vllm_sleeps": True})
     if job.logit_computation_mini_batch_size:

@@ -105,7 +105,7 @@ def check_counts(flags: argparse.Namespace) -> None:
 
 
 def _devices(flags: argparse.Namespace) -> tuple[int, float, bool]:
-    """Without any of the flags, this machine's."""
+    """The number of devices, the bytes of each, and whether they are CPUs. Without any of the flags, this machine's."""
     is_asked = flags.num_gpus or flags.gpu_memory
     if flags.use_cpu or not (is_asked or torch.cuda.is_available()):
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (flags.num_gpus or 1)

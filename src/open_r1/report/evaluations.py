@@ -40,7 +40,10 @@ class Evaluation:
 
 
 def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluation]:
-    """Those in a run's folder, its first and last validation, those of its model beside it, and their baselines."""
+    """Find each run's evaluations.
+
+    They are those in its folder, its first and last validation, those of its model beside it, and their baselines.
+    """
     found: dict[Path, Evaluation] = {}
     for place, run in enumerate(runs):
         folder = run.folder.resolve()
@@ -94,7 +97,10 @@ def _is_graded(results: object) -> bool:
 
 
 def _scored_model_in(results: Record, folder: Path) -> bool:
-    """A relative name started wherever the command did, which was some folder above."""
+    """Whether the scored model lies in `folder`.
+
+    A relative name started wherever the command did, which was some folder above.
+    """
     name = results.get("model_name_or_path")
     if not isinstance(name, str) or "step" in results:  # validation, which its own run lists
         return False

@@ -59,7 +59,7 @@ def _card(run: Run, colour: str) -> dict[str, Any]:
 
 
 def _settings(runs: Sequence[Run]) -> list[tuple[str, list[str], bool]]:
-    """The main ones, and all that differ between the runs."""
+    """The main settings, and all that differ between the runs."""
     lines = []
     for name in dict.fromkeys([*_MAIN_SETTINGS, *(name for run in runs for name in run.settings)]):
         values = [run.settings.get(name) for run in runs]

@@ -48,7 +48,7 @@ class Run:
 
     @property
     def deciding_rewards(self) -> list[str]:
-        """The first of these that applies to a row says whether it is solved."""
+        """The rewards that judge answers. The first of these that applies to a row says whether it is solved."""
         names = [name for name in self.reward_names if not name.startswith(ABOUT_FORM)]
         return sorted(names, key=lambda name: not name.startswith(("accuracy", "iou")))
 
@@ -104,7 +104,7 @@ def is_number(value: Any) -> bool:
 
 
 def _records(path: Path, notes: list[str], is_sound: Callable[[Any], bool]) -> Iterator[tuple[int, Record]]:
-    """Each with its place in the file, and without its token ids, which are most of the parsing."""
+    """Yield each record with its offset in the file, and without its token ids, which are most of the parsing."""
     if not path.is_file():
         return
     offset, damaged = 0, []

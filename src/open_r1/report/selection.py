@@ -77,7 +77,7 @@ def script_json(content: Any) -> bytes:
 
 
 def _never_solved(run: Run, by_row: dict[int, list[GroupIndex]]) -> list[int]:
-    """Among all the rollouts, with the rows that were tried most first."""
+    """The rows that no rollout solved, with those that were tried most first."""
     names = run.deciding_rewards
     best = {
         row: [rewards[0] for group in groups if (rewards := [group.best[name] for name in names if name in group.best])]
@@ -96,7 +96,7 @@ def _in_order_of_interest(run: Run, rows: list[int], unsolved: list[int]) -> lis
 
 
 def _spread_out(groups: Sequence[GroupIndex]) -> Iterator[GroupIndex]:
-    """The last and the first, then ever finer steps between them, so that any beginning of this spans the run."""
+    """Order groups so that any prefix spans the run: the last and the first, then ever finer steps between them."""
     strides = (2**power for power in reversed(range(len(groups).bit_length())))
     places = itertools.chain([len(groups) - 1], *(range(0, len(groups), stride) for stride in strides))
     return (groups[place] for place in dict.fromkeys(places))

@@ -79,14 +79,14 @@ def _the_one(candidates: list[str], kind: Kind) -> str | None:
 
 
 def opening_sentence(completion: str) -> str:
-    """Of a reply that marks no answer and concludes nothing, and so may answer first and explain afterwards."""
+    """The first sentence of a reply that marks no answer and concludes nothing, and so may open with its answer."""
     text = plain(outside_thinking(completion)[:LONGEST_ANSWER])
     is_marked = answer_blocks(completion) or boxes(text) or conclusion(text, Kind.CHOICE) != text
     return "" if is_marked or CHANGED_MIND.search(text) else next(iter(sentences(text)), "")
 
 
 def _without_tables(text: str) -> str:
-    """A table beside the prose shows the data, not the answer."""
+    """The text without its tables. A table beside the prose shows the data, not the answer."""
     prose = "\n".join(line for line in text.split("\n") if " | " not in line)
     return prose.strip() if re.search(r"\w", prose) else text
 

@@ -26,7 +26,10 @@ class _NotConstant(Exception):
 
 
 def value_of(formula: str) -> Value | None:
-    """None if it is not a constant expression. NaN if it is one without a finite real value, such as `9^9^9^9`."""
+    """A formula's value.
+
+    None if it is not a constant expression. NaN if it is one without a finite real value, such as `9^9^9^9`.
+    """
     if _CODE.fullmatch(formula) or range_of(formula):
         return None
     reader = _Reader(_TOKEN.findall(_MIXED_NUMBER.sub(_mixed_number, formula)))
@@ -46,7 +49,10 @@ def range_of(formula: str) -> tuple[Fraction, Fraction] | None:
 
 
 def same_value(one: Value, other: Value) -> bool:
-    """Rational values exactly, others up to floating-point error. A rounded decimal is not what it rounds."""
+    """Compare rational values exactly, and others up to floating-point error.
+
+    A rounded decimal is not what it rounds.
+    """
     if isinstance(one, Fraction) and isinstance(other, Fraction):
         return one == other
     return all(-_LARGEST_FLOAT < value < _LARGEST_FLOAT for value in (one, other)) and math.isclose(

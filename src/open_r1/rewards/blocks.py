@@ -70,7 +70,7 @@ def closing_boxes(text: str) -> list[str]:
 
 
 def last_boxed_sentence(text: str) -> str:
-    """From the start of that sentence to the end of the text."""
+    """The text from the start of the sentence that holds its last box."""
     ends = _SENTENCE_END.finditer(text, 0, max((box.start() for box in _BOX.finditer(text)), default=0))
     return text[max((end.end() for end in ends), default=0) :]
 

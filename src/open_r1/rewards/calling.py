@@ -89,7 +89,10 @@ def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
 
 @functools.cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for the life of the process, since an async function's clients belong to the loop that first used them."""
+    """The event loop for async rewards.
+
+    It lasts as long as the process, since an async function's clients belong to the loop that first used them.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
     return loop

@@ -29,7 +29,7 @@ _LATEX = str.maketrans({"≠": "\\neq ", "≤": "\\leq ", "≥": "\\geq ", "±":
 
 
 def same_answer(answer: str, solution: str, question: str = "") -> bool:
-    """Numbers and formulas by value, whatever their units; options by letter; anything else as text.
+    """Compare numbers and formulas by value, whatever their units; options by letter; anything else as text.
 
     Asks math-verify at most once, and raises `CheckStopped` if that runs over.
     """
@@ -132,7 +132,7 @@ def _is_value(formula: str, solution: Solution, symbolic: bool) -> bool:
 
 
 def _same_choice(answer: str, solution: Solution, symbolic: bool) -> bool:
-    """Where the other options are unknown."""
+    """Whether an answer chooses the solution's option, where the other options are unknown."""
     if letters := stated_letters(answer):
         return letters == {solution.formula}
     label, option = split_label(plain(solution.text))
@@ -176,7 +176,7 @@ def _without_lead_in(answer: str) -> str:
 
 
 def _words(text: str) -> str:
-    """Without case, spacing, an article, or the quotes and punctuation around it."""
+    """The text without case, spacing, an article, or the quotes and punctuation around it."""
     words = " ".join(text.casefold().split())
     words = re.sub(r"^(?:an?|the) (?=[a-z]{2})(?!or\b|and\b)", "", words.lstrip("\"'“”‘’").rstrip(" .\"'“”‘’") or words)
     words = re.sub(r"(?<=[a-z])!$", "", words) if len(words) > 2 else words

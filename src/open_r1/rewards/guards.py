@@ -20,17 +20,20 @@ _LARGEST = 1e18  # rewards are squared in float32
 
 
 def reward_names(rewards: Iterable[Any]) -> list[str]:
-    """As TRL names them, and distinct."""
+    """The rewards' names as TRL logs them, made distinct."""
     return distinct([getattr(_unwrapped(reward), "__name__", type(_unwrapped(reward)).__name__) for reward in rewards])
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Two lambdas would otherwise be logged as one reward."""
+    """Number the names that repeat. Two lambdas would otherwise be logged as one reward."""
     return [f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)]
 
 
 def check_signatures(rewards: Sequence[Reward], column_names: Sequence[str]) -> None:
-    """A reward that asks for a column which the data lacks would fail only after the first rollout."""
+    """Refuse a reward that asks for a column which the data lacks.
+
+    It would otherwise fail only after the first rollout.
+    """
     for name in {"prompts", "completions"}.intersection(column_names):
         raise UsageError(f"The data has a column {name}, which reward functions already get as an argument. Rename it.")
     columns = [name for name in column_names if name not in ("prompt", "completion")]
@@ -46,7 +49,7 @@ def check_signatures(rewards: Sequence[Reward], column_names: Sequence[str]) -> 
 
 
 def guarded(reward: Reward, name: str, rows: Sequence[object]) -> Reward:
-    """`reward`, for one call. `rows` names each completion's row. An async function stays one."""
+    """Wrap `reward` in checks, for one call. `rows` names each completion's row. An async function stays one."""
 
     def call(**arguments: Any) -> list[float | None]:
         arguments = _taken(reward, arguments)
@@ -87,7 +90,7 @@ def _unwrapped(reward: Reward) -> Reward:
 def _failure(
     reward: Reward, name: str, rows: Sequence[object], arguments: Mapping[str, Any], error: Exception
 ) -> RewardFailed:
-    """A function is called with many rows at once, so find the one at fault by calling it with each."""
+    """The error to raise for a failed call. It finds the row at fault by calling the function with each."""
     if isinstance(error, JudgeUnavailable):  # no row's fault, and it has had its retries
         return RewardFailed(str(error))
     start = 0

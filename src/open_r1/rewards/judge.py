@@ -43,7 +43,10 @@ class JudgeUnavailable(UsageError):
 
 @dataclass
 class JudgeOptions:
-    """The flags, which a training config inherits. The key comes from OPENAI_API_KEY alone, so no file records it."""
+    """The judge's flags, which a training config inherits.
+
+    The key comes from OPENAI_API_KEY alone, so no file records it.
+    """
 
     judge_base_url: str | None = flag(None, "The judge's address, up to /v1. Default: OPENAI_BASE_URL.")
     judge_model: str | None = flag(None, "The judge's name at that address. Default: the only model served there.")
@@ -67,7 +70,7 @@ class Judge:
     __name__ = "judge_reward"
 
     def __init__(self, options: Any = None) -> None:
-        """`options` has the fields of `JudgeOptions`."""
+        """Check the options, without asking the server. `options` has the fields of `JudgeOptions`."""
         self._options = options = options or JudgeOptions()
         self._url = options.judge_base_url or os.environ.get("OPENAI_BASE_URL")
         self._model, self._prompt = options.judge_model, options.judge_prompt or DEFAULT_PROMPT

@@ -82,7 +82,7 @@ def _spaced(text: str) -> str:
 
 
 def _vqa_form(text: str) -> str:
-    """Lower case, with digits for number words, and without articles, punctuation or a contraction's apostrophe."""
+    """Normalise as VQA does: lower case, digits for number words, and no articles, punctuation or apostrophes."""
     text = spaced = _spaced(text)
     for mark in _PUNCTUATION:  # inside a word it parts the word, unless the text also has it at a word's edge
         is_dropped = f"{mark} " in spaced or f" {mark}" in spaced or re.search(r"\d,\d", spaced)

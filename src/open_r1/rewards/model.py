@@ -64,7 +64,10 @@ class RewardModel:
     def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Completion], images: Any = None, **columns: Any
     ) -> list[float]:
-        """A prompt is a chat. Its videos stand in its parts, and its images there or in the list that `images` has."""
+        """Score each completion.
+
+        A prompt is a chat. Its videos stand in its parts, and its images there or in the list that `images` has.
+        """
         asked = zip(prompts, images or [None] * len(prompts), strict=True)
         rewards: list[float] = []
         with visiting(self.model, self._device):
@@ -94,7 +97,7 @@ class RewardModel:
         return [rewards[index] for index in range(len(replies))]
 
     def _clip(self, video: Any) -> Clip:
-        """A trainer gives the policy's own frames."""
+        """A video at this model's frame size. A trainer gives the policy's frames, which are resized."""
         if isinstance(video, Clip):
             size = self._encoder.frame_size(video.shape.size)
             return Clip([frame.resize(size) for frame in video.frames], video.seconds_apart)

@@ -52,6 +52,9 @@ def solution_letters(solution: str, options: Sequence[str]) -> set[str]:
 
 
 def same_options(one: set[str], other: set[str], options: Sequence[str]) -> bool:
-    """Two letters with the same text are one option. Those with no text, such as pictures, all differ."""
+    """Whether both sets of letters name the same options.
+
+    Two letters with the same text are one option. Those with no text, such as pictures, all differ.
+    """
     text_of = {letter: text or (letter,) for letter, text in zip(LETTERS, options, strict=False)}
     return {text_of[letter] for letter in one} == {text_of[letter] for letter in other}

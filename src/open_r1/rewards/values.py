@@ -92,7 +92,7 @@ def last_clause(sentence: str) -> str:
 
 
 def _main_clause(text: str) -> str:
-    """In symbols, and without a reason before or after the statement."""
+    """The text in symbols, and without a reason before or after the statement."""
     text = _LEADING_REASON.sub("", _NAME.sub("angle", in_symbols(text)))
     text = _SUBJECT_DESCRIBED.sub("", text)
     statement, *reasons = _TRAILING_REASON.split(text, maxsplit=1)
@@ -113,7 +113,7 @@ def _clause_values(clause: str) -> list[list[str]]:
 
 
 def _tidy(span: str) -> str:
-    """Without the punctuation and brackets that belong to the sentence around it."""
+    """The span without the punctuation and brackets that belong to the sentence around it."""
     span = span.lstrip(" :~'").rstrip(" .:~'")
     if span.count("(") != span.count(")"):
         span = span.lstrip(") ").rstrip("( ")

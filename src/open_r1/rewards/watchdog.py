@@ -23,7 +23,7 @@ _CPU_SECONDS = 1.0
 
 
 class _Interrupted(BaseException):
-    """Not an `Exception`, which reward functions often catch whole."""
+    """Stops a reward function that runs over. Not an `Exception`, which reward functions often catch whole."""
 
 
 class _Call:
