@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, kind_of, unpacked
+from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, unpacked
 from open_r1.errors import UsageError
 
 _NUMBERED_COLUMN = re.compile(r"(?:image|img)(?:_path)?[_ ]?(\d{1,2})(?:_path)?", re.I)
@@ -17,12 +17,10 @@ def media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[
     """By column, the cells that hold the row's images, in order, and the one that holds its videos."""
     images, videos = (dict(list(cells.filled(among).items())[:1]) for among in (names.images, names.videos))
     if not names.image_column:
-        images |= cells.filled([column for _, column in sorted(numbered_columns(cells))])
-        if len(images) > 1 and unpacked(next(iter(images.values()))) in (
-            list(images.values())[1:],
-            [*images.values()][1],
-        ):
-            del images[next(iter(images))]  # it only repeats the numbered ones
+        numbered = cells.filled([column for _, column in sorted(numbered_columns(cells))])
+        values = list(numbered.values())
+        is_repeat = values and any(unpacked(cell) in (values, values[0]) for cell in images.values())
+        images = numbered if is_repeat else images | numbered
     if not (images or videos or names.image_column or names.video_column) and (path := cells.filled(["path"])):
         kind = str(cells.first(["data_type"])[1]).lower()
         return (path, {}) if kind == "image" else ({}, path) if kind == "video" else ({}, {})
@@ -30,7 +28,7 @@ def media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[
 
 
 def numbered_columns(cells: Cells) -> list[tuple[int, str]]:
-    """Those such as `image_2`, with their numbers."""
+    """The numbered image columns, such as `image_2`, with their numbers."""
     return [(int(found[1]), column) for column in cells.row if (found := _NUMBERED_COLUMN.fullmatch(column.strip()))]
 
 
@@ -91,9 +89,3 @@ def with_objects(texts: Sequence[str], objects: Any) -> list[str]:
         return str(value)
 
     return [_PLACEHOLDER.sub(filled, text) for text in texts]
-
-
-def unread_media(cells: Cells, read: set[str]) -> list[str]:
-    """The columns beside `read` that hold an image or a video."""
-    firsts = {column: value[0] if isinstance(value, list) and value else value for column, value in cells.row.items()}
-    return [column for column, first in firsts.items() if column.strip().lower() not in read and kind_of(first)]

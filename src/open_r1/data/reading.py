@@ -12,7 +12,7 @@ from open_r1.data.columns import DIALOGUE_COLUMNS, SOLUTION_COLUMNS, Cells, unpa
 from open_r1.data.conventions import Conventions, solution_cell
 from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import ImageSource, image_sources
-from open_r1.data.replies import PAIR, Replies, dialogue_of_pair
+from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, task_name
 from open_r1.data.videos import VideoSource, video_sources
@@ -94,15 +94,15 @@ class RowReader:
         chat = chat if "options" in fields else with_options
         prompt = question if is_raw else template.ask(chat, found.counts, is_ready, fields)
 
-        own = {"solution": solution}  # as rewards ask for them
-        own |= {"task": task} if str(cells.row.get("task")) != task else {}
+        reward_columns = {"solution": solution}  # as rewards ask for them
+        reward_columns |= {"task": task} if str(cells.row.get("task")) != task else {}
         return Example(
             place,
             without_marks(question, found.counts),
             solution,
             prompt,
             images,
-            {**cells.row, **{name: value for name, value in own.items() if value is not None}},
+            {**cells.row, **{name: value for name, value in reward_columns.items() if value is not None}},
             self._read_replies(cells, last_turn, solution, is_raw),
             found.videos,
             task,
@@ -159,7 +159,7 @@ class RowReader:
     def _unread(self, cells: Cells, found: _Media, option_columns: Sequence[str], question: str) -> list[str]:
         notes = [
             f"the column {column} holds an image or a video that the model does not see. See --image_column"
-            for column in media.unread_media(cells, found.columns | self._names.known)
+            for column in cells.unread_media(found.columns | self._names.known)
         ]
         read = {column.lower() for column in option_columns}
         for column, cell in cells.row.items() if self._names.options else ():
@@ -167,7 +167,7 @@ class RowReader:
             are_options = isinstance(items, list | dict) and len(items) > 1
             is_one_option = isinstance(items, str) and re.search(r"[_ ](?:\d|[a-z])$|\d$", column, re.I)
             if (are_options or is_one_option) and not all(
-                str(own) in question for own in (items if are_options else [items])
+                str(item) in question for item in (items if are_options else [items])
             ):
                 notes.append(
                     f"the column {column} looks like options that the model does not see. See --options_column"
@@ -191,7 +191,7 @@ class RowReader:
 def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = None) -> tuple[str | None, Any]:
     """The column that a row's prompt is made from, and its text or chat."""
     asked_in, asked = cells.first(names)
-    asked, earlier = chat_or_text(asked), dialogue_of_pair(cells) if replies is PAIR else []
+    asked, earlier = chat_or_text(asked), replies.dialogue(cells) if replies else []
     turns = 0 if asked_in is None else len(asked) if isinstance(asked, list) else 1
     if len(earlier) > turns:  # beside whole dialogues, the question may be only one of their turns
         return "prompt", earlier
@@ -199,7 +199,10 @@ def question_cell(cells: Cells, names: Sequence[str], replies: Replies | None = 
 
 
 def is_dialogue(column: str, chat: Any) -> bool:
-    """As opposed to a ready prompt, which takes no template by default and holds no reply."""
+    """Whether a chat is a dialogue.
+
+    If not, it is a ready prompt, which takes no template by default and holds no reply.
+    """
     return column in DIALOGUE_COLUMNS or "from" in chat[0]
 
 

@@ -14,7 +14,7 @@ from open_r1.errors import UsageError, suggestion
 
 @dataclass(frozen=True)
 class Task:
-    """What is None is the run's."""
+    """A task's prompt and reward settings. Those that are None fall back to the run's."""
 
     question_template: str | None = None
     system_prompt: str | None = None
@@ -43,7 +43,7 @@ TASK_KEYS = [field.name for field in fields(Task)]
 
 
 def task_name(cell: Any) -> str | None:
-    """None for what cannot be a name, as where a `task` column holds whole instructions."""
+    """A cell as a task's name. None for what cannot be a name, as where a `task` column holds whole instructions."""
     name = str(cell).strip() if isinstance(cell, str | int | float) else ""
     return name if 0 < len(name) <= _LONGEST_NAME else None
 
@@ -61,7 +61,10 @@ def read_tasks(given: Any, where: str = "--tasks", folder: Path = Path()) -> dic
         return read_tasks(content.get("tasks", content), str(path), path.parent)
     if not isinstance(given, Mapping | None):
         raise UsageError(f"{where}: `tasks` must map each task's name to its settings.")
-    return {str(name): read_task(own or {}, f"{where}: task {name}", folder) for name, own in (given or {}).items()}
+    return {
+        str(name): read_task(settings or {}, f"{where}: task {name}", folder)
+        for name, settings in (given or {}).items()
+    }
 
 
 def read_task(settings: Any, where: str, folder: Path) -> Task:

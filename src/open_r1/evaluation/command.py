@@ -81,16 +81,16 @@ def main(argv: Sequence[str]) -> str:
             logger.warning(f"With --dtype {flags.dtype}, rounding can change a close answer with --batch_size.")
         jobs = _plan(flags, processes)  # whatever can be refused is, before any weights load
         scored = []
-        for _, own_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
-            scored += _run_checkpoint(list(own_jobs), flags, attention, device, processes)
+        for _, checkpoint_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
+            scored += _run_checkpoint(list(checkpoint_jobs), flags, attention, device, processes)
     if len(jobs) == 1:
         return results.describe(scored[0][1])
     for name in ("results.json", "predictions.jsonl"):  # an earlier evaluation's would pass for this one's
         Path(flags.output_dir, name).unlink(missing_ok=True)
     predictions, settings = zip(*scored, strict=True)
     if flags.question_template:  # they differ on request, and the labels say so
-        settings = tuple(own | {"question_template": None} for own in settings)
-    return compare.table([(job.label, own) for job, own in zip(jobs, predictions, strict=True)], settings)
+        settings = tuple(job_settings | {"question_template": None} for job_settings in settings)
+    return compare.table([(job.label, graded) for job, graded in zip(jobs, predictions, strict=True)], settings)
 
 
 @contextmanager
@@ -115,6 +115,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
     logger.info(f"Scoring {', '.join(source.name for source in sources)}")
     models, templates = flags.model_name_or_path, list(dict.fromkeys(flags.question_template or [None]))
     jobs = []
+    decoded_sizes: dict[int, list[tuple[int, int]]] = {}
     for model, model_label in zip(models, compare.short_names(models), strict=True):
         refuse_reward_model(model)
         checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
@@ -134,11 +135,12 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             decodes_images=True,
             measures_prompts=flags.use_vllm or flags.batch_size is None,
             video=encoder.video,
+            decoded_sizes=decoded_sizes,
         )
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)
             tasks, trained = read_tasks(data.tasks), _trained_tasks(checkpoint, given, flags)
-            tasks = trained | {name: own.over(trained.get(name, NO_TASK)) for name, own in tasks.items()}
+            tasks = trained | {name: task.over(trained.get(name, NO_TASK)) for name, task in tasks.items()}
             examples = Examples(sources, template, needs_solution(rewards), tasks=tasks)
             examples.task_names -= trained.keys()  # a benchmark need not have them all
             task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
@@ -182,7 +184,7 @@ def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: ScreenedRows, flags: 
 
 
 def _unweighted(task: Task) -> Task:
-    """An evaluation reports each reward by itself."""
+    """The task without its reward weights, since an evaluation reports each reward by itself."""
     return replace(task, reward_weights=None)
 
 
@@ -245,7 +247,7 @@ def _run(
 
 
 def _fitting_batch_size(job: Job, model: Any, answerer: Answerer, processes: Processes) -> int:
-    """The same in every process, whose GPUs may differ."""
+    """A batch size that fits in memory. It is the same in every process, whose GPUs may differ."""
     if not (isinstance(answerer.sampler, Sampler) and answerer.sampler.shares_prompts):
         return CPU_BATCH_SIZE  # `generate` takes all of a batch's images through the tower at once
     memory = min(processes.gather(torch.cuda.mem_get_info(model.device)[1]))

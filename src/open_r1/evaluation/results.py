@@ -22,20 +22,22 @@ _NO_TASK = "(no task)"
 
 
 def tally(predictions: Sequence[Prediction]) -> Results:
-    """Rows that the deciding reward does not apply to stay out of the accuracy, and are counted."""
+    """Sum predictions up. Rows that the deciding reward does not apply to stay out of the accuracy, and are counted."""
     judged = [prediction for prediction in predictions if prediction["correct"] is not None]
     results: Results = {
         **_accuracy(predictions),
         "unscored": len(predictions) - len(judged),
-        "format_failures": sum(not p["well_formed"] and not p["cut_off"] for p in predictions),
+        "format_failures": sum(map(is_format_failure, predictions)),
         "cut_off": sum(p["cut_off"] for p in predictions),
         "unanswered": sum(p["answer"] is None for p in predictions),
         "stopped": sum(reply["stopped"] for p in predictions for reply in (p, *p.get("samples", ()))),
         "rewards": _mean_rewards(predictions),
     }
     if tasks := by_task(predictions):
-        results["by_task"] = {name: _accuracy(own) | {"rewards": _mean_rewards(own)} for name, own in tasks.items()}
-        results["task_mean_accuracy"] = _mean([own["accuracy"] for own in results["by_task"].values()])
+        results["by_task"] = {
+            name: _accuracy(in_task) | {"rewards": _mean_rewards(in_task)} for name, in_task in tasks.items()
+        }
+        results["task_mean_accuracy"] = _mean([totals["accuracy"] for totals in results["by_task"].values()])
     if judged and all(next(iter(p["rewards"])) == "accuracy_reward" for p in judged):
         ((commonest, count),) = Counter(solution_text(p["solution"]) for p in judged).most_common(1)
         results |= {"best_constant_answer": commonest, "best_constant_accuracy": count / len(judged)}
@@ -48,8 +50,12 @@ def tally(predictions: Sequence[Prediction]) -> Results:
     return results
 
 
+def is_format_failure(prediction: Prediction) -> bool:
+    return not prediction.get("well_formed", True) and not prediction.get("cut_off")
+
+
 def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
-    """Empty unless some row has a task."""
+    """Group predictions by task. Empty unless some row has a task."""
     tasks = defaultdict(list)
     for prediction in predictions:
         tasks[task_name(prediction.get("task")) or _NO_TASK].append(prediction)
@@ -96,7 +102,7 @@ def describe(results: Results) -> str:
     if results["total"]:
         lines.append(f"accuracy {_in_words(results)}")
     if results["total"] and len(tasks := results.get("by_task", {})) > 1:
-        lines += [f"  {name}: {_in_words(own) if own['total'] else 'unscored'}" for name, own in tasks.items()]
+        lines += [f"  {name}: {_in_words(totals) if totals['total'] else 'unscored'}" for name, totals in tasks.items()]
         lines.append(f"  mean over tasks: {results['task_mean_accuracy']:.1%}")
     counts = [f"{results['format_failures']} format failures", f"{results['cut_off']} cut off"]
     rare = {
@@ -127,9 +133,9 @@ def _mean_rewards(predictions: Sequence[Prediction]) -> dict[str, float | None]:
     return {name: _mean([prediction["rewards"].get(name) for prediction in predictions]) for name in names}
 
 
-def _in_words(own: Results) -> str:
-    low, high = own["interval"]
-    return f"{own['accuracy']:.1%} ({own['correct']} of {own['total']}), 95% interval {low:.1%} to {high:.1%}"
+def _in_words(totals: Results) -> str:
+    low, high = totals["interval"]
+    return f"{totals['accuracy']:.1%} ({totals['correct']} of {totals['total']}), 95% interval {low:.1%} to {high:.1%}"
 
 
 def _is_prediction(record: Prediction) -> bool:
@@ -145,7 +151,10 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def _majority_is_right(prediction: Prediction) -> bool:
-    """Equal answers vote together however they are written. A tie goes to the one that was drawn first."""
+    """Whether the samples' majority vote is right.
+
+    Equal answers vote together however they are written. A tie goes to the one that was drawn first.
+    """
     kind = read_solution(solution_text(prediction["solution"])).kind
     camps: list[list[Prediction]] = []
     for sample in prediction["samples"]:

@@ -46,6 +46,7 @@ class Screen:
     max_length: int | None = None  # of a prompt with its longest reply
     video: VideoSettings = field(default_factory=VideoSettings)
     rewards: TaskRewards | None = None  # which take the place of `solution_flaw`, and are rehearsed
+    decoded_sizes: dict[int, list[tuple[int, int]]] | None = None  # by row; screens that share it decode a row once
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_rows <= 1:
@@ -56,7 +57,7 @@ class Screen:
 
     @property
     def limits(self) -> dict[str, int]:
-        """By flag."""
+        """The length limits that are set, by flag."""
         limits = {"--max_prompt_length": self.max_prompt_length, "--max_length": self.max_length}
         return {name: limit for name, limit in limits.items() if limit is not None}
 
@@ -73,8 +74,8 @@ class Screen:
         if count := sum(share.rows_with_earlier_replies for share in shares):
             logger.warning(f"{count} rows hold several replies. The last is trained on, and the others are its prompt.")
         by_kind: dict[Kind, list[int]] = defaultdict(list)
-        for kind, own in (item for share in shares for item in share.by_kind.items()):
-            by_kind[kind] += own
+        for kind, kind_rows in (item for share in shares for item in share.by_kind.items()):
+            by_kind[kind] += kind_rows
         notes = sum((share.notes for share in shares), Counter())
         return ScreenedRows(
             examples,
@@ -83,14 +84,14 @@ class Screen:
             problems=sorted((p for share in shares for p in share.problems), key=lambda problem: problem.place.row),
             prompt_lengths=sorted(length for share in shares for length in share.prompt_lengths),
             tower_calls={count for share in shares for count in share.tower_calls},
-            most_images=max(share.most_images for share in shares),
-            most_videos=max(share.most_videos for share in shares),
+            most_images=max(share.max_images for share in shares),
+            most_videos=max(share.max_videos for share in shares),
             longest_prompt=max(share.longest_prompt for share in shares),
             column_names=list({name: None for share in shares for name in share.column_names}),
             tasks={task: settings for _, task, settings in by_kind if task is not None},
             warnings=[
                 *(f"In {count} rows of {examples.name}, {note}." for note, count in notes.items()),
-                *self._rehearsed(examples, by_kind),
+                *(self._rehearsed(examples, by_kind) if processes.rank == 0 else ()),
             ],
         )
 
@@ -119,7 +120,11 @@ class Screen:
         if self.rewards is None:
             return warnings
         each = max(_ROWS_REHEARSED // max(len(by_kind), 1), 2)
-        rows = [row for own in list(by_kind.values())[:_ROWS_REHEARSED] for row in sorted(own)[:: -(len(own) // -each)]]
+        rows = [
+            row
+            for kind_rows in list(by_kind.values())[:_ROWS_REHEARSED]
+            for row in sorted(kind_rows)[:: -(len(kind_rows) // -each)]
+        ]
         return warnings + rehearse([self._case(examples[row], self.rewards) for row in rows])
 
     def _case(self, example: Example, rewards: TaskRewards) -> Case:
@@ -133,6 +138,14 @@ class Screen:
             case, prompt=prompt, seen_size=size and self.encoder.seen_size(size), model_type=self.encoder.model_type
         )
 
+    def _image_sizes(self, example: Example) -> list[tuple[int, int]]:
+        if not self.decodes_images:
+            return [image_size(image) for image in example.images]
+        known = {} if self.decoded_sizes is None else self.decoded_sizes
+        if example.place.row not in known:
+            known[example.place.row] = [load_image(image).size for image in example.images]
+        return known[example.place.row]
+
     def _inspect(self, example: Example, findings: "_Findings") -> None:
         flaw_of = self.solution_flaw if self.rewards is None else solution_check(self.rewards.of(example.settings))
         with example.place.named_in_errors():
@@ -140,7 +153,7 @@ class Screen:
                 raise UsageError("its solution is empty")
             if flaw_of and (flaw := flaw_of(example.solution)):
                 raise UsageError(f"its solution {example.solution!r:.60} cannot be graded: {flaw}")
-            sizes = [load_image(image).size if self.decodes_images else image_size(image) for image in example.images]
+            sizes = self._image_sizes(example)
             videos = [self.video.shape(video) for video in example.videos]
             if self.encoder is not None:
                 self.encoder.check(example.prompt, sizes, videos)
@@ -167,8 +180,8 @@ class Screen:
         findings.notes.update(example.notes)
         findings.tower_calls.add(bool(sizes) + bool(videos))
         findings.longest_prompt = max([findings.longest_prompt, *findings.prompt_lengths[-1:]])
-        findings.most_videos = max(findings.most_videos, len(videos))
-        findings.most_images = max(findings.most_images, len(sizes))
+        findings.max_videos = max(findings.max_videos, len(videos))
+        findings.max_images = max(findings.max_images, len(sizes))
         findings.column_names |= dict.fromkeys(example.columns)
 
 
@@ -179,8 +192,8 @@ class _Findings:
     prompt_lengths: list[int] = field(default_factory=list)
     tower_calls: set[int] = field(default_factory=set)
     rows_with_earlier_replies: int = 0
-    most_images: int = 0
-    most_videos: int = 0
+    max_images: int = 0
+    max_videos: int = 0
     longest_prompt: int = 0
     column_names: dict[str, None] = field(default_factory=dict)
     by_kind: dict[Kind, list[int]] = field(default_factory=dict)
@@ -200,13 +213,13 @@ class ScreenedRows:
     longest_prompt: int  # among the usable rows, if prompts were measured
     column_names: list[str]  # every column that any usable row has
     tasks: dict[str, Task] = field(default_factory=dict)  # of the usable rows
-    warnings: list[str] = field(default_factory=list)  # of columns that are not read, and rewards that do not fit
+    warnings: list[str] = field(default_factory=list)  # of unread columns and, on rank 0, of rewards that do not fit
 
     @property
     def task_templates(self) -> dict[str, list[str | None]]:
         """The template and the system prompt of each task that has its own."""
-        own = {name: [task.question_template, task.system_prompt] for name, task in sorted(self.tasks.items())}
-        return {name: texts for name, texts in own.items() if texts != [None, None]}
+        templates = {name: [task.question_template, task.system_prompt] for name, task in sorted(self.tasks.items())}
+        return {name: texts for name, texts in templates.items() if texts != [None, None]}
 
     @property
     def too_long(self) -> list[Problem]:
@@ -214,7 +227,10 @@ class ScreenedRows:
 
     @property
     def bad(self) -> list[Problem]:
-        """Without the long ones: those are left out on request, so they say nothing about the data's health."""
+        """The problems other than length.
+
+        Long rows are left out on request, so they say nothing about the data's health.
+        """
         return [problem for problem in self.problems if problem.prompt_tokens is None]
 
     def refusal(self) -> str | None:

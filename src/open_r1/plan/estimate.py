@@ -9,7 +9,7 @@ from open_r1.plan.job import Job
 PARTS = ("weights", "gradients", "optimizer", "reference", "activations", "logits", "KV cache", "vLLM", "runtime")
 LIBRARIES = {"cpu": 0.92e9, "gpu": 1.2e9}  # in a process; a CUDA context, NCCL and kernels' workspaces
 _ALLOCATOR_SLACK = 0.15  # of what is allocated and freed within a step
-_MOST_KEPT_BY_MALLOC = 0.3e9  # freed blocks that a CPU process does not give back
+_MAX_KEPT_BY_MALLOC = 0.3e9  # freed blocks that a CPU process does not give back
 
 Parts = dict[str, float]
 
@@ -25,7 +25,7 @@ class Estimate:
 
 
 def estimate(job: Job) -> Estimate:
-    """Once the optimizer has its state, so from the second step on."""
+    """Estimate a device's memory once the optimizer has its state, so from the second step on."""
     load, models = Load.largest(job), 2 if job.trainer == "ppo" else 1  # the critic trains as the policy does
     held = {"weights": models * _weights(job), "optimizer": models * _optimizer(job), "reference": _reference(job)}
     gradients = models * _gradients(job)
@@ -66,14 +66,18 @@ def estimate(job: Job) -> Estimate:
     phases["update"] = {"gradients": fresh + max(in_fp32, head)}
 
     always["runtime"] = _runtime(job, phases, fresh)
-    totals = {name: {part: always.get(part, 0) + own.get(part, 0) for part in PARTS} for name, own in phases.items()}
+    totals = {
+        name: {part: always.get(part, 0) + phase.get(part, 0) for part in PARTS} for name, phase in phases.items()
+    }
     return Estimate(totals, offloaded)
 
 
 def _runtime(job: Job, phases: dict[str, Parts], fresh_gradients: float) -> float:
-    churn = max(own.get("activations", 0) + own.get("logits", 0) + own.get("KV cache", 0) for own in phases.values())
+    churn = max(
+        phase.get("activations", 0) + phase.get("logits", 0) + phase.get("KV cache", 0) for phase in phases.values()
+    )
     # A GPU keeps its graphs' memory pool for the next batch of rollouts.
-    kept = min(churn + fresh_gradients, _MOST_KEPT_BY_MALLOC) if job.on_cpu else activations.recorded_step(job)
+    kept = min(churn + fresh_gradients, _MAX_KEPT_BY_MALLOC) if job.on_cpu else activations.recorded_step(job)
     return LIBRARIES["cpu" if job.on_cpu else "gpu"] + _ALLOCATOR_SLACK * churn + kept
 
 
@@ -92,13 +96,19 @@ def _gradients(job: Job) -> float:
 
 
 def _head_gradient(job: Job) -> float:
-    """Each mini-batch of logits makes one of its own, which is then added to the others'."""
+    """The bytes of the head's extra gradient.
+
+    Each mini-batch of logits makes one of its own, which is then added to the others'.
+    """
     is_trained = job.model.beside_adapter > 0 or not job.lora_rank
     return 4 * job.model.vocabulary * job.model.width if is_trained and job.trainer != "reward-model" else 0
 
 
 def _optimizer(job: Job) -> float:
-    """With DeepSpeed's fp32 master weights, or with `--pure_bf16`'s two moments and its compensation."""
+    """The bytes of the optimizer's state.
+
+    They include DeepSpeed's fp32 master weights, or are `--pure_bf16`'s two moments and its compensation.
+    """
     size = 6 if job.pure_bf16 else job.optimizer_bytes + 4 * bool(job.zero_stage)
     return job.trained * size / (1 if job.is_plain else job.shard_size)
 
@@ -119,7 +129,10 @@ def _working_weights(job: Job, backward: bool) -> float:
 
 
 def _kept_prefill(job: Job) -> Parts:
-    """The first micro-batch's prompts keep their graph from sampling until they are trained on."""
+    """The bytes that reusing the prefill holds.
+
+    The first micro-batch's prompts keep their graph from sampling until they are trained on.
+    """
     applies = job.sampled_prompts and job.share_prompt and job.reuse_prefill and job.is_plain
     if not applies or job.uses_vllm or job.lora_rank or job.ulysses_size > 1:  # LoRA has dropout by default
         return {"weights": 0, "activations": 0}

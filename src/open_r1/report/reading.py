@@ -48,7 +48,7 @@ class Run:
 
     @property
     def deciding_rewards(self) -> list[str]:
-        """The first of these that applies to a row says whether it is solved."""
+        """The rewards that judge answers. The first of these that applies to a row says whether it is solved."""
         names = [name for name in self.reward_names if not name.startswith(ABOUT_FORM)]
         return sorted(names, key=lambda name: not name.startswith(("accuracy", "iou")))
 
@@ -71,7 +71,9 @@ def read_run(folder: Path, name: str) -> Run:
     run.metrics.sort(key=lambda record: record["step"])
 
     groups: dict[tuple[int, int], GroupIndex] = {}
-    names = dict.fromkeys(key[8:-5] for own in run.metrics for key in own if key[:8] + key[-5:] == "rewards//mean")
+    names = dict.fromkeys(
+        key[8:-5] for logged in run.metrics for key in logged if key[:8] + key[-5:] == "rewards//mean"
+    )
     for file in sorted(files.rollouts.parent.glob("*.jsonl")):
         for offset, record in _records(file, run.notes, _is_rollout):
             if (group := groups.get(key := (record["step"], record["row"]))) is None:
@@ -102,7 +104,7 @@ def is_number(value: Any) -> bool:
 
 
 def _records(path: Path, notes: list[str], is_sound: Callable[[Any], bool]) -> Iterator[tuple[int, Record]]:
-    """Each with its place in the file, and without its token ids, which are most of the parsing."""
+    """Yield each record with its offset in the file, and without its token ids, which are most of the parsing."""
     if not path.is_file():
         return
     offset, damaged = 0, []

@@ -10,7 +10,7 @@ from open_r1.rewards.solutions import LONGEST_ANSWER, Kind
 from open_r1.rewards.statements import CHANGED_MIND, announced, closing_formula, conclusion, has_answer, sentences
 from open_r1.rewards.values import declines, last_clause, stated_values
 
-_MOST_SPELLINGS = 4  # of one answer, in several blocks or boxes
+_MAX_SPELLINGS = 4  # of one answer, in several blocks or boxes
 _STRESSED = re.compile(r"(?<=[\w:] )\*\*([^*\n]{1,30})\*\*")  # within a sentence, so not a heading
 _YES_OR_NO = re.compile(r"(?:yes|no)\s*[,.!\n]", re.I)
 _BARE_NUMBER = re.compile(r"[\d.]+")
@@ -45,7 +45,7 @@ def _stressed_number(text: str, kind: Kind) -> str | None:
     if not is_alone or CHANGED_MIND.search(text):
         return None
     number = stressed.pop()
-    stated_in = next((own for own in sentences(text) if "**" in own and number in plain(own)), "")
+    stated_in = next((sentence for sentence in sentences(text) if "**" in sentence and number in plain(sentence)), "")
     return number if stated_values(plain(stated_in)) and not re.search(r"\bor\b", stated_in) else None
 
 
@@ -73,20 +73,20 @@ def _boxed_candidates(text: str, kind: Kind) -> list[str]:
 
 def _the_one(candidates: list[str], kind: Kind) -> str | None:
     first, *others = dict.fromkeys(candidates or [""])
-    if first and len(others) < _MOST_SPELLINGS and all(agree(other, first, kind) for other in others):
+    if first and len(others) < _MAX_SPELLINGS and all(agree(other, first, kind) for other in others):
         return first
     return None
 
 
 def opening_sentence(completion: str) -> str:
-    """Of a reply that marks no answer and concludes nothing, and so may answer first and explain afterwards."""
+    """The first sentence of a reply that marks no answer and concludes nothing, and so may open with its answer."""
     text = plain(outside_thinking(completion)[:LONGEST_ANSWER])
     is_marked = answer_blocks(completion) or boxes(text) or conclusion(text, Kind.CHOICE) != text
     return "" if is_marked or CHANGED_MIND.search(text) else next(iter(sentences(text)), "")
 
 
 def _without_tables(text: str) -> str:
-    """A table beside the prose shows the data, not the answer."""
+    """The text without its tables. A table beside the prose shows the data, not the answer."""
     prose = "\n".join(line for line in text.split("\n") if " | " not in line)
     return prose.strip() if re.search(r"\w", prose) else text
 

@@ -44,6 +44,15 @@ def grade(completion: str, solution: object, options: Sequence[str] = (), questi
     return max(verdicts, key=lambda verdict: (verdict.correct, verdict.stopped))
 
 
+def grade_each(
+    completions: Sequence[Completion], solutions: Sequence[Any], questions: Sequence[str]
+) -> list[Verdict | None]:
+    return [
+        None if solution is None else grade(completion_text(completion), solution, question=question)
+        for completion, solution, question in zip(completions, solutions, questions, strict=True)
+    ]
+
+
 def _grade_one(completion: str, expected: str, options: Sequence[str], question: str) -> Verdict:
     letters = solution_letters(expected, options)
     option = options[LETTERS.index(min(letters))] if len(letters) == 1 else None
@@ -77,11 +86,8 @@ def accuracy_reward(
     """1 for the right answer and 0 for any other. None where a row has no solution."""
     # Another trainer gives no `question_text`, but the data's own columns.
     listed = columns.get("options") or columns.get("choices") or [None] * len(solution)
-    questions = question_text or [option_lines(own) if isinstance(own, list) else "" for own in listed]
-    verdicts = [
-        None if expected is None else grade(completion_text(completion), expected, question=question)
-        for completion, expected, question in zip(completions, solution, questions, strict=True)
-    ]
+    questions = question_text or [option_lines(options) if isinstance(options, list) else "" for options in listed]
+    verdicts = grade_each(completions, solution, questions)
     if log_metric is not None and verdicts:
         log_metric("rewards/stopped_ratio", sum(v is not None and v.stopped for v in verdicts) / len(verdicts))
     return [None if verdict is None else float(verdict.correct) for verdict in verdicts]
@@ -159,10 +165,10 @@ def _located(
     written: Sequence[Sizes] | None,
 ) -> list[float | None]:
     unknown: list[Sizes] = [()] * len(solution)
-    rows = zip(completions, solution, original or unknown, written or unknown, strict=True)
+    cases = zip(completions, solution, original or unknown, written or unknown, strict=True)
     return [
         score(completion_text(completion), expected, Frames(image[0], answer[0]) if image and answer else None)
-        for completion, expected, image, answer in rows
+        for completion, expected, image, answer in cases
     ]
 
 

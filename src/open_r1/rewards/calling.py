@@ -74,7 +74,7 @@ class RewardCaller:
 def _narrowed(arguments: Mapping[str, Any], mask: Sequence[bool]) -> dict[str, Any]:
     if all(mask):
         return dict(arguments)
-    kept = {name: _kept(own, mask) if isinstance(own, list) else own for name, own in arguments.items()}
+    kept = {name: _kept(value, mask) if isinstance(value, list) else value for name, value in arguments.items()}
     return kept | {"log_extra": lambda name, values: arguments["log_extra"](name, _spread(values, mask))}
 
 
@@ -89,7 +89,10 @@ def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
 
 @functools.cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for the life of the process, since an async function's clients belong to the loop that first used them."""
+    """The event loop for async rewards.
+
+    It lasts as long as the process, since an async function's clients belong to the loop that first used them.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
     return loop

@@ -44,7 +44,7 @@ def solution_letters(solution: str, options: Sequence[str]) -> set[str]:
     if (letter := text.strip("(). ")) in letters:
         return {letter}
     for fold in (str, str.casefold):
-        equal = [letter for letter, own in zip(LETTERS, options, strict=False) if fold(plain(own)) == fold(text)]
+        equal = [letter for letter, option in zip(LETTERS, options, strict=False) if fold(plain(option)) == fold(text)]
         if equal:
             return {equal[0]}
     named = listed_letters(text) or {split_label(text)[0] or letter.upper()}
@@ -52,6 +52,9 @@ def solution_letters(solution: str, options: Sequence[str]) -> set[str]:
 
 
 def same_options(one: set[str], other: set[str], options: Sequence[str]) -> bool:
-    """Two letters with the same text are one option. Those with no text, such as pictures, all differ."""
+    """Whether both sets of letters name the same options.
+
+    Two letters with the same text are one option. Those with no text, such as pictures, all differ.
+    """
     text_of = {letter: text or (letter,) for letter, text in zip(LETTERS, options, strict=False)}
     return {text_of[letter] for letter in one} == {text_of[letter] for letter in other}
