@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import logging
 import os
@@ -22,6 +23,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
         pytest.skip("needs vLLM")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_set_aside():
+    """Each `train()` collects garbage, and would spend most of its time on the objects that imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """`open-r1 grpo`, called as a user would, in this process."""
 
+import dataclasses
 import json
+import pickle
 import subprocess
 import sys
 
@@ -12,7 +14,7 @@ from safetensors.torch import load_file
 
 from open_r1.cli import COMMANDS, main
 from open_r1.errors import UsageError
-from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import GRPOConfig, PPOConfig, Qwen2VLGRPOTrainer
 from tests.support import data
 from tests.support.training import make_trainer, metrics, rollouts, token_reward
 
@@ -209,3 +211,22 @@ def test_the_list_of_commands_and_the_report_load_no_large_library():
     subprocess.run(
         [sys.executable, "-c", f"{code}; import open_r1.report.command; assert 'torch' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [
+        (GRPOConfig, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}),
+        (GRPOConfig, {"generation_batch_size": 4, "num_iterations": 2}),
+        (PPOConfig, {"num_generations": 2, "num_mini_batches": 3, "gradient_accumulation_steps": 2}),
+    ],
+)
+@pytest.mark.parametrize("change", [{"beta": 0.1}, {"num_generations": 4}, {"per_device_eval_batch_size": 64}], ids=str)
+def test_replacing_a_field_of_a_config_is_like_building_it_anew(tmp_path, kind, given, change):
+    first = pickle.loads(pickle.dumps(kind(str(tmp_path), **given)))
+    replaced, anew = dataclasses.replace(dataclasses.replace(first), **change), kind(str(tmp_path), **given | change)
+    counts = [
+        field.name for field in dataclasses.fields(kind) if type(field.default) is int or "generation" in field.name
+    ]
+    assert [getattr(replaced, name) for name in counts] == [getattr(anew, name) for name in counts]
+    assert replaced.to_dict() == anew.to_dict()

@@ -13,15 +13,11 @@ from open_r1.cli import main
 from tests.support import data, plain
 from tests.support.checkpoints import load
 from tests.support.decoding import FELL_BACK
-from tests.support.launching import case, reports, train_under
+from tests.support.launching import ONE_STEP, SHARDED, case, reports, train_under
 from tests.support.training import metrics, rollouts
 
-# With so large an epsilon, Adam's first update is the gradient itself, and shows its size.
-ONE_STEP = ["--max_steps=1", "--learning_rate=1e4", "--adam_epsilon=1e4", "--max_grad_norm=0"]
-ONE_STEP += ["--shuffle_dataset=false", "--save_strategy=no"]
 # The first step has a learning rate of 0 and leaves no momentum, so the weights show the second one's gradient.
 SECOND_STEP = "--max_steps=2 --warmup_steps=1 --adam_beta1=0"
-SHARDED = "--ds3_gather_for_generation=false"
 
 
 def assert_prefetches_after_one_pass(engine, run):

@@ -1,6 +1,7 @@
 """The worked examples, run as the docs show them."""
 
 import json
+import re
 import runpy
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from open_r1.cli import main
 from open_r1.rewards.lookup import find_rewards
 from tests.support import data
-from tests.support.training import rollouts
+from tests.support.training import metrics, rollouts
 
 REWARD = "examples/clock/reward.py:clock_reward"
 
@@ -37,3 +38,29 @@ def test_the_clock_task_is_checked_trained_and_scored(checkpoint, tmp_path, caps
     assert main(["eval", *given, *scoring, "--correct_threshold=0.9"]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["total"] == 100 and "H:MM" in results["prompt"] and list(results["rewards"]) == ["clock_reward"]
+
+
+ALGORITHMS = data.ROOT / "examples" / "algorithms"
+
+
+def parity_reward(completion_ids, **columns):
+    return [float(sum(ids) % 4 == 0) for ids in completion_ids]
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ALGORITHMS.glob("*.py")) + sorted(ALGORITHMS.glob("*.yaml")), ids=lambda f: f.name
+)
+def test_each_algorithm_is_short_trains_and_differs_from_grpo(checkpoint, tmp_path, file):
+    """A function's flags are those that its file gives."""
+    assert len(file.read_text().splitlines()) < 40
+    named = re.search(r"--\w+_func examples/.*", file.read_text())
+    given = [
+        f"--model_name_or_path={checkpoint()}",
+        f"--dataset_name={data.write_r1v_file(tmp_path, data.ONE_IMAGE_EACH * 2)}",
+    ]
+    given += ["--max_steps=2", "--max_completion_length=6", "--logging_steps=1", "--save_strategy=no", "--optim=sgd"]
+    given += ["--learning_rate=0.01", "--max_grad_norm=0", "--reward_funcs", f"{__name__}:parity_reward"]
+    for name, flags in {"grpo": [], "changed": named[0].split() if named else ["--config", str(file)]}.items():
+        assert main(["grpo", *flags, *given, f"--output_dir={tmp_path / name}"]) == 0
+    grpo, changed = ([log["grad_norm"] for log in metrics(tmp_path / name)] for name in ("grpo", "changed"))
+    assert max(changed) > 0 and changed != pytest.approx(grpo, rel=0.01)

@@ -65,3 +65,19 @@ def test_sharded_experts_load_train_and_save(checkpoint, tmp_path, engine):
     assert all(log["aux_loss"] > 1 and log["grad_norm"] > 0 for log in metrics(tmp_path / "run"))
     # One stack of experts is square here, and would be transposed without a word.
     torch.testing.assert_close(*(load(folder)[0].state_dict() for folder in (tmp_path / "run", checkpoint(MOE))))
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"), [("grpo", ""), ("grpo", "--share_prompt=false"), ("dpo", ""), ("ppo", "")]
+)
+def test_the_token_budget_does_not_change_it(checkpoint, tmp_path, command, flags):
+    given = [f"--model_name_or_path={checkpoint(MOE)}", f"--dataset_name={replies.write_rows(tmp_path / 'data')}"]
+    given += [*small_run(command), "--max_steps=1", "--save_strategy=no", "--per_device_train_batch_size=2"]
+    given += ["--router_aux_loss_coef=50", "--learning_rate=0", *flags.split()]
+    for budget in (4, 8192):
+        assert main([command, *given, f"--output_dir={tmp_path / str(budget)}", f"--max_tokens_per_pass={budget}"]) == 0
+    split, whole = (
+        {name: value for name, value in metrics(tmp_path / budget)[0].items() if name.endswith(("loss", "grad_norm"))}
+        for budget in ("4", "8192")
+    )
+    assert "aux_loss" in whole and split == pytest.approx(whole, rel=1e-4)

@@ -18,10 +18,9 @@ from open_r1.trainer import DPOConfig, DPOTrainer, RewardTrainer, SFTConfig, SFT
 from open_r1.trainer.dpo_trainer import LOSS_TYPES
 from tests.support import data, plain, replies
 from tests.support.checkpoints import QWEN_TEMPLATE_TO_THE_END, SHARED_FAMILIES, load
-from tests.support.launching import case, small_run, train_under
+from tests.support.launching import ONE_STEP, case, small_run, train_under
 from tests.support.replies import COMMANDS
 from tests.support.training import metrics, perturb, record_calls, rollouts, train, vision_tower
-from tests.test_engines import ONE_STEP
 
 TRAINERS = {kind.command: kind for kind in (SFTTrainer, DPOTrainer, RewardTrainer)}
 SMALL = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "max_grad_norm": 0.0}

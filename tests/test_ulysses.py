@@ -8,10 +8,9 @@ from open_r1.errors import UsageError
 from open_r1.sharing.ulysses import check_ulysses_size
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load
-from tests.support.launching import case, train_under
+from tests.support.launching import ONE_STEP, SHARDED, case, train_under
 from tests.support.training import metrics, rollouts
 from tests.support.videos import write_mixed_rows
-from tests.test_engines import ONE_STEP, SHARDED
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,10 @@ SCRIPT = "tests/support/ranks.py"
 SECOND_MODELS = ("reference_sharded", "critic_sharded")
 SMALL_RUN = ["--num_generations=4", "--max_completion_length=6", "--logging_steps=1"]
 SMALL_RUN += ["--question_template={question}", "--reward_funcs", "tests.support.training:token_reward"]
+# With so large an epsilon, Adam's first update is the gradient itself, and shows its size.
+ONE_STEP = ["--max_steps=1", "--learning_rate=1e4", "--adam_epsilon=1e4", "--max_grad_norm=0"]
+ONE_STEP += ["--shuffle_dataset=false", "--save_strategy=no"]
+SHARDED = "--ds3_gather_for_generation=false"
 
 
 def small_run(command):

@@ -1,7 +1,7 @@
 """A training command with faults to order, after which each rank reports the engine that it really used.
 
 FAULT=NAME:STEP:RANK strikes in that step on that rank. COMMAND names one other than grpo.
-FSDP_ON_CPU=1 lets accelerate run FSDP over gloo.
+FSDP_ON_CPU=1 lets accelerate run FSDP over gloo. LOSS_FACTOR scales the loss in a subclass.
 """
 
 import tests  # noqa: F401 (first, so that the other imports are quick)
@@ -107,6 +107,11 @@ class Reporting:
         Path(self.args.output_dir, f"rank{self.args.process_index}.json").write_text(json.dumps(report))
 
 
+class Scaling(Reporting):
+    def compute_loss(self, *args, **options):
+        return super().compute_loss(*args, **options) * int(os.environ["LOSS_FACTOR"])
+
+
 if __name__ == "__main__":
     if os.environ.get("FSDP_ON_CPU") and not torch.cuda.is_available():
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
@@ -114,6 +119,7 @@ if __name__ == "__main__":
         transformers.training_args.is_torch_bf16_gpu_available = lambda: True
         PartialState._prepare_backend = lambda *args, **options: ("gloo", DistributedType.MULTI_GPU)
     script = importlib.import_module(COMMANDS[os.environ.get("COMMAND", "grpo")][0])
+    mixin = Reporting if os.environ.get("LOSS_FACTOR", "1") == "1" else Scaling
     for name in [name for name in vars(script) if name.endswith("Trainer")]:
-        setattr(script, name, type(name, (Reporting, getattr(script, name)), {}))
+        setattr(script, name, type(name, (mixin, getattr(script, name)), {}))
     sys.exit(run_command(script.main, sys.argv[1:]))

@@ -22,7 +22,7 @@ from open_r1.trainer.describe import make_meter, prompt_settings
 from open_r1.trainer.policy import Policy, bare_model
 from open_r1.trainer.preparation import make_trainable
 from open_r1.trainer.resuming import check_layout
-from open_r1.trainer.rows import EpochSampler, as_loader_handles
+from open_r1.trainer.rows import EpochSampler
 from open_r1.trainer.run import Run
 from open_r1.trainer.saving import CheckpointWriter
 from open_r1.trainer.survival import GradientGuard, Interruptions, random_state_now
@@ -71,7 +71,7 @@ class BaseTrainer(transformers.Trainer):
         generation = self.model.generation_config
         generation.eos_token_id = list(run.setup.encoder.end_token_ids(generation))
 
-        self.train_dataset, self.data_collator = run.rows.training_rows, as_loader_handles
+        self.train_dataset = run.rows.training_rows
         self.meter = make_meter(run, bare, self._report, self._phases)
         self._policy = Policy(self, run, head, self.meter)
         if with_reference and run.peft_config is None:  # with an adapter, it is the model without that

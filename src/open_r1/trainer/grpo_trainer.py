@@ -26,7 +26,7 @@ from open_r1.trainer.base import BaseTrainer
 from open_r1.trainer.batches import Batch
 from open_r1.trainer.config import GRPOConfig, completions_in_a_step
 from open_r1.trainer.describe import describe_run
-from open_r1.trainer.rows import EpochSampler, Handle, Rows
+from open_r1.trainer.rows import EpochSampler, Handle, Rows, as_loader_handles
 from open_r1.trainer.samplers import LocalSampler, RolloutSampler
 from open_r1.trainer.trl_bridge import Bridge
 from open_r1.trainer.validation import Validator, also_samples_groups
@@ -98,6 +98,7 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         head = HeadSettings(
             args.temperature, self._run.options.logit_computation_mini_batch_size, args.cast_lm_head_to_fp32
         )
+        self.data_collator = as_loader_handles
         self._adopt_model(head, with_reference=args.beta != 0)
 
         generation = self.model.generation_config

@@ -6,6 +6,7 @@ once for each micro-batch, however many passes that takes.
 """
 
 import copy
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -43,13 +44,16 @@ _NEVER_CALLED = {
     "_generate": "Override `_generate_single_turn`",
 }
 _MEMBERS = "open_r1_trajectories"  # in a batch: each completion's group and trajectory
-_LIBRARIES = tuple(str(Path(module.__file__ or "").parent) for module in (trl, transformers))
+_NOT_USERS = tuple(f"{Path(inspect.getfile(code)).parent}/" for code in (trl, transformers, torch, to_tensors))
 
 
 def is_overridden(trainer: Any, name: str) -> bool:
     """Whether a method comes from a user's code: a subclass, a mixin or an assignment."""
-    file = getattr(getattr(getattr(trainer, name), "__code__", None), "co_filename", "")
-    return not file.startswith((*_LIBRARIES, str(Path(__file__).parent)))
+
+    def is_users(function: Any) -> bool:
+        return not getattr(getattr(function, "__code__", None), "co_filename", "").startswith(_NOT_USERS)
+
+    return is_users(inspect.unwrap(getattr(trainer, name), stop=is_users))  # a library's decorator may hide theirs
 
 
 def refuse_unreached_overrides(trainer: Any) -> None:

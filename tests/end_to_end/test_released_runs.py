@@ -1,0 +1,102 @@
+"""What the released commit stored opens and resumes here. That commit's own code writes it."""
+
+import ast
+import importlib
+import json
+import subprocess
+import tarfile
+
+import pytest
+import torch
+
+from open_r1.cli import main
+from tests.support import data
+from tests.support.checkpoints import load
+from tests.support.launching import SMALL_RUN, run
+from tests.support.training import metrics, rollouts
+
+RELEASED = "ab4a0a4"
+# Each is saved after its second step. In GRPO, the third then trains on rollouts that are still in use.
+RUNS = {
+    "reused": "grpo --num_iterations=3",
+    "skipping": "grpo --steps_per_generation=3 --beta=0 --loss_type=dapo --mask_truncated_completions --freeze_vision",
+    "ppo": "ppo",
+}
+# The trainers' inner workings, which the RL step has replaced. docs/install.md lists them.
+REPLACED = ("assembly", "batches", "core", "rollouts", "scoring", "state")
+REPLACED_NAMES = {"dynamic": {"DynamicSampling"}, "survival": {"Surviving"}, "validation": {"Validating"}}
+RELEASED_MAIN = """
+import json, sys
+import tests, open_r1
+from open_r1.cli import main
+assert open_r1.__file__.startswith(sys.argv[1])
+assert not any(main(command) for command in json.loads(sys.argv[2]))
+"""
+
+
+@pytest.fixture(scope="module")
+def released_source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    archive = ["git", "archive", f"--output={folder / 'src.tar'}", RELEASED, "src", "local_scripts"]
+    if subprocess.run(archive, cwd=data.ROOT, capture_output=True).returncode:
+        pytest.skip("needs the project's git history")
+    with tarfile.open(folder / "src.tar") as files:
+        files.extractall(folder, filter="tar")
+    return folder / "src"
+
+
+@pytest.fixture(scope="module")
+def stored(released_source, checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    rows = data.write_r1v_file(folder / "data", data.MIXED_SIZES * 2)
+    given = [f"--model_name_or_path={checkpoint()}", f"--dataset_name={rows}", *SMALL_RUN, "--max_steps=3"]
+    given += ["--save_steps=1", "--optim=sgd", "--learning_rate=0.01", "--lr_scheduler_type=constant"]
+    commands = [[*flags.split(), *given, f"--output_dir={folder / name}"] for name, flags in RUNS.items()]
+    scored = folder / "reused"
+    commands.append(["eval", f"--model_name_or_path={scored}", f"--dataset_name={rows}", f"--output_dir={scored}/eval"])
+    run(["python", "-c", RELEASED_MAIN, released_source, json.dumps(commands)], PYTHONPATH=str(released_source))
+    return folder
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_checkpoint_resumes(stored, tmp_path, name):
+    old = stored / name
+    assert (old / "checkpoint-2" / "rollouts_in_use_0.pt").exists() == (name != "ppo")
+    given = ["--config", old / "run.json", "--resume_from_checkpoint", old / "checkpoint-2", "--output_dir", tmp_path]
+    assert main([RUNS[name].split()[0], *map(str, given), "--max_steps=4"]) == 0
+    assert [log["step"] for log in metrics(tmp_path)] == [1, 2, 3, 4] and metrics(tmp_path)[:2] == metrics(old)[:2]
+    assert [record for record in rollouts(tmp_path) if record["step"] <= 3] == [
+        record | ({"advantage": pytest.approx(record["advantage"], abs=1e-4)}) for record in rollouts(old)
+    ]
+    second, third, ours = (
+        load(folder)[0].state_dict()
+        for folder in (old / "checkpoint-2", old / "checkpoint-3", tmp_path / "checkpoint-3")
+    )
+    assert max((third[key] - second[key]).abs().max() for key in third) > 1e-4
+    torch.testing.assert_close(ours, third, rtol=0, atol=1e-6)
+    assert metrics(tmp_path)[2]["loss"] == pytest.approx(metrics(old)[2]["loss"], abs=1e-5)
+
+
+def test_released_runs_and_results_are_reported_and_compared(stored, capsys):
+    scores = stored / "reused" / "eval"
+    assert main(["report", *(str(stored / name) for name in RUNS)]) == 0
+    page = (stored / "reused" / "report.html").read_text()
+    assert all(name in page for name in RUNS)
+    assert main(["regrade", str(scores), f"--output_dir={stored / 'regraded'}"]) == 0
+    assert main(["compare", str(scores), str(stored / "regraded")]) == 0
+    assert json.loads((stored / "regraded" / "results.json").read_text())["total"] == 8
+
+
+def test_every_released_function_and_class_can_still_be_imported(released_source):
+    missing = []
+    for file in sorted((released_source / "open_r1").rglob("[a-z]*.py")):
+        is_trainers = file.parent.name == "trainer"
+        if is_trainers and file.stem in REPLACED:
+            continue
+        module = importlib.import_module(".".join(file.relative_to(released_source).with_suffix("").parts))
+        defined = {
+            node.name for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        }
+        defined -= REPLACED_NAMES.get(file.stem, set()) if is_trainers else set()
+        missing += [f"{module.__name__}.{name}" for name in defined if name[0] != "_" and not hasattr(module, name)]
+    assert missing == []
