@@ -1,20 +1,27 @@
 """Log-probs and gradients against plain transformers, one completion at a time."""
 
+import copy
+import gc
 import weakref
 
+import peft
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from open_r1.data.options import DataOptions
+from open_r1.data.replies import REPLIES_OF
 from open_r1.errors import UsageError
 from open_r1.modeling.families import FAMILIES
 from open_r1.modeling.prompt import Group
 from open_r1.sharing import head, mlp
-from tests.support import data, plain
+from open_r1.sharing.path import prepare_model
+from open_r1.trainer import DPOTrainer, SFTTrainer
+from tests.support import data, plain, replies
 from tests.support.checkpoints import SHARED_FAMILIES, TEXT_FAMILIES, load
 from tests.support.scoring import Scored
-from tests.support.training import record_calls, vision_tower
+from tests.support.training import make_trainer, perturb, record_calls, vision_tower
 
 
 def assert_matches_plain_transformers(scored, folder):
@@ -69,6 +76,64 @@ def test_a_prepared_model_still_answers_ordinary_calls(checkpoint, family):
     scored, (fresh, processor) = Scored(checkpoint(family)), load(checkpoint(family))
     row = scored.rows[2]
     assert plain.greedy(scored.model.eval(), processor, row, 6) == plain.greedy(fresh, processor, row, 6)
+
+
+def assert_a_deep_copy_runs_its_own_weights(scored, plain_model):
+    """`plain_model` has the layers of `scored.model`, and none of our patches or TRL's."""
+    original, scored.model = scored.model, copy.deepcopy(scored.model).eval()
+    perturb(scored.model, scale=0.5)
+    plain_model.eval().load_state_dict(scored.model.state_dict())
+    processor, row, group = scored.encoder.processor, scored.rows[0], scored.groups[0]
+    assert plain.greedy(scored.model, processor, row, 4) == plain.greedy(plain_model, processor, row, 4)
+
+    completion = group.completions[0]
+    expected = plain.log_probs(plain_model, processor, row, completion)[0]
+    expected.sum().backward()
+    ordinary = plain.log_probs(scored.model, processor, row, completion)[0]
+    for actual in (ordinary, scored.score([Group(group.prompt, [completion])]).log_probs[0]):
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+        scored.model.zero_grad()
+        actual.sum().backward()
+        plain.assert_same_gradients(plain.gradients(scored.model), plain.gradients(plain_model))
+    assert not plain.gradients(original)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_deep_copy_runs_its_own_weights_and_lets_the_original_go(checkpoint, family):
+    scored = Scored(checkpoint(family), sizes=[[]] if family in TEXT_FAMILIES else data.ONE_IMAGE_EACH[:1])
+    original_modules = weakref.WeakSet(scored.model.modules())
+    assert_a_deep_copy_runs_its_own_weights(scored, load(checkpoint(family))[0])
+    gc.collect()
+    assert not original_modules
+
+
+def test_a_deep_copy_of_a_model_that_was_prepared_twice_runs_its_own_weights(checkpoint):
+    scored = Scored(checkpoint(), share=False)
+    prepare_model(scored.model, None)
+    assert_a_deep_copy_runs_its_own_weights(scored, load(checkpoint())[0])
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("kind", [None, SFTTrainer, DPOTrainer], ids=["grpo", "sft", "dpo"])
+def test_a_deep_copy_of_a_trainers_model_runs_its_own_weights(checkpoint, tmp_path, kind, lora):
+    """TRL has patched `forward` before we do."""
+    adapter = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    options = {"peft_config": copy.deepcopy(adapter)} if lora else {}
+    if kind is None:
+        trainer = make_trainer(checkpoint(), tmp_path, trainer_options=options)
+    else:
+        source = DataOptions(replies.write_rows(tmp_path / "data"))
+        rows = source.examples(["train"], False, replies=REPLIES_OF[kind.command])
+        args = kind.config_class(str(tmp_path / "run"), per_device_train_batch_size=2, gradient_checkpointing=False)
+        trainer = kind(checkpoint(), args, rows, **options)
+    scored, (plain_model, processor) = Scored(checkpoint()), load(checkpoint())
+    scored.model = trainer.model
+    assert_a_deep_copy_runs_its_own_weights(scored, peft.get_peft_model(plain_model, adapter) if lora else plain_model)
+
+    inputs = plain.whole_inputs(processor, scored.rows[0], [1, 2])
+    for model in (trainer.model, scored.model):
+        fused = model(**inputs, labels=inputs["input_ids"], fused_lm_head=True).log_probs[0, -2:]
+        torch.testing.assert_close(fused, plain.log_probs(model, processor, scored.rows[0], [1, 2])[0])
 
 
 @pytest.mark.parametrize("share", [True, False])

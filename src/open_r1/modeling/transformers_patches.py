@@ -1,6 +1,7 @@
 """Faults of transformers that would otherwise give wrong weights or positions without a word."""
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,16 +49,18 @@ def patch_positions_after_videos(model: PreTrainedModel) -> None:
     """
     if model.config.model_type not in ("qwen2_vl", "qwen2_5_vl"):  # Qwen3-VL gives its times as text
         return
-    original = model.base_model.get_rope_index
+    # Not a closure, which a deep copy of the model would share with the original.
+    model.base_model.get_rope_index = functools.partial(_rope_index_after_videos, model.base_model.get_rope_index)
 
-    def get_rope_index(input_ids: Tensor, mm_token_type_ids: Tensor, *grids: Any, **options: Any) -> Any:
-        positions, deltas = original(input_ids, mm_token_type_ids, *grids, **options)
-        is_video = mm_token_type_ids == 2
-        for row, last in (is_video[:, :-1] & ~is_video[:, 1:]).nonzero().tolist():
-            gap = positions[:, row, : last + 1].max() + 1 - positions[0, row, last + 1]
-            highest = positions[:, row].max()
-            positions[:, row, last + 1 :] += gap
-            deltas[row] += positions[:, row].max() - highest
-        return positions, deltas
 
-    model.base_model.get_rope_index = get_rope_index
+def _rope_index_after_videos(
+    original: Callable[..., Any], input_ids: Tensor, mm_token_type_ids: Tensor, *grids: Any, **options: Any
+) -> Any:
+    positions, deltas = original(input_ids, mm_token_type_ids, *grids, **options)
+    is_video = mm_token_type_ids == 2
+    for row, last in (is_video[:, :-1] & ~is_video[:, 1:]).nonzero().tolist():
+        gap = positions[:, row, : last + 1].max() + 1 - positions[0, row, last + 1]
+        highest = positions[:, row].max()
+        positions[:, row, last + 1 :] += gap
+        deltas[row] += positions[:, row].max() - highest
+    return positions, deltas

@@ -1,6 +1,7 @@
 """Choosing between the shared and the unshared path, and preparing a model for it."""
 
 import functools
+import inspect
 import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -76,19 +77,37 @@ def sharing_obstacle(config: PreTrainedConfig) -> str | None:
 
 
 def prepare_model(model: PreTrainedModel, path: SharedPath | None) -> None:
-    """Call once, before a training engine wraps the model. Ordinary calls of the model behave as before."""
+    """Patch the model for `path` and `run_in_forward`. Call once, before a training engine wraps the model.
+
+    Ordinary calls of the model behave as before. No patch closes over the model, so a deep copy runs its own weights.
+    """
     if path is not None:
         install_attention(model)
         if path.family.has_grid_tower:
             install_grid_attention(model.base_model.visual, path.kernel)
     patch_positions_after_videos(model)
-    ordinary_forward = model.forward
+    # Kept on the model, where `deepcopy` binds them to the copy. One pair for each trainer that has prepared it.
+    forwards = vars(model).setdefault("_wrapped_forwards", [])
+    level = len(forwards)
+    forwards.append((_without_fused_head(model.forward), model.forward))
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against this signature
     def forward(self: PreTrainedModel, *args: Any, computation: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
-        return ordinary_forward(*args, **kwargs) if computation is None else computation(self)
+        if computation is not None:
+            return computation(self)
+        ordinary, with_fused_head = self._wrapped_forwards[level]
+        if kwargs.pop("fused_lm_head", False):
+            return with_fused_head(*args, fused_lm_head=True, **kwargs)
+        return ordinary(*args, **kwargs)
 
     model.forward = types.MethodType(forward, model)
+
+
+def _without_fused_head(forward: Any) -> Callable[..., Any]:
+    """The `forward` under TRL's `add_fused_lm_head`, which would send a deep copy's ordinary calls to the original."""
+    while hasattr(forward, "__code__") and forward.__code__.co_name == "_fused_forward":
+        forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
+    return forward
 
 
 def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], Result]) -> Result:
