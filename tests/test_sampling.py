@@ -15,7 +15,8 @@ from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.path import prepare_model, shared_path
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
-from tests.support.decoding import FELL_BACK
+from tests.support.decoding import FELL_BACK, Policy
+from tests.support.training import record_calls
 
 
 def sample(folder, rows, count, share=True, budget=1000, decoding="eager", **settings):
@@ -80,6 +81,18 @@ def test_samples_depend_neither_on_the_prefills_budget_nor_on_when_ended_rows_ar
     assert sample(checkpoint(), data.rows(), 4, budget=1, max_new_tokens=20) == expected
     monkeypatch.setitem(shared._TOKENS_BETWEEN_LOOKS, "cpu", 8)  # as on a GPU
     assert sample(checkpoint(), data.rows(), 4, max_new_tokens=20) == expected
+
+
+@pytest.mark.parametrize("decoding", ["eager", "graph"])
+def test_a_repeated_prompt_is_computed_once(checkpoint, decoding):
+    policy = Policy(checkpoint())
+    sampler, (first, second) = policy.sampler(decoding), policy.prompts[:2]
+    prompts, seeds = [first, second, first], [0, 1, 2]
+    alone = [sampler.sample(policy.model, [prompts[seed]], 2, [seed])[0] for seed in seeds]
+    tokens = record_calls(policy.model.get_input_embeddings(), lambda args, _: args[0].numel())
+    groups = sampler.sample(policy.model, prompts, 2, seeds)
+    assert tokens[0] == len(first) + len(second)
+    assert [(g.prompt, g.completions) for g in groups] == [(g.prompt, g.completions) for g in alone]
 
 
 def test_the_filters_are_those_of_generate_in_its_order(checkpoint):

@@ -66,7 +66,7 @@ class Sampler:
     def _prefill(
         self, model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath, ready: dict[Prompt, Prefill]
     ) -> list[Prefill]:
-        missing = [prompt for prompt in prompts if prompt not in ready]
+        missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in ready]
         # Ranks in lockstep must make the same number of calls, whatever their prompts.
         for run in runs_within(
             [len(prompt) for prompt in missing], sys.maxsize if self.in_lockstep else self.max_tokens_per_pass
