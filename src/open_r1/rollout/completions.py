@@ -40,11 +40,14 @@ class Completions:
         )
         self._is_end = torch.zeros(vocabulary, dtype=torch.bool).index_fill(0, ends, True).to(device)
         self._suppressed = suppressed.to(device)
-        # What the repetition penalty looks at. Unused places repeat the prompt's last token, which changes nothing.
-        width = max(map(len, prompts))
-        padded = [pad(p.token_ids, (width - len(p), max_tokens), value=int(p.token_ids[-1])) for p in prompts]
-        self._history = torch.stack(padded).repeat_interleave(self._group_size, dim=0).to(device)
-        self._tokens = self._history[:, width:]
+        self._tokens = torch.zeros(total, max_tokens, dtype=torch.long, device=device)
+        # (current completions, tokens): what the repetition penalty looks at, a prompt and then its completion
+        self._history: Tensor | None = None
+        self._prompt_width = width = max(map(len, prompts))
+        if settings.repetition_penalty != 1:
+            # Unused places repeat the prompt's last token, which changes nothing.
+            padded = [pad(p.token_ids, (width - len(p), max_tokens), value=int(p.token_ids[-1])) for p in prompts]
+            self._history = torch.stack(padded).repeat_interleave(self._group_size, dim=0).to(device)
         self._entropies = torch.zeros(total, max_tokens, device=device) if with_entropies else None
 
         self._rows = torch.arange(total, device=device)
@@ -68,12 +71,13 @@ class Completions:
         logits.index_fill_(1, self._suppressed, -torch.inf)
         if settings.min_new_tokens:
             logits.masked_fill_((self.lengths < settings.min_new_tokens).unsqueeze(1) & self._is_end, -torch.inf)
-        seen = None if settings.repetition_penalty == 1 else self._history[self._rows].relu()
         for processor in self._processors:  # the list's own call inspects each one's signature, for every token
-            logits = processor(seen, logits)
+            logits = processor(self._history, logits)
         chosen = choose(logits, self._draws[at]) if settings.do_sample else logits.argmax(dim=-1)
         self._tokens[at] = chosen
         torch.clamp(chosen, min=0, out=self.newest)  # a failed draw is reported at the end, which spares a wait
+        if self._history is not None:
+            self._history[:, self._prompt_width :].scatter_(1, self.lengths.unsqueeze(1), self.newest.unsqueeze(1))
         self.lengths += self.is_running
         self.is_running.masked_fill_(self._is_end[self.newest], False)
 
@@ -88,6 +92,8 @@ class Completions:
             tensor.index_select(-1, index)
             for tensor in (self._rows, self._last_positions, self.lengths, self.newest, self.is_running)
         )
+        if self._history is not None:
+            self._history = self._history.index_select(0, index)
 
     def groups(self, steps: int) -> list[Group]:
         """All of the batch's completions, after `steps` draws."""
