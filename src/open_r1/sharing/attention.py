@@ -90,7 +90,8 @@ def install_attention(model: PreTrainedModel) -> None:
 def run_row(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
     """The model without its head."""
     features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
-    return run_decoder(model, attend, row.positions, **embedded(model, row.token_ids, features), **options)
+    with lean_mlps(model.get_decoder()):
+        return run_decoder(model, attend, row.positions, **embedded(model, row.token_ids, features), **options)
 
 
 def run_decoder(model: PreTrainedModel, attend: Attend, positions: Tensor, **inputs: Any) -> Any:
@@ -98,9 +99,7 @@ def run_decoder(model: PreTrainedModel, attend: Attend, positions: Tensor, **inp
     positions = to_device(positions, model.get_input_embeddings().weight.device)
     # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
     no_mask = positions.new_empty((1, 1, 0, 0), dtype=torch.bool)
-    decoder = model.get_decoder()
-    with lean_mlps(decoder):
-        return decoder(**inputs, position_ids=positions, attention_mask=no_mask, use_cache=False, attend=attend)
+    return model.get_decoder()(**inputs, position_ids=positions, attention_mask=no_mask, use_cache=False, attend=attend)
 
 
 def _attention(

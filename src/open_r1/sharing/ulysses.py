@@ -25,6 +25,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from open_r1.errors import UsageError
 from open_r1.modeling.families import Family, TowerInputs, token_kinds
 from open_r1.sharing.attention import Attend, run_decoder
+from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.packing import PackedSequence
 from open_r1.sharing.tower import embedded, joined, tower_features
 from open_r1.sharing.transfers import to_device
@@ -155,7 +156,8 @@ def run_share(model: PreTrainedModel, team: SequenceParallelGroup, share: Share,
         features = features.index_select(1, to_device(mine, features.device))
     inputs = embedded(model, token_ids, features)
     attend = attending_together(team, attend, len(row))
-    return run_decoder(model, attend, team.mine(row.positions), **inputs, **options)
+    with lean_mlps(model.get_decoder()):
+        return run_decoder(model, attend, team.mine(row.positions), **inputs, **options)
 
 
 # Released names
