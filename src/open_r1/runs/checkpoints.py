@@ -66,12 +66,13 @@ def checkpoint_to_resume(given: object, output_dir: str) -> str | None:
     word = str(given).lower()
     if word in ("none", "false"):
         return None
-    checkpoint = _newest_complete(Path(output_dir)) if word in ("true", "auto") else Path(str(given))
-    if checkpoint is None and word == "auto":
-        return None
-    if checkpoint is None:
-        raise UsageError(f"--resume_from_checkpoint true: {output_dir} holds no complete checkpoint-N folder.")
-    if damage := _damage(checkpoint):
+    if word in ("true", "auto"):
+        checkpoint = _newest_complete(Path(output_dir))
+        if checkpoint is None and word == "auto":
+            return None
+        if checkpoint is None:
+            raise UsageError(f"--resume_from_checkpoint true: {output_dir} holds no complete checkpoint-N folder.")
+    elif damage := _damage(checkpoint := Path(str(given))):
         raise UsageError(f"--resume_from_checkpoint: {checkpoint} is not a complete checkpoint: {damage}.")
     if not any(any(checkpoint.glob(pattern)) for pattern in ("optimizer*", "global_step*")):
         raise UsageError(
