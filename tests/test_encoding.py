@@ -85,6 +85,14 @@ def test_a_prompt_is_what_the_processor_makes(checkpoint, family):
         )
 
 
+def test_vllms_inputs_copy_no_image_and_are_tokenized_only_when_read(checkpoint):
+    encoder, image = encoder_for(checkpoint()), data.picture((56, 56))
+    prompt = encoder.encode(data.chat("?", 1), [image])
+    assert prompt.unprocessed.images[0] is image and "token_ids" not in vars(prompt.unprocessed)
+    unexpanded = prompt.unprocessed.token_ids
+    assert unexpanded.count(encoder.placeholder_ids[0]) == 1 and len(unexpanded) == len(prompt) - 3
+
+
 @pytest.mark.parametrize(
     ("family", "limits", "message"),
     [

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from open_r1.data.example import Chat
 from open_r1.data.videos import Clip, ClipShape, VideoSettings, VideoSource
 from open_r1.errors import UsageError
 from open_r1.modeling.literals import Literals
-from open_r1.modeling.prompt import Prompt, Unprocessed
-from open_r1.modeling.sizing import PatchGridSizing, sizing_for, within_aspect
+from open_r1.modeling.prompt import LazyUnprocessed, Prompt, Unprocessed
+from open_r1.modeling.sizing import PatchGridSizing, resized, sizing_for, within_aspect
 
 _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -67,8 +67,7 @@ class PromptEncoder:
         options: dict[str, Any] = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
         given = None
         if images or videos:
-            unexpanded = self._literals.restored(Prompt(self.tokenizer([text], **options)["input_ids"][0]), text)
-            given = self._unprocessed(unexpanded.token_ids.tolist(), images, videos)
+            given = self._unprocessed(functools.partial(self._unexpanded_ids, text, add_special_tokens), images, videos)
             options |= copy.deepcopy(dict(given.options)) | ({"images": [given.images]} if images else {})
             if videos:
                 options["videos"] = [frames for frames, _ in given.videos]
@@ -146,9 +145,13 @@ class PromptEncoder:
             reply = reply.removeprefix("<think>").lstrip()
         reply = turn.space + reply
         # After the prompt's ending, since some tokenizers spell the first word of a text differently.
-        before, joined = self._literals.as_text(turn.opening), self._literals.as_text(turn.opening + reply)
+        before, joined = self._opening_ids, self._literals.as_text(turn.opening + reply)
         ids = joined[len(before) :] if joined[: len(before)] == before else self._literals.as_text(reply)
         return [*ids, self.tokenizer.eos_token_id if turn.end is None else turn.end]
+
+    @functools.cached_property
+    def _opening_ids(self) -> list[int]:
+        return self._literals.as_text(self._turn.opening)
 
     @functools.cached_property
     def _turn(self) -> _Turn:
@@ -205,12 +208,23 @@ class PromptEncoder:
         assert isinstance(self._sizing, PatchGridSizing)
         return self._sizing
 
-    def _unprocessed(self, token_ids: list[int], images: Sequence[Image.Image], videos: Sequence[Clip]) -> Unprocessed:
-        fitted, options = self._sizing.fit([image.resize(within_aspect(*image.size)) for image in images])
+    def _unexpanded_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        encoded = self._tokenizer_copy([text], add_special_tokens=add_special_tokens, return_tensors="pt")
+        return self._literals.restored(Prompt(encoded["input_ids"][0]), text).token_ids.tolist()
+
+    @functools.cached_property
+    def _tokenizer_copy(self) -> Any:
+        """For the thread that samples. The one that loads rows calls the processor, which may set padding."""
+        return copy.deepcopy(self.tokenizer)
+
+    def _unprocessed(
+        self, tokenize: Callable[[], list[int]], images: Sequence[Image.Image], videos: Sequence[Clip]
+    ) -> Unprocessed:
+        fitted, options = self._sizing.fit([resized(image, within_aspect(*image.size)) for image in images])
         if not videos:
-            return Unprocessed(token_ids, fitted, options)
+            return LazyUnprocessed(tokenize, fitted, options)
         options = {"images_kwargs": options, "videos_kwargs": dict(_AS_THEY_ARE)}
-        return Unprocessed(token_ids, fitted, options, list(map(_with_metadata, videos)))
+        return LazyUnprocessed(tokenize, fitted, options, list(map(_with_metadata, videos)))
 
 
 def _with_metadata(clip: Clip) -> tuple[np.ndarray, dict[str, Any]]:

@@ -1,8 +1,9 @@
 """A prompt as the model reads it, and a group of completions that share one."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,20 @@ class Unprocessed:
     images: Sequence[Any]
     options: Mapping[str, Any]
     videos: Sequence[tuple[Any, dict[str, Any]]] = ()  # each its frames, and the metadata that has their times
+
+
+class LazyUnprocessed(Unprocessed):
+    """Calls `tokenize` when `token_ids` is first read, which only vLLM does."""
+
+    def __init__(
+        self, tokenize: Callable[[], list[int]], images: Sequence[Any], options: Mapping[str, Any], videos: Any = ()
+    ) -> None:
+        vars(self).update(images=images, options=options, videos=videos)  # the fields are frozen
+        self._tokenize = tokenize
+
+    @cached_property
+    def token_ids(self) -> list[int]:  # type: ignore[override]
+        return self._tokenize()
 
 
 @dataclass(frozen=True, eq=False)

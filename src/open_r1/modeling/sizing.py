@@ -28,6 +28,11 @@ def within_aspect(width: int, height: int) -> tuple[int, int]:
     return (long, short) if width > height else (short, long)
 
 
+def resized(image: Image.Image, size: tuple[int, int], resample: int | None = None) -> Image.Image:
+    """The image at `size`. `Image.resize` would copy one that has it already."""
+    return image if image.size == size else image.resize(size, resample)
+
+
 class Sizing:
     """A processor that we know nothing about, or a plain tokenizer."""
 
@@ -83,8 +88,8 @@ class PatchGridSizing(Sizing):
     def fit(self, images: list[Image.Image]) -> tuple[list[Image.Image], dict[str, Any]]:
         if all(self._rounded(*image.size) == self._capped(*image.size) for image in images):
             return images, {}
-        resized = [image.resize(self._capped(*image.size), Image.Resampling.BICUBIC) for image in images]
-        return resized, {"do_resize": False}
+        capped = [resized(image, self._capped(*image.size), Image.Resampling.BICUBIC) for image in images]
+        return capped, {"do_resize": False}
 
     def size_class(self, width: int, height: int) -> Hashable:
         return math.prod(self._capped(width, height))
@@ -168,7 +173,7 @@ class AnyResolutionSizing(Sizing):
     def fit(self, images: list[Image.Image]) -> tuple[list[Image.Image], dict[str, Any]]:
         if len(images) > 1:
             return images, {}
-        return [image.resize(self._shrunk(*image.size), Image.Resampling.BICUBIC) for image in images], {}
+        return [resized(image, self._shrunk(*image.size), Image.Resampling.BICUBIC) for image in images], {}
 
     def size_class(self, width: int, height: int) -> Hashable:
         size = self._shrunk(width, height)[::-1]
