@@ -30,7 +30,7 @@ class LazyUnprocessed(Unprocessed):
         self._tokenize = tokenize
 
     @cached_property
-    def token_ids(self) -> list[int]:  # type: ignore[override]
+    def token_ids(self) -> list[int]:
         return self._tokenize()
 
 
