@@ -43,7 +43,7 @@ def recordings(monkeypatch):
 
 
 def assert_same_samples(policy, caplog, mode="graph", **options):
-    recorded, eager = (policy.sample(policy.sampler(own, **options)) for own in (mode, "eager"))
+    recorded, eager = (policy.sample(policy.sampler(decoding, **options)) for decoding in (mode, "eager"))
     assert FELL_BACK not in caplog.text
     assert tokens(recorded) == tokens(eager) and len(set(map(len, tokens(eager)))) > 3
     torch.testing.assert_close(entropies(recorded), entropies(eager), rtol=0, atol=1e-4)
@@ -257,8 +257,10 @@ def test_recorded_steps_follow_the_weights_through_updates(run, eager_run, comma
     eager, recorded = eager_run(command, flags), run(command, f"{flags} --decoding=graph")
     assert completions(recorded) == completions(eager) and len(set(map(len, completions(eager)))) > 2
     assert len(recordings) > 3 and FELL_BACK not in capsys.readouterr().err
-    in_force = [json.loads((own / "run.json").read_text())["summary"]["sampling"] for own in (eager, recorded)]
-    assert [own["decoding"] for own in in_force] == ["eager", "graph"]
+    in_force = [
+        json.loads((run_folder / "run.json").read_text())["summary"]["sampling"] for run_folder in (eager, recorded)
+    ]
+    assert [sampling["decoding"] for sampling in in_force] == ["eager", "graph"]
 
 
 @pytest.mark.parametrize(("fault", "first_wrong_step"), [(keep_the_first_weights, 2), (bake_the_length_in, 1)])
@@ -287,7 +289,7 @@ def test_recorded_steps_follow_the_weights_under_every_engine(checkpoint, tmp_pa
 
 def test_eval_gives_the_same_answers_and_samples(run, recordings, capsys):
     flags = "--max_completion_length=12 --num_generations=3 --decoding="
-    eager, recorded = (data.read_jsonl(run("eval", flags + own) / "predictions.jsonl") for own in ("eager", "graph"))
+    eager, recorded = (data.read_jsonl(run("eval", flags + mode) / "predictions.jsonl") for mode in ("eager", "graph"))
     assert recorded == eager and recordings and FELL_BACK not in capsys.readouterr().err
 
 

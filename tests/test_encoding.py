@@ -59,8 +59,8 @@ def test_a_limit_on_tiles_is_saved_with_the_processor(checkpoint, family, tmp_pa
     saved = shutil.copytree(checkpoint(family), tmp_path / "saved")
     encoder_for(checkpoint(family), max_pixels=3100).processor.save_pretrained(saved)
     prompts = [
-        encoder_for(str(own)).encode(data.chat("?", 1), [data.picture((200, 130))])
-        for own in (saved, checkpoint(family))
+        encoder_for(str(folder)).encode(data.chat("?", 1), [data.picture((200, 130))])
+        for folder in (saved, checkpoint(family))
     ]
     assert prompts[0].image_inputs["pixel_values"].numel() <= 3 * 3100 < prompts[1].image_inputs["pixel_values"].numel()
 

@@ -1,4 +1,4 @@
-"""Models outside the family table, and layers that a packed row cannot have."""
+"""Models outside the family table, and layers that a packed sequence cannot have."""
 
 import re
 
@@ -68,9 +68,11 @@ def test_verify_sharing_gives_a_verdict(checkpoint, capsys, family, status, verd
     assert verdict in out and out.count("ok  ") == (0 if status else 3)
 
 
-def test_verify_sharing_finds_state_that_runs_along_the_row(checkpoint, capsys, monkeypatch):
+def test_verify_sharing_finds_state_that_runs_along_the_sequence(checkpoint, capsys, monkeypatch):
     kind = tf.models.granite.modeling_granite.GraniteMLP
-    monkeypatch.setattr(kind, "forward", lambda self, hidden, own=kind.forward: own(self, hidden.cumsum(dim=1) / 50))
+    monkeypatch.setattr(
+        kind, "forward", lambda self, hidden, forward=kind.forward: forward(self, hidden.cumsum(dim=1) / 50)
+    )
     assert main(["verify-sharing", "--model_name_or_path", checkpoint("granite")]) == 1
     assert capsys.readouterr().out.count("DIFFERS") == 3
 

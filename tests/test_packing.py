@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from open_r1.rollout.cache import GroupCache
 from open_r1.sharing.attention import flash_segments, sdpa_segments
-from open_r1.sharing.packing import plan_row
+from open_r1.sharing.packing import plan_sequence
 
 CPU = torch.device("cpu")
 shapes = st.lists(
@@ -20,14 +20,14 @@ shapes = st.lists(
 
 
 def dense_mask(shapes):
-    """Token i sees token j if j is not later, and lies in i's own branch or in its group's trunk."""
+    """Token i sees token j if j is not later, and lies in i's own suffix or in its group's prefix."""
     owners = []
     for group, (prompt_length, completion_lengths) in enumerate(shapes):
-        owners += [(group, "trunk")] * (prompt_length - 1)
-        owners += [(group, branch) for branch, length in enumerate(completion_lengths) for _ in range(length)]
+        owners += [(group, "prefix")] * (prompt_length - 1)
+        owners += [(group, suffix) for suffix, length in enumerate(completion_lengths) for _ in range(length)]
     return torch.tensor(
         [
-            [j <= i and key in (query, (query[0], "trunk")) for j, key in enumerate(owners)]
+            [j <= i and key in (query, (query[0], "prefix")) for j, key in enumerate(owners)]
             for i, query in enumerate(owners)
         ]
     )
@@ -47,16 +47,16 @@ def random_heads(tokens, batch=1):
 def assert_matches_dense_attention(kernel, shapes):
     mask = dense_mask(shapes)
     inputs = random_heads(len(mask))
-    actual, expected = kernel(plan_row(shapes)[0], *inputs, 0.3, 0.0), dense_attention(*inputs, mask, 0.3)
+    actual, expected = kernel(plan_sequence(shapes)[0], *inputs, 0.3, 0.0), dense_attention(*inputs, mask, 0.3)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in (actual, expected)))
 
 
 @given(shapes)
-def test_a_row_holds_each_prompt_once_and_no_padding(shapes):
-    plan, branch_index = plan_row(shapes)
+def test_a_packed_sequence_holds_each_prompt_once_and_no_padding(shapes):
+    plan, suffix_index = plan_sequence(shapes)
     assert sum(plan.query_lengths) == sum(prompt - 1 + sum(lengths) for prompt, lengths in shapes)
-    assert len(set(branch_index.tolist())) == len(branch_index) == sum(sum(lengths) for _, lengths in shapes)
+    assert len(set(suffix_index.tolist())) == len(suffix_index) == sum(sum(lengths) for _, lengths in shapes)
     assert sum(plan.key_lengths) == len(plan.key_index) == plan.key_offsets[-1]
 
 
@@ -87,18 +87,18 @@ def test_the_flash_call_matches_a_dense_mask(shapes):
 
 
 @given(shapes, st.sets(st.integers(0, 2)))
-def test_a_prefilled_trunk_gives_its_branches_what_one_in_the_row_does(shapes, prefilled):
-    whole_plan, whole_branches = plan_row(shapes)
+def test_a_prefilled_prefix_gives_its_suffixes_what_one_in_the_sequence_does(shapes, prefilled):
+    whole_plan, whole_suffixes = plan_sequence(shapes)
     query, key, value = random_heads(sum(whole_plan.query_lengths))
-    lengths = [length for prompt, own in shapes for length in (prompt - 1, sum(own))]
+    lengths = [length for prompt, completions in shapes for length in (prompt - 1, sum(completions))]
     parts = torch.arange(query.size(2)).split(lengths)
     is_outside = [place % 2 == 0 and place // 2 in prefilled for place in range(len(parts))]
     inside, outside = ([part for part, out in zip(parts, is_outside, strict=True) if out == side] for side in (0, 1))
     keys = torch.cat(inside + outside)
-    plan, branches = plan_row(shapes, prefilled)
+    plan, suffixes = plan_sequence(shapes, prefilled)
     actual = sdpa_segments(plan, query[:, :, torch.cat(inside)], key[:, :, keys], value[:, :, keys], 0.3, 0.0)
     expected = sdpa_segments(whole_plan, query, key, value, 0.3, 0.0)
-    torch.testing.assert_close(actual[:, branches], expected[:, whole_branches])
+    torch.testing.assert_close(actual[:, suffixes], expected[:, whole_suffixes])
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 4), st.data())
@@ -110,16 +110,16 @@ def test_the_group_cache_matches_a_cache_for_each_completion(prompt_lengths, gro
     query, key, value = (x.unflatten(2, (7, count)) for x in random_heads(7 * count))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("open_r1.rollout.cache._FIRST_CAPACITY", 2)
-        cache, live = GroupCache([[own] for own in prompts], group_size, most_tokens=7), list(range(count))
+        cache, live = GroupCache([[layer] for layer in prompts], group_size, most_tokens=7), list(range(count))
     for step in range(max(lengths)):
-        cache.keep([place for place, row in enumerate(live) if lengths[row] > step])
-        live = [row for row in live if lengths[row] > step]
+        cache.keep([place for place, completion in enumerate(live) if lengths[completion] > step])
+        live = [completion for completion in live if lengths[completion] > step]
         cache.advance()
         output = cache.attend(0, *(x[:, :, step, live] for x in (query, key, value)), 0.3, 0.0)
-        for place, row in enumerate(live):
+        for place, completion in enumerate(live):
             keys, values = (
-                torch.cat([stored[None], new[:, :, : step + 1, row]], dim=2)
-                for stored, new in zip(prompts[row // group_size], (key, value), strict=True)
+                torch.cat([stored[None], new[:, :, : step + 1, completion]], dim=2)
+                for stored, new in zip(prompts[completion // group_size], (key, value), strict=True)
             )
-            expected = dense_attention(query[:, :, step : step + 1, row], keys, values, torch.tensor(True), 0.3)
+            expected = dense_attention(query[:, :, step : step + 1, completion], keys, values, torch.tensor(True), 0.3)
             torch.testing.assert_close(output[0, place], expected[0, 0])

@@ -28,7 +28,7 @@ def pinned(monkeypatch):
         return block
 
     monkeypatch.setattr(torch, "empty", allocate)
-    memory.holds = lambda tensor: tensor.untyped_storage().data_ptr() in {own.data_ptr() for own in memory.blocks}
+    memory.holds = lambda tensor: tensor.untyped_storage().data_ptr() in {block.data_ptr() for block in memory.blocks}
     return memory
 
 
@@ -71,7 +71,7 @@ def test_the_reference_stays_pinned_as_it_follows_the_policy_and_resumes(checkpo
 
     resumed = make_trainer(checkpoint(), tmp_path / "resumed", **flags)
     resumed.train(str(tmp_path / "straight" / "checkpoint-1"))
-    assert all(pinned.holds(own) for trainer in (straight, resumed) for own in trainer.ref_model.parameters())
+    assert all(pinned.holds(weight) for trainer in (straight, resumed) for weight in trainer.ref_model.parameters())
     torch.testing.assert_close(resumed.ref_model.state_dict(), straight.ref_model.state_dict())
     assert metrics(tmp_path / "resumed")[-1]["kl"] == pytest.approx(metrics(tmp_path / "straight")[-1]["kl"])
 

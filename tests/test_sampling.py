@@ -76,7 +76,9 @@ def test_first_tokens_follow_the_tempered_distribution(checkpoint):
         assert count / 4000 == pytest.approx(expected, abs=0.02)
 
 
-def test_samples_depend_neither_on_the_prefills_budget_nor_on_when_ended_rows_are_dropped(checkpoint, monkeypatch):
+def test_samples_depend_neither_on_the_prefills_budget_nor_on_when_ended_completions_are_dropped(
+    checkpoint, monkeypatch
+):
     expected = sample(checkpoint(), data.rows(), 4, max_new_tokens=20)
     assert sample(checkpoint(), data.rows(), 4, budget=1, max_new_tokens=20) == expected
     monkeypatch.setitem(shared._TOKENS_BETWEEN_LOOKS, "cpu", 8)  # as on a GPU

@@ -42,7 +42,7 @@ def assert_matches_plain_transformers(scored, folder):
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
 @pytest.mark.parametrize("family", [*SHARED_FAMILIES, "qwen3_vl_moe"])
-def test_packed_rows_match_plain_transformers(checkpoint, family, checkpointing):
+def test_packed_sequences_match_plain_transformers(checkpoint, family, checkpointing):
     """Each row meets its own pixels, positions and temperature."""
     scored = Scored(checkpoint(family))
     assert scored.path is not None

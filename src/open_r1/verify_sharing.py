@@ -75,20 +75,22 @@ def _groups(encoder: PromptEncoder, with_images: bool) -> list[Group]:
             encoder.check(prompt, sizes * with_images)
         except UsageError as error:
             raise UsageError(f"The comparison cannot be made: {error}.") from error
-        groups.append(Group(encoder.encode(prompt, images), [encoder.encode_reply(prompt, own) for own in _REPLIES]))
+        groups.append(
+            Group(encoder.encode(prompt, images), [encoder.encode_reply(prompt, reply) for reply in _REPLIES])
+        )
     return groups
 
 
 def _errors(
     model: PreTrainedModel, groups: Sequence[Group], path: SharedPath, placeholders: tuple[int, ...]
 ) -> Iterator[tuple[str, float]]:
-    """The unshared side goes first, while the model still has its own attention."""
+    """Each difference between the two paths. The unshared one goes first, while the model has its own attention."""
     prepare_model(model, None)
     weights = torch.linspace(-1, 2, len(groups) * len(_REPLIES), device=model.device).view(len(groups), -1, 1)
     expected = []
-    for group, own in zip(groups, weights, strict=True):  # one at a time, which takes less memory
+    for group, group_weights in zip(groups, weights, strict=True):  # one at a time, which takes less memory
         log_probs = score(model, [group], None, HeadSettings()).log_probs
-        (log_probs * own).sum().backward()
+        (log_probs * group_weights).sum().backward()
         expected.append(log_probs.detach())
     size = _gradient_norm(model)
 
@@ -105,9 +107,9 @@ def _errors(
     sampled = [group for sampler in samplers for group in sampler.sample(model, prompts, 2, range(len(prompts)))]
     with torch.no_grad():
         whole = torch.cat([score(model, [group], None, HeadSettings()).entropies for group in sampled]).cpu()
-    decoded = torch.tensor([own for group in sampled for own in group.entropies or ()])
+    decoded = torch.tensor([entropies for group in sampled for entropies in group.entropies or ()])
     yield "the largest gap in the entropy of a sampled token", (decoded - whole).abs().max().item()
 
 
 def _gradient_norm(model: PreTrainedModel) -> float:
-    return torch.nn.utils.get_total_norm([own.grad for own in model.parameters() if own.grad is not None]).item()
+    return torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]).item()

@@ -19,7 +19,10 @@ class CriticEngine:
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, schedule: Callable[[Optimizer], Any], args: Any, accelerator: Any
     ) -> None:
-        """Once the first model has its engine, whose settings are then complete. Under FSDP, `model` is sharded."""
+        """Wrap `model` in the run's engine. Under FSDP, it must be sharded already.
+
+        Call it once the policy has its engine, whose settings are then complete.
+        """
         self._bare, self._optimizer = model, optimizer
         self._args, self._engine = args, Engine.of(args)
         if self._engine.zero_stage is not None:
@@ -39,7 +42,7 @@ class CriticEngine:
         return deepspeed.initialize(model=self._bare, optimizer=self._optimizer, config=config)[0]
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """Around a forward and backward pass that is not its update's last."""
+        """Skip the gradient reduction, around a forward and backward pass that is not its update's last."""
         return self.model.no_sync() if isinstance(self.model, nn.parallel.DistributedDataParallel) else nullcontext()
 
     def backward(self, loss: Tensor, ends_update: bool = False) -> None:
@@ -49,7 +52,7 @@ class CriticEngine:
             DeepSpeedEngineWrapper(self.model).backward(loss, sync_gradients=ends_update, scale_wrt_gas=False)
 
     def update(self) -> float:
-        """The gradient's norm. If it is not finite, the weights stay as they were."""
+        """Step the optimizer and give the gradient's norm. If that is not finite, the weights stay as they were."""
         if self._engine.zero_stage is None:
             norm = nn.utils.clip_grad_norm_(self._bare.parameters(), self._args.max_grad_norm or math.inf).item()
             if math.isfinite(norm):
@@ -62,7 +65,10 @@ class CriticEngine:
         return norm
 
     def save(self, folder: Path) -> None:
-        """Every process calls this. Frozen weights are left out: they load again from where they came."""
+        """Save the weights that train, the optimizer and the schedule. Every process calls this.
+
+        Frozen weights load again from where they came.
+        """
         folder.mkdir(exist_ok=True)
         state = {"scheduler": self.scheduler.state_dict()}
         if self._engine.zero_stage is not None:

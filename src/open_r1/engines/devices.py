@@ -56,13 +56,16 @@ def refuse_unusable_gpu(processes: int | None = None) -> None:
 
 
 def _asks_for_cpu() -> bool:
-    """CUDA reads its list up to the first entry that is no device, such as -1 or Slurm's NoDevFiles."""
+    """Whether the environment hides the GPUs or chooses the CPU.
+
+    CUDA reads its list up to the first entry that is no device, such as -1 or Slurm's NoDevFiles.
+    """
     names_a_gpu = re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
     return not names_a_gpu or is_set("ACCELERATE_USE_CPU")
 
 
 def _why_unavailable() -> str | None:
-    """None if there is no GPU."""
+    """Why torch cannot use this machine's GPU, or None if there is no GPU."""
     # A driver before 510 refuses the whole query for its last field.
     answer = _ask_nvidia_smi("name,driver_version,compute_cap")
     if "compute_cap" in answer:
@@ -93,7 +96,7 @@ def _why_unavailable() -> str | None:
 
 
 def _ask_nvidia_smi(fields: str) -> str:
-    """What it prints, errors included. It lists only the GPUs that this container or job was given."""
+    """What nvidia-smi prints, errors included. It lists only the GPUs that this container or job was given."""
     if (program := shutil.which("nvidia-smi")) is None:
         return ""
     command = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
@@ -117,7 +120,10 @@ def _failure_to_start() -> str | None:
 
 
 def _missing_kernels(processes: int) -> str | None:
-    """Read from the build's list. Running a kernel would leave a context on other ranks' GPUs."""
+    """Say which GPU this build of torch has no kernels for, if any.
+
+    It reads the build's list, since running a kernel would leave a context on other ranks' GPUs.
+    """
     if failure := _failure_to_start():  # with PYTORCH_NVML_BASED_CUDA_CHECK, torch has not tried yet
         return _why_unavailable() or failure
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))

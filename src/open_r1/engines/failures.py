@@ -23,7 +23,10 @@ _SECONDS_TO_BE_HEARD = 10
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """For a command's main thread, once the process group exists. A process that hears of an error exits at once."""
+    """Tell the other processes of an error inside, and exit at once on hearing of theirs.
+
+    For a command's main thread, once the process group exists.
+    """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield
         return
@@ -73,7 +76,7 @@ def _exit_with(store: Any, failure: dict[str, Any]) -> None:
 
 
 def _wait_until_all_have_heard(store: Any) -> None:
-    """The launcher ends a node's processes, and perhaps the store, as soon as one of them exits."""
+    """Wait for the others to read the error. The launcher ends them, and perhaps the store, as soon as one exits."""
     deadline = time.monotonic() + _SECONDS_TO_BE_HEARD
     while store.add("heard", 0) < dist.get_world_size() - 1 and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS / 5)

@@ -33,10 +33,13 @@ def pin(model: nn.Module, device: torch.device) -> None:
 
 
 def _move_into_blocks(tensors: Sequence[Tensor]) -> None:
-    """torch rounds each pinned allocation up to a power of two, which for single tensors can double the memory."""
+    """Move the tensors into a few large pinned blocks.
+
+    torch rounds each pinned allocation up to a power of two, which for single tensors can double the memory.
+    """
     free: list[Tensor] = []  # the unused end of each block
     left = sum(tensor.nbytes for tensor in tensors)
-    for tensor in sorted(tensors, key=lambda own: own.nbytes, reverse=True):
+    for tensor in sorted(tensors, key=lambda tensor: tensor.nbytes, reverse=True):
         size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         place = next((place for place, room in enumerate(free) if len(room) >= size), len(free))
         if place == len(free):

@@ -29,7 +29,7 @@ _FSDP_KEYS = (
 
 
 def settle_engine(args: Any) -> None:
-    """Call first in a `TrainingArguments.__post_init__`."""
+    """Check and complete the device's and the engine's settings. Call first in a `TrainingArguments.__post_init__`."""
     if args.fsdp_config and not args.fsdp:  # transformers would ignore it
         args.fsdp = True
     uses_deepspeed = bool(args.deepspeed) or is_set("ACCELERATE_USE_DEEPSPEED")
@@ -68,7 +68,7 @@ def _choose_device(args: Any) -> None:
 
 
 def engine_config(flag: str, given: Any) -> dict[str, Any]:
-    """From an object, its JSON, a file, or the name of a shipped config."""
+    """Read an engine's config from an object, its JSON, a file, or the name of a shipped config."""
     if isinstance(given, dict):
         return json.loads(json.dumps(given))
     if str(given).startswith("{"):

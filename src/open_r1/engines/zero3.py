@@ -27,7 +27,7 @@ def gathered(engine: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def trace_set_aside(engine: nn.Module) -> Iterator[None]:
-    """For calls on sharded weights that do not follow training's order. They record a trace of their own."""
+    """Set training's trace aside, for calls on sharded weights in another order. They record one of their own."""
     if (partitioner := _partitioner(engine)) is None:
         yield
         return

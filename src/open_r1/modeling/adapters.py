@@ -18,7 +18,10 @@ _NOT_QUANTIZED = ["lm_head", "visual", "vision_model", "vision_tower", "connecto
 
 
 def check_lora_targets(peft_config: Any, config: PreTrainedConfig) -> None:
-    """peft finds this out only after the weights load, and passes over a mistyped name if another one matches."""
+    """Refuse a LoRA target that matches no layer, or that matches the head.
+
+    peft finds this out only after the weights load, and passes over a mistyped name if another one matches.
+    """
     targets = getattr(peft_config, "target_modules", None)
     architecture = saved_class(config)
     if (

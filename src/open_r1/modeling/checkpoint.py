@@ -21,7 +21,7 @@ from open_r1.runs.folder import FORMAT_VERSION, PROMPT_SETTINGS_FILE, settings_o
 
 @dataclass(frozen=True)
 class PromptSettings:
-    """Saved beside the weights, so that a checkpoint is scored as it was trained wherever it is copied."""
+    """How prompts were built in training. Saved beside the weights, so that any copy of them is scored alike."""
 
     question_template: str | None = None
     system_prompt: str | None = None
@@ -58,8 +58,8 @@ class Checkpoint:
     def encoder(
         self, min_pixels: int | None = None, max_pixels: int | None = None, video: VideoSettings | None = None
     ) -> PromptEncoder:
-        has_own = self.base is None or model_file(self.name, "tokenizer_config.json")
-        processor = load_processor(self.name if has_own else str(self.base), self.config)
+        has_tokenizer = self.base is None or model_file(self.name, "tokenizer_config.json")
+        processor = load_processor(self.name if has_tokenizer else str(self.base), self.config)
         options = self.trained_with.chat_template_kwargs, video or VideoSettings.of(self.trained_with)
         return PromptEncoder(processor, self.config, min_pixels, max_pixels, *options)
 
@@ -91,7 +91,7 @@ class Checkpoint:
         return GenerationConfig.from_pretrained(name) if has_one else GenerationConfig.from_model_config(self.config)
 
     def fingerprint(self) -> list[Any]:
-        """Changes when the weights do."""
+        """The weights' folders, sizes and times, which change when the weights do."""
         folders = [config.parent for name in (self.name, self.base) if name and (config := _any_config(name))]
         files = sorted(
             file for folder in folders for file in folder.iterdir() if file.suffix in (".safetensors", ".bin")
@@ -104,7 +104,7 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str, base: str | None = None) -> Checkpoint:
-    """Loads no weights. `base` replaces the base model that an adapter names."""
+    """Read a checkpoint's settings, without loading weights. `base` replaces the base model that an adapter names."""
     adapter = None if model_file(name, "config.json") else model_file(name, "adapter_config.json")
     if adapter is None:
         base, config = None, load_config(name)
@@ -137,7 +137,7 @@ def files_for_vllm(name: str, revision: str | None = None) -> list[Path]:
 
 
 def _has_flat_tower(file: Path) -> bool:
-    """transformers 5 saves SigLIP and CLIP without the `vision_model` in their names, which vLLM looks for."""
+    """Whether the tower's names lack the `vision_model` that vLLM needs. transformers 5 saves SigLIP and CLIP so."""
     with safe_open(file, "pt") as weights:
         return any("vision_tower.embeddings.patch_embedding." in name for name in weights.keys())  # noqa: SIM118
 

@@ -62,7 +62,7 @@ class PromptEncoder:
             self.frame_size((1, 1))  # refuses a limit that is too small
 
     def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = (), videos: Sequence[Clip] = ()) -> Prompt:
-        """`videos` come from `load_video`, which gives their frames a size that the model takes."""
+        """Render and process a prompt. `videos` come from `load_video`, which sizes their frames for the model."""
         text, add_special_tokens = self._render(prompt)
         options: dict[str, Any] = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
         given = None
@@ -197,7 +197,10 @@ class PromptEncoder:
         return self._tokens_by_size_class[size_class]
 
     def _video_tokens(self, video: ClipShape) -> int:
-        """The processor makes what stands around the frames, such as Qwen3-VL's times, for frames of one token."""
+        """The tokens that a video adds to a prompt.
+
+        The processor makes what stands around the frames, such as Qwen3-VL's times, for frames of one token.
+        """
         cell = self._grid.cell
         expanded = len(self.encode(_ONE_VIDEO, videos=[video.blank((cell, cell))]))
         further = video.frames // 2 * (math.prod(self.frame_size(video.size)) // cell**2 - 1)
@@ -214,7 +217,7 @@ class PromptEncoder:
 
     @functools.cached_property
     def _tokenizer_copy(self) -> Any:
-        """For the thread that samples. The one that loads rows calls the processor, which may set padding."""
+        """A tokenizer for the thread that samples. On the loading thread, the processor may set padding."""
         return copy.deepcopy(self.tokenizer)
 
     def _unprocessed(
@@ -228,7 +231,7 @@ class PromptEncoder:
 
 
 def _with_metadata(clip: Clip) -> tuple[np.ndarray, dict[str, Any]]:
-    """To the processor, the clip is a whole video whose every frame was chosen."""
+    """The frames, with metadata that presents them to the processor as a whole video with every frame chosen."""
     count = len(clip.frames)
     metadata = {
         "fps": 1 / clip.seconds_apart,

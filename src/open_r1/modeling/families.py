@@ -1,4 +1,4 @@
-"""The model families whose packed rows are proven exact. Each has a tiny checkpoint in the tests."""
+"""The model families whose packed sequences are proven exact. Each has a tiny checkpoint in the tests."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def token_kinds(config: PreTrainedConfig, token_ids: Tensor) -> Tensor:
 
 
 def grid_pieces(config: PreTrainedConfig, prompt: Prompt) -> list[TowerInputs]:
-    """Qwen's tower sees each pair of a video's frames by itself, as it does an image. So one call serves both."""
+    """One piece for each image and each pair of a video's frames. Qwen's tower sees both alike, in one call."""
     inputs, waiting = prompt.image_inputs, {}
     for kind, pixels, grids in ((1, "pixel_values", "image_grid_thw"), (2, "pixel_values_videos", "video_grid_thw")):
         if pixels in inputs:
@@ -95,7 +95,7 @@ _TEXT = Family()
 _QWEN_VL = Family(multimodal_positions, grid_pieces, host_inputs=("image_grid_thw",), has_grid_tower=True)
 _IDEFICS = Family(pieces=tile_pieces(axis=1), image_axis=1, features=tile_features)
 
-# An allow-list, because packing fails silently: qwen3_5's linear attention carries state along the row.
+# An allow-list, because packing fails silently: qwen3_5's linear attention carries state along the sequence.
 FAMILIES = {
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,

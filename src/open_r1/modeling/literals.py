@@ -68,7 +68,7 @@ class Literals:
         """Its tokens, none of which is a control token."""
 
         def encode(piece: str) -> list[int]:
-            return self._own_tokenizer(piece, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+            return self._tokenizer_copy(piece, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
         ids = encode(text)
         if self._control_ids.isdisjoint(ids):
@@ -78,6 +78,6 @@ class Literals:
         return [i for start, end in itertools.pairwise(starts) for i in encode(text[start:end])]
 
     @functools.cached_property
-    def _own_tokenizer(self) -> Any:
-        """`split_special_tokens` changes a tokenizer's state, which another thread may be using."""
+    def _tokenizer_copy(self) -> Any:
+        """A tokenizer for `as_text`: `split_special_tokens` changes its state, which another thread may be using."""
         return copy.deepcopy(self._tokenizer)

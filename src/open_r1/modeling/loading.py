@@ -47,7 +47,7 @@ def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
 
 
 def load_bare_config(name: str, **hub_options: Any) -> PreTrainedConfig:
-    """Whether or not there are weights beside it."""
+    """Load a config, whether or not there are weights beside it."""
     folder = Path(name)
     if not folder.is_dir() and (folder.exists() or name.startswith((".", "/")) or name.count("/") > 1):
         raise UsageError(f"--model_name_or_path {name} is not a folder. Give a model's folder or its Hub name.")
@@ -58,7 +58,7 @@ def load_bare_config(name: str, **hub_options: Any) -> PreTrainedConfig:
 
 
 def check_weight_files(name: str) -> None:
-    """A download or a copy that was cut off shows in the files' headers."""
+    """Refuse weight files that were cut off in a download or a copy, which shows in their headers."""
     for file in Path(name).glob("*.safetensors") if Path(name).is_dir() else ():
         try:
             with safe_open(file, "pt"):
@@ -80,7 +80,7 @@ def load_model(name: str, config: PreTrainedConfig, **options: Any) -> PreTraine
 
 
 def saved_class(config: PreTrainedConfig) -> Any:
-    """The one that the config names, or None if it is not transformers' own."""
+    """The model class that the config names, or None if it is not transformers' own."""
     return getattr(transformers, (config.architectures or [""])[0], None)
 
 
@@ -124,7 +124,7 @@ def model_file(name: str, file_name: str) -> Path | None:
 
 @contextmanager
 def loading_whole() -> Iterator[None]:
-    """While a run under ZeRO-3 exists, transformers shards every model that it loads."""
+    """Load models unsharded. While a run under ZeRO-3 exists, transformers would shard every one."""
     with replaced(transformers.integrations.deepspeed, _hf_deepspeed_config_weak_ref=None):
         yield
 

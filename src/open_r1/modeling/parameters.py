@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 
 def vision_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
-    """Those of the tower and its projector, by name."""
+    """The parameters of the tower and its projector, by name."""
     language = {id(p) for part in (model.get_decoder(), model.get_output_embeddings()) for p in part.parameters()}
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in language}
 
@@ -25,7 +25,7 @@ def freeze_vision(model: PreTrainedModel) -> None:
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """Trainable and total. Under ZeRO-3 a parameter is empty and keeps its true size in `ds_numel`."""
+    """The trainable and the total count. Under ZeRO-3 a parameter is empty, with its true size in `ds_numel`."""
     sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
     return sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
 

@@ -46,7 +46,10 @@ def load_scalar_model(name: str, config: PreTrainedConfig, load: Callable[[Any],
 
 
 def give_scalar_head(model: PreTrainedModel) -> PreTrainedModel:
-    """It starts at zero: final states are large, and a random head would begin with confident, wrong values."""
+    """Replace the vocabulary's layer with one that has a single output.
+
+    It starts at zero: final states are large, and a random head would begin with confident, wrong values.
+    """
     old = model.get_output_embeddings()
     head = nn.Linear(old.in_features, 1, bias=False, dtype=old.weight.dtype, device=old.weight.device)
     nn.init.zeros_(head.weight)
@@ -60,9 +63,9 @@ def training_the_head(peft_config: Any) -> Any:
     """A copy of an adapter's config under which the head trains whole, and is saved with the adapter."""
     if peft_config is None:
         return None
-    own = copy.deepcopy(peft_config)
-    own.task_type, own.modules_to_save = "CAUSAL_LM", sorted({*(own.modules_to_save or ()), "lm_head"})
-    return own
+    config = copy.deepcopy(peft_config)
+    config.task_type, config.modules_to_save = "CAUSAL_LM", sorted({*(config.modules_to_save or ()), "lm_head"})
+    return config
 
 
 @functools.cache

@@ -43,7 +43,7 @@ class TowerShape:
     def views(self, prompt: Prompt) -> list[int]:
         """The patches of each image, pair of frames or tile. Patches attend within one of those."""
         inputs = prompt.image_inputs
-        if grids := [grid for name, own in inputs.items() if name.endswith("grid_thw") for grid in own.tolist()]:
+        if grids := [grid for name, thw in inputs.items() if name.endswith("grid_thw") for grid in thw.tolist()]:
             return [height * width for times, height, width in grids for _ in range(times)]
         shape = inputs["pixel_values"].shape
         return [(shape[-2] // self.patch_side) * (shape[-1] // self.patch_side)] * shape[:-3].numel()

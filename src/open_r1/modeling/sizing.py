@@ -51,7 +51,7 @@ class Sizing:
         return images, {}
 
     def size_class(self, width: int, height: int) -> Hashable | None:
-        """Images of one class always add the same number of tokens to a prompt. None if that is not known."""
+        """A key under which images always add the same number of tokens to a prompt, or None if none is known."""
         return None
 
     def options(self) -> dict[str, Any]:
@@ -81,9 +81,11 @@ class PatchGridSizing(Sizing):
 
     def limit(self, min_pixels: int | None, max_pixels: int | None) -> None:
         _refuse_below(max_pixels, self.cell)
-        least, most = self._bounds
-        most = max_pixels or max(most, min_pixels or 0)
-        self.processor.image_processor.size = SizeDict(shortest_edge=min_pixels or min(least, most), longest_edge=most)
+        min_area, max_area = self._bounds
+        max_area = max_pixels or max(max_area, min_pixels or 0)
+        self.processor.image_processor.size = SizeDict(
+            shortest_edge=min_pixels or min(min_area, max_area), longest_edge=max_area
+        )
 
     def fit(self, images: list[Image.Image]) -> tuple[list[Image.Image], dict[str, Any]]:
         if all(self._rounded(*image.size) == self._capped(*image.size) for image in images):
@@ -101,24 +103,24 @@ class PatchGridSizing(Sizing):
         return self._capped(width, height)
 
     def frame_size(self, width: int, height: int, max_frame_pixels: int | None) -> tuple[int, int]:
-        """A video's frames have an image's bounds, and one more."""
+        """The size of a video's frames, within an image's bounds and `max_frame_pixels`."""
         _refuse_below(max_frame_pixels, self.cell, "--max_frame_pixels")
-        least, most = self._bounds
-        most = min(most, max_frame_pixels or max(least, MOST_TOKENS_IN_A_FRAME * self.cell**2))
-        return self._capped(width, height, (min(least, most), most))
+        min_area, max_area = self._bounds
+        max_area = min(max_area, max_frame_pixels or max(min_area, MOST_TOKENS_IN_A_FRAME * self.cell**2))
+        return self._capped(width, height, (min(min_area, max_area), max_area))
 
     def _rounded(self, width: int, height: int, bounds: tuple[int, int] | None = None) -> tuple[int, int]:
         height, width = processor_size(height, width, self.cell, *bounds or self._bounds)
         return width, height
 
     def _capped(self, width: int, height: int, bounds: tuple[int, int] | None = None) -> tuple[int, int]:
-        """The processor rounds small and narrow images up, which can break the cap that it was given."""
-        cell, most = self.cell, (bounds or self._bounds)[1]
+        """The processor's size, held to its cap, which rounding small and narrow images up can break."""
+        cell, max_area = self.cell, (bounds or self._bounds)[1]
         width, height = self._rounded(width, height, bounds)
-        if width * height <= most:
+        if width * height <= max_area:
             return width, height
-        height, width = processor_size(height, width, cell, min_pixels=0, max_pixels=most)
-        longest = most // cell**2 * cell
+        height, width = processor_size(height, width, cell, min_pixels=0, max_pixels=max_area)
+        longest = max_area // cell**2 * cell
         return min(width, longest), min(height, longest)
 
 

@@ -22,7 +22,10 @@ def import_model_code(config: PreTrainedConfig) -> None:
 
 @functools.cache
 def patch_transposing_under_zero3() -> None:
-    """transformers transposes a checkpoint's experts unless they have the parameter's shape, which ZeRO-3 hides."""
+    """Show the weight converter each parameter's true shape.
+
+    transformers transposes a checkpoint's experts unless they have the parameter's shape, which ZeRO-3 hides.
+    """
     convert = Transpose.convert
 
     def by_true_shape(self: Any, *inputs: Any, model: Any = None, **options: Any) -> Any:
@@ -37,14 +40,18 @@ def patch_transposing_under_zero3() -> None:
 
 
 def patch_router_setting(config: PreTrainedConfig) -> None:
-    """TRL knows a mixture of experts by this setting, which Qwen3-VL's lacks in 5.17. It would drop the router loss."""
+    """Give Qwen3-VL's mixture of experts the `output_router_logits` setting that it lacks in 5.17.
+
+    TRL knows a mixture of experts by this setting, and would drop the router loss.
+    """
     if config.model_type == "qwen3_vl_moe" and not hasattr(text := config.get_text_config(), "output_router_logits"):
         type(text).output_router_logits = False
 
 
 def patch_positions_after_videos(model: PreTrainedModel) -> None:
-    """Older releases, 5.19 among them, continue from a video's height or width, even where its times reach further.
+    """Make the text after a video continue from the video's highest position.
 
+    Older releases, 5.19 among them, continue from a video's height or width, even where its times reach further.
     The question then stands in the middle of the clip. Qwen was trained, and vLLM samples, with it after the end.
     """
     if model.config.model_type not in ("qwen2_vl", "qwen2_5_vl"):  # Qwen3-VL gives its times as text

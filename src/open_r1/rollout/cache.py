@@ -11,12 +11,12 @@ from torch.nn.functional import pad
 
 # Few completions run to a generous limit, so room beyond this many tokens is taken only when they get there.
 _FIRST_CAPACITY = 256
-_SHRINK_AT = 0.7  # of the seats: often enough to skip most idle work, seldom enough for the copying not to show
+_SHRINK_AT = 0.7  # of the slots: often enough to skip most idle work, seldom enough for the copying not to show
 _TENSOR_CORE_MULTIPLE = 8  # of a matrix's sides, without which cuBLAS takes a slower kernel
 
 
 class _Views(NamedTuple):
-    """One layer's, at one step. Keys are transposed."""
+    """Views of one layer's cache, at one step. Keys are transposed."""
 
     keys: Tensor
     values: Tensor
@@ -27,13 +27,13 @@ class _Views(NamedTuple):
 
 
 class _Queries:
-    """Query heads that share a key head stack into one block, so that keys are never repeated."""
+    """A buffer for a step's queries. Heads that share a key head stack into one block, so keys are never repeated."""
 
     def __init__(self, key_rows: Tensor, keys: Tensor, stacked: int) -> None:
         grid, head_size = keys.shape[1:4], keys.size(5)
-        self.by_seat = keys.new_zeros(grid.numel(), stacked, head_size)
-        self.by_group = self.by_seat.view(grid[0] * grid[1], -1, head_size)
-        self.flat = self.by_seat.view(-1, head_size)
+        self.by_slot = keys.new_zeros(grid.numel(), stacked, head_size)
+        self.by_group = self.by_slot.view(grid[0] * grid[1], -1, head_size)
+        self.flat = self.by_slot.view(-1, head_size)
         self.zero = self.flat.new_zeros(())
         within = torch.arange(stacked, device=key_rows.device).unsqueeze(1)
         self.rows = (key_rows.unsqueeze(2) * stacked + within).flatten(1, 2)  # (1, heads, completions)
@@ -41,7 +41,7 @@ class _Queries:
 
 
 class GroupCache:
-    """Each unfinished completion has a seat in a grid of (prompts, members).
+    """The KV cache of a batch of groups. Each unfinished completion has a slot in a grid of (prompts, members).
 
     All of a group's queries meet its prompt's keys in one product, and each meets its own keys in another. Keys
     and scores are fp32, as a fused kernel's scores are: Qwen's are too large for 16 bits.
@@ -57,7 +57,7 @@ class GroupCache:
         first, lengths = prompts[0][0], [layers[0].size(2) for layers in prompts]
         outer, head_size = (len(prompts[0]), len(prompts), first.size(1)), first.size(3)
         multiple, key_dtype = (_TENSOR_CORE_MULTIPLE, first.dtype) if for_tensor_cores else (1, torch.float32)
-        longest, self._most_tokens = (size + -size % multiple for size in (max(lengths), most_tokens))
+        longest, self._max_tokens = (size + -size % multiple for size in (max(lengths), most_tokens))
         self._length = 0
         self._queries: _Queries | None = None
         # (layers, prompts, key heads, tokens, head size)
@@ -70,34 +70,36 @@ class GroupCache:
         is_padding = torch.arange(longest) >= torch.tensor(lengths).view(-1, 1, 1)
         self._mask = torch.where(is_padding, -torch.inf, 0.0).repeat_interleave(first.size(1), dim=0).to(first.device)
         # (layers, prompts, key heads, members, tokens, head size)
-        shape = (*outer, group_size, min(self._most_tokens, _FIRST_CAPACITY), head_size)
+        shape = (*outer, group_size, min(self._max_tokens, _FIRST_CAPACITY), head_size)
         self._keys, self._values = first.new_zeros(shape, dtype=key_dtype), first.new_zeros(shape)
-        self._seat(list(itertools.product(range(len(prompts)), range(group_size))))
+        self._assign_slots(list(itertools.product(range(len(prompts)), range(group_size))))
 
     def make_room(self) -> bool:
         """Make room for one more token of every completion, and say whether that moved the cache."""
         self._length += 1
         if is_full := self._length > (capacity := self._keys.size(4)):
-            growth = (0, 0, 0, min(capacity, self._most_tokens - capacity))
+            growth = (0, 0, 0, min(capacity, self._max_tokens - capacity))
             self._keys, self._values = pad(self._keys, growth), pad(self._values, growth)
         return is_full
 
     def advance(self) -> None:
         """Prepare `attend` for the next token."""
         self.make_room()
-        keys, values = (own.flatten(1, 3)[:, :, : self._length] for own in (self._keys, self._values))
+        keys, values = (cached.flatten(1, 3)[:, :, : self._length] for cached in (self._keys, self._values))
         prompts = self._prompt_keys.flatten(1, 2).mT, self._prompt_values.flatten(1, 2)
         self._views = list(map(_Views, keys.mT, values, keys[:, :, -1], values[:, :, -1], *prompts))
 
     def keep(self, rows: Sequence[int]) -> None:
         """Go on with these of the current completions, which are given in order."""
-        seats = [self._seats[row] for row in rows]
-        members = {prompt: [seat[1] for seat in own] for prompt, own in itertools.groupby(seats, lambda seat: seat[0])}
+        slots = [self._slots[place] for place in rows]
+        members = {
+            prompt: [slot[1] for slot in group] for prompt, group in itertools.groupby(slots, lambda slot: slot[0])
+        }
         width = max(map(len, members.values()))
         if len(members) * width <= _SHRINK_AT * self._keys.size(1) * self._keys.size(3):
-            self._shrink(list(members), [own + own[:1] * (width - len(own)) for own in members.values()])
-            seats = [(prompt, member) for prompt, own in enumerate(members.values()) for member in range(len(own))]
-        self._seat(seats)
+            self._shrink(list(members), [kept + kept[:1] * (width - len(kept)) for kept in members.values()])
+            slots = [(prompt, member) for prompt, kept in enumerate(members.values()) for member in range(len(kept))]
+        self._assign_slots(slots)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
@@ -116,23 +118,24 @@ class GroupCache:
         kind = query.device.type
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             on_prompt = torch.baddbmm(self._mask, queries.by_group, views.prompt_keys, alpha=scale)
-            on_own = torch.baddbmm(queries.zero, queries.by_seat, views.keys, alpha=scale)
-            weights = torch.cat([on_prompt.view(*on_own.shape[:2], -1), on_own], dim=-1).softmax(-1).to(value.dtype)
-            of_prompt, of_own = weights.split_with_sizes([on_prompt.size(-1), self._length], dim=-1)
-            output = torch.bmm(of_own, views.values).view_as(queries.by_group)
+            on_suffix = torch.baddbmm(queries.zero, queries.by_slot, views.keys, alpha=scale)
+            scores = torch.cat([on_prompt.view(*on_suffix.shape[:2], -1), on_suffix], dim=-1)
+            weights = scores.softmax(-1).to(value.dtype)
+            of_prompt, of_suffix = weights.split_with_sizes([on_prompt.size(-1), self._length], dim=-1)
+            output = torch.bmm(of_suffix, views.values).view_as(queries.by_group)
             output.baddbmm_(of_prompt.view_as(on_prompt), views.prompt_values)
         return output.view(-1, size)[queries.output_rows]
 
-    def _seat(self, seats: list[tuple[int, int]]) -> None:
-        (prompts, members), (_, key_heads, width) = torch.tensor(seats).unbind(1), self._keys.shape[1:4]
-        self._seats = seats
+    def _assign_slots(self, slots: list[tuple[int, int]]) -> None:
+        (prompts, members), (_, key_heads, width) = torch.tensor(slots).unbind(1), self._keys.shape[1:4]
+        self._slots = slots
         # (1, key heads, completions): places in the flattened grid
         rows = (prompts * key_heads + torch.arange(key_heads).view(1, -1, 1)) * width + members
         self._key_rows = rows.to(self._keys.device)
         self._queries = None
 
     def _shrink(self, prompts: list[int], members: list[list[int]]) -> None:
-        self._prompt_keys, self._prompt_values = (own[:, prompts] for own in (self._prompt_keys, self._prompt_values))
+        self._prompt_keys, self._prompt_values = self._prompt_keys[:, prompts], self._prompt_values[:, prompts]
         self._mask = self._mask.unflatten(0, (-1, self._keys.size(2)))[prompts].flatten(0, 1)
         grid = (torch.tensor(prompts).view(-1, 1, 1), torch.arange(self._keys.size(2)).view(-1, 1))
         index = (slice(None), *grid, torch.tensor(members).unsqueeze(1))
@@ -148,24 +151,24 @@ class StaticCache:
     def __init__(self, cache: GroupCache, lengths: Tensor, heads: int) -> None:
         """`lengths` counts each completion's tokens, the newest included. Its owner updates it in place."""
         self._lengths = lengths
-        self._keys, self._values = cache._keys.flatten(1, 3), cache._values.flatten(1, 3)  # (layers, seats, …)
+        self._keys, self._values = cache._keys.flatten(1, 3), cache._values.flatten(1, 3)  # (layers, slots, …)
         self._prompt_keys, self._prompt_values = cache._prompt_keys.flatten(1, 2), cache._prompt_values.flatten(1, 2)
         self._queries = _Queries(cache._key_rows, cache._keys, heads // cache._keys.size(2))
 
-        (seats, capacity), prompt_width = self._keys.shape[1:3], self._prompt_keys.size(2)
-        seat_lengths = lengths.new_zeros(seats).index_put_((cache._key_rows,), lengths)
-        is_unwritten = torch.arange(capacity, device=lengths.device) >= seat_lengths.view(-1, 1, 1)
+        (slots, capacity), prompt_width = self._keys.shape[1:3], self._prompt_keys.size(2)
+        slot_lengths = lengths.new_zeros(slots).index_put_((cache._key_rows,), lengths)
+        is_unwritten = torch.arange(capacity, device=lengths.device) >= slot_lengths.view(-1, 1, 1)
         prompt_mask = cache._mask.repeat_interleave(cache._keys.size(3), dim=0)
-        # (seats, 1, the prompt's tokens and then the completion's)
+        # (slots, 1, the prompt's tokens and then the completion's)
         self._mask = torch.cat([prompt_mask, torch.where(is_unwritten, -torch.inf, 0.0)], dim=-1)
-        self._scores = self._mask.new_zeros(seats, self._queries.by_seat.size(1), prompt_width + capacity)
+        self._scores = self._mask.new_zeros(slots, self._queries.by_slot.size(1), prompt_width + capacity)
         # Plus a length, these give the newest token's place among the flattened keys, and in the flattened mask.
         rows = cache._key_rows
         self._offsets = torch.stack([rows * capacity - 1, rows * (prompt_width + capacity) + prompt_width - 1])
 
     def advance(self) -> None:
         """Prepare `attend` for the next token."""
-        self._slots, in_mask = self._offsets + self._lengths
+        self._newest_index, in_mask = self._offsets + self._lengths
         self._mask.view(-1).index_fill_(0, in_mask.view(-1), 0.0)
 
     def attend(
@@ -173,19 +176,19 @@ class StaticCache:
     ) -> Tensor:
         """As `GroupCache.attend`, outside autocast."""
         size, queries, keys, values = query.size(-1), self._queries, self._keys[layer], self._values[layer]
-        keys.view(-1, size)[self._slots] = key.to(keys.dtype)
-        values.view(-1, size)[self._slots] = value
+        keys.view(-1, size)[self._newest_index] = key.to(keys.dtype)
+        values.view(-1, size)[self._newest_index] = value
         queries.flat[queries.rows] = query.to(keys.dtype)
-        on_prompt, on_own = self._split(self._scores)
+        on_prompt, on_suffix = self._split(self._scores)
         _multiply_into(on_prompt, queries.by_group, self._prompt_keys[layer].mT)
-        _multiply_into(on_own, queries.by_seat, keys.mT)
+        _multiply_into(on_suffix, queries.by_slot, keys.mT)
         weights = torch.add(self._mask, self._scores, alpha=scale or size**-0.5).softmax(-1)
-        of_prompt, of_own = self._split(weights.to(value.dtype))
-        output = torch.bmm(of_own, values).view_as(queries.by_group).baddbmm_(of_prompt, self._prompt_values[layer])
+        of_prompt, of_suffix = self._split(weights.to(value.dtype))
+        output = torch.bmm(of_suffix, values).view_as(queries.by_group).baddbmm_(of_prompt, self._prompt_values[layer])
         return output.view(-1, size).index_select(0, queries.output_rows.view(-1)).view(1, query.size(2), -1, size)
 
     def _split(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the prompt's columns by group, and of the completion's by seat."""
+        """Views of the prompt's columns by group, and of the completion's by slot."""
         groups, prompt_width = self._prompt_keys.shape[1:3]
         return scores.view(groups, -1, scores.size(2))[..., :prompt_width], scores[..., prompt_width:]
 

@@ -50,14 +50,14 @@ class Completions:
             self._history = torch.stack(padded).repeat_interleave(self._group_size, dim=0).to(device)
         self._entropies = torch.zeros(total, max_tokens, device=device) if with_entropies else None
 
-        self._rows = torch.arange(total, device=device)
+        self._indexes = torch.arange(total, device=device)
         self._last_positions = last_positions.repeat_interleave(self._group_size, dim=-1)
-        self.lengths = torch.zeros_like(self._rows)
-        self.newest = torch.zeros_like(self._rows)
-        self.is_running = torch.ones_like(self._rows, dtype=torch.bool)
+        self.lengths = torch.zeros_like(self._indexes)
+        self.newest = torch.zeros_like(self._indexes)
+        self.is_running = torch.ones_like(self._indexes, dtype=torch.bool)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._indexes)
 
     def positions(self) -> Tensor:
         """`position_ids` of the newest tokens, as one sequence."""
@@ -65,7 +65,7 @@ class Completions:
 
     def draw(self, logits: Tensor) -> None:
         """Add a token to each completion. One that has ended stays as long as it is. `logits` are changed."""
-        settings, at = self._settings, (self._rows, self.lengths)
+        settings, at = self._settings, (self._indexes, self.lengths)
         if self._entropies is not None:
             self._entropies[at] = entropy((logits / settings.temperature).log_softmax(dim=-1))
         logits.index_fill_(1, self._suppressed, -torch.inf)
@@ -82,15 +82,15 @@ class Completions:
         self.is_running.masked_fill_(self._is_end[self.newest], False)
 
     def unfinished(self) -> list[int]:
-        """Their places among the current completions. This waits for the device."""
+        """The places of the unfinished completions among the current ones. This waits for the device."""
         return [place for place, is_running in enumerate(self.is_running.tolist()) if is_running]
 
     def keep(self, places: Sequence[int]) -> None:
         """Go on with these of the current completions."""
-        index = torch.tensor(places).to(self._rows.device)
-        self._rows, self._last_positions, self.lengths, self.newest, self.is_running = (
+        index = torch.tensor(places).to(self._indexes.device)
+        self._indexes, self._last_positions, self.lengths, self.newest, self.is_running = (
             tensor.index_select(-1, index)
-            for tensor in (self._rows, self._last_positions, self.lengths, self.newest, self.is_running)
+            for tensor in (self._indexes, self._last_positions, self.lengths, self.newest, self.is_running)
         )
         if self._history is not None:
             self._history = self._history.index_select(0, index)
@@ -98,9 +98,9 @@ class Completions:
     def groups(self, steps: int) -> list[Group]:
         """All of the batch's completions, after `steps` draws."""
         check_chosen(tokens := self._tokens[:, :steps].cpu())
-        completions = [self._settings.through_end_token(row) for row in tokens.tolist()]
+        completions = [self._settings.through_end_token(drawn) for drawn in tokens.tolist()]
         entropies = [] if self._entropies is None else self._entropies[:, :steps].tolist()
-        entropies = [row[: len(completion)] for row, completion in zip(entropies, completions, strict=False)]
+        entropies = [values[: len(completion)] for values, completion in zip(entropies, completions, strict=False)]
         parts = [slice(start, start + self._group_size) for start in range(0, len(completions), self._group_size)]
         return [
             Group(prompt, completions[part], entropies=entropies[part] or None)

@@ -1,6 +1,6 @@
 """From probabilities to tokens, with one random number for each token.
 
-`multinomial` draws one for each entry of the vocabulary, and its stream depends on which rows are in the batch.
+`multinomial` draws one for each entry of the vocabulary, and its stream depends on which completions are in the batch.
 These are drawn ahead, so a completion is the same whichever path samples it and whenever the others finish.
 """
 
@@ -15,12 +15,12 @@ from open_r1.rollout.settings import SamplingSettings, Seeds
 
 
 def draw_ahead(prompts: int, count: int, settings: SamplingSettings, seeds: Seeds) -> Tensor:
-    """(tokens, prompts * count), uniform in [0, 1). Greedy decoding leaves the global generator alone."""
+    """Draw (tokens, prompts * count) numbers, uniform in [0, 1). Greedy decoding leaves the global generator alone."""
     tokens = settings.max_new_tokens
     if not settings.do_sample:
         return torch.zeros(tokens, prompts * count)
     generators = [torch.Generator().manual_seed(seed) for seed in seeds] if seeds else [None] * prompts
-    return torch.cat([torch.rand(tokens, count, generator=own, dtype=torch.float64) for own in generators], dim=1)
+    return torch.cat([torch.rand(tokens, count, generator=rng, dtype=torch.float64) for rng in generators], dim=1)
 
 
 def choose(logits: Tensor, draws: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def choose(logits: Tensor, draws: Tensor) -> Tensor:
 
 @contextmanager
 def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Whatever is drawn inside leaves the global generators as they were."""
+    """Fork the global generators, so that whatever is drawn inside leaves them as they were."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device]):
         if seed is not None:
             torch.manual_seed(seed)

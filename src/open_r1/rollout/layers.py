@@ -54,7 +54,7 @@ class FusedLinear(nn.Module):
     def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype) -> None:
         super().__init__()
         self._sizes = [len(weight) for weight in weights]
-        weight = torch.cat([own.to(dtype) for own in weights]) if len(weights) > 1 else weights[0].to(dtype)
+        weight = torch.cat([part.to(dtype) for part in weights]) if len(weights) > 1 else weights[0].to(dtype)
         self._weight = _for_few_rows(weight) if weight.is_cpu else weight.T
         self._bias = None
         if any(bias is not None for bias in biases):

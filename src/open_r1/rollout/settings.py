@@ -12,7 +12,7 @@ Seeds = Sequence[int] | None  # one for each prompt; None draws from the global 
 
 @dataclass(frozen=True)
 class SamplingSettings:
-    """Named as in transformers' `GenerationConfig`."""
+    """The sampling options, named as in transformers' `GenerationConfig`."""
 
     max_new_tokens: int
     eos_token_id: tuple[int, ...]
@@ -28,7 +28,7 @@ class SamplingSettings:
     generate_options: Mapping[str, Any] = field(default_factory=dict)
 
     def logits_processors(self, device: torch.device) -> transformers.LogitsProcessorList:
-        """In the order that `generate` applies them, less `min_new_tokens`, which depends on the step."""
+        """The processors in `generate`'s order, less that of `min_new_tokens`, which depends on the step."""
         steps = transformers.LogitsProcessorList()
         if self.repetition_penalty != 1.0:
             steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty)))

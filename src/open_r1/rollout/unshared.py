@@ -39,19 +39,19 @@ def sample_unshared(
             batch = padded_batch(model, [prompts[index] for index in indexes for _ in range(count)])
             device, width = batch["input_ids"].device, batch["input_ids"].size(1)
             if draws_here:
-                own = torch.cat([draws[index] for index in indexes], dim=1).to(device)
-                batch["logits_processor"] = _drawing(settings, own, width)
+                batch_draws = torch.cat([draws[index] for index in indexes], dim=1).to(device)
+                batch["logits_processor"] = _drawing(settings, batch_draws, width)
             with own_randomness(device, seeds[indexes[0]]) if seeds else nullcontext():
                 sampled = model.generate(**batch, synced_gpus=in_lockstep)[:, width:]
-            for index, rows in zip(indexes, sampled.split(count), strict=True):
-                groups[index] = Group(prompts[index], [settings.through_end_token(row) for row in rows.tolist()])
+            for index, completions in zip(indexes, sampled.split(count), strict=True):
+                groups[index] = Group(prompts[index], [settings.through_end_token(ids) for ids in completions.tolist()])
     finally:
         model.generation_config = checkpoint_config
     return [groups[index] for index in range(len(prompts))]
 
 
 def _drawing(settings: SamplingSettings, draws: Tensor, prompt_width: int) -> LogitsProcessorList:
-    """What follows `generate`'s own processors, and leaves its greedy choice only the token that was drawn."""
+    """Processors that draw a token after `generate`'s own, and leave its greedy choice only that token."""
 
     def draw(tokens: Tensor, logits: Tensor) -> Tensor:
         chosen = choose(logits, draws[tokens.size(1) - prompt_width])
@@ -63,6 +63,6 @@ def _drawing(settings: SamplingSettings, draws: Tensor, prompt_width: int) -> Lo
 
 
 def _layout(prompt: Prompt) -> Hashable:
-    """Prompts with the same layout can stack into one batch."""
+    """A prompt's input names and image shapes. Prompts with the same layout can stack into one batch."""
     image_shapes = tuple((name, tuple(getattr(value, "shape", ())[1:])) for name, value in prompt.image_inputs.items())
     return tuple(prompt.token_inputs), image_shapes

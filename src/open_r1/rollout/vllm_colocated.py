@@ -72,8 +72,9 @@ def engine_arguments(
 
 
 class ColocatedVLLM:
-    """It reads a folder with our own processor, so that it prepares images exactly as the trainer does.
+    """A vLLM engine in this process.
 
+    It reads a folder with our own processor, so that it prepares images exactly as the trainer does.
     Without `weight_files` it starts on random weights and buffers, and `load_weights` replaces only the former.
     """
 
@@ -162,7 +163,10 @@ class ColocatedVLLM:
 
 @contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
-    """Starting vLLM seeds every rank alike and turns TF32 off. And ZeRO-3 would shard a model that it builds."""
+    """Keep the trainer's global state and vLLM's start apart.
+
+    Starting vLLM seeds every rank alike and turns TF32 off. And ZeRO-3 would shard a model that it builds.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     precision = torch.backends.cuda.matmul.fp32_precision
     with own_randomness(device), set_zero3_state():
@@ -183,7 +187,7 @@ def _response(output: Any) -> Response:
 
 
 def _describe_launch(processes: Processes) -> None:
-    """vLLM reads torchrun's variables, which a process that was started alone lacks."""
+    """Set torchrun's variables, which vLLM reads and a process that was started alone lacks."""
     if "MASTER_PORT" not in os.environ:
         with socket.socket() as listener:
             listener.bind(("127.0.0.1", 0))

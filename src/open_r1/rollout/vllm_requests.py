@@ -33,7 +33,7 @@ class Request:
     @property
     def engine_prompt(self) -> dict[str, Any]:
         prompt: dict[str, Any] = {"prompt_token_ids": self.token_ids}
-        if media := {kind: list(own) for kind, own in (("image", self.images), ("video", self.videos)) if own}:
+        if media := {kind: list(items) for kind, items in (("image", self.images), ("video", self.videos)) if items}:
             prompt |= {"multi_modal_data": media, "mm_processor_kwargs": self.image_options}
         return prompt
 
@@ -54,12 +54,12 @@ class Backend(Protocol):
         """Replace every weight, and forget whatever was computed with the old ones."""
 
     def rest(self) -> None:
-        """Sampling is over until the next `load_weights`."""
+        """Free what can be freed: sampling is over until the next `load_weights`."""
 
 
 @dataclass(frozen=True)
 class VLLMSampler:
-    """`Sampler`'s interface. Its groups carry vLLM's log-probs."""
+    """Samples through vLLM, with `Sampler`'s interface. Its groups carry vLLM's log-probs."""
 
     settings: SamplingSettings
     backend: Backend
@@ -68,7 +68,7 @@ class VLLMSampler:
     def sample(
         self, model: object, prompts: Sequence[Prompt], count: int, seeds: Seeds = None, prefills: object = None
     ) -> list[Group]:
-        """The engine has its own weights and its own cache, so it needs neither `model` nor `prefills`."""
+        """`count` completions of each prompt. `model` and `prefills` are unused: the engine has its own."""
         # From torch's generator, which differs by rank and is saved with a checkpoint. vLLM's own is neither.
         seeds = seeds or (torch.randint(2**48, (len(prompts),)).tolist() if self.settings.do_sample else None)
         requests = [
@@ -91,7 +91,7 @@ class VLLMSampler:
 
 
 def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: int | None) -> Request:
-    """Every setting is spelled out, or vLLM would take it from the checkpoint's generation config."""
+    """The request for one group. It spells every setting out, or vLLM would take the checkpoint's."""
     sampling = {
         "n": count,
         "seed": seed,
@@ -114,7 +114,7 @@ def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: 
 
 
 def in_dtype(weights: Weights, dtype: torch.dtype) -> Weights:
-    """Master weights are fp32, and the engine's may not be."""
+    """Cast the weights as they stream. Master weights are fp32, and the engine's may not be."""
     return lambda: ((name, weight.detach().to(dtype)) for name, weight in weights())
 
 

@@ -26,7 +26,7 @@ class DecodingCopy(nn.Module):
     """The model's own decoder classes, without hooks, on merged and fused weights. It runs outside autocast."""
 
     def __init__(self, model: PreTrainedModel, fp32_head: bool, max_position: int) -> None:
-        """The model's weights must be whole. Those that need no change are shared with it."""
+        """Copy the decoder and the head, whose weights must be whole. Those that need no change are shared."""
         super().__init__()
         dtype, device = compute_dtype(model), model.get_input_embeddings().weight.device
         torch.clear_autocast_cache()  # the prefill's casts, whose room this takes

@@ -45,9 +45,9 @@ def remove_old(newest: Path, limit: int | None, best: str | None) -> None:
 
 
 def set_later_ones_aside(resumed: Path, run_folder: Path) -> None:
-    """When a run goes back, its later checkpoints belong to a past that must not be taken for the newest."""
-    own = {folder.resolve(): folder for folder in _by_step(run_folder)}
-    if resumed.resolve() in own and (later := [f for f in own.values() if _step(f) > _step(resumed.resolve())]):
+    """Move the checkpoints after `resumed` to abandoned/, so that none of them is taken for the newest."""
+    by_path = {folder.resolve(): folder for folder in _by_step(run_folder)}
+    if resumed.resolve() in by_path and (later := [f for f in by_path.values() if _step(f) > _step(resumed.resolve())]):
         (run_folder / "abandoned").mkdir(exist_ok=True)
         aside = tempfile.mkdtemp(prefix=f"after-step-{_step(resumed.resolve())}-", dir=run_folder / "abandoned")
         for folder in later:
@@ -56,7 +56,7 @@ def set_later_ones_aside(resumed: Path, run_folder: Path) -> None:
 
 
 def manifest(folder: str | Path) -> dict[str, Any]:
-    """Empty for a checkpoint that another trainer wrote."""
+    """What a checkpoint says about itself. Empty for one that another trainer wrote."""
     path = Path(folder, MANIFEST)
     return settings_of(read_mapping(path), path) if path.is_file() else {}
 

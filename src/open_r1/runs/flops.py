@@ -36,7 +36,7 @@ def peak_tflops(device: torch.device) -> float | None:
 
 
 def _shape(weight: Tensor) -> Sequence[int]:
-    """A 4-bit weight and one under ZeRO-3 keep their true shape aside."""
+    """A weight's true shape, which a 4-bit weight and one under ZeRO-3 keep aside."""
     return getattr(getattr(weight, "quant_state", None), "shape", None) or getattr(weight, "ds_shape", weight.shape)
 
 
@@ -64,7 +64,7 @@ class _Cost:
 
 
 class FlopCounter:
-    """Linear layers and attention. Recomputation is left out."""
+    """Counts the FLOPs of linear layers and attention. Recomputation is left out."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         text = model.config.get_text_config()
@@ -85,9 +85,9 @@ class FlopCounter:
         return self._decoder_flops(len(prompt) - 1, 0, backward) + self.vision_flops(prompt, backward)
 
     def completion_flops(self, group: Group, backward: bool, with_head: bool = True) -> int:
-        trunk, lengths = len(group.prompt) - 1, [len(completion) for completion in group.completions]
+        prefix, lengths = len(group.prompt) - 1, [len(completion) for completion in group.completions]
         head = self._head.flops(sum(lengths), backward) if with_head else 0
-        return sum(self._decoder_flops(n, trunk, backward) for n in lengths) + head
+        return sum(self._decoder_flops(n, prefix, backward) for n in lengths) + head
 
     def _decoder_flops(self, tokens: int, earlier: int, backward: bool) -> int:
         keys = tokens * earlier + tokens * (tokens + 1) // 2

@@ -23,7 +23,7 @@ Record = Mapping[str, Any]
 
 
 class RunFolder:
-    """Written by the main process alone."""
+    """A run's files. Only the main process writes them."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -45,7 +45,7 @@ class RunFolder:
         return any(self.path.glob("checkpoint-*")) or any(self.path.glob("*.safetensors"))
 
     def take_records_from(self, other: "RunFolder") -> None:
-        """For a run that continues another folder's checkpoint. `begin` then drops the later steps."""
+        """Copy the records of the folder whose checkpoint this run continues. `begin` then drops the later steps."""
         for name in ("metrics", "eval_metrics", "prompts", "rollouts", "skipped_rows"):
             if other.path.resolve() != self.path.resolve() and getattr(other, name).exists():
                 write_records(getattr(self, name), read_whole_records(getattr(other, name)))
@@ -132,7 +132,7 @@ def _keep(path: Path, wanted: Callable[[Record], bool]) -> None:
 
 
 def _replace(path: Path, lines: Iterable[str]) -> None:
-    """A reader sees the old file or the new one, never a part of it."""
+    """Write a file atomically: a reader sees the old file or the new one, never a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -145,7 +145,7 @@ def _to_json(content: Any, indent: int | None = None) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity, which JSON lacks, with null."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

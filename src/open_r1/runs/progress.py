@@ -30,7 +30,7 @@ class Progress(ProgressCallback):
 
 
 class ProgressLines(Progress):
-    """For `--disable_tqdm`: the lines without the bar."""
+    """The lines without the bar, for `--disable_tqdm`."""
 
     def _no_bar(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -9,8 +9,8 @@ from open_r1.runs.folder import Record
 
 
 def reopen_data(settings: Record, dataset_name: str | None, image_folder: str | None) -> Examples:
-    """The last two say where it is now, if it has moved."""
-    options = {own.name: settings.get(own.name) for own in fields(DataOptions)}
+    """Open a run's training data. `dataset_name` and `image_folder` say where it is now, if it has moved."""
+    options = {field.name: settings.get(field.name) for field in fields(DataOptions)}
     if dataset_name:
         options |= {"dataset_name": dataset_name, "data_file_paths": None, "image_folders": None}
     options["image_folder"] = image_folder or options["image_folder"]

@@ -1,4 +1,4 @@
-"""Attention over a packed row, and how it gets into a transformers model."""
+"""Attention over a packed sequence, and how it gets into a transformers model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 
 def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
-    """One SDPA call for each segment, so that no mask spans the row."""
+    """One SDPA call for each segment, so that no mask spans the sequence."""
     if query.is_cuda and not can_use_flash_attention(SDPAParams(query, key, value, None, dropout, False, True)):
         # In fp32, or before Ampere. The other fused kernel takes no grouped heads, and SDPA would run unfused.
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
@@ -57,7 +57,7 @@ def _causal(query: Tensor, key: Tensor) -> dict[str, Any]:
 def flash_segments(
     plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
 ) -> Tensor:
-    """All segments in one call. flash-attn aligns its causal mask to the bottom right, as branches need."""
+    """All segments in one call. flash-attn aligns its causal mask to the bottom right, as suffixes need."""
     from flash_attn import flash_attn_varlen_func
 
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # (tokens, heads, head size)
@@ -87,8 +87,8 @@ def install_attention(model: PreTrainedModel) -> None:
     install_deepstack(model.get_decoder())
 
 
-def run_row(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
-    """The model without its head."""
+def run_packed(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
+    """Run the model, without its head, on a packed sequence."""
     features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
     with lean_mlps(model.get_decoder()):
         return run_decoder(model, attend, row.positions, **embedded(model, row.token_ids, features), **options)
@@ -117,3 +117,6 @@ def _attention(
     query, key = query.to(value.dtype), key.to(value.dtype)
     layer: Any = module.layer_idx
     return attend(layer, query, key, value, options.get("scaling"), options.get("dropout", 0.0)), None
+
+
+run_row = run_packed  # its released name

@@ -21,7 +21,7 @@ class FeatureCache:
     ) -> None:
         self.bytes = 0
         self._family = family
-        self._most_bytes = most_bytes
+        self._max_bytes = most_bytes
         self._on_compute = on_compute
         self._kept: dict[str, Tensor] = {}
 
@@ -39,6 +39,6 @@ class FeatureCache:
         if (features := self._kept.get(key)) is None:
             features = tower_features(model, joined(self._family.pieces(model.config, prompt), self._family)).cpu()
             self._on_compute(prompt)
-            if self.bytes + features.nbytes <= self._most_bytes:
+            if self.bytes + features.nbytes <= self._max_bytes:
                 self._kept[key], self.bytes = features, self.bytes + features.nbytes
         return replace(prompt, image_features=features)

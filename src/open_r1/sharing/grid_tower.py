@@ -81,13 +81,15 @@ def grid_keywords(tower: Any, grid: Tensor, device: torch.device) -> dict[str, A
     keywords: dict[str, Any] = {name: to_device(values, device) for name, values in indices.items()}
 
     # Windows divide frames, so two sets of offsets with one length are the same.
-    plans = {len(own): Plan.bidirectional(own.diff().tolist()).to(device) for own in offsets.values()}
+    plans = {
+        len(cu_seqlens): Plan.bidirectional(cu_seqlens.diff().tolist()).to(device) for cu_seqlens in offsets.values()
+    }
     is_on_flash_attn = "flash" in tower.config._attn_implementation  # any other attention reads offsets on the host
-    for name, own in offsets.items():
-        keywords[f"cu_{name}s"] = plans[len(own)].query_offsets if is_on_flash_attn else own
-        keywords[f"max_{name}"] = plans[len(own)].max_lengths[0]
+    for name, cu_seqlens in offsets.items():
+        keywords[f"cu_{name}s"] = plans[len(cu_seqlens)].query_offsets if is_on_flash_attn else cu_seqlens
+        keywords[f"max_{name}"] = plans[len(cu_seqlens)].max_lengths[0]
     # A function, since FSDP2 would rebuild a dataclass among a block's arguments.
-    return keywords if is_on_flash_attn else keywords | {"plan_for": lambda own: plans[len(own)]}
+    return keywords if is_on_flash_attn else keywords | {"plan_for": lambda cu_seqlens: plans[len(cu_seqlens)]}
 
 
 @contextmanager

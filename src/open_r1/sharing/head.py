@@ -66,9 +66,12 @@ def token_scores(
         # Checkpointing keeps no logits: the backward pass projects each mini-batch again, one at a time.
         # It starts with the last one, whose logits may as well stay.
         *earlier, last = zip(states.split(sizes), targets.split(sizes), strict=True)
-        scores = [checkpoint(score_mini_batch, *own, use_reentrant=False, preserve_rng_state=False) for own in earlier]
+        scores = [
+            checkpoint(score_mini_batch, *mini_batch, use_reentrant=False, preserve_rng_state=False)
+            for mini_batch in earlier
+        ]
         scores.append(score_mini_batch(*last))
-        return {name: torch.cat([own[name] for own in scores]) for name in scores[0]}
+        return {name: torch.cat([part[name] for part in scores]) for name in scores[0]}
 
     # One call of the module, however many mini-batches: ZeRO-3 and FSDP gather its weight in hooks, on all ranks.
     with replaced_forward(head, score_all):
@@ -76,7 +79,7 @@ def token_scores(
 
 
 def _values(head: nn.Module, hidden: Tensor) -> Tensor:
-    """In fp32: the losses take differences of these, which 16 bits would round away."""
+    """The scalar head's output, in fp32: the losses take differences of these, which 16 bits would round away."""
     with ExitStack() as stack:
         for layer in (module for module in head.modules() if isinstance(module, nn.Linear)):  # peft wraps a copy
             stack.enter_context(replaced_forward(layer, partial(project, layer, fp32=True)))

@@ -1,14 +1,14 @@
-"""The packed row, and the plan that says what attends to what.
+"""The packed sequence, and the plan that says what attends to what.
 
-A group becomes a trunk, which is its prompt without the last token, and one branch for each completion:
+A group becomes a prefix, which is its prompt without the last token, and one suffix for each completion:
 
     p0 p1 p2 | p3 a0 a1 | p3 b0 | ...next group
-    trunk      branch     branch
+    prefix     suffix     suffix
     predicts:  a0 a1 a2   b0 b1
 
-The prompt's last token opens every branch, so each of a branch's tokens predicts one token of its completion.
-A trunk attends to itself. A branch attends to its trunk and to itself. Nothing is padded.
-A prompt that is already prefilled has no trunk in the row. Its keys are appended to the row's.
+The prompt's last token opens every suffix, so each of a suffix's tokens predicts one token of its completion.
+A prefix attends to itself. A suffix attends to its prefix and to itself. Nothing is padded.
+A prompt that is already prefilled has no prefix in the sequence. Its keys are appended to the sequence's.
 """
 
 import itertools
@@ -29,11 +29,11 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Plan:
-    """The row as segments. A segment's queries are its own tokens; its keys end with those same tokens."""
+    """A packed sequence as segments. A segment's queries are its own tokens; its keys end with those same tokens."""
 
     query_lengths: list[int]
     key_lengths: list[int]
-    # (sum of key_lengths,): each segment's keys in turn, as places in the row. None if they are just its own tokens.
+    # (sum of key_lengths,): each segment's keys in turn, as places in the sequence. None if they are just its tokens.
     key_index: Tensor | None
     is_causal: bool = True
     device: torch.device = _CPU  # of the offsets, where there is no index to go by
@@ -45,7 +45,7 @@ class Plan:
 
     @cached_property
     def max_lengths(self) -> tuple[int, int]:
-        """Of a segment's queries, and of its keys."""
+        """The most queries in a segment, and the most keys."""
         return max(self.query_lengths), max(self.key_lengths)
 
     @cached_property
@@ -76,43 +76,50 @@ Kernel = Callable[[Plan, Tensor, Tensor, Tensor, float | None, float], Tensor]
 
 @dataclass(frozen=True)
 class PackedSequence:
-    """On the CPU."""
+    """Groups as one sequence of prefixes and suffixes. Its tensors are on the CPU."""
 
     token_ids: Tensor  # (tokens,)
     positions: Tensor  # `position_ids` for a batch of one
     pieces: list[TowerInputs]  # of its images and videos, unless their `features` are known
     features: Tensor | None
     plan: Plan
-    branch_index: Tensor  # (completion tokens,): the place in the row that predicts each, in order
+    branch_index: Tensor  # the released name of `suffix_index`
+
+    @property
+    def suffix_index(self) -> Tensor:
+        """(completion tokens,): the place in the sequence that predicts each, in order."""
+        return self.branch_index
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
 
-def plan_row(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
-    """The plan and `branch_index` for groups given as (prompt length, completion lengths).
+def plan_sequence(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
+    """The plan and `suffix_index` for groups given as (prompt length, completion lengths).
 
-    The groups whose places are in `prefilled` find their trunks' keys after the row's own, in turn.
+    The groups whose places are in `prefilled` find their prefixes' keys after the sequence's own, in turn.
     """
-    query_lengths, key_lengths, keys, branches = [], [], [], []
+    query_lengths, key_lengths, keys, suffixes = [], [], [], []
     end = 0
-    appended = sum(sum(own) + (prompt - 1) * (place not in prefilled) for place, (prompt, own) in enumerate(shapes))
+    appended = sum(
+        sum(lengths) + (prompt - 1) * (place not in prefilled) for place, (prompt, lengths) in enumerate(shapes)
+    )
     for place, (prompt_length, completion_lengths) in enumerate(shapes):
-        trunk = torch.arange(prompt_length - 1) + (appended if place in prefilled else end)
+        prefix = torch.arange(prompt_length - 1) + (appended if place in prefilled else end)
         if place in prefilled:
-            appended += len(trunk)
-        elif len(trunk):
-            end += len(trunk)
-            query_lengths.append(len(trunk))
-            key_lengths.append(len(trunk))
-            keys.append(trunk)
+            appended += len(prefix)
+        elif len(prefix):
+            end += len(prefix)
+            query_lengths.append(len(prefix))
+            key_lengths.append(len(prefix))
+            keys.append(prefix)
         for length in completion_lengths:
-            branches.append(torch.arange(end, end + length))
+            suffixes.append(torch.arange(end, end + length))
             end += length
             query_lengths.append(length)
-            key_lengths.append(len(trunk) + length)
-            keys += [trunk, branches[-1]]
-    return Plan(query_lengths, key_lengths, torch.cat(keys)), torch.cat(branches)
+            key_lengths.append(len(prefix) + length)
+            keys += [prefix, suffixes[-1]]
+    return Plan(query_lengths, key_lengths, torch.cat(keys)), torch.cat(suffixes)
 
 
 def pack(
@@ -135,9 +142,10 @@ def pack(
         pieces, features = [], torch.cat(known, dim=1)
     else:
         pieces, features = [piece for prompt in with_images for piece in family.pieces(model.config, prompt)], None
-    shapes = [(len(group.prompt), [len(own) for own in group.completions]) for group in groups]
+    shapes = [(len(group.prompt), [len(completion) for completion in group.completions]) for group in groups]
     places = {place for place, group in enumerate(groups) if group.prompt in prefilled}
-    return PackedSequence(torch.cat(tokens), torch.cat(positions, -1), pieces, features, *plan_row(shapes, places))
+    return PackedSequence(torch.cat(tokens), torch.cat(positions, -1), pieces, features, *plan_sequence(shapes, places))
 
 
 PackedRow = PackedSequence  # its released name
+plan_row = plan_sequence  # its released name

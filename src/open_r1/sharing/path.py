@@ -32,7 +32,7 @@ class SharedPath:
 
     family: Family
     kernel: Kernel = varlen_segments
-    # Sharded training hangs unless every rank calls the vision tower. A rank with only text runs this prompt too.
+    # Sharded training hangs unless every rank calls the vision tower. A text-only rank runs this dummy prompt.
     filler: Prompt | None = None
 
     def with_filler(self, groups: Sequence[Group]) -> list[Group]:
@@ -52,19 +52,21 @@ def shared_path(config: PreTrainedConfig, attention: str | None = None, is_verif
         logger.warning(f"Taking the slower unshared path, where each completion computes its own prompt: {obstacle}.")
         return None
     if attention not in (None, "sdpa", "flash_attention_2"):
-        logger.warning(f"attn_implementation {attention} applies to the vision tower; packed rows run on torch's own.")
+        logger.warning(
+            f"attn_implementation {attention} applies to the vision tower; packed sequences run on torch's own."
+        )
     kernel = flash_segments if attention == "flash_attention_2" else varlen_segments
     return SharedPath(family_of(config), kernel)
 
 
 def sharing_obstacle(config: PreTrainedConfig) -> str | None:
-    """What rules a packed row out, even where a short comparison would not show it."""
+    """What rules a packed sequence out, even where a short comparison would not show it."""
     text = config.get_text_config()
     layer_types = set(getattr(text, "layer_types", None) or ())
     if "sliding_attention" in layer_types or (not layer_types and getattr(text, "sliding_window", None)):
         return "the model has sliding-window layers"
     if others := sorted(layer_types - {"full_attention"}):
-        return f"the model has {' and '.join(others)} layers, and a packed row needs full attention"
+        return f"the model has {' and '.join(others)} layers, and a packed sequence needs full attention"
     if unlisted_part(config) is None:
         return None
     for kind in filter(None, (MODEL_MAPPING.get(type(part), None) for part in (config, text))):
@@ -117,7 +119,7 @@ def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout, and no gradient checkpointing.
+    """Turn dropout and gradient checkpointing off for a while.
 
     Not through `eval` and `train`: each would make transformers choose every layer's kernel anew.
     """

@@ -1,6 +1,6 @@
 """A prompt's keys and values, computed apart from its completions.
 
-Sampling starts from them. With their graph kept, they also serve the training pass: its branches attend to them,
+Sampling starts from them. With their graph kept, they also serve the training pass: its suffixes attend to them,
 and its backward pass goes on through them into the prompt and the vision tower. So the prompt is computed once
 for both, and once however many passes its group is split into.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sharing.attention import run_row
+from open_r1.sharing.attention import run_packed
 from open_r1.sharing.packing import pack
 from open_r1.sharing.path import SharedPath
 from open_r1.sharing.transfers import to_device
@@ -40,11 +40,11 @@ class Prefill:
 
 
 def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath) -> list[Prefill]:
-    """One packed row. Prompts that are prefilled together share one graph, and so one backward pass."""
+    """Compute the prompts' KV caches in one packed sequence. They share one graph, and so one backward pass."""
     # With one completion of one token, a packed group is exactly its prompt.
-    row = pack(model, path.family, path.with_filler([Group(prompt, [[0]]) for prompt in prompts]))
+    packed = pack(model, path.family, path.with_filler([Group(prompt, [[0]]) for prompt in prompts]))
     device, lengths = model.get_input_embeddings().weight.device, [len(prompt) for prompt in prompts]
-    plan = row.plan.to(device)
+    plan = packed.plan.to(device)
     captured: list[Tensor] | None = []
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
@@ -52,10 +52,10 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath)
             captured.append(torch.cat([key, value])[:, :, : sum(lengths)])
         return path.kernel(plan, query, key, value, *options)
 
-    hidden = run_row(model, path.family, row, attend).last_hidden_state[0].detach()
+    hidden = run_packed(model, path.family, packed, attend).last_hidden_state[0].detach()
     # Gradient checkpointing keeps `attend` and calls it again. It must not hold on to the graph that holds it.
     by_prompt, captured = zip(*(layer.split(lengths, dim=2) for layer in captured or ()), strict=True), None
     return [
-        Prefill(list(layers), hidden[last].clone(), to_device(row.positions[..., last : last + 1], device))
-        for layers, last in zip(by_prompt, row.branch_index.tolist(), strict=False)
+        Prefill(list(layers), hidden[last].clone(), to_device(packed.positions[..., last : last + 1], device))
+        for layers, last in zip(by_prompt, packed.suffix_index.tolist(), strict=False)
     ]

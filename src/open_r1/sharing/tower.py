@@ -1,4 +1,4 @@
-"""The vision tower, called once for all of a row's images and videos, and its features among the row's tokens."""
+"""The vision tower, called once for a packed sequence's images and videos, and its features among the tokens."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ from open_r1.sharing.transfers import to_device
 
 
 def joined(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
-    """Padded to the largest piece, as a processor pads a batch."""
+    """Join the pieces for one call of the tower, padded to the largest as a processor pads a batch."""
     inputs: TowerInputs = {}
     for name in pieces[0]:
         parts = [piece[name] for piece in pieces]
@@ -27,7 +27,7 @@ def joined(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
             continue
         largest = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
         for place, part in enumerate(parts):
-            gaps = [0 if axis == family.image_axis else most - part.size(axis) for axis, most in enumerate(largest)]
+            gaps = [0 if axis == family.image_axis else size - part.size(axis) for axis, size in enumerate(largest)]
             if any(gaps):
                 parts[place] = pad(part, [side for gap in reversed(gaps) for side in (0, gap)])
         inputs[name] = torch.cat(parts, dim=family.image_axis)
@@ -35,7 +35,7 @@ def joined(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
 
 
 def tower_features(model: PreTrainedModel, inputs: TowerInputs) -> Tensor:
-    """(levels, image tokens, width). Qwen3-VL has several levels, and adds the later ones inside its decoder."""
+    """Run the tower, for (levels, image tokens, width). Qwen3-VL has several levels; its decoder adds the later."""
     device, backbone, family = model.get_input_embeddings().weight.device, model.base_model, family_of(model.config)
     inputs = {
         name: to_device(values, device) if isinstance(values, Tensor) and name not in family.host_inputs else values
@@ -56,7 +56,7 @@ def tower_features(model: PreTrainedModel, inputs: TowerInputs) -> Tensor:
 
 
 def _by_token(features: Tensor | Sequence[Tensor]) -> Tensor:
-    return features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat([_by_token(own) for own in features])
+    return features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(list(map(_by_token, features)))
 
 
 def embedded(model: PreTrainedModel, token_ids: Tensor, features: Tensor | None) -> dict[str, Any]:

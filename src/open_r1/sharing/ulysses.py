@@ -1,12 +1,13 @@
-"""Sequence parallelism, as in DeepSpeed-Ulysses: a team of ranks computes one packed row together.
+"""Sequence parallelism, as in DeepSpeed-Ulysses: a group of ranks computes one packed sequence together.
 
-Tokens are dealt out in turn, so every rank gets an even part of the prompts and of the completions. Only attention
+Tokens are scattered in turn, so every rank gets an even part of the prompts and of the completions. Only attention
 needs other tokens than its own, and around it the ranks trade:
 
     all heads of my tokens -> my heads of all tokens -> attention -> all heads of my tokens
 
-Each row belongs to one rank, which alone has a loss for it. The others' parts of its gradient reach them backwards
-through the exchanges, and the engine's reduction adds the parts up. So a step is the same as without a team.
+Each sequence belongs to one rank, which alone has a loss for it. The others' parts of its gradient reach them
+backwards through the exchanges, and the engine's reduction adds the parts up. So a step is the same as without
+sequence parallelism.
 """
 
 import itertools
@@ -46,7 +47,7 @@ def check_ulysses_size(size: int, config: PreTrainedConfig, processes: int) -> N
 
 
 class SequenceParallelGroup:
-    """Consecutive ranks. Every one of them must make the same calls."""
+    """Consecutive ranks that compute a packed sequence together. Every one of them must make the same calls."""
 
     def __init__(self, size: int, timeout_seconds: float) -> None:
         self.size, self.rank, timeout = size, dist.get_rank() % size, timedelta(seconds=timeout_seconds)
@@ -83,7 +84,7 @@ class SequenceParallelGroup:
 
 
 class _Exchange(torch.autograd.Function):
-    """torch's differentiable forms of its all-to-all are private or deprecated."""
+    """A differentiable all-to-all. torch's own are private or deprecated."""
 
     @staticmethod
     def forward(context: Any, parts: Tensor, group: Any) -> Tensor:
@@ -101,27 +102,31 @@ def _in_order(parts: Tensor, tokens: int) -> Tensor:
 
 
 def attending_together(team: SequenceParallelGroup, attend: Attend, tokens: int) -> Attend:
-    """`attend` sees the whole row, with this rank's heads."""
+    """Wrap `attend` in the exchanges, so that it sees the whole sequence with this rank's heads."""
 
     def together(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
         if (copies := math.lcm(key.size(1), team.size) // key.size(1)) > 1:  # every rank needs whole key heads
-            key, value = (own.repeat_interleave(copies, dim=1) for own in (key, value))
+            key, value = (heads.repeat_interleave(copies, dim=1) for heads in (key, value))
         # One exchange for all three. Each is (ranks, my tokens, a rank's heads, head size).
-        by_rank = [own[0].unflatten(0, (team.size, -1)).transpose(1, 2) for own in (query, key, value)]
+        by_rank = [heads[0].unflatten(0, (team.size, -1)).transpose(1, 2) for heads in (query, key, value)]
         whole = _in_order(team.exchange(torch.cat(by_rank, dim=2)), tokens).transpose(0, 1).unsqueeze(0)
-        output = attend(layer, *whole.split([own.size(2) for own in by_rank], dim=1), *options)[0]
-        dealt = pad(output, (0, 0, 0, 0, 0, -tokens % team.size)).unflatten(0, (-1, team.size)).transpose(0, 1)
-        return team.exchange(dealt).transpose(0, 1).flatten(1, 2).unsqueeze(0)
+        output = attend(layer, *whole.split([part.size(2) for part in by_rank], dim=1), *options)[0]
+        scattered = pad(output, (0, 0, 0, 0, 0, -tokens % team.size)).unflatten(0, (-1, team.size)).transpose(0, 1)
+        return team.exchange(scattered).transpose(0, 1).flatten(1, 2).unsqueeze(0)
 
     return together
 
 
 @dataclass(frozen=True)
 class Share:
-    """A row as one rank gets it: all of its tokens, and a run of its images' pieces."""
+    """A packed sequence as one rank gets it: all of its tokens, and a run of its images' pieces."""
 
-    row: PackedSequence
+    row: PackedSequence  # the released name of `packed`
     is_spare: bool = False  # no piece was left for this rank, and it repeats one: sharded weights need the call
+
+    @property
+    def packed(self) -> PackedSequence:
+        return self.row
 
 
 def shares_of(row: PackedSequence, family: Family, size: int) -> list[Share]:
@@ -130,7 +135,7 @@ def shares_of(row: PackedSequence, family: Family, size: int) -> list[Share]:
     costs = [_cost(piece) for piece in row.pieces]
     middles = [end - cost / 2 for end, cost in zip(itertools.accumulate(costs), costs, strict=True)]
     ranks = [int(middle * size / sum(costs)) for middle in middles]
-    runs = [[piece for piece, own in zip(row.pieces, ranks, strict=True) if own == rank] for rank in range(size)]
+    runs = [[piece for piece, owner in zip(row.pieces, ranks, strict=True) if owner == rank] for rank in range(size)]
     spare = [min(row.pieces, key=_cost)]
     return [Share(replace(row, pieces=[joined(run or spare, family)]), is_spare=not run) for run in runs]
 
@@ -141,23 +146,23 @@ def _cost(piece: TowerInputs) -> int:
 
 def run_share(model: PreTrainedModel, team: SequenceParallelGroup, share: Share, attend: Attend, **options: Any) -> Any:
     """The decoder's output for this rank's tokens."""
-    row, features = share.row, share.row.features
-    if row.pieces:
-        own = tower_features(model, row.pieces[0])[:, : 0 if share.is_spare else None]
-        counts = team.gather(own.size(1))
-        own = pad(own, (0, 0, 0, max(counts) - own.size(1)))
-        everyones = team.exchange(own.expand(team.size, *own.shape))
+    packed, features = share.packed, share.packed.features
+    if packed.pieces:
+        local = tower_features(model, packed.pieces[0])[:, : 0 if share.is_spare else None]
+        counts = team.gather(local.size(1))
+        local = pad(local, (0, 0, 0, max(counts) - local.size(1)))
+        everyones = team.exchange(local.expand(team.size, *local.shape))
         features = torch.cat([part[:, :count] for part, count in zip(everyones, counts, strict=True)], dim=1)
-    # Any text token can pad. The row's last is one, whereas token 0 might be a placeholder.
-    token_ids = team.mine(pad(row.token_ids, (0, -len(row) % team.size), value=int(row.token_ids[-1])))
+    # Any text token can pad. The sequence's last is one, whereas token 0 might be a placeholder.
+    token_ids = team.mine(pad(packed.token_ids, (0, -len(packed) % team.size), value=int(packed.token_ids[-1])))
     if features is not None:
-        places = token_kinds(model.config, row.token_ids).nonzero()[:, 0]
+        places = token_kinds(model.config, packed.token_ids).nonzero()[:, 0]
         mine = (places % team.size == team.rank).nonzero()[:, 0]
         features = features.index_select(1, to_device(mine, features.device))
     inputs = embedded(model, token_ids, features)
-    attend = attending_together(team, attend, len(row))
+    attend = attending_together(team, attend, len(packed))
     with lean_mlps(model.get_decoder()):
-        return run_decoder(model, attend, team.mine(row.positions), **inputs, **options)
+        return run_decoder(model, attend, team.mine(packed.positions), **inputs, **options)
 
 
 # Released names

@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from open_r1.errors import first_line
 from open_r1.sharing.attention import sdpa_segments
-from open_r1.sharing.packing import Plan, plan_row
+from open_r1.sharing.packing import Plan, plan_sequence
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _fault(case: Case) -> str | None:
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         # Segments on both sides of the kernel's block of 128 tokens.
-        plan = plan_row([(141, [1, 30]), (4, [133])])[0] if case.is_causal else Plan.bidirectional([140, 4, 64])
+        plan = plan_sequence([(141, [1, 30]), (4, [133])])[0] if case.is_causal else Plan.bidirectional([140, 4, 64])
         generator, heads = torch.Generator().manual_seed(0), 2 * case.heads_per_key
         shapes = [(1, count, sum(plan.query_lengths), case.head_size) for count in (heads, 2, 2, heads)]
         tensors = [torch.randn(shape, generator=generator).to(case.dtype) for shape in shapes]
