@@ -59,8 +59,8 @@ def test_a_limit_on_tiles_is_saved_with_the_processor(checkpoint, family, tmp_pa
     saved = shutil.copytree(checkpoint(family), tmp_path / "saved")
     encoder_for(checkpoint(family), max_pixels=3100).processor.save_pretrained(saved)
     prompts = [
-        encoder_for(str(own)).encode(data.chat("?", 1), [data.picture((200, 130))])
-        for own in (saved, checkpoint(family))
+        encoder_for(str(folder)).encode(data.chat("?", 1), [data.picture((200, 130))])
+        for folder in (saved, checkpoint(family))
     ]
     assert prompts[0].image_inputs["pixel_values"].numel() <= 3 * 3100 < prompts[1].image_inputs["pixel_values"].numel()
 
@@ -83,6 +83,14 @@ def test_a_prompt_is_what_the_processor_makes(checkpoint, family):
         assert torch.equal(
             prompt.token_inputs["mm_token_type_ids"] == 1, prompt.token_ids == encoder.placeholder_ids[0]
         )
+
+
+def test_vllms_inputs_copy_no_image_and_are_tokenized_only_when_read(checkpoint):
+    encoder, image = encoder_for(checkpoint()), data.picture((56, 56))
+    prompt = encoder.encode(data.chat("?", 1), [image])
+    assert prompt.unprocessed.images[0] is image and "token_ids" not in vars(prompt.unprocessed)
+    unexpanded = prompt.unprocessed.token_ids
+    assert unexpanded.count(encoder.placeholder_ids[0]) == 1 and len(unexpanded) == len(prompt) - 3
 
 
 @pytest.mark.parametrize(

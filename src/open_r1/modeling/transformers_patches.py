@@ -1,6 +1,7 @@
 """Faults of transformers that would otherwise give wrong weights or positions without a word."""
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +22,10 @@ def import_model_code(config: PreTrainedConfig) -> None:
 
 @functools.cache
 def patch_transposing_under_zero3() -> None:
-    """transformers transposes a checkpoint's experts unless they have the parameter's shape, which ZeRO-3 hides."""
+    """Show the weight converter each parameter's true shape.
+
+    transformers transposes a checkpoint's experts unless they have the parameter's shape, which ZeRO-3 hides.
+    """
     convert = Transpose.convert
 
     def by_true_shape(self: Any, *inputs: Any, model: Any = None, **options: Any) -> Any:
@@ -36,28 +40,34 @@ def patch_transposing_under_zero3() -> None:
 
 
 def patch_router_setting(config: PreTrainedConfig) -> None:
-    """TRL knows a mixture of experts by this setting, which Qwen3-VL's lacks in 5.17. It would drop the router loss."""
+    """Give Qwen3-VL's mixture of experts the `output_router_logits` setting that it lacks in 5.17.
+
+    TRL knows a mixture of experts by this setting, and would drop the router loss.
+    """
     if config.model_type == "qwen3_vl_moe" and not hasattr(text := config.get_text_config(), "output_router_logits"):
         type(text).output_router_logits = False
 
 
 def patch_positions_after_videos(model: PreTrainedModel) -> None:
-    """Older releases, 5.19 among them, continue from a video's height or width, even where its times reach further.
+    """Make the text after a video continue from the video's highest position.
 
+    Older releases, 5.19 among them, continue from a video's height or width, even where its times reach further.
     The question then stands in the middle of the clip. Qwen was trained, and vLLM samples, with it after the end.
     """
     if model.config.model_type not in ("qwen2_vl", "qwen2_5_vl"):  # Qwen3-VL gives its times as text
         return
-    original = model.base_model.get_rope_index
+    # Not a closure, which a deep copy of the model would share with the original.
+    model.base_model.get_rope_index = functools.partial(_rope_index_after_videos, model.base_model.get_rope_index)
 
-    def get_rope_index(input_ids: Tensor, mm_token_type_ids: Tensor, *grids: Any, **options: Any) -> Any:
-        positions, deltas = original(input_ids, mm_token_type_ids, *grids, **options)
-        is_video = mm_token_type_ids == 2
-        for row, last in (is_video[:, :-1] & ~is_video[:, 1:]).nonzero().tolist():
-            gap = positions[:, row, : last + 1].max() + 1 - positions[0, row, last + 1]
-            highest = positions[:, row].max()
-            positions[:, row, last + 1 :] += gap
-            deltas[row] += positions[:, row].max() - highest
-        return positions, deltas
 
-    model.base_model.get_rope_index = get_rope_index
+def _rope_index_after_videos(
+    original: Callable[..., Any], input_ids: Tensor, mm_token_type_ids: Tensor, *grids: Any, **options: Any
+) -> Any:
+    positions, deltas = original(input_ids, mm_token_type_ids, *grids, **options)
+    is_video = mm_token_type_ids == 2
+    for row, last in (is_video[:, :-1] & ~is_video[:, 1:]).nonzero().tolist():
+        gap = positions[:, row, : last + 1].max() + 1 - positions[0, row, last + 1]
+        highest = positions[:, row].max()
+        positions[:, row, last + 1 :] += gap
+        deltas[row] += positions[:, row].max() - highest
+    return positions, deltas

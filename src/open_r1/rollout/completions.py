@@ -40,21 +40,24 @@ class Completions:
         )
         self._is_end = torch.zeros(vocabulary, dtype=torch.bool).index_fill(0, ends, True).to(device)
         self._suppressed = suppressed.to(device)
-        # What the repetition penalty looks at. Unused places repeat the prompt's last token, which changes nothing.
-        width = max(map(len, prompts))
-        padded = [pad(p.token_ids, (width - len(p), max_tokens), value=int(p.token_ids[-1])) for p in prompts]
-        self._history = torch.stack(padded).repeat_interleave(self._group_size, dim=0).to(device)
-        self._tokens = self._history[:, width:]
+        self._tokens = torch.zeros(total, max_tokens, dtype=torch.long, device=device)
+        # (current completions, tokens): what the repetition penalty looks at, a prompt and then its completion
+        self._history: Tensor | None = None
+        self._prompt_width = width = max(map(len, prompts))
+        if settings.repetition_penalty != 1:
+            # Unused places repeat the prompt's last token, which changes nothing.
+            padded = [pad(p.token_ids, (width - len(p), max_tokens), value=int(p.token_ids[-1])) for p in prompts]
+            self._history = torch.stack(padded).repeat_interleave(self._group_size, dim=0).to(device)
         self._entropies = torch.zeros(total, max_tokens, device=device) if with_entropies else None
 
-        self._rows = torch.arange(total, device=device)
+        self._indexes = torch.arange(total, device=device)
         self._last_positions = last_positions.repeat_interleave(self._group_size, dim=-1)
-        self.lengths = torch.zeros_like(self._rows)
-        self.newest = torch.zeros_like(self._rows)
-        self.is_running = torch.ones_like(self._rows, dtype=torch.bool)
+        self.lengths = torch.zeros_like(self._indexes)
+        self.newest = torch.zeros_like(self._indexes)
+        self.is_running = torch.ones_like(self._indexes, dtype=torch.bool)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._indexes)
 
     def positions(self) -> Tensor:
         """`position_ids` of the newest tokens, as one sequence."""
@@ -62,39 +65,42 @@ class Completions:
 
     def draw(self, logits: Tensor) -> None:
         """Add a token to each completion. One that has ended stays as long as it is. `logits` are changed."""
-        settings, at = self._settings, (self._rows, self.lengths)
+        settings, at = self._settings, (self._indexes, self.lengths)
         if self._entropies is not None:
             self._entropies[at] = entropy((logits / settings.temperature).log_softmax(dim=-1))
         logits.index_fill_(1, self._suppressed, -torch.inf)
         if settings.min_new_tokens:
             logits.masked_fill_((self.lengths < settings.min_new_tokens).unsqueeze(1) & self._is_end, -torch.inf)
-        seen = None if settings.repetition_penalty == 1 else self._history[self._rows].relu()
         for processor in self._processors:  # the list's own call inspects each one's signature, for every token
-            logits = processor(seen, logits)
+            logits = processor(self._history, logits)
         chosen = choose(logits, self._draws[at]) if settings.do_sample else logits.argmax(dim=-1)
         self._tokens[at] = chosen
         torch.clamp(chosen, min=0, out=self.newest)  # a failed draw is reported at the end, which spares a wait
+        if self._history is not None:
+            self._history[:, self._prompt_width :].scatter_(1, self.lengths.unsqueeze(1), self.newest.unsqueeze(1))
         self.lengths += self.is_running
         self.is_running.masked_fill_(self._is_end[self.newest], False)
 
     def unfinished(self) -> list[int]:
-        """Their places among the current completions. This waits for the device."""
+        """The places of the unfinished completions among the current ones. This waits for the device."""
         return [place for place, is_running in enumerate(self.is_running.tolist()) if is_running]
 
     def keep(self, places: Sequence[int]) -> None:
         """Go on with these of the current completions."""
-        index = torch.tensor(places).to(self._rows.device)
-        self._rows, self._last_positions, self.lengths, self.newest, self.is_running = (
+        index = torch.tensor(places).to(self._indexes.device)
+        self._indexes, self._last_positions, self.lengths, self.newest, self.is_running = (
             tensor.index_select(-1, index)
-            for tensor in (self._rows, self._last_positions, self.lengths, self.newest, self.is_running)
+            for tensor in (self._indexes, self._last_positions, self.lengths, self.newest, self.is_running)
         )
+        if self._history is not None:
+            self._history = self._history.index_select(0, index)
 
     def groups(self, steps: int) -> list[Group]:
         """All of the batch's completions, after `steps` draws."""
         check_chosen(tokens := self._tokens[:, :steps].cpu())
-        completions = [self._settings.through_end_token(row) for row in tokens.tolist()]
+        completions = [self._settings.through_end_token(drawn) for drawn in tokens.tolist()]
         entropies = [] if self._entropies is None else self._entropies[:, :steps].tolist()
-        entropies = [row[: len(completion)] for row, completion in zip(entropies, completions, strict=False)]
+        entropies = [values[: len(completion)] for values, completion in zip(entropies, completions, strict=False)]
         parts = [slice(start, start + self._group_size) for start in range(0, len(completions), self._group_size)]
         return [
             Group(prompt, completions[part], entropies=entropies[part] or None)

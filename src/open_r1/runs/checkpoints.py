@@ -45,9 +45,9 @@ def remove_old(newest: Path, limit: int | None, best: str | None) -> None:
 
 
 def set_later_ones_aside(resumed: Path, run_folder: Path) -> None:
-    """When a run goes back, its later checkpoints belong to a past that must not be taken for the newest."""
-    own = {folder.resolve(): folder for folder in _by_step(run_folder)}
-    if resumed.resolve() in own and (later := [f for f in own.values() if _step(f) > _step(resumed.resolve())]):
+    """Move the checkpoints after `resumed` to abandoned/, so that none of them is taken for the newest."""
+    by_path = {folder.resolve(): folder for folder in _by_step(run_folder)}
+    if resumed.resolve() in by_path and (later := [f for f in by_path.values() if _step(f) > _step(resumed.resolve())]):
         (run_folder / "abandoned").mkdir(exist_ok=True)
         aside = tempfile.mkdtemp(prefix=f"after-step-{_step(resumed.resolve())}-", dir=run_folder / "abandoned")
         for folder in later:
@@ -56,7 +56,7 @@ def set_later_ones_aside(resumed: Path, run_folder: Path) -> None:
 
 
 def manifest(folder: str | Path) -> dict[str, Any]:
-    """Empty for a checkpoint that another trainer wrote."""
+    """What a checkpoint says about itself. Empty for one that another trainer wrote."""
     path = Path(folder, MANIFEST)
     return settings_of(read_mapping(path), path) if path.is_file() else {}
 
@@ -66,12 +66,13 @@ def checkpoint_to_resume(given: object, output_dir: str) -> str | None:
     word = str(given).lower()
     if word in ("none", "false"):
         return None
-    checkpoint = _newest_complete(Path(output_dir)) if word in ("true", "auto") else Path(str(given))
-    if checkpoint is None and word == "auto":
-        return None
-    if checkpoint is None:
-        raise UsageError(f"--resume_from_checkpoint true: {output_dir} holds no complete checkpoint-N folder.")
-    if damage := _damage(checkpoint):
+    if word in ("true", "auto"):
+        checkpoint = _newest_complete(Path(output_dir))
+        if checkpoint is None and word == "auto":
+            return None
+        if checkpoint is None:
+            raise UsageError(f"--resume_from_checkpoint true: {output_dir} holds no complete checkpoint-N folder.")
+    elif damage := _damage(checkpoint := Path(str(given))):
         raise UsageError(f"--resume_from_checkpoint: {checkpoint} is not a complete checkpoint: {damage}.")
     if not any(any(checkpoint.glob(pattern)) for pattern in ("optimizer*", "global_step*")):
         raise UsageError(

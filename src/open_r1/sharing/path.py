@@ -1,6 +1,7 @@
 """Choosing between the shared and the unshared path, and preparing a model for it."""
 
 import functools
+import inspect
 import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +32,7 @@ class SharedPath:
 
     family: Family
     kernel: Kernel = varlen_segments
-    # Sharded training hangs unless every rank calls the vision tower. A rank with only text runs this prompt too.
+    # Sharded training hangs unless every rank calls the vision tower. A text-only rank runs this dummy prompt.
     filler: Prompt | None = None
 
     def with_filler(self, groups: Sequence[Group]) -> list[Group]:
@@ -51,19 +52,21 @@ def shared_path(config: PreTrainedConfig, attention: str | None = None, is_verif
         logger.warning(f"Taking the slower unshared path, where each completion computes its own prompt: {obstacle}.")
         return None
     if attention not in (None, "sdpa", "flash_attention_2"):
-        logger.warning(f"attn_implementation {attention} applies to the vision tower; packed rows run on torch's own.")
+        logger.warning(
+            f"attn_implementation {attention} applies to the vision tower; packed sequences run on torch's own."
+        )
     kernel = flash_segments if attention == "flash_attention_2" else varlen_segments
     return SharedPath(family_of(config), kernel)
 
 
 def sharing_obstacle(config: PreTrainedConfig) -> str | None:
-    """What rules a packed row out, even where a short comparison would not show it."""
+    """What rules a packed sequence out, even where a short comparison would not show it."""
     text = config.get_text_config()
     layer_types = set(getattr(text, "layer_types", None) or ())
     if "sliding_attention" in layer_types or (not layer_types and getattr(text, "sliding_window", None)):
         return "the model has sliding-window layers"
     if others := sorted(layer_types - {"full_attention"}):
-        return f"the model has {' and '.join(others)} layers, and a packed row needs full attention"
+        return f"the model has {' and '.join(others)} layers, and a packed sequence needs full attention"
     if unlisted_part(config) is None:
         return None
     for kind in filter(None, (MODEL_MAPPING.get(type(part), None) for part in (config, text))):
@@ -76,19 +79,37 @@ def sharing_obstacle(config: PreTrainedConfig) -> str | None:
 
 
 def prepare_model(model: PreTrainedModel, path: SharedPath | None) -> None:
-    """Call once, before a training engine wraps the model. Ordinary calls of the model behave as before."""
+    """Patch the model for `path` and `run_in_forward`. Call once, before a training engine wraps the model.
+
+    Ordinary calls of the model behave as before. No patch closes over the model, so a deep copy runs its own weights.
+    """
     if path is not None:
         install_attention(model)
         if path.family.has_grid_tower:
             install_grid_attention(model.base_model.visual, path.kernel)
     patch_positions_after_videos(model)
-    ordinary_forward = model.forward
+    # Kept on the model, where `deepcopy` binds them to the copy. One pair for each trainer that has prepared it.
+    forwards = vars(model).setdefault("_wrapped_forwards", [])
+    level = len(forwards)
+    forwards.append((_without_fused_head(model.forward), model.forward))
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against this signature
     def forward(self: PreTrainedModel, *args: Any, computation: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
-        return ordinary_forward(*args, **kwargs) if computation is None else computation(self)
+        if computation is not None:
+            return computation(self)
+        ordinary, with_fused_head = self._wrapped_forwards[level]
+        if kwargs.pop("fused_lm_head", False):
+            return with_fused_head(*args, fused_lm_head=True, **kwargs)
+        return ordinary(*args, **kwargs)
 
     model.forward = types.MethodType(forward, model)
+
+
+def _without_fused_head(forward: Any) -> Callable[..., Any]:
+    """The `forward` under TRL's `add_fused_lm_head`, which would send a deep copy's ordinary calls to the original."""
+    while hasattr(forward, "__code__") and forward.__code__.co_name == "_fused_forward":
+        forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
+    return forward
 
 
 def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], Result]) -> Result:
@@ -98,7 +119,7 @@ def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout, and no gradient checkpointing.
+    """Turn dropout and gradient checkpointing off for a while.
 
     Not through `eval` and `train`: each would make transformers choose every layer's kernel anew.
     """
