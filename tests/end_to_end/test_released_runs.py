@@ -28,6 +28,8 @@ REPLACED_NAMES = {"dynamic": {"DynamicSampling"}, "survival": {"Surviving"}, "va
 RELEASED_MAIN = """
 import json, sys
 import tests, open_r1
+from transformers.models.qwen2_vl import image_processing_qwen2_vl
+sys.modules["qwen_vl_utils"] = image_processing_qwen2_vl  # for `smart_resize`; it is no longer a dependency
 from open_r1.cli import main
 assert open_r1.__file__.startswith(sys.argv[1])
 assert not any(main(command) for command in json.loads(sys.argv[2]))

@@ -148,7 +148,7 @@ def test_some_completions_see_other_images(checkpoint, tmp_path, flags):
 
 @pytest.mark.parametrize("flags", [{}, {"score_original_images": True}], ids=str)
 def test_completions_are_sampled_from_the_images_that_they_were_given(checkpoint, tmp_path, flags):
-    options = {"images_func": algorithms.inverted_odd_ones}
+    options, flags = {"images_func": algorithms.inverted_odd_ones}, flags | {"per_device_train_batch_size": 4}
     train(
         make_trainer(
             checkpoint(), tmp_path, data.dataset(data.ONE_IMAGE_EACH), trainer_options=options, top_k=1, **flags
@@ -157,10 +157,10 @@ def test_completions_are_sampled_from_the_images_that_they_were_given(checkpoint
     model, processor = load(checkpoint())
     rows, records = algorithms.with_inverted_images(data.rows(data.ONE_IMAGE_EACH), rollouts(tmp_path))
     placeholders = [model.config.image_token_id, model.config.video_token_id]
-    for record in records[:2]:
+    for record in records[::4] + records[1::4]:
         expected = plain.greedy(model, processor, rows[record["row"]], 6, suppress_tokens=placeholders)
         assert record["completion_ids"] == expected[: len(record["completion_ids"])]
-    assert records[0]["completion_ids"] != records[1]["completion_ids"]
+    assert completions(tmp_path)[::4] != completions(tmp_path)[1::4]
 
 
 def test_a_function_chooses_rows_from_their_history_and_all_of_it_resumes(checkpoint, tmp_path):

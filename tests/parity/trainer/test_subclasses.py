@@ -96,7 +96,7 @@ class ScaledLogProbs:
 
 class OwnEntropyMask:
     def get_high_entropy_mask(self, entropies, mask, threshold):
-        return ~super().get_high_entropy_mask(entropies, mask, threshold)
+        return entropies < entropies[mask.bool()].mean()
 
 
 class OwnSampler:
