@@ -8,4 +8,5 @@ install_project dev,deepspeed,bitsandbytes
 ruff check .
 ruff format --check .
 mypy
-pytest -m "not slow" "$@"
+# The models are tiny, so a process for each core does more than a thread for each.
+OMP_NUM_THREADS=1 pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

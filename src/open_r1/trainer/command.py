@@ -29,11 +29,11 @@ def _train(given: Arguments, trainer_class: Any) -> Any:
     checkpoint = checkpoint_to_resume(training.resume_from_checkpoint, training.output_dir)
     overwrites = replaces_a_run(training, given.models_read, checkpoint, script.overwrite_output_dir)
     training.resume_from_checkpoint = checkpoint
-    own = {}
+    rewards = {}
     if isinstance(script, RewardArguments):
-        own["reward_funcs"] = find_rewards(script.reward_funcs, training.max_completion_length, training)
+        rewards["reward_funcs"] = find_rewards(script.reward_funcs, training.max_completion_length, training)
     train_rows, eval_rows = script.open_data(
-        needs_solution(own.get("reward_funcs", ())),
+        needs_solution(rewards.get("reward_funcs", ())),
         with_eval=training.do_eval or training.eval_on_start,
         replies=REPLIES_OF[trainer_class.command],
         may_lack_split=training.eval_strategy == "no" and not training.eval_on_start,  # R1-V's configs say `do_eval`
@@ -48,7 +48,7 @@ def _train(given: Arguments, trainer_class: Any) -> Any:
             peft_config=model.peft_config(),
             quantization_config=model.quantization_config(training.bf16, getattr(training, "use_vllm", False)),
             run_settings=given.settings,
-            **own,
+            **rewards,
         )
     if overwrites and training.should_save:  # only now, when nothing is left to refuse
         RunFolder(training.output_dir).clear()

@@ -29,4 +29,4 @@ def vision_is_frozen(policy: PreTrainedModel) -> bool:
     """And has no adapter, which would be switched off for the reference."""
     vision = vision_parameters(policy)
     adapted = tuple(f"{name}." for name, module in policy.named_modules() if isinstance(module, BaseTunerLayer))
-    return bool(vision) and not any(own.requires_grad or name.startswith(adapted) for name, own in vision.items())
+    return bool(vision) and not any(part.requires_grad or name.startswith(adapted) for name, part in vision.items())

@@ -50,8 +50,8 @@ def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> Sampling
         min_p=args.min_p,
         repetition_penalty=args.repetition_penalty,
     )
-    own = {f.name: extra.pop(f.name) for f in fields(settings) if f.name in extra}
-    settings = replace(settings, **own, generate_options=extra)
+    known = {f.name: extra.pop(f.name) for f in fields(settings) if f.name in extra}
+    settings = replace(settings, **known, generate_options=extra)
     if extra:
         logger.warning(f"Sampling takes the slower unshared path, which alone can honour {', '.join(extra)}.")
         try:

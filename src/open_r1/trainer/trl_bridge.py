@@ -124,7 +124,7 @@ class Bridge(Step):
         self._as_shown = weakref.WeakKeyDictionary[RolloutBatch, Batch]()  # edits in place last, as they do in TRL
         self._prepared: Batch = {}
         self._batch: RolloutBatch | None = None  # the latest that was shown or read
-        self._scores: tuple[list[list[int]], Scores] | None = None  # during `learn`: of which tokens, and theirs
+        self._scores: tuple[Any, Scores] | None = None  # during `learn`: the `_conditions` they hold under, and they
 
     # The step, through the trainer's methods
 
@@ -140,7 +140,7 @@ class Bridge(Step):
         if not self.changes_loss:
             return super().learn(model, micro_batch)
         for pack in self.policy.packs(model, micro_batch, is_separable=False, reads_masked=True):
-            self._scores = _tokens_of(micro_batch), pack.scores
+            self._scores = _conditions(model, micro_batch), pack.scores
             loss = self._trainer.compute_loss(model, self._prepared, num_items_in_batch=None)
             self._scores = None
             pack.backward(loss)
@@ -184,7 +184,7 @@ class Bridge(Step):
         batch = self._read(inputs)
         if self._takes_trls_loss:
             return trl.GRPOTrainer._compute_loss(self._trainer, model, inputs)
-        outer, self._scores = self._scores, (_tokens_of(batch), scores := self._policy_scores(model, batch))
+        outer, self._scores = self._scores, (_conditions(model, batch), scores := self._policy_scores(model, batch))
         flags = {"compute_entropy": True, "compute_aux_loss": self._trainer.aux_loss_enabled}
         log_probs, entropies, router_loss = self._ask_for_scores(model, inputs, **flags)
         self._scores = outer
@@ -235,11 +235,8 @@ class Bridge(Step):
 
     def _policy_scores(self, model: nn.Module, batch: RolloutBatch) -> Scores:
         """Those that `learn` will backpropagate, if they are what is asked for. Any others are computed now."""
-        is_base = any(isinstance(layer, BaseTunerLayer) and layer.disable_adapters for layer in model.modules())
-        if self._scores is not None and self._scores[0] == _tokens_of(batch) and not is_base:
-            scores = self._scores[1]
-            if scores.log_probs.size(1) == batch.width:
-                return scores if torch.is_grad_enabled() else scores.detached()
+        if self._scores is not None and self._scores[0] == _conditions(model, batch):
+            return self._scores[1]
         scorer, blank = replace(self.policy.scorer, keeps_prefills=False), blank_scores(batch, self.policy.device)
         passes = plan_passes(scorer, batch, reads_masked=True)
         if torch.is_grad_enabled():
@@ -376,6 +373,13 @@ def _edited(
 
 def _tokens_of(batch: RolloutBatch) -> list[list[int]]:
     return [trajectory.token_ids for trajectory in batch.trajectories]
+
+
+def _conditions(model: nn.Module, batch: RolloutBatch) -> Any:
+    """What scores depend on. A teacher's weights may be swapped in unseen, but then no gradient is asked for."""
+    layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    adapters = [(layer.disable_adapters, list(layer.active_adapters)) for layer in layers]
+    return _tokens_of(batch), batch.width, adapters, model.training, torch.is_grad_enabled()
 
 
 def _has_holes(mask: Tensor) -> bool:

@@ -59,6 +59,23 @@ class ExtraTerm:
         return super()._compute_loss(model, inputs) + term + model.lm_head.weight.square().mean()
 
 
+class SwappedInTeacher:
+    def _compute_loss(self, model, inputs):
+        with torch.no_grad():
+            student, model.lm_head.weight.data = model.lm_head.weight.data, model.lm_head.weight.data / 2
+            teacher = scores(self, model, inputs)[0]
+            model.lm_head.weight.data = student
+        gap = (scores(self, model, inputs)[0] - teacher) * inputs["completion_mask"]
+        return super()._compute_loss(model, inputs) + gap.square().mean()
+
+
+class EditedCompletions:
+    def _generate_and_score_completions(self, inputs):
+        batch = super()._generate_and_score_completions(inputs)
+        batch["completion_ids"][::2, 0] = batch["completion_ids"][1, 0]
+        return batch
+
+
 class Doubled:
     def compute_loss(self, model, inputs, **options):
         return 2 * super().compute_loss(model, inputs, **options)
@@ -127,6 +144,8 @@ NO_SIGNAL_IN_HALF = {"rewards": [odd_rows_reward], "beta": 0.0}
         (ShapedRewards, NO_SIGNAL_IN_HALF),
         (ExtraTerm, NO_SIGNAL_IN_HALF),
         (ExtraTerm, {"max_tokens_per_pass": 8192}),
+        (SwappedInTeacher, {}),
+        (EditedCompletions, {}),
         (Doubled, {}),
         (ScaledByAnExtraKey, {}),
         (EditedImages, {}),
