@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from open_r1.errors import CheckFailed, Terminated, UsageError, suggestion
+from open_r1.errors import CheckFailed, Terminated, UsageError, is_out_of_space, suggestion
 
 # Imported only when chosen: most of them load torch.
 COMMANDS = {
@@ -43,10 +43,15 @@ def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) ->
     except CheckFailed as verdict:
         print(verdict)
         return 1
-    except Terminated as stop:
+    except (Terminated, KeyboardInterrupt) as stop:
         if is_main_process:
-            print(stop, file=sys.stderr)
-        return 143
+            print(str(stop) or "Stopped by Ctrl-C.", file=sys.stderr)
+        return 130 if isinstance(stop, KeyboardInterrupt) else 143
+    except OSError as error:
+        if not is_out_of_space(error):
+            raise
+        print(f"error: {error.strerror}. Make room, and run the command again.", file=sys.stderr)
+        return 2
     if is_main_process:
         print(result)
     return 0

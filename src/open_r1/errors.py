@@ -1,6 +1,7 @@
 """The ways that a command ends without a traceback."""
 
 import difflib
+import errno
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -10,7 +11,11 @@ class UsageError(ValueError):
     """A wrong flag, file or row. Commands print its message without a traceback and exit with status 2."""
 
 
-class RewardFailed(UsageError):
+class CannotContinue(UsageError):
+    """A run must stop, though its finished steps are sound. It saves them first."""
+
+
+class RewardFailed(CannotContinue):
     """A reward function raised, returned what is no reward, or had to be stopped."""
 
 
@@ -26,6 +31,10 @@ class Terminated(BaseException):
     """A run got SIGTERM, and has saved a checkpoint. Commands exit with status 143, as if the signal had ended them."""
 
 
+class Interrupted(Terminated, KeyboardInterrupt):
+    """The same for Ctrl-C, with status 130."""
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name closest to a mistyped one, or nothing."""
     closest = difflib.get_close_matches(typed, list(known), n=1)
@@ -36,6 +45,10 @@ def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

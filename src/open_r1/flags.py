@@ -1,6 +1,7 @@
 """Command-line parsing whose mistakes are `UsageError`s, and `--config` files."""
 
 import argparse
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import field, fields
@@ -11,7 +12,9 @@ from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError, suggestion
 from open_r1.help import Help
 from open_r1.older_names import renamed_flags, renamed_settings
-from open_r1.runs.folder import settings_of
+from open_r1.runs.files import settings_of
+
+logger = logging.getLogger(__name__)
 
 Options = TypeVar("Options")
 
@@ -97,7 +100,14 @@ class Parser(argparse.ArgumentParser):
             raise UsageError("\n".join([*mistakes, str(error)])) from error
         if mistakes:
             raise UsageError("\n".join(mistakes))
+        if path is not None and _trusts_remote_code(flags) and not any("trust_remote_code" in word for word in argv):
+            logger.warning(f"{path} sets trust_remote_code, so code that comes with the model will be imported.")
         return flags
+
+
+def _trusts_remote_code(flags: argparse.Namespace) -> bool:
+    options = [getattr(flags, name, None) for name in ("model_init_kwargs", "vllm_engine_kwargs")]
+    return getattr(flags, "trust_remote_code", False) or "trust_remote_code" in str(options)
 
 
 def _as_if_typed(action: argparse.Action, value: Any, path: Path) -> Any:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +11,17 @@ from typing import Any
 
 from open_r1.errors import UsageError, describe_failure, suggestion
 
+logger = logging.getLogger(__name__)
+
 
 def import_function(name: str, flag: str) -> Callable[..., Any]:
-    """`name` is `path/to/file.py:function` or `package.module:function`."""
+    """`name` is `path/to/file.py:function` or `package.module:function`.
+
+    The name may come from a config, a mix or a stranger's run.json, so this says what it runs before it does.
+    """
     location, _, function = name.rpartition(":")
     try:
-        module = _load_file(Path(location).expanduser(), flag) if location.endswith(".py") else _import(location)
+        module = _load_file(Path(location).expanduser(), flag) if location.endswith(".py") else _import(location, flag)
     except UsageError:
         raise
     except Exception as error:
@@ -31,6 +37,7 @@ def _load_file(path: Path, flag: str) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path)
         if not path.is_file() or spec is None or spec.loader is None:
             raise UsageError(f"{flag}: the file {path} does not exist.")
+        logger.info(f"{flag}: importing {path}, which runs its code.")
         sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
@@ -41,7 +48,9 @@ def _load_file(path: Path, flag: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _import(name: str) -> ModuleType:
+def _import(name: str, flag: str) -> ModuleType:
+    if name not in sys.modules:
+        logger.info(f"{flag}: importing {name}, which runs its code.")
     if "" not in sys.path:  # as under `python -m`, whichever way the command was started
         sys.path.insert(0, "")
     return importlib.import_module(name)

@@ -7,9 +7,12 @@ import torch
 
 from open_r1.errors import UsageError
 from open_r1.flags import Parser
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
+from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.scalar import has_scalar_head, mark_as_reward_model
-from open_r1.runs.folder import RunFolder, make_output_dir
+from open_r1.runs import final_model
+from open_r1.runs.folder import RunFolder
+from open_r1.runs.weights import weights_digest
 
 
 def main(argv: Sequence[str]) -> str:
@@ -28,19 +31,25 @@ def main(argv: Sequence[str]) -> str:
     adapter = find_checkpoint(flags.model_name_or_path, flags.base_model_name_or_path)
     if adapter.base is None:
         raise UsageError(f"--model_name_or_path {adapter.name} is a whole model, not a LoRA adapter.")
-    if RunFolder(flags.output_dir).holds_a_run():
-        raise UsageError(f"--output_dir {flags.output_dir} already holds a model or a run. Choose another folder.")
-    encoder = adapter.encoder()
-    make_output_dir(flags.output_dir)
+    encoder, folder = adapter.encoder(), RunFolder(flags.output_dir)
+    with folder.in_use("merge"):
+        if folder.holds_a_run():
+            raise UsageError(f"--output_dir {flags.output_dir} already holds a model or a run. Choose another folder.")
+        draft = final_model.new_draft(folder.path)
+        _write_merged(adapter, encoder, getattr(torch, flags.dtype), draft)
+        folder.make_room_for(draft)
+        final_model.publish(draft, {"weights": weights_digest(draft), "merged_from": adapter.weights()})
+    return f"Merged {adapter.name} into {adapter.base}. The model is in {flags.output_dir}"
 
+
+def _write_merged(adapter: Checkpoint, encoder: PromptEncoder, dtype: torch.dtype, folder: Path) -> None:
     model = adapter.merged()
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         # --lora_modules_to_save may have trained a head that used to be tied, and loading must not tie it again.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.generation_config.eos_token_id = list(encoder.end_token_ids(model.generation_config))
-    model.to(getattr(torch, flags.dtype)).save_pretrained(flags.output_dir)
-    encoder.processor.save_pretrained(flags.output_dir)
-    adapter.trained_with.save(Path(flags.output_dir))
+    model.to(dtype).save_pretrained(folder)
+    encoder.processor.save_pretrained(folder)
+    adapter.trained_with.save(folder)
     if has_scalar_head(model):
-        mark_as_reward_model(flags.output_dir)
-    return f"Merged {adapter.name} into {adapter.base}. The model is in {flags.output_dir}"
+        mark_as_reward_model(folder)

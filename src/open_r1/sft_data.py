@@ -17,7 +17,8 @@ from open_r1.data.textfiles import read_mapping
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError, suggestion
 from open_r1.flags import Parser
-from open_r1.runs.folder import Record, RunFolder, make_output_dir, read_whole_records, settings_of, write_records
+from open_r1.runs.files import Record, make_output_dir, read_whole_records, settings_of, write_records
+from open_r1.runs.folder import RunFolder
 from open_r1.runs.reopening import reopen_data
 
 _PROMPT_FLAGS = ("question_template", "system_prompt", "chat_template_kwargs", "max_pixels", "min_pixels")

@@ -58,7 +58,9 @@ def tiny(checkpoint, tmp_path, monkeypatch):
     def small(command, flags):
         flags = [model_for(word).replace("leonardPKU/clevr_cogen_a_train", "train.jsonl") for word in flags]
         if "--config" in flags:
-            named = re.search("model_name_or_path: (.*)", Path(flags[flags.index("--config") + 1]).read_text())[1]
+            config = Path(flags[flags.index("--config") + 1]).read_text()
+            named = re.search("model_name_or_path: (.*)", config)[1]
+            flags += ["--dataset_name=train.jsonl"] * ("leonardPKU/" in config)
             flags.append(f"--model_name_or_path={model_for(named)}")
         if "--help" not in flags:
             flags += ["--max_steps=1"] * (command in TRAINERS)

@@ -59,7 +59,7 @@ def assert_same_steps(
         ours = build(subclass(Qwen2VLGRPOTrainer), folder, tmp_path / "ours", sizes, rewards, **flags)
     our_gradients = train(ours)
     stock = build(subclass(Replaying), folder, tmp_path / "stock", sizes, rewards, **flags)
-    stock.replay = iter(completions(tmp_path / "ours"))
+    stock.replay = iter(getattr(ours, "before_edits", None) or completions(tmp_path / "ours"))
     with nullcontext() if shuffles else keeping_the_order():
         stock_gradients = train(stock)
 

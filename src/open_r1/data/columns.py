@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from open_r1.data.limits import excess
 from open_r1.errors import UsageError
 
 # Each is in order of preference. A row with a ready `prompt` keeps it, as in TRL.
@@ -124,9 +125,10 @@ def unpacked(cell: Any) -> Any:
         cell = re.sub(r"'\s+'", "', '", cell) if cell.startswith("['") else cell  # numpy writes no commas
         for parse in (json.loads, ast.literal_eval):
             try:
-                return parse(cell.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError):
+                parsed = parse(cell.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last is the parser's stack
                 continue
+            return cell if excess(parsed) else parsed
     return cell
 
 

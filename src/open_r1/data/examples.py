@@ -56,6 +56,11 @@ class Examples:
         """Every task's settings that a row can have."""
         return list(dict.fromkeys(task for reader in self._readers for task in reader.settings))
 
+    @property
+    def is_transformed(self) -> bool:
+        """Whether a caller's function makes the rows, which may then differ each time they are read."""
+        return any(getattr(source.rows, "is_transformed", False) for source in self.sources)
+
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -12,6 +12,7 @@ from open_r1.data.columns import DIALOGUE_COLUMNS, SOLUTION_COLUMNS, Cells, unpa
 from open_r1.data.conventions import Conventions, solution_cell
 from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import ImageSource, image_sources
+from open_r1.data.limits import refuse_long_text
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, task_name
@@ -71,6 +72,7 @@ class RowReader:
         if is_chat and not is_ready:
             chat, last_turn = split_reply(chat)
         untagged, tagged_images = media.without_img_tags(texts(chat))
+        refuse_long_text(untagged, "question")
         found = self._media(cells, inline, tagged_images)
         is_raw = asked_in == "prompt" and not is_chat and given_template is None and not any(found.counts.values())
 
@@ -78,8 +80,10 @@ class RowReader:
         solution = last_turn if solution is None else solution
         if solution is None and self._needs_solution and not settings.reward_funcs:
             raise UsageError("its solution is empty")
+        refuse_long_text([as_text(solution)], "solution")
         options, option_columns = ([], []) if is_raw else choices.read_options(cells, names, solution)
         _refuse_half_characters(options, "options")
+        refuse_long_text(options, "list of options")
         if options and solution is not None:
             first_index = None if choices.as_index(solution) is None else self._conventions.first_index
             solution = choices.chosen_option(solution, options, first_index)
@@ -152,6 +156,7 @@ class RowReader:
             elif is_known:
                 fields[name] = as_text(cells.filled([name]).get(name, ""))
                 _refuse_half_characters(fields[name], name)
+                refuse_long_text([fields[name]], name)
             else:
                 notes.append(f"{{{name}}} in the template stays text, since the data has no such column")
         return fields, notes
@@ -184,6 +189,7 @@ class RowReader:
         # A column that the user chose wins over the dialogue.
         replies = self._replies.read(cells, None if self._names.solution_column else last_turn, solution)
         _refuse_half_characters(replies, "reply")
+        refuse_long_text([max(replies, key=len, default="")], "reply")
         # A raw prompt's reply brings its own leading space.
         return replies if is_raw else tuple(reply.strip() for reply in replies)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from open_r1.data import limits
 from open_r1.data.columns import QUESTION_COLUMNS
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError, first_line
@@ -19,6 +20,7 @@ from open_r1.errors import UsageError, first_line
 Record = dict[str, Any]
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
+_DECODER = limits.tolerant_decoder()
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 10  # how far down a CSV file's header may stand
 
@@ -38,7 +40,8 @@ class ArrowTable:
         image_columns = [name for name, feature in dataset.features.items() if _holds_images(feature)]
         self._dataset, self._images = dataset, None
         # A transform expects the row as `datasets` decodes it.
-        if image_columns and dataset.format["type"] != "custom":
+        self.is_transformed = dataset.format["type"] == "custom"
+        if image_columns and not self.is_transformed:
             self._images = dataset.select_columns(image_columns).with_format("arrow")
             self._dataset = dataset.remove_columns(image_columns)
 
@@ -60,7 +63,11 @@ class JsonTable:
         self._lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
         first = self._lines[0][1].strip() if self._lines else ""
         if first.startswith("[") or first == "{" or (len(self._lines) == 1 and path.suffix.lower() == ".json"):
-            self._items, self._lines = _json_items(text, path), []
+            try:
+                self._items = _json_items(text, path)
+            except RecursionError:
+                self._items = _json_items(limits.pruned(text), path)
+            self._lines = []
 
     def __len__(self) -> int:
         return len(self._lines or self._items)
@@ -69,11 +76,15 @@ class JsonTable:
         if self._lines:
             number, line = self._lines[index]
             try:
-                item = json.loads(line.lstrip("\ufeff"))  # files that were joined with `cat` keep their marks
+                item = _DECODER.decode(line.lstrip("\ufeff"))  # files that were joined with `cat` keep their marks
+            except RecursionError:
+                raise UsageError(limits.TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 raise UsageError(f"line {number} is not valid JSON ({error.msg})") from error
         else:
             item = self._items[index]
+        if reason := limits.excess(item):
+            raise UsageError(reason)
         if not isinstance(item, dict):
             raise UsageError(f"it must be a JSON object, not {item!r:.60}")
         return item
@@ -173,10 +184,10 @@ def _refuse_lfs_pointer(path: Path) -> None:
 
 
 def _json_items(text: str, path: Path) -> list[Any]:
-    decoder, documents, place = json.JSONDecoder(), [], 0
+    documents, place = [], 0
     try:
         while (place := json.decoder.WHITESPACE.match(text, place).end()) < len(text):  # type: ignore[attr-defined]
-            document, place = decoder.raw_decode(text, place)
+            document, place = _DECODER.raw_decode(text, place)
             documents.append(document)
     except json.JSONDecodeError as error:
         raise UsageError(

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from open_r1.engines.engine import Engine, own_part
+from open_r1.engines.hyperparameters import Hyperparameters
+from open_r1.engines.pickles import weights_only
 
 
 class CriticEngine:
@@ -79,14 +81,19 @@ class CriticEngine:
             )
 
     def restore(self, folder: Path) -> None:
-        if self._engine.zero_stage is not None:
-            state = self.model.load_checkpoint(str(folder), "engine", load_module_strict=False)[1]
-        else:
-            state = torch.load(self._file(folder), "cpu", weights_only=True)
-            for name, part in self._parts().items():
-                part.copy_(state["weights"][name])
-            self._optimizer.load_state_dict(state["optimizer"])
+        uses_deepspeed = self._engine.zero_stage is not None
+        optimizer = self.model.optimizer if uses_deepspeed else self._optimizer
+        given = Hyperparameters.of(optimizer, self.scheduler)
+        with weights_only(folder, uses_deepspeed):
+            if uses_deepspeed:
+                state = self.model.load_checkpoint(str(folder), "engine", load_module_strict=False)[1]
+            else:
+                state = torch.load(self._file(folder), "cpu", weights_only=True)
+                for name, part in self._parts().items():
+                    part.copy_(state["weights"][name])
+                self._optimizer.load_state_dict(state["optimizer"])
         self.scheduler.load_state_dict(state["scheduler"])
+        given.apply(optimizer, self.scheduler)
 
     def _parts(self) -> dict[str, Tensor]:
         return {name: own_part(weight) for name, weight in self._bare.named_parameters() if weight.requires_grad}

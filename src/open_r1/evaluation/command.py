@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ from open_r1.rollout.decoding import refuse_graph
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import check_image_count
-from open_r1.runs.folder import make_output_dir
+from open_r1.runs.lock import locked
 from open_r1.sharing.path import sharing_obstacle
 
 logger = logging.getLogger(__name__)
@@ -75,18 +75,20 @@ class Job:
 def main(argv: Sequence[str]) -> str:
     flags = parse(argv)
     refuse_unusable_gpu()
-    with _launched_processes() as (processes, device):
+    with _launched_processes() as (processes, device), ExitStack() as locks:
         attention = usable_attention(flags.attn_implementation, device, half_precision=flags.dtype != "float32")
         if flags.dtype != "float32":
             logger.warning(f"With --dtype {flags.dtype}, rounding can change a close answer with --batch_size.")
         jobs = _plan(flags, processes)  # whatever can be refused is, before any weights load
+        for folder in dict.fromkeys([Path(flags.output_dir), *(job.folder for job in jobs)]):
+            locks.enter_context(locked(folder, "eval", processes))
         scored = []
         for _, checkpoint_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
             scored += _run_checkpoint(list(checkpoint_jobs), flags, attention, device, processes)
-    if len(jobs) == 1:
-        return results.describe(scored[0][1])
-    for name in ("results.json", "predictions.jsonl"):  # an earlier evaluation's would pass for this one's
-        Path(flags.output_dir, name).unlink(missing_ok=True)
+        if len(jobs) == 1:
+            return results.describe(scored[0][1])
+        for name in ("results.json", "predictions.jsonl"):  # an earlier evaluation's would pass for this one's
+            Path(flags.output_dir, name).unlink(missing_ok=True)
     predictions, settings = zip(*scored, strict=True)
     if flags.question_template:  # they differ on request, and the labels say so
         settings = tuple(job_settings | {"question_template": None} for job_settings in settings)
@@ -156,8 +158,9 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             jobs.append(Job(", ".join(parts), folder, checkpoint, template, encoder, rows, grader, length))
     if flags.base_model_name_or_path and not any(job.checkpoint.base for job in jobs):
         raise UsageError("--base_model_name_or_path goes with a LoRA adapter, and --model_name_or_path names none.")
-    for job in jobs:
-        make_output_dir(job.folder)
+    written = {(job.folder / name).resolve() for job in jobs for name in ("results.json", "predictions.jsonl")}
+    for source in (source for source in sources if Path(source.name).resolve() in written):
+        raise UsageError(f"{source.name} is the data, and the results would replace it. Choose another --output_dir.")
     return jobs
 
 
@@ -197,12 +200,15 @@ def _run_checkpoint(
         loading = with_vllm(first.checkpoint, first.encoder, rows, length, flags, device, processes)
     else:
         loading = with_transformers(first.checkpoint, flags, attention, device)
+    weights = first.checkpoint.weights()
     with loading as loaded:
-        return [_run(job, loaded, flags, processes) for job in jobs]
+        if len({*processes.gather(weights), first.checkpoint.weights()}) > 1:
+            raise UsageError(f"The weights in {first.checkpoint.name} changed while they loaded. Run this again.")
+        return [_run(job, loaded, weights, flags, processes) for job in jobs]
 
 
 def _run(
-    job: Job, loaded: Loaded, flags: argparse.Namespace, processes: Processes
+    job: Job, loaded: Loaded, weights: str | None, flags: argparse.Namespace, processes: Processes
 ) -> tuple[list[Prediction], results.Results]:
     sampling = SamplingSettings(
         job.max_completion_length,
@@ -241,7 +247,8 @@ def _run(
     predictions = sorted(itertools.chain(*processes.gather(mine)), key=lambda prediction: prediction["row"])
     if processes.rank > 0:
         return predictions, results.tally(predictions)
-    summed = results.save(job.folder, predictions, _settings(job, flags, processes) | {"batch_size": size})
+    settings = _settings(job, flags, processes) | {"batch_size": size, "weights": weights}
+    summed = results.save(job.folder, predictions, settings)
     saved.remove()
     return predictions, summed
 

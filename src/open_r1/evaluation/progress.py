@@ -10,7 +10,7 @@ from typing import Any
 
 from open_r1.evaluation.answering import Tokens
 from open_r1.modeling.rows import LoadedRow
-from open_r1.runs.folder import append_records, read_whole_records
+from open_r1.runs.files import append_records, read_whole_records
 
 
 class SavedProgress:

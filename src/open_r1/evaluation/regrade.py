@@ -16,7 +16,7 @@ from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.judge import add_judge_flags
 from open_r1.rewards.lookup import REWARD_FUNCS_HELP, find_rewards, is_built_in
 from open_r1.rewards.tasks import TaskRewards
-from open_r1.runs.folder import make_output_dir
+from open_r1.runs.lock import locked
 
 _OLD_TALLY = (
     "best_constant_answer",
@@ -71,8 +71,8 @@ def main(argv: Sequence[str]) -> str:
     settings = {name: value for name, value in settings.items() if name not in _OLD_TALLY}
     settings |= {"reward_funcs": names, "correct_threshold": threshold, "regraded_from": str(flags.predictions)}
     if flags.output_dir is not None:
-        make_output_dir(flags.output_dir)
-        results.save(flags.output_dir, predictions, settings)
+        with locked(flags.output_dir, "regrade"):
+            results.save(flags.output_dir, predictions, settings)
     changed = sum(
         "correct" in old and old["correct"] != new["correct"] for old, new in zip(saved, predictions, strict=True)
     )

@@ -14,7 +14,7 @@ from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.stats import pass_at, wilson_interval
 from open_r1.rewards.equivalence import agree
 from open_r1.rewards.solutions import read_solution, solution_text
-from open_r1.runs.folder import FORMAT_VERSION, package_versions, settings_of, write_json, write_records
+from open_r1.runs.files import FORMAT_VERSION, package_versions, settings_of, write_json, write_records
 
 Results = dict[str, Any]
 
@@ -65,6 +65,7 @@ def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
 def save(folder: Path, predictions: Sequence[Prediction], settings: Mapping[str, Any]) -> Results:
     results = tally(predictions)
     results |= {name: value for name, value in settings.items() if name not in results}
+    (folder / "results.json").unlink(missing_ok=True)  # or a kill could leave it beside other predictions
     write_records(folder / "predictions.jsonl", predictions)
     write_json(folder / "results.json", {"format_version": FORMAT_VERSION, **results, "versions": package_versions()})
     return results

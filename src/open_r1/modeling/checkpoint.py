@@ -14,9 +14,17 @@ from open_r1.data.textfiles import read_mapping
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import check_weight_files, load_config, load_model, load_processor, model_file
+from open_r1.modeling.loading import (
+    check_weight_files,
+    load_config,
+    load_model,
+    load_processor,
+    model_file,
+    weights_folder,
+)
 from open_r1.modeling.scalar import is_reward_model, load_scalar_model
-from open_r1.runs.folder import FORMAT_VERSION, PROMPT_SETTINGS_FILE, settings_of, write_json
+from open_r1.runs.files import PROMPT_SETTINGS_FILE, settings_of, write_json
+from open_r1.runs.weights import weights_digest
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class PromptSettings:
     tasks: Mapping[str, Any] | None = None  # by name, the settings of those that had their own
 
     def save(self, folder: str | Path) -> None:
-        write_json(Path(folder, PROMPT_SETTINGS_FILE), {"format_version": FORMAT_VERSION, **asdict(self)})
+        write_json(Path(folder, PROMPT_SETTINGS_FILE), {"format_version": 1, **asdict(self)})
 
     def template(self, question: str | None = None, system_prompt: str | None = None) -> Template:
         """The trained template, except for what is given. An empty system prompt means none."""
@@ -89,6 +97,11 @@ class Checkpoint:
         name = self.base or self.name
         has_one = model_file(name, "generation_config.json")
         return GenerationConfig.from_pretrained(name) if has_one else GenerationConfig.from_model_config(self.config)
+
+    def weights(self) -> str | None:
+        """The digest of the model's weights, or of the adapter's."""
+        folder = weights_folder(self.name)
+        return weights_digest(folder) if folder else None
 
     def fingerprint(self) -> list[Any]:
         """The weights' folders, sizes and times, which change when the weights do."""

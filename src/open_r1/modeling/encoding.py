@@ -16,6 +16,7 @@ from open_r1.data.example import Chat
 from open_r1.data.videos import Clip, ClipShape, VideoSettings, VideoSource
 from open_r1.errors import UsageError
 from open_r1.modeling.literals import Literals
+from open_r1.modeling.loading import context_length
 from open_r1.modeling.prompt import LazyUnprocessed, Prompt, Unprocessed
 from open_r1.modeling.sizing import PatchGridSizing, resized, sizing_for, within_aspect
 
@@ -24,6 +25,7 @@ _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 _ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
 _ONE_VIDEO: Chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "."}]}]
 _READ_VIDEO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+_TOKENS_OF_AN_UNKNOWN_IMAGE = 4096
 _AS_THEY_ARE = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for our own frames
 
 
@@ -51,7 +53,7 @@ class PromptEncoder:
         self.tokenizer = processor.tokenizer if self._takes_images else processor
         self.placeholder_ids = tuple(i for name in _PLACEHOLDERS if (i := getattr(config, name, None)) is not None)
         self._chat_template_kwargs = chat_template_kwargs or {}
-        self.model_type = config.model_type
+        self.model_type, self.context_length = config.model_type, context_length(config)
         self._sizing = sizing_for(processor, config)
         self._tokens_by_size_class: dict[Hashable, int] = {}
         self._literals = Literals(self.tokenizer, self.placeholder_ids)
@@ -112,6 +114,29 @@ class PromptEncoder:
             return len(self.encode(prompt, [Image.new("RGB", size) for size in image_sizes], clips))
         visual = sum(map(self._image_tokens, image_sizes)) + sum(map(self._video_tokens, videos))
         return self.text_length(prompt) + visual
+
+    def surely_fits(
+        self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[ClipShape], reply: str = ""
+    ) -> bool:
+        """Whether these fit the context even if every byte is a token. Most rows do, and need not be tokenized."""
+        if self.context_length is None:
+            return True
+        words = prompt if isinstance(prompt, str) else str(prompt)  # its keys outweigh the marks around a turn
+        bound = len((words + reply).encode(errors="replace")) + self._template_length
+        for size in (within_aspect(*size) for size in image_sizes):
+            if isinstance(self._sizing, PatchGridSizing):
+                bound += math.prod(self._sizing.seen_size(*size)) // self._sizing.cell**2
+            elif self._sizing.adds_up(len(image_sizes)) and self._sizing.size_class(*size) is not None:
+                bound += self._image_tokens(size)
+            else:
+                bound += _TOKENS_OF_AN_UNKNOWN_IMAGE
+        for video in videos:  # a token for each cell of each frame is twice what it takes
+            bound += video.frames * (math.prod(self.frame_size(video.size)) // self._grid.cell**2 + 8)
+        return bound < self.context_length
+
+    @functools.cached_property
+    def _template_length(self) -> int:
+        return 2 if self.processor.chat_template is None else self.text_length([{"role": "user", "content": "."}])
 
     def check(self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[Any] = ()) -> None:
         """Refuse a prompt that the model could not read."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers.integrations.deepspeed
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -120,6 +121,27 @@ def model_file(name: str, file_name: str) -> Path | None:
         logger.debug(f"{name} did not serve {file_name}: {error}")
         return None
     return Path(found) if found else None
+
+
+def weights_folder(name: str, **hub_options: Any) -> Path | None:
+    """A model's own folder, or the one that its safetensors are downloaded to. None if it has neither."""
+    if not name or Path(name).exists() or name.startswith((".", "/")):
+        return Path(name) if name and Path(name).is_dir() else None
+    try:
+        patterns = ["model*.safetensors", "adapter_model.safetensors"]
+        return Path(snapshot_download(name, allow_patterns=patterns, **hub_options))
+    except (OSError, ValueError) as error:
+        logger.warning(f"The weights of {name} cannot be read, so no record will identify them: {first_line(error)}")
+        return None
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes, if its config says."""
+    text = config.get_text_config()
+    length, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("yarn", "linear", "dynamic"):  # people add these, and leave the length
+        return max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
+    return length
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.errors import UsageError
 from open_r1.modeling.loading import model_file, saved_class
-from open_r1.runs.folder import FORMAT_VERSION, REWARD_MODEL_FILE, write_json
+from open_r1.runs.files import REWARD_MODEL_FILE, write_json
 
 
 def is_reward_model(name: str) -> bool:
@@ -23,7 +23,7 @@ def is_reward_model(name: str) -> bool:
 
 
 def mark_as_reward_model(folder: str | Path) -> None:
-    write_json(Path(folder, REWARD_MODEL_FILE), {"format_version": FORMAT_VERSION})
+    write_json(Path(folder, REWARD_MODEL_FILE), {"format_version": 1})
 
 
 def refuse_reward_model(name: str) -> None:

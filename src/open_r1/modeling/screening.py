@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from open_r1.data.chats import texts
+from open_r1.data.digests import row_digest
 from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
@@ -47,6 +48,7 @@ class Screen:
     video: VideoSettings = field(default_factory=VideoSettings)
     rewards: TaskRewards | None = None  # which take the place of `solution_flaw`, and are rehearsed
     decoded_sizes: dict[int, list[tuple[int, int]]] | None = None  # by row; screens that share it decode a row once
+    digests_rows: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_rows <= 1:
@@ -63,11 +65,13 @@ class Screen:
 
     def survey(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "ScreenedRows":
         """Sort every row into usable or not. Each process reads a share of them."""
-        mine = _Findings()
+        mine, has_digest = _Findings(), self.digests_rows and not examples.is_transformed
         rows = processes.share(examples.rows)
         for row in tqdm(rows, desc="Checking rows", unit="row", delay=3, leave=False, disable=processes.rank > 0):
             try:
-                self._inspect(examples[row], mine)
+                example = examples[row]
+                mine.digest += row_digest(example) if has_digest else 0
+                self._inspect(example, mine)
             except BadRow as bad:
                 mine.problems.append(bad.problem)
         shares = processes.gather(mine)
@@ -89,6 +93,7 @@ class Screen:
             longest_prompt=max(share.longest_prompt for share in shares),
             column_names=list({name: None for share in shares for name in share.column_names}),
             tasks={task: settings for _, task, settings in by_kind if task is not None},
+            digest=f"{sum(share.digest for share in shares) % 2**64:016x}" if has_digest else None,
             warnings=[
                 *(f"In {count} rows of {examples.name}, {note}." for note, count in notes.items()),
                 *(self._rehearsed(examples, by_kind) if processes.rank == 0 else ()),
@@ -108,9 +113,13 @@ class Screen:
             needed = max(problem.prompt_tokens or 0 for problem in rows.too_long)
             has_videos = any(examples[problem.place.row].videos for problem in rows.too_long[:_ROWS_NAMED])
             bounds = "--max_pixels or --max_frames" if has_videos else "--max_pixels"
+            context = self.encoder and self.encoder.context_length
+            remedy = (
+                "shorten them" if context and needed >= context else f"raise {' and '.join(self.limits)} to {needed}"
+            )
             logger.warning(
                 f"Skipping {len(rows.too_long)} of {len(examples)} rows for their length. {_listed(rows.too_long)}\n"
-                f"To keep them all, raise {' and '.join(self.limits)} to {needed} or lower {bounds}."
+                f"To keep them all, {remedy} or lower {bounds}."
             )
         return rows
 
@@ -168,6 +177,8 @@ class Screen:
             if (length := findings.prompt_lengths[-1] + max(map(len, replies), default=0)) > self.max_length:
                 reason = f"it needs {length} tokens with its reply, more than --max_length {self.max_length}"
                 raise BadRow(Problem(example.place, reason, length))
+        if self.encoder is not None:
+            _refuse_beyond_context(example, self.encoder, sizes, videos)
         for video in example.videos if self.decodes_images else ():  # last: one that is too long is not decoded
             with example.place.named_in_errors():
                 self.video.load(video, lambda size: (1, 1))
@@ -185,8 +196,20 @@ class Screen:
         findings.column_names |= dict.fromkeys(example.columns)
 
 
+def _refuse_beyond_context(example: Example, encoder: "PromptEncoder", sizes: Any, videos: Any) -> None:
+    if encoder.surely_fits(example.prompt, sizes, videos, max(example.replies, key=len, default="")):
+        return
+    with example.place.named_in_errors():
+        replies = [len(encoder.encode_reply(example.prompt, reply)) for reply in example.replies]
+        length = encoder.length(example.prompt, sizes, videos) + max(replies, default=0)
+    if length + (not replies) > (encoder.context_length or length + 1):  # a completion needs room for one token
+        needs = f"it needs {length} tokens with its reply" if replies else f"its prompt needs {length} tokens"
+        raise BadRow(Problem(example.place, f"{needs}, and the model's context holds {encoder.context_length}", length))
+
+
 @dataclass
 class _Findings:
+    digest: int = 0
     usable: list[int] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     prompt_lengths: list[int] = field(default_factory=list)
@@ -214,6 +237,7 @@ class ScreenedRows:
     column_names: list[str]  # every column that any usable row has
     tasks: dict[str, Task] = field(default_factory=dict)  # of the usable rows
     warnings: list[str] = field(default_factory=list)  # of unread columns and, on rank 0, of rewards that do not fit
+    digest: str | None = None  # of every row that could be read, if the screen takes one
 
     @property
     def task_templates(self) -> dict[str, list[str | None]]:
@@ -244,6 +268,7 @@ class ScreenedRows:
             )
         if not self.usable:
             limits = " or ".join(f"{name} {limit}" for name, limit in self.screen.limits.items())
+            limits = limits or "the model's context"
             shortest = min(problem.prompt_tokens or 0 for problem in self.too_long)
             return f"Every row of {self.examples.name} is longer than {limits}. The shortest needs {shortest} tokens."
         # One source of a mix can be wholly broken, say by a wrong image folder, and yet be a small share.

@@ -12,7 +12,8 @@ from open_r1.report.page import render
 from open_r1.report.pictures import Pictures
 from open_r1.report.reading import read_run
 from open_r1.report.selection import select
-from open_r1.runs.folder import RunFolder, write_text
+from open_r1.runs.files import write_text
+from open_r1.runs.folder import RunFolder
 
 MOST_RUNS = 10  # each needs a colour of its own
 

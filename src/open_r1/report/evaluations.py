@@ -10,7 +10,9 @@ from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
 from open_r1.evaluation.stats import wilson_interval
 from open_r1.report.reading import Run
-from open_r1.runs.folder import Record, RunFolder, settings_of
+from open_r1.runs.files import Record, settings_of
+from open_r1.runs.folder import RunFolder
+from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 
 
 @dataclass(frozen=True)
@@ -51,15 +53,19 @@ def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluat
         of_run = {file: record for file, record in beside.items() if _scored_model_in(record, folder)}
         sources = [record.get("sources") for record in of_run.values()]
         for file, record in beside.items():
-            is_start = record.get("model_name_or_path") == run.settings.get("model_name_or_path")
-            if is_start and record.get("sources") in sources and not file.is_relative_to(folder):
+            if _scored_the_start(record, run) and record.get("sources") in sources and not file.is_relative_to(folder):
                 found.setdefault(file, Evaluation(_label(file, folder), None, record))
         validations = RunFolder(folder).validation
         steps = sorted(map(_step, validations.glob("step-*")))
         ends = steps[:1] + steps[-1:]
         inside = [f for f in _results_in(folder, depth=3) if f.parent.parent != validations or _step(f.parent) in ends]
         for file, record in (_readable(inside, run.notes) | of_run).items():
-            found[file] = Evaluation(_label(file, folder), place, record)
+            if _scored_the_run(file, record, run):
+                found[file] = Evaluation(_label(file, folder), place, record)
+            elif _scored_the_start(record, run) or _still_has_its_weights(file, record, folder):
+                found.setdefault(file, Evaluation(_label(file, folder), None, record))
+            else:
+                run.notes.append(f"{_label(file, folder)} is left out: it scored other weights than this run's.")
     for folder in named:
         problems: list[str] = []
         if not (results := _readable(_results_in(folder.resolve(), depth=1), problems)) or problems:
@@ -96,15 +102,43 @@ def _is_graded(results: object) -> bool:
     return isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total > 0
 
 
-def _scored_model_in(results: Record, folder: Path) -> bool:
-    """Whether the scored model lies in `folder`.
+def _scored_model_in(results: Record, folder: Path) -> Path | None:
+    """The scored model's folder, if it lies in `folder`.
 
     A relative name started wherever the command did, which was some folder above.
     """
     name = results.get("model_name_or_path")
     if not isinstance(name, str) or "step" in results:  # validation, which its own run lists
+        return None
+    models = (Path(os.path.normpath(start / name)) for start in folder.parents)
+    return next((model for model in models if model.is_relative_to(folder)), None)
+
+
+def _scored_the_run(file: Path, results: Record, run: Run) -> bool:
+    folder, weights = run.folder.resolve(), results.get("weights")
+    if file.parent.parent == RunFolder(folder).validation or weights in run.weights:
+        return True
+    if weights is None and run.is_version_1:  # neither says more than a path
+        return True
+    model = _scored_model_in(results, folder)
+    return model is not None and RunFolder(folder).holds(model) and _still_has_its_weights(file, results, folder)
+
+
+def _scored_the_start(results: Record, run: Run) -> bool:
+    scored, first = results.get("weights"), run.summary.get("origin", {}).get("weights")
+    if scored and first:
+        return scored == first
+    return results.get("model_name_or_path") == run.settings.get("model_name_or_path")
+
+
+def _still_has_its_weights(file: Path, results: Record, folder: Path) -> bool:
+    """For a model in `folder`. Results of version 1 have no digest, and must be newer than the weights."""
+    if (model := _scored_model_in(results, folder)) is None:
         return False
-    return any(Path(os.path.normpath(start / name)).is_relative_to(folder) for start in folder.parents)
+    if results.get("weights"):
+        return weights_digest(model) == results["weights"]
+    written = [weights.stat().st_mtime for weights in files_named(model, MODEL_WEIGHTS, ADAPTER_WEIGHTS)]
+    return bool(written) and max(written) <= file.stat().st_mtime
 
 
 def _step(folder: Path) -> int:

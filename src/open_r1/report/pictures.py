@@ -14,7 +14,7 @@ from open_r1.data.images import load_image
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.report.reading import Run
-from open_r1.runs.folder import Record
+from open_r1.runs.files import Record
 from open_r1.runs.reopening import reopen_data
 
 _SIDE = 320

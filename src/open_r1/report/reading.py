@@ -10,7 +10,9 @@ from typing import Any
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
 from open_r1.rewards.lookup import ABOUT_FORM
-from open_r1.runs.folder import Record, RunFolder, settings_of
+from open_r1.runs.files import Record, settings_of
+from open_r1.runs.folder import RunFolder
+from open_r1.runs.history import describe_changes
 
 SOLVED_AT = 0.5  # of the deciding reward, as in `open-r1 eval`
 _IDS = b'"completion_ids":'
@@ -32,11 +34,13 @@ class Run:
     folder: Path
     settings: dict[str, Any] = field(default_factory=dict)
     summary: Record = field(default_factory=dict)
+    weights: set[str] = field(default_factory=set)  # the digests of all that it has saved
+    is_version_1: bool = True  # which kept none
     metrics: list[Record] = field(default_factory=list)  # of training and of validation, by step
     prompts: dict[int, Record] = field(default_factory=dict)
     groups: list[GroupIndex] = field(default_factory=list)
     reward_names: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what could not be read
+    notes: list[str] = field(default_factory=list)  # what changed on the way, and what could not be read
 
     def series(self, metric: str) -> tuple[list[int], list[float]]:
         points = [(record["step"], record[metric]) for record in self.metrics if is_number(record.get(metric))]
@@ -66,6 +70,9 @@ def read_run(folder: Path, name: str) -> Run:
     if files.run.is_file():
         content = read_mapping(files.run)
         run.settings, run.summary = settings_of(content, files.run), content.get("summary") or {}
+        run.is_version_1 = content.get("format_version", 1) == 1
+        run.notes += [f"After step {c['step']}: {describe_changes(c['settings'])}." for c in content.get("changes", ())]
+    run.weights = {record.get("weights", "") for _, record in _records(files.weights, run.notes, _has_whole("step"))}
     for file in (files.metrics, files.eval_metrics):
         run.metrics += (record for _, record in _records(file, run.notes, _has_whole("step")))
     run.metrics.sort(key=lambda record: record["step"])

@@ -15,7 +15,7 @@ from open_r1.report.pictures import Pictures
 from open_r1.report.reading import SOLVED_AT, GroupIndex, Run, completions_of, is_number
 from open_r1.rewards.answers import extract_answer
 from open_r1.rewards.solutions import Kind, as_text, read_solution, solution_text
-from open_r1.runs.folder import Record
+from open_r1.runs.files import Record
 
 # For a whole page.
 MOST_BYTES = 15_000_000

@@ -43,7 +43,7 @@ class _Call:
         if self._timeout is not None and now - self._began > self._timeout:
             self.failure = f"{subject} did not return within --reward_timeout {self._timeout:g} s."
         elif now - self._last_calm > SECONDS_AFTER_SIGTERM:
-            self.failure = f"{subject} was still running after SIGTERM."
+            self.failure = f"{subject} was still running after SIGTERM or Ctrl-C."
         return self.failure is not None
 
     def watch(self, thread: int | None) -> None:

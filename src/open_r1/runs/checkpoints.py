@@ -1,64 +1,99 @@
-"""Checkpoint folders: publishing one whole or not at all, and finding one that is complete."""
+"""Checkpoint folders: publishing one whole or not at all, finding one that is complete, and removing one."""
 
-import json
 import logging
-import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
-from open_r1.runs.folder import FORMAT_VERSION, settings_of, write_json
+from open_r1.runs.drafts import DRAFTS as DRAFTS
+from open_r1.runs.drafts import abandon, damage, files_in, listed_files, read_manifest, seal
+from open_r1.runs.files import settings_of
+from open_r1.runs.history import settings_at
+from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 
 logger = logging.getLogger(__name__)
 
 MANIFEST = "checkpoint.json"
-DRAFTS = ".saving"  # inside the run folder, so that publishing is a rename
+_STATE = "trainer_state.json"
+_REPLACED = "replaced"
 
 
 def publish(draft: Path, run_folder: Path, about: Mapping[str, Any]) -> Path:
-    """List the draft's files, flush them to disk and move it into the run folder."""
-    files = sorted(file for file in draft.rglob("*") if file.is_file() and file.suffix != ".md")
-    sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
-    write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, **about, "files": sizes})
-    for file in (*files, draft / MANIFEST):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
+    """Seal the draft and move it into the run folder."""
+    seal(draft / MANIFEST, about)
     folder = run_folder / draft.name
-    if folder.exists():  # this step was saved before, perhaps without its optimizer
-        folder.rename(draft.with_name("replaced"))
+    if folder.exists():  # this step was saved before, or a user has put files there
+        for name in files_in(folder).keys() - _own_files(folder).keys() - files_in(draft).keys():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(folder / name, draft / name)
+        folder.rename(draft.with_name(_REPLACED))
     draft.rename(folder)
     shutil.rmtree(draft.parent)
     return folder
 
 
+def finish_publishing(run_folder: Path) -> None:
+    """Move a draft into the place of the checkpoint that a killed job had just moved out of it."""
+    for draft in _by_step(run_folder / DRAFTS) if (run_folder / DRAFTS / _REPLACED).exists() else ():
+        draft.rename(run_folder / draft.name)
+
+
+def remove(folder: Path) -> None:
+    """Remove the files that the checkpoint lists. What a user has added stays."""
+    if folder.is_symlink():  # its files were moved elsewhere on purpose
+        folder.unlink()
+        return
+    files = _own_files(folder)
+    # From the first of these on it is incomplete, and until the last it is known for the run's.
+    for name in sorted(files, key=lambda name: (name != _STATE, name == MANIFEST)):
+        files[name].unlink()
+    for parent in sorted({parent for name in files for parent in Path(name).parents}, reverse=True):
+        with suppress(OSError):  # it is not empty
+            (folder / parent).rmdir()
+
+
 def remove_old(newest: Path, limit: int | None, best: str | None) -> None:
     """Keep `limit` checkpoints up to `newest`. It and the best are always among them."""
-    earlier = [folder for folder in _by_step(newest.parent) if _step(folder) < _step(newest)]
+    earlier = [folder for folder in of_the_run(newest.parent) if step_of(folder) < step_of(newest)]
     removable = [folder for folder in earlier if best is None or folder.resolve() != Path(best).resolve()]
     for folder in removable[: max(len(earlier) + 1 - limit, 0)] if limit and limit > 0 else ():
-        shutil.rmtree(folder)
+        remove(folder)
 
 
 def set_later_ones_aside(resumed: Path, run_folder: Path) -> None:
     """Move the checkpoints after `resumed` to abandoned/, so that none of them is taken for the newest."""
-    by_path = {folder.resolve(): folder for folder in _by_step(run_folder)}
-    if resumed.resolve() in by_path and (later := [f for f in by_path.values() if _step(f) > _step(resumed.resolve())]):
-        (run_folder / "abandoned").mkdir(exist_ok=True)
-        aside = tempfile.mkdtemp(prefix=f"after-step-{_step(resumed.resolve())}-", dir=run_folder / "abandoned")
-        for folder in later:
-            folder.rename(Path(aside, folder.name))
-        logger.warning(f"Moved {', '.join(folder.name for folder in later)} to {aside}.")
+    if resumed.resolve().parent == run_folder.resolve() and (later := after(step := step_of(resumed), run_folder)):
+        abandon(run_folder, later, f"after-step-{step}")
+
+
+def of_the_run(run_folder: Path) -> list[Path]:
+    """The checkpoints that have our manifest, by step."""
+    return [folder for folder in _by_step(run_folder) if listed_files(folder / MANIFEST) is not None]
+
+
+def after(step: int, run_folder: Path) -> list[Path]:
+    """Any trainer's checkpoints of later steps, whole or not, the newest first."""
+    return [
+        folder
+        for folder in reversed(_by_step(run_folder))
+        if step_of(folder) > step
+        if (folder / _STATE).exists() or files_named(folder, MODEL_WEIGHTS, ADAPTER_WEIGHTS)
+    ]
 
 
 def manifest(folder: str | Path) -> dict[str, Any]:
     """What a checkpoint says about itself. Empty for one that another trainer wrote."""
-    path = Path(folder, MANIFEST)
-    return settings_of(read_mapping(path), path) if path.is_file() else {}
+    saved, run = read_manifest(Path(folder, MANIFEST)), Path(folder).resolve().with_name("run.json")
+    if saved and "settings" not in saved:  # version 1 left its settings to the run's file
+        content = read_mapping(run) if run.is_file() else {}
+        step = read_mapping(Path(folder, _STATE))["global_step"]
+        saved |= {"step": step, "settings": settings_at(step, settings_of(content, run), content.get("changes", ()))}
+    return saved
 
 
 def checkpoint_to_resume(given: object, output_dir: str) -> str | None:
@@ -72,8 +107,8 @@ def checkpoint_to_resume(given: object, output_dir: str) -> str | None:
             return None
         if checkpoint is None:
             raise UsageError(f"--resume_from_checkpoint true: {output_dir} holds no complete checkpoint-N folder.")
-    elif damage := _damage(checkpoint := Path(str(given))):
-        raise UsageError(f"--resume_from_checkpoint: {checkpoint} is not a complete checkpoint: {damage}.")
+    elif flaw := _flaw(checkpoint := Path(str(given)), may_lack_manifest=True):
+        raise UsageError(f"--resume_from_checkpoint: {checkpoint} is not a complete checkpoint: {flaw}.")
     if not any(any(checkpoint.glob(pattern)) for pattern in ("optimizer*", "global_step*")):
         raise UsageError(
             f"--resume_from_checkpoint: {checkpoint} holds weights only (--save_only_model), so its run cannot "
@@ -82,42 +117,30 @@ def checkpoint_to_resume(given: object, output_dir: str) -> str | None:
     return str(checkpoint)
 
 
+def step_of(folder: Path) -> int:
+    return int(folder.name.rpartition("-")[2])
+
+
 def _newest_complete(run_folder: Path) -> Path | None:
     for folder in reversed(_by_step(run_folder)):
-        damage = _damage(folder) or (None if (folder / MANIFEST).exists() else f"it has no {MANIFEST}")
-        if damage is None:
+        if (flaw := _flaw(folder, may_lack_manifest=False)) is None:
             return folder
-        logger.warning(f"Passing over {folder}, which is not complete: {damage}.")
+        logger.warning(f"Passing over {folder}, which is not complete: {flaw}.")
     return None
 
 
-def _damage(folder: Path) -> str | None:
-    if not (folder / "trainer_state.json").is_file():
-        return "it has no trainer_state.json"
-    try:
-        sizes = json.loads((folder / MANIFEST).read_bytes())["files"] if (folder / MANIFEST).exists() else {}
-    except ValueError:
-        return f"its {MANIFEST} is cut off"
-    for name, size in sizes.items():
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        # People do edit a checkpoint's configs, and a cut-off one does not parse.
-        if (folder / name).stat().st_size != size and not (name.endswith(".json") and _parses(folder / name)):
-            return f"{name} has {(folder / name).stat().st_size:,} bytes, not {size:,}"
-    return None
+def _flaw(folder: Path, may_lack_manifest: bool) -> str | None:
+    if not (folder / _STATE).is_file():
+        return f"it has no {_STATE}"
+    return None if may_lack_manifest and not (folder / MANIFEST).exists() else damage(folder / MANIFEST)
 
 
-def _parses(file: Path) -> bool:
-    try:
-        json.loads(file.read_bytes())
-    except ValueError:
-        return False
-    return True
+def _own_files(folder: Path) -> dict[str, Path]:
+    listed = listed_files(folder / MANIFEST)
+    names = set() if listed is None else {*listed, MANIFEST, "README.md"}  # peft writes that card
+    return {name: file for name, file in files_in(folder).items() if name in names}
 
 
 def _by_step(run_folder: Path) -> list[Path]:
-    return sorted((f for f in run_folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", f.name)), key=_step)
-
-
-def _step(folder: Path) -> int:
-    return int(folder.name.rpartition("-")[2])
+    folders = files_named(run_folder, re.compile(r"checkpoint-\d+"))
+    return sorted((folder for folder in folders if folder.is_dir()), key=step_of)

@@ -1,25 +1,59 @@
-"""The files of a run folder. docs/runs.md gives their format."""
+"""The owner of a run's folder. It knows which files are the run's, and it removes or replaces no others.
 
-import json
-import math
-import platform
+docs/runs.md gives their format.
+"""
+
+import logging
+import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from importlib import metadata
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
+from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
+from open_r1.processes import ONE_PROCESS, Processes
+from open_r1.runs import checkpoints, final_model
+from open_r1.runs.drafts import DRAFTS, abandon, read_manifest
+from open_r1.runs.files import (
+    FORMAT_VERSION,
+    PROMPT_SETTINGS_FILE,
+    REWARD_MODEL_FILE,
+    Record,
+    append_records,
+    as_recorded,
+    keep_records,
+    make_output_dir,
+    package_versions,
+    read_whole_records,
+    settings_of,
+    write_json,
+    write_records,
+    write_text,
+)
+from open_r1.runs.lock import locked
 
-FORMAT_VERSION = 1
-PROMPT_SETTINGS_FILE = "prompt_settings.json"
-REWARD_MODEL_FILE = "reward_model.json"
-_NOT_SETTINGS = ("format_version", "versions", "summary")
-_PACKAGES = ("open-r1", "torch", "transformers", "trl", "accelerate", "datasets", "peft", "math-verify", "pillow")
-_MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safetensors")
-_EXTRAS = ("deepspeed", "flash-attn", "vllm")
+# All but the first are `files.py`'s, and were released under this module's name.
+__all__ = ["RunFolder", "PROMPT_SETTINGS_FILE", "REWARD_MODEL_FILE", "FORMAT_VERSION", "Record", "append_records"]  # noqa: RUF022
+__all__ += ["make_output_dir", "package_versions", "read_whole_records", "settings_of", "write_json", "write_records"]
+__all__ += ["write_text"]
 
-Record = Mapping[str, Any]
+logger = logging.getLogger(__name__)
+
+# What the beginning of each file holds if it is a run's.
+_SIGNATURES = {
+    "run.json": rb'\A\s*\{\s*"format_version"',
+    "metrics.jsonl": rb'\A\{"step": ',
+    "eval_metrics.jsonl": rb'\A\{"step": ',
+    "weights.jsonl": rb'\A\{"step": \d+, "weights": ',
+    "prompts/train.jsonl": rb'\A\{"row": \d+, "source": ',
+    "rollouts/train.jsonl": rb'\A\{"step": \d+, "row": ',
+    "skipped_rows.jsonl": rb'\A\{("step": \d+, )?"row": \d+, "source": ',
+    "report.html": "· open-r1</title>".encode(),
+    "README.md": rb"\n- generated_from_trainer\n",
+}
+_OF_ONE_STEP = re.compile(r"validation/step-(\d+).*/(results\.json|predictions\.jsonl)|completions/\w+_(\d+)\.parquet")
 
 
 class RunFolder:
@@ -30,124 +64,221 @@ class RunFolder:
         self.run = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.eval_metrics = self.path / "eval_metrics.jsonl"
+        self.weights = self.path / "weights.jsonl"
         self.prompts = self.path / "prompts" / "train.jsonl"
         self.rollouts = self.path / "rollouts" / "train.jsonl"
         self.skipped_rows = self.path / "skipped_rows.jsonl"
         self.report = self.path / "report.html"
+        self.model_card = self.path / "README.md"
         self.validation = self.path / "validation"
+        self.records = [self.metrics, self.eval_metrics, self.weights, self.prompts, self.rollouts, self.skipped_rows]
+        self.failure: str | None = None  # why a file could not be written
+        self.unwritten: dict[str, list[Record]] = {}  # by file, the records that wait since then
         self._described_rows: set[int] = set()
+
+    # Who writes
+
+    @contextmanager
+    def in_use(self, command: str, processes: Processes = ONE_PROCESS, nests: bool = False) -> Iterator[None]:
+        """Keep other jobs out, and finish a save that the last one was killed in. Every process calls this."""
+        with locked(self.path, command, processes, nests):
+            processes.on_first(self.finish_saving)
+            yield
+
+    def finish_saving(self) -> None:
+        """Publish a draft that had begun to replace something, and drop any other."""
+        if (self.path / DRAFTS).exists():
+            checkpoints.finish_publishing(self.path)
+            final_model.finish_publishing(self.path)
+            shutil.rmtree(self.path / DRAFTS)
+
+    # Whose files they are
+
+    def is_the_runs(self, file: Path) -> bool:
+        """Whether a file with one of the run's names is missing, empty, or as a run writes it."""
+        if not file.is_file():
+            return not file.is_dir()
+        with file.open("rb") as opened:
+            start = opened.read(4096)
+        return not start or bool(re.search(_SIGNATURES[self._name(file)], start))
+
+    def refuse_to_destroy(self, inputs: Iterable[str] = ()) -> None:
+        """Refuse a folder where a record would take the place of a user's file, or of one of the run's `inputs`."""
+        read = {Path(name).resolve() for name in inputs}
+        for file in (self.run, *self.records):
+            if file.resolve() in read or not self.is_the_runs(file):
+                whose = "is this run's data" if file.resolve() in read else "is not a run's"
+                raise UsageError(
+                    f"{file} {whose}, and the run would write its records there. "
+                    "Move it, or choose another --output_dir."
+                )
 
     def holds_a_run(self) -> bool:
         has_steps = any(file.exists() and file.stat().st_size for file in (self.metrics, self.rollouts))
         return has_steps or self.holds_weights()
 
     def holds_weights(self) -> bool:
-        return any(self.path.glob("checkpoint-*")) or any(self.path.glob("*.safetensors"))
+        return bool(checkpoints.after(-1, self.path) or final_model.by_usual_names(self.path))
+
+    def holds(self, model: Path) -> bool:
+        """Whether a model's folder is this one, or one of its checkpoints."""
+        return model.resolve() == self.path.resolve() or self.has_checkpoint(model)
+
+    def has_checkpoint(self, checkpoint: Path) -> bool:
+        """Whether it lies in this folder, or is linked from it. A user may have renamed it."""
+        is_linked = checkpoint.resolve() in map(Path.resolve, checkpoints.after(-1, self.path))
+        is_inside = checkpoint.resolve().parent == self.path.resolve() and (checkpoint / "trainer_state.json").exists()
+        return is_linked or is_inside
+
+    def ends_at(self, step: int) -> bool:
+        """Whether the final model is whole, is that step's, and is the newest."""
+        return final_model.manifest(self.path).get("step") == step and not checkpoints.after(step, self.path)
+
+    def about(self) -> Record:
+        """The content of run.json, or nothing."""
+        return read_mapping(self.run) if self.run.is_file() and self.run.stat().st_size else {}
+
+    def _model_files(self) -> list[Path]:
+        """The final model's files, if the run wrote them. Version 1 listed none, nor does pushing to the Hub."""
+        about = self.about()
+        is_unlisted = about.get("format_version") == 1 or about.get("push_to_hub")
+        return final_model.listed(self.path) or (final_model.by_usual_names(self.path) if is_unlisted else [])
+
+    def _files_of_steps(self, after: int) -> list[Path]:
+        """Validation results and tables of completions."""
+        files = (*self.validation.glob("step-*/*"), *self.path.glob("completions/completions_*"))
+        matches = {file: match for file in files if (match := _OF_ONE_STEP.fullmatch(self._name(file)))}
+        return [file for file, match in matches.items() if int(match[1] or match[3]) > after]
+
+    def _name(self, file: Path) -> str:
+        return file.relative_to(self.path).as_posix()
+
+    # Making room
+
+    def clear(self) -> None:
+        """Remove a run, whose files would pass for the next one's. Weights that it did not write are set aside.
+
+        The weights go before the records that describe them, so that a kill leaves an earlier state of the run.
+        """
+        _remove(self._model_files())
+        for folder in reversed(checkpoints.of_the_run(self.path)):
+            checkpoints.remove(folder)
+        self._set_aside([*final_model.by_usual_names(self.path), *checkpoints.after(-1, self.path)], "another-trainers")
+        described = [self.report, self.model_card, *self.records, self.run]
+        _remove([*self._files_of_steps(after=-1), *filter(self.is_the_runs, described)])
+
+    def go_back_to(self, step: int) -> None:
+        """Set the weights of later steps aside, with a copy of their records. -1 sets every weight aside."""
+        saved = read_manifest(self.path / final_model.MANIFEST)
+        model_step = saved.get("step", self.about().get("summary", {}).get("steps", step + 1))
+        model = (self._model_files() or final_model.by_usual_names(self.path)) if model_step > step else []
+        label = f"after-step-{step}" if step >= 0 else "earlier-run"
+        if aside := self._set_aside([*model, *checkpoints.after(step, self.path)], label):
+            for file in filter(Path.is_file, (self.run, *self.records, *self._files_of_steps(after=-1))):
+                (aside / self._name(file)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, aside / self._name(file))
+
+    def make_room_for(self, draft: Path) -> None:
+        """Set aside the files that a draft of the final model would replace, unless they are the run's."""
+        ours = {*self._model_files(), *[self.model_card] * self.is_the_runs(self.model_card)}
+        if not self.is_the_runs(self.model_card):
+            (draft / self.model_card.name).unlink(missing_ok=True)
+        replaced = [self.path / file.name for file in draft.iterdir() if (self.path / file.name).is_file()]
+        self._set_aside({*replaced, *final_model.by_usual_names(self.path)} - ours, "replaced")
+
+    def set_rollouts_aside(self, step: int) -> None:
+        """For a run that goes on with other data, in which the same row numbers mean other rows."""
+        files = [file for file in (self.rollouts, self.prompts) if file.exists() and file.stat().st_size]
+        self._set_aside(files, f"rows-until-step-{step}")
+        self._described_rows = set()
+
+    def _set_aside(self, paths: Iterable[Path], label: str) -> Path | None:
+        if not (paths := list(paths)):
+            return None
+        aside = abandon(self.path, paths, label)
+        logger.warning(f"Moved {', '.join(map(self._name, paths))} to {aside}.")
+        return aside
+
+    # Records
 
     def take_records_from(self, other: "RunFolder") -> None:
         """Copy the records of the folder whose checkpoint this run continues. `begin` then drops the later steps."""
-        for name in ("metrics", "eval_metrics", "prompts", "rollouts", "skipped_rows"):
-            if other.path.resolve() != self.path.resolve() and getattr(other, name).exists():
-                write_records(getattr(self, name), read_whole_records(getattr(other, name)))
+        for ours, theirs in zip(self.records, other.records, strict=True):
+            if other.path.resolve() != self.path.resolve() and theirs.exists() and other.is_the_runs(theirs):
+                write_records(ours, read_whole_records(theirs))
 
-    def clear(self) -> None:
-        """Remove a run's records, model and checkpoints, which would otherwise pass for the next run's."""
-        model_files = [file for pattern in (*_MODEL_FILES, REWARD_MODEL_FILE) for file in self.path.glob(pattern)]
-        records = [self.metrics, self.eval_metrics, self.prompts, self.rollouts, self.skipped_rows, self.report]
-        for file in records + model_files:
-            file.unlink(missing_ok=True)
-        for folder in (*self.path.glob("checkpoint-*"), *self.validation.glob("step-*")):
-            shutil.rmtree(folder)
+    def begin(
+        self,
+        settings: Record,
+        summary: Record,
+        skipped_rows: Iterable[Record],
+        step: int,
+        changes: Sequence[Record] = (),
+        unwritten: Mapping[str, list[Record]] | None = None,
+    ) -> None:
+        """Start recording after `step`. Later records belong to steps that are about to be taken again.
 
-    def begin(self, settings: Record, summary: Record, skipped_rows: Iterable[Record], step: int) -> None:
-        """Start recording after `step`. Later records belong to steps that are about to be taken again."""
-        write_json(
-            self.run, {"format_version": FORMAT_VERSION, **settings, "summary": summary, "versions": package_versions()}
-        )
-        for file in (self.metrics, self.eval_metrics, self.rollouts):
-            _keep(file, lambda record: record["step"] <= step)
+        `unwritten` are records up to that step which a full disk kept out of their files.
+        """
+        beside = {"changes": changes, "summary": summary, "versions": package_versions()}
+        write_json(self.run, {"format_version": FORMAT_VERSION, **settings, **beside})
+        _remove(self._files_of_steps(after=step))
+        for file in (self.metrics, self.eval_metrics, self.weights, self.rollouts):
+            keep_records(file, lambda record: record["step"] <= step)
         # Those with a step were found only when they were sampled.
-        _keep(self.skipped_rows, lambda record: 0 < record.get("step", 0) <= step)
+        keep_records(self.skipped_rows, lambda record: 0 < record.get("step", 0) <= step)
+        waiting = {file: (unwritten or {}).get(self._name(file), []) for file in self.records}
+        for file, records in waiting.items():
+            records = [record for record in records if record.get("step", 0) <= step]
+            if records and list(deque(read_whole_records(file), len(records))) != records:
+                append_records(file, records)
         append_records(self.skipped_rows, skipped_rows)
-        sampled = {record["row"] for record in read_whole_records(self.rollouts)}
-        _keep(self.prompts, lambda record: record["row"] in sampled)
-        self._described_rows = {record["row"] for record in read_whole_records(self.prompts)}
+        undescribed = {record["row"] for record in read_whole_records(self.rollouts)}
+        self._described_rows = set()
+
+        def describes_a_row(record: Record) -> bool:
+            is_first = record["row"] in undescribed and record["row"] not in self._described_rows
+            self._described_rows |= {record["row"]} if is_first else set()
+            return is_first
+
+        keep_records(self.prompts, describes_a_row)
+        self.failure, self.unwritten = None, {}
 
     def add_prompts(self, records: Iterable[Record]) -> None:
         new = {record["row"]: record for record in records if record["row"] not in self._described_rows}
-        append_records(self.prompts, new.values())
+        self.append(self.prompts, new.values())
         self._described_rows |= new.keys()
 
+    def append(self, file: Path, records: Iterable[Record]) -> None:
+        """Add records. Those that cannot be written wait in `unwritten`, for the trainer to save with a checkpoint."""
+        records = list(records)
+        if self._name(file) not in self.unwritten:
+            with self.noting_failure(file):
+                append_records(file, records)
+                return
+        self.unwritten.setdefault(self._name(file), []).extend(as_recorded(records))
 
-def settings_of(content: Record, path: Path) -> dict[str, Any]:
-    """The settings in a `--config` file, which may be a `run.json`."""
-    version = content.get("format_version")
-    if version is None:
-        return dict(content)
-    if version != FORMAT_VERSION:
-        raise UsageError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
-    return {name: value for name, value in content.items() if name not in _NOT_SETTINGS}
+    @contextmanager
+    def noting_failure(self, file: Path) -> Iterator[None]:
+        """Turn an error in writing `file` into `failure`, so that the step can end and be saved."""
+        try:
+            yield
+        except OSError as error:
+            self.note_failure(file, error)
 
+    def raise_failure(self) -> None:
+        """For a write outside the steps, whose ends would have raised it."""
+        failure, self.failure = self.failure, None
+        if failure:
+            raise UsageError(failure)
 
-def package_versions() -> dict[str, str]:
-    installed = {name: found.version for name in _PACKAGES + _EXTRAS for found in metadata.distributions(name=name)}
-    return {"python": platform.python_version(), **installed}
-
-
-def make_output_dir(path: str | Path) -> None:
-    try:
-        Path(path).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"--output_dir {path} cannot be created: {error.strerror}.") from error
-
-
-def write_text(path: Path, text: str) -> None:
-    _replace(path, [text])
-
-
-def write_json(path: Path, content: Record) -> None:
-    write_text(path, _to_json(content, indent=2) + "\n")
+    def note_failure(self, file: Path, error: OSError) -> None:
+        self.failure = self.failure or f"Could not write {file}: {error.strerror or error}."
 
 
-def write_records(path: Path, records: Iterable[Record]) -> None:
-    _replace(path, (_to_json(record) + "\n" for record in records))
-
-
-def append_records(path: Path, records: Iterable[Record]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
-        file.write("".join(_to_json(record) + "\n" for record in records))
-
-
-def read_whole_records(path: Path) -> Iterable[Record]:
-    if path.exists():
-        with path.open(encoding="utf-8") as file:
-            # A line without its end is one that a killed run was writing.
-            yield from (json.loads(line) for line in file if line.endswith("\n"))
-
-
-def _keep(path: Path, wanted: Callable[[Record], bool]) -> None:
-    if path.exists():
-        write_records(path, filter(wanted, read_whole_records(path)))
-
-
-def _replace(path: Path, lines: Iterable[str]) -> None:
-    """Write a file atomically: a reader sees the old file or the new one, never a part of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(lines)
-    draft.replace(path)
-
-
-def _to_json(content: Any, indent: int | None = None) -> str:
-    return json.dumps(_finite(content), indent=indent, default=str)
-
-
-def _finite(value: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, with null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _remove(files: Iterable[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
+        if file.parent.name.startswith("step-"):
+            with suppress(OSError):  # it is not empty
+                file.parent.rmdir()

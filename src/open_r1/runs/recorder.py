@@ -1,5 +1,6 @@
 """Writing a training run into its folder."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -13,8 +14,13 @@ from transformers import TrainerCallback, TrainerState
 from open_r1.data.example import Example, Problem
 from open_r1.data.recorded import recorded_columns, with_columns
 from open_r1.errors import UsageError
-from open_r1.runs.folder import Record, RunFolder, append_records
+from open_r1.runs.files import Record
+from open_r1.runs.folder import RunFolder
+from open_r1.runs.history import describe_changes, warn_of_unused_changes
 from open_r1.runs.summary import RunSummary
+from open_r1.runs.weights import weights_digest
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,14 +49,27 @@ def debug_log_path(output_dir: str) -> Path | None:
     return path
 
 
+@dataclass(frozen=True)
+class Resumption:
+    """A checkpoint that has passed every check."""
+
+    checkpoint: Path
+    saved: Record  # its manifest
+    changed: dict[str, Record]  # the settings that differ from its own
+    has_other_rows: bool
+
+
 class RunRecorder(TrainerCallback):
     def __init__(
         self, output_dir: str, settings: Record, summary: RunSummary, skipped: Sequence[Problem], debug_log: Path | None
     ) -> None:
-        self._folder = RunFolder(output_dir)
-        self._settings = settings
+        self.folder = RunFolder(output_dir)
+        self.settings = settings
+        self.changes: list[Record] = []  # of the settings, each with the last step before it
+        self.had_finished = False  # the folder already held all that this run would write
+        self.resumption: Resumption | None = None
+        self.links: dict[str, Record] = {}  # to what lies outside the folder: the first model, and wandb's run
         self._debug_log = debug_log
-        self.resumed_from: Path | None = None
         self.describe(summary, skipped)
 
     def describe(self, summary: RunSummary, skipped: Sequence[Problem]) -> None:
@@ -58,21 +77,62 @@ class RunRecorder(TrainerCallback):
         self._summary, self._skipped = summary, [problem.record() for problem in skipped]
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        if state.is_world_process_zero:
-            print(self._summary.text(state.max_steps), file=sys.stderr)
-            if self.resumed_from is not None:
-                self._folder.take_records_from(RunFolder(self.resumed_from.parent))
-            self._folder.begin(self._settings, self._summary.record(state.max_steps), self._skipped, state.global_step)
+        folder, resumption, step = self.folder, self.resumption, state.global_step
+        if self.had_finished:
+            return
+        is_in_place = resumption is not None and folder.has_checkpoint(resumption.checkpoint)
+        if args.should_save and (is_in_place or folder.holds_weights()):
+            folder.go_back_to(step if is_in_place else -1)
+            if not is_in_place:  # a caller trains anew in a used folder, which a command would have refused
+                folder.clear()
+        if not state.is_world_process_zero:
+            return
+        print(self._summary.text(state.max_steps), file=sys.stderr)
+        if resumption is not None and not is_in_place:
+            folder.take_records_from(RunFolder(resumption.checkpoint.resolve().parent))
+        summary, unwritten = (
+            self._summary.record(state.max_steps) | self.links,
+            resumption.saved.get("unwritten") if resumption else None,
+        )
+        folder.begin(self.settings, summary, self._skipped, step, self.changes, unwritten)
+        if resumption is not None and resumption.has_other_rows:
+            folder.set_rollouts_aside(step)
+
+    def settle_changes(self, step: int, steps: int) -> None:
+        """Set the settings and their history, once it is known how many `steps` the run has in all."""
+        self.changes, self.had_finished = [], False
+        if (resumption := self.resumption) is None:
+            return
+        self.changes = list(resumption.saved.get("changes", ()))
+        if step >= steps:
+            warn_of_unused_changes(step, resumption.changed)
+            self.settings = {
+                **self.settings,
+                **{name: values["was"] for name, values in resumption.changed.items() if name in self.settings},
+            }
+            self.had_finished = self.folder.has_checkpoint(resumption.checkpoint) and self.folder.ends_at(step)
+        elif resumption.changed:
+            logger.info(f"From step {step + 1} on: {describe_changes(resumption.changed)}.")
+            self.changes.append({"step": step, "settings": resumption.changed})
+
+    def describe_weights(self, state: TrainerState, draft: Path, is_the_runs: bool) -> Record:
+        """What a manifest says of a draft's weights. The run's own are also noted, for scores to be matched with."""
+        weights = {"step": state.global_step, "weights": weights_digest(draft)}
+        if is_the_runs and state.is_world_process_zero:
+            self.folder.append(self.folder.weights, [weights])
+        unwritten = {"unwritten": self.folder.unwritten} if self.folder.unwritten else {}
+        return {**weights, "steps": state.max_steps, "settings": self.settings, "changes": self.changes, **unwritten}
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: Record, **kwargs: Any) -> None:
         is_validation = any(key.startswith("eval_") for key in logs)
         if (is_validation or "loss" in logs) and state.is_world_process_zero:
-            file = self._folder.eval_metrics if is_validation else self._folder.metrics
-            append_records(file, [{"step": state.global_step, **logs}])
+            file = self.folder.eval_metrics if is_validation else self.folder.metrics
+            self.folder.append(file, [{"step": state.global_step, **logs}])
 
     def add_skipped(self, state: TrainerState, problems: Sequence[Problem]) -> None:
         if problems and state.is_world_process_zero:
-            append_records(self._folder.skipped_rows, ({"step": state.global_step + 1} | p.record() for p in problems))
+            records = ({"step": state.global_step + 1} | problem.record() for problem in problems)
+            self.folder.append(self.folder.skipped_rows, records)
 
     def add_rollouts(self, state: TrainerState, rollouts: Sequence[Rollout]) -> None:
         """Record what feeds the step in progress. Every rank must call this."""
@@ -82,10 +142,13 @@ class RunRecorder(TrainerCallback):
         records = gather_object([(prompts[r.example.place], _rollout_record(step, r)) for r in rollouts])
         if not state.is_world_process_zero:
             return
-        self._folder.add_prompts(prompt for prompt, _ in records)
-        append_records(self._folder.rollouts, (rollout for _, rollout in records))
+        self.folder.add_prompts(prompt for prompt, _ in records)
+        self.folder.append(self.folder.rollouts, (rollout for _, rollout in records))
         if self._debug_log is not None:
-            with self._debug_log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            with (
+                self.folder.noting_failure(self._debug_log),
+                self._debug_log.open("a", encoding="utf-8", errors="backslashreplace") as file,
+            ):
                 file.writelines(_debug_entry(*record) for record in records)
 
 

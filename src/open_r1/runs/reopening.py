@@ -5,7 +5,7 @@ from dataclasses import fields
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
 from open_r1.errors import UsageError
-from open_r1.runs.folder import Record
+from open_r1.runs.files import Record
 
 
 def reopen_data(settings: Record, dataset_name: str | None, image_folder: str | None) -> Examples:

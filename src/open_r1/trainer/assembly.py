@@ -43,6 +43,7 @@ class Request:
     processing_class: Any
     keywords: Mapping[str, Any]  # ours, which override `args`
     trl_arguments: Mapping[str, Any]
+    run_settings: Mapping[str, Any]
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -79,7 +80,14 @@ class Blueprint:
         if isinstance(request.model, str):
             refuse_reward_model(request.model)
         self.run = run = Run(
-            trainer.command, request.model, request.processing_class, args, options, request.trl_arguments, attention
+            trainer.command,
+            request.model,
+            request.processing_class,
+            args,
+            options,
+            request.trl_arguments,
+            {**request.run_settings, **request.overrides},
+            attention,
         )
         sampling = requested_sampling(args, run.setup.encoder)
         self.handles = run.admit_rows(

@@ -1,6 +1,10 @@
 """transformers' hooks, each handed to the part that does its work. All of our trainers have this one base."""
 
-from collections.abc import Callable, Mapping
+import functools
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +14,26 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import StateDictType
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
-from open_r1.errors import RewardFailed, Terminated
+from open_r1.engines.hyperparameters import Hyperparameters
+from open_r1.engines.pickles import weights_only
 from open_r1.overrides import replaced
-from open_r1.runs import checkpoints
+from open_r1.runs import checkpoints, tracking
+from open_r1.runs.files import write_text
+from open_r1.runs.lock import locked
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
+from open_r1.runs.secrets import without_secrets
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.head import HeadSettings
-from open_r1.trainer.config import CommonOptions, given_settings, options_of
+from open_r1.trainer.config import CommonOptions, options_of
 from open_r1.trainer.describe import make_meter, prompt_settings
 from open_r1.trainer.policy import Policy, bare_model
 from open_r1.trainer.preparation import make_trainable
-from open_r1.trainer.resuming import check_layout
 from open_r1.trainer.rows import EpochSampler
 from open_r1.trainer.run import Run
 from open_r1.trainer.saving import CheckpointWriter
-from open_r1.trainer.survival import GradientGuard, Interruptions, random_state_now
-
-_CONTINUE = "Continue with --resume_from_checkpoint true."
+from open_r1.trainer.stopping import Stopper
+from open_r1.trainer.survival import GradientGuard, Interruptions, random_state_now, stopped_by
 
 
 class _AtStart(TrainerCallback):
@@ -49,6 +55,7 @@ class BaseTrainer(transformers.Trainer):
     _phases: tuple[str, ...]  # of a step, beside the update
     _run: Run
     _interruptions: Interruptions
+    _hyperparameters: Hyperparameters | None = None
 
     def _train_on(self, model: nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
         """Add one micro-batch's gradient, and return its loss."""
@@ -79,14 +86,11 @@ class BaseTrainer(transformers.Trainer):
         self._checkpoints = CheckpointWriter(self)
         self._gradient_guard = GradientGuard(self, self._report)
 
-    def _start_records(
-        self, settings: Mapping[str, Any], max_new_tokens: int | None = None, debug_log: Path | None = None
-    ) -> None:
+    def _start_records(self, max_new_tokens: int | None = None, debug_log: Path | None = None) -> None:
         run, args = self._run, self.args
         self._prompt_settings = prompt_settings(run, max_new_tokens)
-        settings = {"model_name_or_path": run.setup.config.name_or_path, **given_settings(args), **settings}
         self._recorder = RunRecorder(
-            args.output_dir, settings, self._summary(), run.rows.screened[0].problems, debug_log
+            args.output_dir, run.settings, self._summary(), run.rows.screened[0].problems, debug_log
         )
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         progress = ProgressLines if args.disable_tqdm else Progress
@@ -138,21 +142,45 @@ class BaseTrainer(transformers.Trainer):
     # Training
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
-        """Raises `Terminated` if any process gets SIGTERM, and `RewardFailed`, both after saving."""
+        """Raises `Terminated` if any process gets SIGTERM or Ctrl-C, and `CannotContinue`, both after saving."""
         if self.train_dataset is not self._run.rows.training_rows:
             self._take_train_dataset()
-        checkpoint = checkpoints.checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
-        if checkpoint is not None:
-            self._restore_state(Path(checkpoint))
-            if self.args.should_save:
-                checkpoints.set_later_ones_aside(Path(checkpoint), Path(self.args.output_dir))
-        self._rewinds: list[Callable[[], None]] = []  # to the end of the last finished step
-        with self._interruptions.catching_sigterm():
-            try:
+        run, folder = self._run, self._recorder.folder
+        with folder.in_use(self.command, run.processes, nests=True):
+            inputs = [source.name for rows in run.rows.screened for source in rows.examples.sources]
+            run.processes.on_first(lambda: folder.refuse_to_destroy(inputs))
+            checkpoint = checkpoints.checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
+            self._recorder.resumption, self._stopper = None, Stopper(self, self._interruptions, run.processes)
+            if checkpoint is not None:
+                self._restore_state(Path(checkpoint))
+            self._link_records()
+            # The weights have loaded, and a tracker would record a plain TRL config's token.
+            init_kwargs = self.args.model_init_kwargs and without_secrets(self.args.model_init_kwargs)
+            with self._stopper.saving_first(), replaced(self.args, model_init_kwargs=init_kwargs):
                 return super().train(checkpoint, *args, **options)
-            except RewardFailed as failure:
-                message = f"{failure}{self._save_finished_steps()}"
-                raise (Terminated if self._interruptions.any_is_terminating() else RewardFailed)(message) from failure
+
+    def _link_records(self) -> None:
+        recorder = self._recorder
+        recorder.links = {"origin": asdict(self._run.origin)}
+        if "wandb" in self.args.report_to and self.is_world_process_zero():
+            is_in_place = recorder.resumption and recorder.folder.has_checkpoint(recorder.resumption.checkpoint)
+            earlier = recorder.folder.about().get("summary", {}).get("wandb") if is_in_place else None
+            recorder.links["wandb"] = tracking.start_wandb(self.args, earlier)
+
+    def _run_epoch(self, *args: Any, **options: Any) -> None:
+        """transformers asks whether a run is over only after a step."""
+        if self.state.global_step < self.state.max_steps:
+            return super()._run_epoch(*args, **options)
+        self.control.should_training_stop = True
+
+    def _evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
+        return {} if self._recorder.had_finished else super()._evaluate(*args, **options)
+
+    def evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
+        metrics = super().evaluate(*args, **options)
+        if not self.is_in_train:
+            self._recorder.folder.raise_failure()
+        return metrics
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """transformers' has one backward pass, and a micro-batch here may need several."""
@@ -167,35 +195,25 @@ class BaseTrainer(transformers.Trainer):
         return self._gradient_guard.check(model, super()._get_grad_norm(model, grad_norm))
 
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, model: nn.Module, *args: Any, **options: Any) -> None:
-        self._rewinds, step = self._state_now(), self.state.global_step
-        stops = self._interruptions.any_is_terminating() and step < self.state.max_steps
-        if stops:
-            self.control.should_log, self.control.should_save = True, True
-        with replaced(self.args, save_only_model=self.args.save_only_model and not stops):
+        with self._stopper.ending_a_step():
             super()._maybe_log_save_evaluate(loss, grad_norm, model, *args, **options)
-            if stops and self._checkpoints.last_saved_step != step:
-                self._save_checkpoint(model, None)
-        if stops:
-            raise Terminated(
-                f"Stopped by SIGTERM after step {step}, which is saved in {self.args.output_dir}. {_CONTINUE}"
-            )
 
-    # Saving and resuming
+    def _finalize_training(self, trial: Any, *args: Any, **options: Any) -> Any:
+        """With a limit of one checkpoint, transformers would remove all but the best, and users' files in them."""
+        limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+        with replaced(self.args, save_total_limit=None):
+            output = super()._finalize_training(trial, *args, **options)
+        if limit == 1 and best is not None and self.args.should_save:
+            for folder in checkpoints.of_the_run(Path(self._get_output_dir(trial))):
+                if not folder.samefile(best):
+                    checkpoints.remove(folder)
+        return output
+
+    # Saving
 
     def _state_now(self) -> list[Callable[[], None]]:
         """Functions that undo what the next step changes before it can fail, so that resuming is still exact."""
         return [random_state_now(self.args.device)]
-
-    def _save_finished_steps(self) -> str:
-        """Save, since the unfinished step has changed no weight. Returns a sentence on what was saved."""
-        if not self._rewinds:
-            return ""
-        if self._checkpoints.last_saved_step != self.state.global_step or self.args.save_only_model:
-            for rewind in self._rewinds:
-                rewind()
-            with replaced(self.args, save_only_model=False):
-                self._save_checkpoint(self.model_wrapped, None)
-        return f"\nStep {self.state.global_step} is saved in {self.args.output_dir}. {_CONTINUE}"
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._checkpoints.drafts or super()._get_output_dir(trial))
@@ -206,26 +224,101 @@ class BaseTrainer(transformers.Trainer):
             if not self.args.save_only_model:
                 self._save_state(draft)
 
-        self._checkpoints.save(Path(self._get_output_dir(trial)), write, self._manifest())
+        self._checkpoints.save(Path(self._get_output_dir(trial)), write, self._describe_draft)
+
+    def _describe_draft(self, draft: Path, is_the_runs: bool = True) -> dict[str, Any]:
+        return {**self._recorder.describe_weights(self.state, draft, is_the_runs), **self._manifest()}
 
     def _manifest(self) -> dict[str, Any]:
-        return self._run.layout | {"reference": self._policy.reference and self._policy.reference.location}
+        return self._run.layout | {"origin": asdict(self._run.origin), "adapter": self._run.adapter}
 
     def _save_state(self, checkpoint: Path) -> None:
         """Add what transformers does not save. Every process calls this."""
         if self._policy.reference is not None:
             self._policy.reference.save(checkpoint, self.args.should_save)
 
-    def _restore_state(self, checkpoint: Path) -> None:
-        check_layout(checkpoint, self._run.layout, self.args.ignore_data_skip)
-        self._recorder.resumed_from = checkpoint
-        self._policy.restore_reference(checkpoint, checkpoints.manifest(checkpoint).get("reference"))
-
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.args.should_save:  # first, since saving may push the folder to the Hub
-            self._prompt_settings.save(output_dir or self.args.output_dir)
-        if not self.is_fsdp_enabled:
-            return super().save_model(output_dir, _internal_call)
+        """Raises `Terminated` once the model is saved, if SIGTERM or Ctrl-C came meanwhile."""
+        folder = Path(output_dir or self.args.output_dir)
+        if self._checkpoints.drafts is not None:  # it is part of a checkpoint
+            return self._write_model(folder)
+        is_the_runs = folder.resolve() == self._recorder.folder.path.resolve()
+        is_writing = is_the_runs and self.is_world_process_zero()  # callers do save from that process alone
+        with (
+            self._interruptions.catching_sigterm() as is_outermost,
+            locked(folder, self.command, nests=True) if is_writing else nullcontext(),
+        ):
+            describe = functools.partial(self._describe_draft, is_the_runs=is_the_runs)
+            self._checkpoints.save_model(folder, is_the_runs, self._write_model, describe)
+        if not self.is_in_train:
+            self._recorder.folder.raise_failure()
+        if is_outermost and self._interruptions.received:
+            raise stopped_by(self._interruptions.received, f". The model is saved in {folder}.")
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _write_model(self, folder: Path) -> None:
+        if self.args.should_save:
+            self._save_beside_weights(folder)
         # With sharded checkpoints, transformers would write no model at all.
-        with replaced(self.accelerator.state.fsdp_plugin, state_dict_type=StateDictType.FULL_STATE_DICT):
-            return super().save_model(output_dir, _internal_call)
+        plugin, whole = getattr(self.accelerator.state, "fsdp_plugin", None), StateDictType.FULL_STATE_DICT
+        with replaced(plugin, state_dict_type=whole) if self.is_fsdp_enabled else nullcontext():
+            super().save_model(str(folder), _internal_call=True)
+
+    def _save_beside_weights(self, folder: Path) -> None:
+        self._prompt_settings.save(folder)
+
+    def create_model_card(self, *args: Any, **options: Any) -> None:
+        """TRL writes one at every checkpoint, over any README.md. This leaves a user's, and is atomic."""
+        folder = self._recorder.folder
+        if self.is_world_process_zero() and folder.is_the_runs(folder.model_card):
+            with tempfile.TemporaryDirectory() as drafts, replaced(self.args, output_dir=drafts):
+                super().create_model_card(*args, **options)
+                write_text(folder.model_card, Path(drafts, "README.md").read_text(encoding="utf-8"))
+
+    # Resuming
+
+    def _restore_state(self, checkpoint: Path) -> None:
+        self._run.check_resumable(checkpoint, checkpoints.manifest(checkpoint))
+        self._recorder.resumption, self._recorder.settings = self._run.resumption, self._run.settings
+        self._policy.restore_reference(checkpoint)
+
+    def _init_training_state(self, max_steps: int, *args: Any, **options: Any) -> tuple[int, int]:
+        """transformers takes the intervals of logging, saving and validation from the checkpoint."""
+        progress, resumption = super()._init_training_state(max_steps, *args, **options), self._recorder.resumption
+        self.state.compute_steps(self.args, max_steps)
+        if resumption and resumption.changed.keys() & {"metric_for_best_model", "greater_is_better"}:
+            self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
+        self._recorder.settle_changes(self.state.global_step, max_steps)
+        return progress
+
+    def _prepare_for_training(self, max_steps: int, dataloader: Any, checkpoint: str | None) -> Any:
+        """This makes the optimizer, and loads the checkpoint's into it."""
+        self._hyperparameters = None
+        with weights_only(checkpoint, self.is_deepspeed_enabled) if checkpoint else nullcontext():
+            prepared = super()._prepare_for_training(max_steps, dataloader, checkpoint)
+        self._run.processes.gather(None)  # so that the folder changes only once every process has read it
+        return prepared
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        if optimizer is None and self.is_deepspeed_enabled:  # which loads its state next
+            self._hyperparameters = Hyperparameters.of(self.optimizer, scheduler)
+        return scheduler
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        given = self._hyperparameters or Hyperparameters.of(self.optimizer, self.lr_scheduler)
+        super()._load_optimizer_and_scheduler(checkpoint)
+        given.apply(self.optimizer, self.lr_scheduler)
+
+    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
+        with weights_only(checkpoint, uses_deepspeed=False):
+            super()._load_from_checkpoint(checkpoint, model)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        with weights_only(checkpoint, uses_deepspeed=False) if checkpoint else nullcontext():
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        with weights_only(self.state.best_model_checkpoint, self.is_deepspeed_enabled):
+            super()._load_best_model()

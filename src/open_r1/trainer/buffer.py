@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import TrainerState
 
+from open_r1.engines.pickles import weights_only
 from open_r1.modeling.prompt import Prompt
 from open_r1.rl.types import RolloutBatch
-from open_r1.runs.checkpoints import manifest
+from open_r1.runs.recorder import Resumption
 from open_r1.trainer.batches import assign_tensors, to_tensors
+from open_r1.trainer.resuming import changes_rollouts
 from open_r1.trainer.rollout_log import RolloutLog
 from open_r1.trainer.rows import key_of
 
@@ -32,6 +34,7 @@ class RolloutBuffer:
         self._log = log
         self._batch: RolloutBatch | None = None
         self._micro_batches: list[RolloutBatch] = []
+        self._recorded: set[int] = set()
         self._saved: dict[str, Any] | None = None
 
     @property
@@ -50,14 +53,15 @@ class RolloutBuffer:
 
     def fill(self, batch: RolloutBatch) -> None:
         self._batch, self._micro_batches = batch, batch.split(self._trainer.args.steps_per_generation)
+        self._recorded = set()
 
     def micro_batch(self) -> RolloutBatch:
         """The one whose turn it is. It is recorded at its first use."""
-        used = self._trainer._step % self._lifetime
-        micro_batch = self._micro_batches[used % len(self._micro_batches)]
-        if used < len(self._micro_batches):
-            self._log.add_records(micro_batch.groups)
-        return micro_batch
+        turn = self._trainer._step % len(self._micro_batches)
+        if turn not in self._recorded:
+            self._recorded.add(turn)
+            self._log.add_records(self._micro_batches[turn].groups)
+        return self._micro_batches[turn]
 
     def state_now(self) -> Callable[[], None]:
         """A function that puts the buffer and the count back as they are now."""
@@ -84,9 +88,9 @@ class RolloutBuffer:
             saved["altered_prompts"] = [altered[one.prompt] if one.row.is_altered else None for one in trajectories]
         torch.save(saved, checkpoint / _FILE.format(self._trainer.args.process_index))
 
-    def restore(self, checkpoint: Path) -> None:
+    def restore(self, resumption: Resumption) -> None:
         """Read the checkpoint. `reload` finishes the work, once the model has its engine."""
-        args, saved = self._trainer.args, manifest(checkpoint)
+        args, checkpoint, saved = self._trainer.args, resumption.checkpoint, resumption.saved
         same_processes = saved.get("processes", args.world_size) == args.world_size
         if not same_processes:
             logger.warning("The number of processes has changed, so samples will differ from a straight run's.")
@@ -95,7 +99,12 @@ class RolloutBuffer:
         done = saved.get("micro_batches_done", done) if same_processes else done
         self._trainer._step, self._batch = 0 if args.ignore_data_skip else done, None
         file = checkpoint / _FILE.format(args.process_index)
-        if file.exists() and same_processes and not args.ignore_data_skip:
+        if not file.exists() or not same_processes or args.ignore_data_skip:
+            return
+        if changes_rollouts(resumption.changed):
+            logger.warning("The checkpoint's rollouts in use were made under other settings, and are sampled again.")
+            return
+        with weights_only(checkpoint, uses_deepspeed=False):
             self._saved = torch.load(file, "cpu", weights_only=True)
 
     def reload(self, source: "RolloutSource") -> None:
@@ -112,6 +121,7 @@ class RolloutBuffer:
         assign_tensors(batch, saved["tensors"])
         source.sampler.attach_features(batch.groups)
         self.fill(batch)
+        self._recorded = set(range(self._trainer._step % self._lifetime))
 
 
 def _saved_prompt(prompt: Prompt) -> dict[str, Any]:

@@ -4,31 +4,38 @@ from typing import Any
 
 from open_r1.data.replies import REPLIES_OF
 from open_r1.engines.failures import failing_together
+from open_r1.processes import Processes
 from open_r1.rewards.lookup import find_rewards, needs_solution
 from open_r1.runs.checkpoints import checkpoint_to_resume
 from open_r1.runs.folder import RunFolder
+from open_r1.runs.history import warn_of_unused_changes
 from open_r1.trainer.arguments import Arguments, RewardArguments
 from open_r1.trainer.memory import advising_on_memory
-from open_r1.trainer.resuming import replaces_a_run
+from open_r1.trainer.resuming import finished_run, replaces_a_run
 
 
 def train(given: Arguments, trainer_class: Any) -> str:
-    with failing_together():
-        trainer = _train(given, trainer_class)
+    training = given.training
+    folder, processes = RunFolder(training.output_dir), Processes(training.process_index, training.world_size)
+    with failing_together(), folder.in_use(trainer_class.command, processes):
+        trainer, outcome = _train(given, trainer_class, folder)
         trainer.accelerator.wait_for_everyone()
-    if "wandb" in given.training.report_to:
+    if "wandb" in training.report_to:
         import wandb
 
         wandb.finish()
     trainer.accelerator.end_training()
-    return f"Trained for {trainer.state.global_step} steps. The model is in {given.training.output_dir}"
+    return f"{outcome} The model is in {training.output_dir}"
 
 
-def _train(given: Arguments, trainer_class: Any) -> Any:
+def _train(given: Arguments, trainer_class: Any, folder: RunFolder) -> tuple[Any, str]:
     script, model, training = given.script, given.model, given.training
-    checkpoint = checkpoint_to_resume(training.resume_from_checkpoint, training.output_dir)
-    overwrites = replaces_a_run(training, given.models_read, checkpoint, script.overwrite_output_dir)
-    training.resume_from_checkpoint = checkpoint
+    folder.refuse_to_destroy()
+    checkpoint, overwrites = None, False
+    if not (finished := finished_run(training)):
+        checkpoint = checkpoint_to_resume(training.resume_from_checkpoint, training.output_dir)
+        overwrites = replaces_a_run(training, given.models_read, checkpoint, script.overwrite_output_dir)
+        training.resume_from_checkpoint = checkpoint
     rewards = {}
     if isinstance(script, RewardArguments):
         rewards["reward_funcs"] = find_rewards(script.reward_funcs, training.max_completion_length, training)
@@ -38,6 +45,7 @@ def _train(given: Arguments, trainer_class: Any) -> Any:
         replies=REPLIES_OF[trainer_class.command],
         may_lack_split=training.eval_strategy == "no" and not training.eval_on_start,  # R1-V's configs say `do_eval`
     )
+    folder.refuse_to_destroy(source.name for rows in (train_rows, eval_rows) if rows for source in rows.sources)
 
     with advising_on_memory(training, model.use_peft, phase=lambda: "start-up"):
         trainer = trainer_class(
@@ -50,11 +58,18 @@ def _train(given: Arguments, trainer_class: Any) -> Any:
             run_settings=given.settings,
             **rewards,
         )
+    if finished:  # and the constructor has found it to be this run
+        warn_of_unused_changes(finished["step"], trainer._run.resumption.changed)
+        return trainer, f"The run had finished at step {finished['step']}."
+    trainer.accelerator.wait_for_everyone()  # so that no process is still reading the folder
     if overwrites and training.should_save:  # only now, when nothing is left to refuse
-        RunFolder(training.output_dir).clear()
+        folder.clear()
     with advising_on_memory(training, model.use_peft, phase=lambda: trainer.meter.phase_name):
-        trainer.train(resume_from_checkpoint=checkpoint)
-        trainer.save_model()  # first, because --bf16_full_eval rounds the weights in place
+        with trainer._interruptions.catching_sigterm():  # also between the two
+            trainer.train(resume_from_checkpoint=checkpoint)
+            if trainer._recorder.had_finished:
+                return trainer, f"The run had finished at step {trainer.state.global_step}."
+            trainer.save_model()  # first, because --bf16_full_eval rounds the weights in place
         if training.do_eval and training.eval_strategy == "no" and eval_rows is not None:
             trainer.evaluate()
-    return trainer
+    return trainer, f"Trained for {trainer.state.global_step} steps."

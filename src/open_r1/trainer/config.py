@@ -19,6 +19,7 @@ from open_r1.overrides import replaced
 from open_r1.rewards.calling import TIMEOUT_HELP
 from open_r1.rewards.judge import JudgeOptions
 from open_r1.rollout.decoding import DECODING_HELP
+from open_r1.runs.secrets import without_secrets
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
@@ -67,6 +68,11 @@ class CommonOptions(VideoOptions):
             if getattr(self, name, None) is not None and getattr(self, name) < 1:
                 raise UsageError(f"--{name} must be at least 1, not {getattr(self, name)}.")
         settle_engine(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What wandb and TensorBoard show. transformers hides only the tokens at the top level."""
+        settings = super().to_dict()  # type: ignore[misc]
+        return settings | without_secrets(settings)
 
 
 @dataclass
@@ -183,11 +189,3 @@ def given_settings(args: Any) -> dict[str, Any]:
             prompts = settings[f"per_device_{mode}_batch_size"] / group_size
             settings[f"per_device_{mode}_batch_size"] = int(prompts) if prompts.is_integer() else prompts
     return without_secrets(settings)
-
-
-def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: without_secrets(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name not in ("hub_token", "token")
-    }

@@ -14,10 +14,12 @@ import trl
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from open_r1.errors import is_out_of_space
 from open_r1.overrides import replaced
 from open_r1.rewards.guards import distinct
 from open_r1.rl.objective import MAX_KL_LOG_RATIO as MAX_KL_LOG_RATIO
 from open_r1.rl.step import Step
+from open_r1.runs import tracking
 from open_r1.runs.recorder import debug_log_path
 from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.head import HeadSettings
@@ -83,7 +85,15 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
             "next_rows_func": next_rows_func,
         }
         request = Request(
-            model, reward_funcs, args, train_dataset, eval_dataset, processing_class, keywords, trl_arguments
+            model,
+            reward_funcs,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            keywords,
+            trl_arguments,
+            run_settings or {},
         )
         debug_log = debug_log_path(args.output_dir)
         self._blueprint = blueprint = self._check(request)
@@ -108,8 +118,7 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         self._validator = Validator(self, self._run, self._sampler, blueprint.grading, self._interruptions)
         self._own_step = self._build_step()
         self._choose_step()
-        settings = {**(run_settings or {}), **request.overrides}
-        self._start_records(settings, blueprint.sampling.max_new_tokens, debug_log)
+        self._start_records(blueprint.sampling.max_new_tokens, debug_log)
 
     def _check(self, request: Request) -> Blueprint:
         return Blueprint(self, request)
@@ -172,7 +181,17 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         self._sampler.before_log(self._metrics["train" if self.model.training else "eval"])
         if self.model.training:
             logs.update(self._own_step.log.task_summary())
-        super().log(logs, start_time)
+        shows = self.log_completions and bool(self._logs["prompt"])
+        others = [name for name in self.args.report_to if name != "wandb"]  # wandb refuses TRL's table
+        with replaced(self, log_completions=shows), replaced(self.args, report_to=others):
+            try:
+                super().log(logs, start_time)
+            except OSError as error:
+                if not is_out_of_space(error):
+                    raise
+                self._recorder.folder.note_failure(Path(self.args.output_dir, "completions"), error)
+        if shows and "wandb" in self.args.report_to and self.accelerator.is_main_process:
+            tracking.log_completions(self._logs, self.state.global_step, self.log_unique_prompts)
 
     # Validation
 
@@ -214,7 +233,7 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
     def _restore_state(self, checkpoint: Path) -> None:
         super()._restore_state(checkpoint)
-        self._own_step.buffer.restore(checkpoint)
+        self._own_step.buffer.restore(self._run.resumption)
         self._own_step.rollouts.row_choice.restore(checkpoint)
 
     # TRL's own step, for the subclasses that call it. Ours does not.

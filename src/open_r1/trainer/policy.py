@@ -28,7 +28,7 @@ from open_r1.sharing.transfers import to_device
 from open_r1.trainer import reuse
 from open_r1.trainer.config import PromptOptions
 from open_r1.trainer.packs import Pack, blank_scores, packs, plan_passes
-from open_r1.trainer.reference import Reference
+from open_r1.trainer.reference import Reference, is_saved_in
 from open_r1.trainer.run import Run
 from open_r1.trainer.scorer import Learner, Prefills, Scorer
 
@@ -190,14 +190,12 @@ class Policy:
         trainer.ref_model = self.reference.model
         trainer.add_callback(self.reference)
 
-    def restore_reference(self, checkpoint: Path, saved_name: str | None) -> None:
+    def restore_reference(self, checkpoint: Path) -> None:
         if self.reference is None:
             return
-        name = saved_name or self.reference.location
-        if Path(name).is_absolute() and not Path(name).exists():
-            logger.warning(f"The run's reference model, {name}, is gone. Using {self.reference.location}.")
-        elif name != self.reference.location:  # the run is continued with its checkpoint as the model
-            self.load_reference(name)
+        # The run may be continued with its checkpoint as the model.
+        if self._run.origin.name != self.reference.location and not is_saved_in(checkpoint):
+            self.load_reference(self._run.origin.name)
         self.reference.restore(checkpoint)
 
     @contextmanager

@@ -42,7 +42,7 @@ def set_up_model(
 ) -> ModelSetup:
     """`model` is a name, or a loaded model, which may be cast in place. `peft` is its adapter's config, if any."""
     init_kwargs, engine = dict(args.model_init_kwargs or {}), Engine.of(args)
-    hub_options = {name: init_kwargs[name] for name in ("revision", "token", "cache_dir") if name in init_kwargs}
+    hub_options = hub_options_in(init_kwargs)
     hub_options["trust_remote_code"] = init_kwargs.get("trust_remote_code", args.trust_remote_code)
     given = init_kwargs.get("dtype", "float32") if isinstance(model, str) else model.dtype
     # DeepSpeed keeps master weights of its own, and peft keeps adapters in fp32.
@@ -86,6 +86,10 @@ def set_up_model(
                 "--ulysses_size splits packed sequences, and this run takes the unshared path. Leave it out."
             )
     return ModelSetup(config, encoder, path, attention, init_kwargs or None, dtype)
+
+
+def hub_options_in(init_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: init_kwargs[name] for name in ("revision", "token", "cache_dir") if name in init_kwargs}
 
 
 def _training_dtype(given: Any, args: Any, options: PromptOptions, has_master_weights: bool) -> torch.dtype | None:

@@ -23,6 +23,10 @@ from open_r1.trainer.preparation import ModelSetup, loading_options
 _FOLDER = "reference"
 
 
+def is_saved_in(checkpoint: Path) -> bool:
+    return (checkpoint / _FOLDER).is_dir()
+
+
 class Reference(TrainerCallback):
     """As a callback, it follows the policy under `--sync_ref_model`."""
 
@@ -76,7 +80,7 @@ class Reference(TrainerCallback):
             save_file({name: part.to("cpu", copy=True) for name, part in self._parts().items()}, self._file(checkpoint))
 
     def restore(self, checkpoint: Path) -> None:
-        if (checkpoint / _FOLDER).is_dir():
+        if is_saved_in(checkpoint):
             with safe_open(self._file(checkpoint), "pt") as saved:
                 for name, part in self._parts().items():
                     part.copy_(saved.get_tensor(name))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -77,7 +78,6 @@ class RewardTrainer(Supervised, trl.RewardTrainer):
             loss = loss + self.router_aux_loss_coef * scores.router_loss
         return self._part_of_step(loss, tokens_in_step)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.args.should_save:
-            mark_as_reward_model(output_dir or self.args.output_dir)
-        super().save_model(output_dir, _internal_call)
+    def _save_beside_weights(self, folder: Path) -> None:
+        super()._save_beside_weights(folder)
+        mark_as_reward_model(folder)

@@ -17,7 +17,7 @@ from open_r1.data.example import BadRow, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.replies import Replies
 from open_r1.data.sources import dataset_source
-from open_r1.errors import UsageError
+from open_r1.errors import CannotContinue, UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.modeling.screening import Screen, ScreenedRows
@@ -120,7 +120,8 @@ class RowStore:
             )
         if rows.replies is not self._replies:
             raise UsageError(f"`{name}` was opened for another trainer: its `replies` differ from this one's.")
-        return replace(self._screen, decodes_images=decodes_images).admit(rows, self._processes)
+        screen = replace(self._screen, decodes_images=decodes_images, digests_rows=name == "train_dataset")
+        return screen.admit(rows, self._processes)
 
     def _handles_of(self, dataset: int) -> datasets.Dataset:
         count = len(self.screened[dataset].usable)
@@ -174,7 +175,7 @@ class RowStore:
         for problem in found.values():
             logger.warning(f"Skipping {problem}. Another row takes its place.")
         if found and (refusal := rows.refusal()):
-            raise UsageError(refusal)
+            raise CannotContinue(refusal)
         return list(found.values())
 
     def _load(self, key: Key) -> tuple[LoadedRow, list[Problem]]:
@@ -186,8 +187,8 @@ class RowStore:
                 example = rows.examples[rows.usable[(key[1] + offset) % len(rows.usable)]]
                 return load_row(example, self._encoder, rows.column_names), problems
             except BadRow as bad:
-                if key[0] > 0:
-                    raise
+                if key[0] > 0:  # a score on fewer rows could not be compared with the earlier ones
+                    raise CannotContinue(f"Validation cannot go on without {bad}") from bad
                 problems.append(bad.problem)
         raise BadRow(problems[0])
 

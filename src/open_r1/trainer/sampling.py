@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from open_r1.errors import UsageError, first_line
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.loading import context_length
 from open_r1.modeling.screening import ScreenedRows
 from open_r1.rollout.settings import SamplingSettings
 
@@ -67,7 +68,7 @@ def within_context(
     """An unset length is what the longest prompt leaves of the context, within a limit."""
     if settings.max_new_tokens:
         return settings
-    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    context = context_length(config)
     room = context - max(rows.longest_prompt for rows in datasets) if context else _MAX_TOKENS_IF_UNSET
     if room < 1:
         raise UsageError(f"The longest prompt fills the model's context of {context}. Set --max_prompt_length.")

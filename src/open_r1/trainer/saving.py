@@ -1,18 +1,22 @@
-"""Saving a checkpoint whole or not at all."""
+"""Saving a checkpoint or the final model, whole or not at all."""
 
 import functools
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import transformers
 from safetensors import SafetensorError
 
+from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError, first_line
 from open_r1.overrides import replaced
-from open_r1.runs import checkpoints
+from open_r1.runs import checkpoints, final_model
+from open_r1.runs.folder import RunFolder
+from open_r1.runs.secrets import secrets_unpicklable
+
+Describe = Callable[[Path], Mapping[str, Any]]  # a finished draft, for its manifest
 
 
 class CheckpointWriter:
@@ -20,17 +24,14 @@ class CheckpointWriter:
 
     def __init__(self, trainer: Any) -> None:
         self.drafts: Path | None = None  # while it saves: the folder that transformers must take for the run's
-        self.last_saved_step = -1
+        self.last_saved_step = -1  # of a checkpoint that can be resumed
         self._trainer = trainer
 
-    def save(self, run_folder: Path, write: Callable[[Path], None], manifest: Mapping[str, Any]) -> None:
+    def save(self, run_folder: Path, write: Callable[[Path], None], describe: Describe) -> None:
         """Every process calls this, and `write` with the draft's folder."""
         args, state, accelerator = self._trainer.args, self._trainer.state, self._trainer.accelerator
         draft, best = run_folder / checkpoints.DRAFTS / f"checkpoint-{state.global_step}", state.best_model_checkpoint
-        if args.should_save and draft.parent.exists():
-            shutil.rmtree(draft.parent)
-        accelerator.wait_for_everyone()
-        try:
+        with self._drafting(draft, draft.name, is_collective=True):
             with (
                 replaced(self, drafts=draft.parent),
                 replaced(args, save_total_limit=None, push_to_hub=False),
@@ -42,21 +43,57 @@ class CheckpointWriter:
                 state.best_model_checkpoint = str(run_folder / draft.name)
             if args.should_save:
                 state.save_to_json(draft / "trainer_state.json")
-                folder = checkpoints.publish(draft, run_folder, manifest)
-        except (OSError, SafetensorError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "inline_container" not in str(error):  # not torch.save's writer
-                raise
-            shutil.rmtree(draft.parent, ignore_errors=True)
-            raise UsageError(
-                f"Could not save {draft.name} in {run_folder}: {first_line(error)}. Earlier checkpoints are intact. "
-                "If the disk is full, make room; then continue with --resume_from_checkpoint true."
-            ) from error
+                folder = checkpoints.publish(draft, run_folder, describe(draft))
         if args.should_save:
             checkpoints.remove_old(folder, args.save_total_limit, state.best_model_checkpoint)
         accelerator.wait_for_everyone()
-        self.last_saved_step = state.global_step
+        self.last_saved_step = self.last_saved_step if args.save_only_model else state.global_step
         if args.push_to_hub:
-            self._trainer._push_from_checkpoint(str(run_folder / draft.name))
+            self._push(run_folder / draft.name)
+
+    def save_model(self, folder: Path, is_the_runs: bool, write: Callable[[Path], None], describe: Describe) -> None:
+        """As `save`, for the weights alone. In a folder that is not the run's, they replace what has their names."""
+        draft, accelerator = final_model.new_draft(folder), self._trainer.accelerator
+        is_collective = Engine.of(self._trainer.args).zero_stage == 3  # otherwise a caller may save from one process
+        with self._drafting(draft, "the model", is_collective):
+            write(draft)
+            if is_collective:
+                accelerator.wait_for_everyone()
+            if self._trainer.args.should_save:
+                about = describe(draft)
+                if is_the_runs:
+                    RunFolder(folder).make_room_for(draft)
+                final_model.publish(draft, about)
+
+    def _push(self, checkpoint: Path) -> None:
+        """transformers copies the checkpoint's weights over the final model's, and uploads them from there."""
+        args = self._trainer.args
+        if args.should_save and args.hub_strategy != "end":
+            (checkpoint.parent / final_model.MANIFEST).unlink(missing_ok=True)
+        with secrets_unpicklable(args):
+            self._trainer._push_from_checkpoint(str(checkpoint))
+
+    @contextmanager
+    def _drafting(self, draft: Path, what: str, is_collective: bool) -> Iterator[None]:
+        folder, trainer = RunFolder(draft.parent.parent), self._trainer
+        try:
+            if trainer.args.should_save:
+                folder.finish_saving()
+            if is_collective:
+                trainer.accelerator.wait_for_everyone()
+            with secrets_unpicklable(trainer.args):
+                yield
+        except Exception as error:
+            # torch's writer and the tokenizer's raise plain errors.
+            is_writers = "inline_container" in str(error) or "(os error " in str(error)
+            if not (is_writers or isinstance(error, OSError | SafetensorError)):
+                raise
+            with suppress(OSError):  # the next job in the folder tries again
+                folder.finish_saving()
+            raise UsageError(
+                f"Could not save {what} in {folder.path}: {first_line(error)}. What was saved before is intact. "
+                "If the disk is full, make room; then continue with --resume_from_checkpoint true."
+            ) from error
 
 
 @contextmanager

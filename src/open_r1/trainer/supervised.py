@@ -107,7 +107,9 @@ class Supervised(BaseTrainer):
         self._check(args)
         if isinstance(model, str) and self._writes_text:
             refuse_reward_model(model)
-        self._run = run = Run(self.command, model, processing_class, args, options_of(args), trl_arguments)
+        self._run = run = Run(
+            self.command, model, processing_class, args, options_of(args), trl_arguments, run_settings or {}
+        )
         self._interruptions = Interruptions(run.processes)
         train, evaluation = run.admit_rows(train_dataset, eval_dataset, max_length=args.max_length)
         rows, at_once = completions_in_a_step(args), args.per_device_train_batch_size * args.world_size
@@ -121,7 +123,7 @@ class Supervised(BaseTrainer):
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
         head = HeadSettings(mini_batch_size=args.logit_computation_mini_batch_size, statistics=self._statistics)
         self._adopt_model(head, self._has_reference)
-        self._start_records(run_settings or {})
+        self._start_records()
 
     def _summary(self) -> RunSummary:
         args, screened = self.args, self._run.rows.screened[0]
@@ -215,8 +217,9 @@ class Supervised(BaseTrainer):
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
-        rows, scorer = self._run.rows.load(handles), self._policy.scorer
-        groups = self._groups(rows)
+        with self._interruptions.failing_together():
+            rows = self._run.rows.load(handles)
+        scorer, groups = self._policy.scorer, self._groups(rows)
         replies = self._describe(rows, groups)
         scores = scorer.without_gradient(Scores.blank(replies["mask"]), model, scorer.plan(groups), in_full=True)
         both = replies | scores._replace(router_loss=scores.router_loss.expand(len(scores.values)))._asdict()

@@ -1,10 +1,12 @@
-"""What lets a run survive SIGTERM, a failing reward and a non-finite gradient."""
+"""What lets a run survive SIGTERM, Ctrl-C, a failing reward and a non-finite gradient."""
 
 import logging
 import math
+import os
 import random
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,47 +15,76 @@ import numpy as np
 import torch
 from torch import nn
 
-from open_r1.errors import RewardFailed, UsageError
+from open_r1.errors import CannotContinue, Interrupted, Terminated, UsageError
+from open_r1.overrides import replaced
 from open_r1.processes import Processes
 
 logger = logging.getLogger(__name__)
 
 MOST_SKIPPED_STEPS = 10  # in a row
+_SECONDS_OF_ONE_CTRL_C = 0.5  # some launchers pass on a signal that the terminal has sent already
 
 
 class Interruptions:
     """Lets all processes agree to stop, since saving takes every one of them."""
 
     def __init__(self, processes: Processes) -> None:
-        self.is_terminating = False
+        self.received: signal.Signals | None = None  # by this process
         self._processes = processes
+        self._is_catching = False
+        self._interrupted_at = math.inf
+
+    @property
+    def is_terminating(self) -> bool:
+        return self.received is not None
 
     def any_is_terminating(self) -> bool:
-        return any(self._processes.gather(self.is_terminating))
+        return self.signal_of_any() is not None
+
+    def signal_of_any(self) -> signal.Signals | None:
+        return next(filter(None, self._processes.gather(self.received)), None)
 
     @contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():  # only that one can handle signals
-            yield
+    def catching_sigterm(self) -> Iterator[bool]:
+        """Only take note of SIGTERM and of the first Ctrl-C. Yields whether no outer block does so already."""
+        if self._is_catching or threading.current_thread() is not threading.main_thread():  # only that one can
+            yield False
             return
-        self.is_terminating = False
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_terminating", True))
+        self.received, self._interrupted_at = None, math.inf
+        previous = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
         try:
-            yield
+            with replaced(self, _is_catching=True):
+                yield True
         finally:
-            # A scheduler may signal again while we exit.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN if self.is_terminating else previous)
+            for number, handler in previous.items():  # a scheduler may signal again while we exit
+                signal.signal(number, signal.SIG_IGN if number == self.received == signal.SIGTERM else handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        self.received = self.received or signal.Signals(number)
+        if number != signal.SIGINT:
+            return
+        if time.monotonic() > self._interrupted_at + _SECONDS_OF_ONE_CTRL_C:
+            raise KeyboardInterrupt
+        if self._interrupted_at == math.inf and self._processes.rank == 0:
+            os.write(2, b"\nSaving once this step ends. Press Ctrl-C again to stop without saving.\n")
+        self._interrupted_at = min(self._interrupted_at, time.monotonic())
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Raise in every process if a user's function has failed in any."""
+        """Raise in every process if a user's function has failed in any, or a row is lost."""
         try:
             yield
-        except RewardFailed as failure:
-            self._processes.gather(str(failure))
+        except CannotContinue as failure:
+            self._processes.gather(type(failure)(str(failure)))
             raise
-        for message in filter(None, self._processes.gather("")):
-            raise RewardFailed(message)
+        elsewhere: list[CannotContinue | None] = self._processes.gather(None)
+        for first in filter(None, elsewhere):
+            raise first
+
+
+def stopped_by(received: signal.Signals, outcome: str) -> Terminated:
+    is_ctrl_c = received == signal.SIGINT
+    return Interrupted(f"Stopped by Ctrl-C{outcome}") if is_ctrl_c else Terminated(f"Stopped by SIGTERM{outcome}")
 
 
 def random_state_now(device: torch.device) -> Callable[[], None]:

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,7 +97,13 @@ class Validation:
         predictions = self._grader.predictions(list(map(self._answerer.answered, rows, tokens)))
         self._predictions += zip(predictions, (self._weights(row.example.settings) for row in rows), strict=True)
 
-    def finish(self, folder: Path, settings: Mapping[str, Any], processes: Processes) -> dict[str, float]:
+    def finish(
+        self,
+        folder: Path,
+        settings: Mapping[str, Any],
+        processes: Processes,
+        writing: AbstractContextManager[None] | None = None,
+    ) -> dict[str, float]:
         # The data loader repeats rows to give every process the same number of batches.
         by_row = {pair[0]["row"]: pair for pair in itertools.chain(*processes.gather(self._predictions))}
         predictions = [by_row[row][0] for row in sorted(by_row)]
@@ -108,7 +114,10 @@ class Validation:
             "reward_funcs": [built_in.get(id(reward), name) for reward, name in named],
             "skips_ungradable": self._grader.skips_ungradable,
         }
-        summed = results.save(folder, predictions, settings) if processes.rank == 0 else results.tally(predictions)
+        summed = results.tally(predictions)
+        if processes.rank == 0:
+            with writing or nullcontext():
+                results.save(folder, predictions, settings)
         if summed["unscored"] and self._grader.skips_ungradable:
             logger.warning(
                 f"eval_accuracy leaves out {summed['unscored']} rows that the `accuracy` reward cannot grade."
@@ -167,9 +176,11 @@ class Validator:
             yield
 
     def answer(self, handles: Sequence[Handle]) -> None:
+        with self._interruptions.failing_together():
+            rows = list(dict.fromkeys(self._run.rows.load(handles)))
         # In this order, so that every rank lets go of the gathered weights before any raises.
         with self._interruptions.failing_together(), self._sampler.weights() as model:
-            self._validation.answer(model, list(dict.fromkeys(self._run.rows.load(handles))))
+            self._validation.answer(model, rows)
 
     def finish(self, first: Handle, prompt_settings: PromptSettings, prefix: str) -> dict[str, float]:
         """Write the files of the dataset whose `first` row that is, and return its metrics."""
@@ -184,5 +195,6 @@ class Validator:
             "skipped_rows": [problem.record() for problem in rows.problems],
             "prompt": run.setup.encoder.shown(run.rows.load([first])[0].prompt),
         }
-        metrics = self._validation.finish(folder, settings, run.processes)
+        writing = self._trainer._recorder.folder.noting_failure(folder)
+        metrics = self._validation.finish(folder, settings, run.processes, writing)
         return {f"{prefix}_{name}": value for name, value in metrics.items()}

@@ -72,6 +72,10 @@ class SwappedInTeacher:
 class EditedCompletions:
     def _generate_and_score_completions(self, inputs):
         batch = super()._generate_and_score_completions(inputs)
+        lengths = batch["completion_mask"].sum(dim=1)
+        self.before_edits = [
+            ids[:length].tolist() for ids, length in zip(batch["completion_ids"], lengths, strict=True)
+        ]
         batch["completion_ids"][::2, 0] = batch["completion_ids"][1, 0]
         return batch
 

@@ -1,0 +1,34 @@
+"""A digest of what a row asks and shows, wherever its files lie and however it is put to the model."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from open_r1.data.example import Example
+
+_SAMPLE = 16_384  # bytes at a file's start, middle and end. Whole files would take as long as an epoch to read.
+
+
+def row_digest(example: Example) -> int:
+    """Those of a dataset's rows add up to the dataset's."""
+    texts = [example.place.row, example.question, str(example.solution), *example.replies]
+    return xxhash.xxh3_64_intdigest(ascii([*texts, _of_media(example.images), _of_media(example.videos)]).encode())
+
+
+def _of_media(source: Any) -> Any:
+    if isinstance(source, tuple):
+        return list(map(_of_media, source))
+    if not isinstance(source, bytes | Path) or (isinstance(source, Path) and not os.access(source, os.R_OK)):
+        return None  # it is already decoded, or its row is about to be reported
+    if isinstance(source, Path) and not source.is_file():
+        return None
+    digest = xxhash.xxh3_64()
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb", buffering=0) as file:
+        size = file.seek(0, io.SEEK_END)
+        for start in {0} if size <= _SAMPLE else (0, (size - _SAMPLE) // 2, size - _SAMPLE):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE))
+    return size, digest.intdigest()

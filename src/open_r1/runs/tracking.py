@@ -1,0 +1,55 @@
+"""Weights & Biases: continuing a run there, and the table of completions."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from open_r1.data.chats import as_parts
+from open_r1.runs.files import Record
+from open_r1.runs.secrets import command_line_without_secrets
+
+
+def start_wandb(args: Any, earlier: Record | None) -> Record:
+    """Start a run, or continue the `earlier` one, unless the caller has one going. Returns what finds it again."""
+    import wandb
+
+    if wandb.run is None:
+        options = {"project": os.environ.get("WANDB_PROJECT", "huggingface"), "name": args.run_name}
+        if earlier and "WANDB_RUN_ID" not in os.environ and earlier["project"] == options["project"]:
+            options |= {"id": earlier["id"], "entity": earlier["entity"] or None, "resume": "allow"}
+        with command_line_without_secrets():
+            wandb.init(**options)
+    run: Any = wandb.run
+    return {"id": run.id, "project": run.project, "entity": run.entity}
+
+
+def log_completions(logs: Mapping[str, Any], step: int, unique_prompts: bool) -> None:
+    """Log TRL's `_logs` as a table. Chats become text, since wandb refuses a column whose cells differ in shape."""
+    import wandb
+
+    columns = {
+        "step": [step] * len(logs["prompt"]),
+        "prompt": list(map(_as_text, logs["prompt"])),
+        "completion": list(map(_as_text, logs["completion"])),
+        **logs["rewards"],
+        **logs["extra"],
+        "advantage": logs["advantages"],
+    }
+    if any(logs["images"]):
+        shown = {id(image): image for images in logs["images"] for image in images}  # a group shares them
+        shown = {key: wandb.Image(image) for key, image in shown.items()}
+        columns["image"] = [[shown[id(image)] for image in images] for images in logs["images"]]
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    if unique_prompts:
+        rows = list({row[1]: row for row in reversed(rows)}.values())[::-1]
+    if wandb.run is not None:
+        wandb.log({"completions": wandb.Table(list(columns), rows, allow_mixed_types=True)})
+
+
+def _as_text(chat: Any) -> str:
+    if isinstance(chat, str):
+        return chat
+    turns = ["".join(part.get("text") or f"<{part['type']}>" for part in as_parts(t["content"])) for t in chat]
+    if len(turns) == 1:
+        return turns[0]
+    return "\n".join(f"{turn['role']}: {text}" for turn, text in zip(chat, turns, strict=True))
