@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import signal
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from tests.support.checkpoints import save_checkpoint, save_reward_model
+from tests.support.jobs import Job, write_rows
 
 os.environ.update(WANDB_MODE="disabled", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
@@ -63,3 +65,8 @@ def no_weights_load(checkpoint, monkeypatch):
         pytest.fail("weights were loaded")
 
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(fail))
+
+
+@pytest.fixture
+def job(checkpoint, tmp_path):
+    return Job(Path(checkpoint()), write_rows(tmp_path / "data"), tmp_path / "run")

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import json
+import shutil
 import subprocess
 import tarfile
 
@@ -21,6 +22,7 @@ RUNS = {
     "reused": "grpo --num_iterations=3",
     "skipping": "grpo --steps_per_generation=3 --beta=0 --loss_type=dapo --mask_truncated_completions --freeze_vision",
     "ppo": "ppo",
+    "adapted": "grpo --num_iterations=3 --use_peft",
 }
 # The trainers' inner workings, which the RL step has replaced. docs/install.md lists them.
 REPLACED = ("assembly", "batches", "core", "rollouts", "scoring", "state")
@@ -60,7 +62,7 @@ def stored(released_source, checkpoint, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["reused", "skipping", "ppo"])
 def test_a_released_checkpoint_resumes(stored, tmp_path, name):
     old = stored / name
     assert (old / "checkpoint-2" / "rollouts_in_use_0.pt").exists() == (name != "ppo")
@@ -77,6 +79,40 @@ def test_a_released_checkpoint_resumes(stored, tmp_path, name):
     assert max((third[key] - second[key]).abs().max() for key in third) > 1e-4
     torch.testing.assert_close(ours, third, rtol=0, atol=1e-6)
     assert metrics(tmp_path)[2]["loss"] == pytest.approx(metrics(old)[2]["loss"], abs=1e-5)
+
+
+def test_a_released_run_moves_to_version_2_in_place(stored, tmp_path):
+    folder = shutil.copytree(stored / "reused", tmp_path / "run")
+    given = ["grpo", f"--config={folder}/run.json", f"--output_dir={folder}"]
+    assert main([*given, "--resume_from_checkpoint=auto"]) == 0
+    assert (folder / "model.safetensors").read_bytes() == (stored / "reused" / "model.safetensors").read_bytes()
+    assert metrics(folder) == metrics(stored / "reused") and not (folder / "abandoned").exists()
+    for step, rate in ((3, 0.5), (2, 0.25)):  # the second finds its settings behind the first's change
+        flags = [f"--resume_from_checkpoint={folder}/checkpoint-{step}", f"--learning_rate={rate}", "--max_steps=4"]
+        assert main([*given, *flags]) == 0
+        run = json.loads((folder / "run.json").read_text())
+        assert run["format_version"] == 2 and [change["step"] for change in run["changes"]] == [step]
+        assert run["changes"][0]["settings"]["learning_rate"] == {"was": 0.01, "now": rate}
+        assert [log["learning_rate"] for log in metrics(folder)] == [0.01] * step + [rate] * (4 - step)
+
+
+def test_a_released_adapter_resumes_only_as_it_was(stored, tmp_path, capsys):
+    old = stored / "adapted"
+    given = ["grpo", f"--config={old}/run.json", f"--output_dir={tmp_path}", "--max_steps=4"]
+    given.append(f"--resume_from_checkpoint={old}/checkpoint-2")
+    for flag in ("--lora_r=2", "--lora_target_modules=q_proj", "--freeze_vision"):
+        assert main([*given, flag]) == 2 and f"{flag.partition('=')[0]} was" in capsys.readouterr().err
+    assert main(given) == 0 and len(metrics(tmp_path)) == 4
+
+
+def test_a_released_run_is_overwritten_and_its_score_is_not_the_next_ones(stored, tmp_path):
+    folder = shutil.copytree(stored / "reused", tmp_path / "run")
+    results = folder / "eval" / "results.json"
+    results.write_text(json.dumps(json.loads(results.read_text()) | {"model_name_or_path": str(folder)}))
+    assert main(["report", str(folder)]) == 0 and "<b>run/eval</b>" in (folder / "report.html").read_text()
+    given = [f"--config={folder}/run.json", f"--output_dir={folder}", "--max_steps=1", "--overwrite_output_dir"]
+    assert main(["grpo", *given]) == 0 and not any(folder.glob("checkpoint-[23]")) and not any(folder.glob("aband*"))
+    assert main(["report", str(folder)]) == 0 and "<b>run/eval</b>" not in (folder / "report.html").read_text()
 
 
 def test_released_runs_and_results_are_reported_and_compared(stored, capsys):

@@ -52,7 +52,7 @@ class Reporting:
         return f"{name}:{step}:{self.args.process_index}" in os.environ.get("FAULT", "").split()
 
     def backward_with_faults(self, backward, loss, **options):
-        for name in ("SIGKILL", "SIGTERM"):
+        for name in ("SIGKILL", "SIGTERM", "SIGINT"):
             if self.strikes(name):
                 os.kill(os.getpid(), getattr(signal, name))
         if self.strikes("raises"):

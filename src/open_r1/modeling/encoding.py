@@ -25,7 +25,6 @@ _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 _ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
 _ONE_VIDEO: Chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "."}]}]
 _READ_VIDEO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
-_TOKENS_OF_AN_UNKNOWN_IMAGE = 4096
 _AS_THEY_ARE = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for our own frames
 
 
@@ -129,10 +128,16 @@ class PromptEncoder:
             elif self._sizing.adds_up(len(image_sizes)) and self._sizing.size_class(*size) is not None:
                 bound += self._image_tokens(size)
             else:
-                bound += _TOKENS_OF_AN_UNKNOWN_IMAGE
+                bound += math.ceil(self._tokens_of_a_megapixel * max(math.prod(size) / 2**20, 1))
         for video in videos:  # a token for each cell of each frame is twice what it takes
             bound += video.frames * (math.prod(self.frame_size(video.size)) // self._grid.cell**2 + 8)
         return bound < self.context_length
+
+    @functools.cached_property
+    def _tokens_of_a_megapixel(self) -> int:
+        """For a processor whose rule is not known: the most that such an image takes, square, wide or tall."""
+        sizes = ((1024, 1024), (2048, 512), (512, 2048))
+        return max(len(self.encode(_ONE_IMAGE, [Image.new("RGB", size)])) for size in sizes)
 
     @functools.cached_property
     def _template_length(self) -> int:

@@ -103,6 +103,10 @@ class RunRecorder(TrainerCallback):
         self.changes, self.had_finished = [], False
         if (resumption := self.resumption) is None:
             return
+        if "origin" not in resumption.saved:
+            logger.warning(
+                f"{resumption.checkpoint} does not identify its rows or its first model. Taking them on trust."
+            )
         self.changes = list(resumption.saved.get("changes", ()))
         if step >= steps:
             warn_of_unused_changes(step, resumption.changed)

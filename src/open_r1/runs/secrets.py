@@ -26,7 +26,8 @@ def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
 def secrets_unpicklable(args: Any) -> AbstractContextManager[None]:
     """Let transformers save `training_args.bin` without the tokens, while it can still upload with them."""
     settings = {name: value for name, value in vars(args).items() if isinstance(value, dict | str)}
-    return replaced(args, **_with_secrets(settings, _Unpicklable))
+    holding = {name: value for name, value in settings.items() if without_secrets({name: value}) != {name: value}}
+    return replaced(args, **_with_secrets(holding, _Unpicklable))
 
 
 def command_line_without_secrets() -> AbstractContextManager[None]:

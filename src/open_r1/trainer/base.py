@@ -22,7 +22,7 @@ from open_r1.runs.files import write_text
 from open_r1.runs.lock import locked
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
-from open_r1.runs.secrets import without_secrets
+from open_r1.runs.secrets import secrets_unpicklable, without_secrets
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.head import HeadSettings
 from open_r1.trainer.config import CommonOptions, options_of
@@ -154,9 +154,13 @@ class BaseTrainer(transformers.Trainer):
             if checkpoint is not None:
                 self._restore_state(Path(checkpoint))
             self._link_records()
-            # The weights have loaded, and a tracker would record a plain TRL config's token.
+            # Trackers record the arguments, and may save them with a copy of the model.
             init_kwargs = self.args.model_init_kwargs and without_secrets(self.args.model_init_kwargs)
-            with self._stopper.saving_first(), replaced(self.args, model_init_kwargs=init_kwargs):
+            with (
+                self._stopper.saving_first(),
+                replaced(self.args, model_init_kwargs=init_kwargs),
+                secrets_unpicklable(self.args),
+            ):
                 return super().train(checkpoint, *args, **options)
 
     def _link_records(self) -> None:

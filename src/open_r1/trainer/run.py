@@ -49,6 +49,7 @@ class Run:
 
     rows: RowStore
     resumption: Resumption  # once a checkpoint has been checked
+    _checked: object = None
 
     def __init__(
         self,
@@ -151,6 +152,8 @@ class Run:
     def check_resumable(self, checkpoint: Path, saved: Record) -> None:
         """Refuse a checkpoint of another run, or set `origin` and `resumption`. Every process calls this."""
         args, layout, then = self.args, self.layout, saved.get("settings", {})
+        if self._checked == (checkpoint, saved, layout):  # by the constructor
+            return
         check_layout(checkpoint, layout, args.ignore_data_skip, saved)
         changed = changed_settings(then, self.settings)
         check_settings(checkpoint, then, changed, args)
@@ -165,6 +168,8 @@ class Run:
         self.resumption = Resumption(
             checkpoint, saved, changed | ({ROWS: rows} if has_other_rows else {}), has_other_rows
         )
+
+        self._checked = checkpoint, saved, layout
 
     def _check_adapter(self, checkpoint: Path, saved: Record, now: dict[str, Any]) -> None:
         targets = now["target_modules"] or ()

@@ -74,7 +74,7 @@ def test_eval_gives_plain_transformers_answers_in_row_order(checkpoint, evaluate
         (row, expected[row], row == 2) for row in range(4)
     ]
     summed = results(folder)
-    assert [summed[key] for key in ("format_version", "accuracy", "correct", "total")] == [1, 0.25, 1, 4]
+    assert [summed[key] for key in ("format_version", "accuracy", "correct", "total")] == [2, 0.25, 1, 4]
     assert summed["cut_off"] == sum(own[-1] not in model.generation_config.eos_token_id for own in ids)
     assert (summed["best_constant_accuracy"], summed["max_completion_length"]) == (0.75, 6)
     assert "Row 0<|im_end|>" in summed["prompt"] and "transformers" in summed["versions"]

@@ -48,7 +48,7 @@ def test_a_run_can_be_followed_and_leaves_its_files(grpo, rows_file, tmp_path, c
 
     run = json.loads((tmp_path / "run" / "run.json").read_text())
     assert (run["format_version"], run["per_device_train_batch_size"], run["beta"], run["loss_type"]) == (
-        1,
+        2,
         2,
         0.04,
         "grpo",
