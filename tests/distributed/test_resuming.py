@@ -1,15 +1,19 @@
 """Resuming with other settings, from a stranger's checkpoint and after Ctrl-C, under each engine."""
 
+import os
 import pickle
+import signal
+import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
 
 from open_r1.runs.lock import locked
+from tests.support import data
 from tests.support.checkpoints import load
 from tests.support.jobs import FOUR_STEPS, OTHER_OPTIMIZER, Creates, after_step, switch_optimizer
-from tests.support.launching import case, train_under
+from tests.support.launching import case, environment_with, free_port, train_under
 from tests.support.resuming import checkpoints
 from tests.support.training import metrics
 
@@ -45,13 +49,27 @@ def test_after_ctrl_c_other_optimizer_settings_apply_and_the_end_is_final(job, t
 )
 def test_a_pickle_in_a_checkpoint_does_not_run(job, tmp_path, engine, command, pattern):
     job.command, saved = command, job.folder / "checkpoint-1"
-    train(engine, job, "--max_steps=1", "--hub_token=hf_secret")
+    sharded = {"engine_settings": {"state_dict_type": "SHARDED_STATE_DICT"} if "metadata" in pattern else {}}
+    train(engine, job, "--max_steps=1", "--hub_token=hf_secret", **sharded)
+    train(engine, job, "--max_steps=2", AUTO, **sharded)
     assert not [file for file in job.folder.rglob("*") if file.is_file() and b"hf_secret" in file.read_bytes()]
     with next(saved.glob(pattern)).open("wb") as file:
         (pickle.dump if "metadata" in pattern else torch.save)(Creates(tmp_path / "ran"), file)
     (saved / "checkpoint.json").unlink()
-    assert "could run code" in train(engine, job, f"--resume_from_checkpoint={saved}", fails=True)
+    assert "could run code" in train(engine, job, f"--resume_from_checkpoint={saved}", fails=True, **sharded)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_a_terminals_ctrl_c_reaches_the_ranks_through_torchrun(job):
+    launcher = ["torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    command = [*launcher, "src/open_r1/grpo.py", *job.arguments("--max_steps=999", "--save_strategy=no")[1:]]
+    options = {"cwd": data.ROOT, "env": environment_with(), "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options, start_new_session=True) as launched:
+        assert any("step 2: " in line for line in launched.stderr)
+        os.killpg(launched.pid, signal.SIGINT)
+        assert "Stopped by Ctrl-C after step" in launched.stderr.read()
+    assert checkpoints(job.folder) == [metrics(job.folder)[-1]["step"]]
 
 
 @pytest.mark.slow

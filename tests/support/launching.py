@@ -70,7 +70,7 @@ def torchrun(script, *flags, processes=2, **options):
     return run([*launcher, script, *flags], **options)
 
 
-def engine_flags(engine, folder):
+def engine_flags(engine, folder, **settings):
     """`engine` is ddp or the name of a shipped config."""
     if engine == "ddp":
         return []
@@ -79,11 +79,11 @@ def engine_flags(engine, folder):
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 100
     if "shard_size" in config:  # all four ranks are on one node
         config["shard_size"] = 2
-    (folder / "engine.json").write_text(json.dumps(config))
+    (folder / "engine.json").write_text(json.dumps(config | settings))
     return ["--deepspeed" if engine.startswith("zero") else "--fsdp_config", folder / "engine.json"]
 
 
-def train_under(engine, model, rows, output_dir, *flags, fails=False, **environment):
+def train_under(engine, model, rows, output_dir, *flags, fails=False, engine_settings=(), **environment):
     """Train in `engine`, which may also be `single`, and make sure that it was really in use."""
     given = [
         f"--model_name_or_path={model}",
@@ -96,7 +96,7 @@ def train_under(engine, model, rows, output_dir, *flags, fails=False, **environm
         return run(["python", SCRIPT, *given], fails=fails, **environment)
     processes = 4 if "hybrid" in engine else 2
     environment |= {"FSDP_ON_CPU": "1"} if engine.startswith("fsdp") else {}
-    flags = [*given, *engine_flags(engine, output_dir.parent)]
+    flags = [*given, *engine_flags(engine, output_dir.parent, **dict(engine_settings))]
     outputs = torchrun(SCRIPT, *flags, processes=processes, fails=fails, **environment)
     for report in [] if fails else reports(output_dir, processes):
         kind = {"ddp": "DistributedDataParallel", "zer": "DeepSpeedEngine", "fsd": "FSDP"}[engine[:3]]

@@ -6,11 +6,12 @@ first and the new one comes last. If a kill falls between the two, the next job 
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from open_r1.runs.drafts import DRAFTS, damage, listed_files, read_manifest, seal
+from open_r1.runs.files import FORMAT_VERSION, write_json
 from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 
 MANIFEST = "final_model.json"
@@ -45,6 +46,12 @@ def finish_publishing(folder: Path) -> None:
             shutil.copytree(path, folder / path.name, copy_function=shutil.move, dirs_exist_ok=True)
         else:
             path.replace(folder / path.name)
+
+
+def adopt(files: Sequence[Path], about: Mapping[str, Any]) -> None:
+    """Write a manifest for a model that was saved without one."""
+    sizes = {file.name: file.stat().st_size for file in files if file.name != MANIFEST}
+    write_json(files[0].with_name(MANIFEST), {"format_version": FORMAT_VERSION, **about, "files": sizes})
 
 
 def manifest(folder: Path) -> dict[str, Any]:

@@ -51,7 +51,7 @@ _SIGNATURES = {
     "rollouts/train.jsonl": rb'\A\{"step": \d+, "row": ',
     "skipped_rows.jsonl": rb'\A\{("step": \d+, )?"row": \d+, "source": ',
     "report.html": "· open-r1</title>".encode(),
-    "README.md": rb"\n- generated_from_trainer\n",
+    "README.md": rb"\n(- generated_from_trainer|library_name: peft)\n",
 }
 _OF_ONE_STEP = re.compile(r"validation/step-(\d+).*/(results\.json|predictions\.jsonl)|completions/\w+_(\d+)\.parquet")
 
@@ -170,7 +170,8 @@ class RunFolder:
     def go_back_to(self, step: int) -> None:
         """Set the weights of later steps aside, with a copy of their records. -1 sets every weight aside."""
         saved = read_manifest(self.path / final_model.MANIFEST)
-        model_step = saved.get("step", self.about().get("summary", {}).get("steps", step + 1))
+        planned = saved.get("steps", self.about().get("summary", {}).get("steps", step + 1))
+        model_step = saved.get("step", planned)  # version 1 did not say, and the plan is the latest that it can be
         model = (self._model_files() or final_model.by_usual_names(self.path)) if model_step > step else []
         label = f"after-step-{step}" if step >= 0 else "earlier-run"
         if aside := self._set_aside([*model, *checkpoints.after(step, self.path)], label):
@@ -220,6 +221,8 @@ class RunFolder:
 
         `unwritten` are records up to that step which a full disk kept out of their files.
         """
+        if (about := self.about()).get("format_version") == 1 and (files := self._model_files()):
+            final_model.adopt(files, {"steps": about["summary"]["steps"]})
         beside = {"changes": changes, "summary": summary, "versions": package_versions()}
         write_json(self.run, {"format_version": FORMAT_VERSION, **settings, **beside})
         _remove(self._files_of_steps(after=step))

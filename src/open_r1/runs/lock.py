@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from filelock import FileLock, Timeout
 from open_r1.errors import UsageError
 from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.runs.files import make_output_dir, write_json
+
+logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 _HOLDER = ".lock.json"
@@ -52,7 +55,10 @@ def _holding(folder: Path, command: str, nests: bool) -> Iterator[None]:
     try:
         job = {"command": command, "pid": os.getpid(), "host": socket.gethostname()}
         since = datetime.datetime.now().astimezone().isoformat(" ", "seconds")
-        write_json(folder / _HOLDER, job | {"since": since, "slurm_job": os.environ.get("SLURM_JOB_ID")})
+        try:
+            write_json(folder / _HOLDER, job | {"since": since, "slurm_job": os.environ.get("SLURM_JOB_ID")})
+        except OSError as error:  # on a full disk, --overwrite_output_dir must still get to make room
+            logger.warning(f"Could not write {folder / _HOLDER}: {error.strerror}.")
         yield
     finally:
         _held.remove(folder)
@@ -64,6 +70,6 @@ def _holder(folder: Path) -> str:
     try:
         job = json.loads((folder / _HOLDER).read_bytes())
     except FileNotFoundError:
-        return "a job that is just starting or ending"
+        return "another job"
     slurm = f", Slurm job {job['slurm_job']}" if job["slurm_job"] else ""
     return f"open-r1 {job['command']} (process {job['pid']} on {job['host']}{slurm}, since {job['since']})"

@@ -101,7 +101,7 @@ class Blueprint:
         self.check_rows()
         self.sampling: SamplingSettings = within_context(sampling, run.setup.config, run.rows.screened)
         args.max_completion_length = args.max_completion_length or self.sampling.max_new_tokens
-        run.settle_order(
+        run.identity.settle_order(
             {
                 "the prompts sampled together": args.generation_batch_size // args.num_generations,
                 "the completions in a step": completions_in_a_step(args),

@@ -90,7 +90,7 @@ class BaseTrainer(transformers.Trainer):
         run, args = self._run, self.args
         self._prompt_settings = prompt_settings(run, max_new_tokens)
         self._recorder = RunRecorder(
-            args.output_dir, run.settings, self._summary(), run.rows.screened[0].problems, debug_log
+            args.output_dir, run.identity.settings, self._summary(), run.rows.screened[0].problems, debug_log
         )
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         progress = ProgressLines if args.disable_tqdm else Progress
@@ -165,7 +165,7 @@ class BaseTrainer(transformers.Trainer):
 
     def _link_records(self) -> None:
         recorder = self._recorder
-        recorder.links = {"origin": asdict(self._run.origin)}
+        recorder.links = {"origin": asdict(self._run.identity.origin)}
         if "wandb" in self.args.report_to and self.is_world_process_zero():
             is_in_place = recorder.resumption and recorder.folder.has_checkpoint(recorder.resumption.checkpoint)
             earlier = recorder.folder.about().get("summary", {}).get("wandb") if is_in_place else None
@@ -234,7 +234,7 @@ class BaseTrainer(transformers.Trainer):
         return {**self._recorder.describe_weights(self.state, draft, is_the_runs), **self._manifest()}
 
     def _manifest(self) -> dict[str, Any]:
-        return self._run.layout | {"origin": asdict(self._run.origin), "adapter": self._run.adapter}
+        return self._run.identity.record()
 
     def _save_state(self, checkpoint: Path) -> None:
         """Add what transformers does not save. Every process calls this."""
@@ -283,8 +283,9 @@ class BaseTrainer(transformers.Trainer):
     # Resuming
 
     def _restore_state(self, checkpoint: Path) -> None:
-        self._run.check_resumable(checkpoint, checkpoints.manifest(checkpoint))
-        self._recorder.resumption, self._recorder.settings = self._run.resumption, self._run.settings
+        identity = self._run.identity
+        identity.check(checkpoint, checkpoints.manifest(checkpoint))
+        self._recorder.resumption, self._recorder.settings = identity.resumption, identity.settings
         self._policy.restore_reference(checkpoint)
 
     def _init_training_state(self, max_steps: int, *args: Any, **options: Any) -> tuple[int, int]:
@@ -320,8 +321,9 @@ class BaseTrainer(transformers.Trainer):
             super()._load_from_checkpoint(checkpoint, model)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        with weights_only(checkpoint, uses_deepspeed=False) if checkpoint else nullcontext():
-            super()._load_rng_state(checkpoint)
+        if checkpoint and "seed" not in self._run.identity.resumption.changed:
+            with weights_only(checkpoint, uses_deepspeed=False):
+                super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
         with weights_only(self.state.best_model_checkpoint, self.is_deepspeed_enabled):

@@ -59,7 +59,7 @@ def _train(given: Arguments, trainer_class: Any, folder: RunFolder) -> tuple[Any
             **rewards,
         )
     if finished:  # and the constructor has found it to be this run
-        warn_of_unused_changes(finished["step"], trainer._run.resumption.changed)
+        warn_of_unused_changes(finished["step"], trainer._run.identity.resumption.changed)
         return trainer, f"The run had finished at step {finished['step']}."
     trainer.accelerator.wait_for_everyone()  # so that no process is still reading the folder
     if overwrites and training.should_save:  # only now, when nothing is left to refuse

@@ -233,7 +233,7 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
     def _restore_state(self, checkpoint: Path) -> None:
         super()._restore_state(checkpoint)
-        self._own_step.buffer.restore(self._run.resumption)
+        self._own_step.buffer.restore(self._run.identity.resumption)
         self._own_step.rollouts.row_choice.restore(checkpoint)
 
     # TRL's own step, for the subclasses that call it. Ours does not.

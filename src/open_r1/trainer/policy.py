@@ -194,8 +194,8 @@ class Policy:
         if self.reference is None:
             return
         # The run may be continued with its checkpoint as the model.
-        if self._run.origin.name != self.reference.location and not is_saved_in(checkpoint):
-            self.load_reference(self._run.origin.name)
+        if (name := self._run.identity.origin.name) != self.reference.location and not is_saved_in(checkpoint):
+            self.load_reference(name)
         self.reference.restore(checkpoint)
 
     @contextmanager

@@ -95,7 +95,6 @@ def describe_layout(
             **({ROWS: rows.digest} if rows.digest else {}),
             **order,
             "--data_seed": data_seed(args) if args.shuffle_dataset else None,
-            "--seed": args.seed,  # the checkpoint's random state would take its place
         },
     }
 

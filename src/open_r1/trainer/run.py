@@ -3,11 +3,9 @@
 import importlib.util
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_peft_model
-from peft.utils.constants import MIN_TARGET_MODULES_FOR_OPTIMIZATION
 
 from open_r1.data.replies import REPLIES_OF
 from open_r1.engines.devices import refuse_unusable_gpu
@@ -15,27 +13,12 @@ from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.screening import Screen
 from open_r1.processes import Processes
-from open_r1.runs.checkpoints import checkpoint_to_resume, manifest
-from open_r1.runs.files import Record
-from open_r1.runs.history import changed_settings
-from open_r1.runs.recorder import Resumption
-from open_r1.runs.secrets import without_secrets
 from open_r1.sharing.ulysses import SequenceParallelGroup
 from open_r1.trainer import reuse
 from open_r1.trainer.checks import check_arguments
-from open_r1.trainer.config import CommonOptions, PromptOptions, data_seed, given_settings
-from open_r1.trainer.origin import Origin, resumed_origin
-from open_r1.trainer.preparation import for_mixed_rows, hub_options_in, set_up_model
-from open_r1.trainer.reference import is_saved_in
-from open_r1.trainer.resuming import (
-    ROWS,
-    check_adapter,
-    check_layout,
-    check_settings,
-    describe_adapter,
-    describe_layout,
-    finished_run,
-)
+from open_r1.trainer.config import CommonOptions, PromptOptions, data_seed
+from open_r1.trainer.identity import Identity
+from open_r1.trainer.preparation import for_mixed_rows, set_up_model
 from open_r1.trainer.rows import RowStore
 
 logger = logging.getLogger(__name__)
@@ -44,12 +27,10 @@ logger = logging.getLogger(__name__)
 class Run:
     """The model's config and processor, the checked rows, and the processes.
 
-    A trainer's constructor makes one, calls `admit_rows` and `settle_order`, and only then lets TRL load the weights.
+    A trainer's constructor makes one, calls `admit_rows` and `identity.settle_order`, and then lets TRL load weights.
     """
 
     rows: RowStore
-    resumption: Resumption  # once a checkpoint has been checked
-    _checked: object = None
 
     def __init__(
         self,
@@ -68,22 +49,9 @@ class Run:
         self.peft_config = model.active_peft_config if is_adapted else trl_arguments.get("peft_config")
         self.quantization = trl_arguments.get("quantization_config")
         self._check()
-        given = given_settings(args)
-        # Now, since peft rewrites a config as it builds the adapter.
-        self.adapter = self.peft_config and describe_adapter(vars(self.peft_config))
         self.setup = set_up_model(model, processor, args, options, attention, self.peft_config)
         self.processes = Processes(args.process_index, args.world_size)
-        self.settings = {
-            "model_name_or_path": self.setup.config.name_or_path,
-            **given,
-            **without_secrets(dict(run_settings)),
-        }
-        self._hub_options = hub_options_in(self.setup.init_kwargs or {}) | {
-            "local_files_only": not isinstance(model, str)
-        }
-        self._given_model = self.origin = self._origin_of(
-            model if isinstance(model, str) else self.setup.config.name_or_path
-        )
+        self.identity = Identity(self, run_settings, is_loaded=not isinstance(model, str))
         size = options.ulysses_size
         self.sp_group = SequenceParallelGroup(size, args.ddp_timeout) if size > 1 else None
         args.model_init_kwargs, args.pad_to_multiple_of = self.setup.init_kwargs, None
@@ -136,57 +104,3 @@ class Run:
         tower_calls = {count for rows in self.rows.screened for count in rows.tower_calls}
         if len(tower_calls) > 1 or 2 in tower_calls:  # the dummy prompt makes one
             self.setup = for_mixed_rows(self.setup, self.args)
-
-    def settle_order(self, order: Mapping[str, Any]) -> None:
-        """Check the checkpoint to resume, if any. `order` has the settings that decide which rows a step gets."""
-        self._order, args = order, self.args
-        critic = getattr(args, "critic_model_name_or_path", None)
-        self._other_models = (
-            {"the critic's first weights": critic and self._origin_of(critic).weights} if self.command == "ppo" else {}
-        )
-        if finished := finished_run(args):
-            self.check_resumable(Path(args.output_dir), finished)
-        elif checkpoint := checkpoint_to_resume(args.resume_from_checkpoint, args.output_dir):
-            self.check_resumable(Path(checkpoint), manifest(checkpoint))
-
-    def check_resumable(self, checkpoint: Path, saved: Record) -> None:
-        """Refuse a checkpoint of another run, or set `origin` and `resumption`. Every process calls this."""
-        args, layout, then = self.args, self.layout, saved.get("settings", {})
-        if self._checked == (checkpoint, saved, layout):  # by the constructor
-            return
-        check_layout(checkpoint, layout, args.ignore_data_skip, saved)
-        changed = changed_settings(then, self.settings)
-        check_settings(checkpoint, then, changed, args)
-        if self.adapter:
-            self._check_adapter(checkpoint, saved, self.adapter)
-        is_reference = getattr(args, "beta", 0) != 0 and not is_saved_in(checkpoint)
-        self.origin = resumed_origin(
-            self._given_model, checkpoint, saved, bool(self.adapter), is_reference, self._origin_of
-        )
-        rows = {"was": saved.get("order", {}).get(ROWS), "now": layout["order"].get(ROWS)}
-        has_other_rows = None not in rows.values() and rows["was"] != rows["now"]
-        self.resumption = Resumption(
-            checkpoint, saved, changed | ({ROWS: rows} if has_other_rows else {}), has_other_rows
-        )
-
-        self._checked = checkpoint, saved, layout
-
-    def _check_adapter(self, checkpoint: Path, saved: Record, now: dict[str, Any]) -> None:
-        targets = now["target_modules"] or ()
-        if self.command == "reward-model":
-            now = describe_adapter(now | {"modules_to_save": {*(now["modules_to_save"] or ()), "lm_head"}})
-        has_experts = hasattr(self.setup.config.get_text_config(), "output_router_logits")
-        is_shortened = isinstance(targets, list) and len(targets) >= MIN_TARGET_MODULES_FOR_OPTIMIZATION
-        check_adapter(
-            checkpoint, saved.get("adapter"), now, targets in ("all-linear", ()) or is_shortened or has_experts
-        )
-
-    def _origin_of(self, name: str) -> Origin:
-        is_the_policys = name == self.setup.config.name_or_path  # whose revision that is
-        options = {key: value for key, value in self._hub_options.items() if is_the_policys or key != "revision"}
-        return Origin.of(name, self.processes, options)
-
-    @property
-    def layout(self) -> dict[str, Any]:
-        layout = describe_layout(self.args, self.command, self.rows.screened[0], bool(self.adapter), self._order)
-        return layout | {"state": layout["state"] | self._other_models}

@@ -1,6 +1,7 @@
 """Saving a checkpoint or the final model, whole or not at all."""
 
 import functools
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -56,6 +57,9 @@ class CheckpointWriter:
         draft, accelerator = final_model.new_draft(folder), self._trainer.accelerator
         is_collective = Engine.of(self._trainer.args).zero_stage == 3  # otherwise a caller may save from one process
         with self._drafting(draft, "the model", is_collective):
+            if self._trainer.args.should_save and (card := folder / "README.md").is_file():
+                draft.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(card, draft / card.name)  # peft adds to the card that it finds
             write(draft)
             if is_collective:
                 accelerator.wait_for_everyone()

@@ -115,7 +115,7 @@ class Supervised(BaseTrainer):
         rows, at_once = completions_in_a_step(args), args.per_device_train_batch_size * args.world_size
         if args.dataloader_drop_last and len(train) < at_once:
             raise UsageError(f"--dataloader_drop_last leaves none of {len(train)} rows for a batch of {at_once}.")
-        run.settle_order({"the rows in a step": rows, "--dataloader_drop_last": args.dataloader_drop_last})
+        run.identity.settle_order({"the rows in a step": rows, "--dataloader_drop_last": args.dataloader_drop_last})
 
         given = {"train_dataset": train, "eval_dataset": evaluation, "data_collator": list, **trl_arguments}
         self._build(model, args, processing_class=run.setup.encoder.processor, **given)

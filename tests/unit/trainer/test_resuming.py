@@ -67,6 +67,14 @@ def test_another_schedule_and_other_intervals_apply_from_the_next_step(job):
     assert [(log["step"], log["learning_rate"]) for log in metrics(job.folder)][2:] == [(3, pytest.approx(6e-3))]
 
 
+def test_another_seed_draws_other_samples(job):
+    assert job("--data_seed=1") == 0
+    before = rollouts(job.folder)
+    assert job.resume("--data_seed=1", "--seed=2", step=2) == 0
+    assert [one["row"] for one in rollouts(job.folder)] == [one["row"] for one in before]
+    assert rollouts(job.folder)[:16] == before[:16] and rollouts(job.folder)[16:24] != before[16:24]
+
+
 def test_going_back_forgets_the_later_changes_and_keeps_their_weights(job):
     assert job("--max_steps=2") == job.resume("--learning_rate=0.5") == 0
     later = weights(job.folder)
@@ -179,7 +187,6 @@ def test_a_retrained_critic_is_refused(job, refuses, tmp_path):
         ("dpo", "--bf16", "--freeze_vision"),
         ("sft", "--lr_scheduler_type=reduce_lr_on_plateau --eval_strategy=steps", "--learning_rate=0.5"),
         ("grpo", "--use_adaptive_entropy", "--entropy_coef=0.5"),
-        ("grpo", "--data_seed=1", "--seed=2"),
     ],
 )
 def test_what_the_checkpoint_would_override_or_not_fit_is_refused(job, refuses, command, first, then):
