@@ -87,6 +87,7 @@ def test_a_released_run_moves_to_version_2_in_place(stored, tmp_path):
     assert main([*given, "--resume_from_checkpoint=auto"]) == 0
     assert (folder / "model.safetensors").read_bytes() == (stored / "reused" / "model.safetensors").read_bytes()
     assert metrics(folder) == metrics(stored / "reused") and not (folder / "abandoned").exists()
+    assert main(["report", str(folder)]) == 0 and "<b>run/eval</b>" in (folder / "report.html").read_text()
     for step, rate in ((3, 0.5), (2, 0.25)):  # the second finds its settings behind the first's change
         flags = [f"--resume_from_checkpoint={folder}/checkpoint-{step}", f"--learning_rate={rate}", "--max_steps=4"]
         assert main([*given, *flags]) == 0

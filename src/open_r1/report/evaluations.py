@@ -60,9 +60,10 @@ def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluat
         ends = steps[:1] + steps[-1:]
         inside = [f for f in _results_in(folder, depth=3) if f.parent.parent != validations or _step(f.parent) in ends]
         for file, record in (_readable(inside, run.notes) | of_run).items():
+            model = _scored_model_in(record, folder)
             if _scored_the_run(file, record, run):
-                found[file] = Evaluation(_label(file, folder), place, record)
-            elif _scored_the_start(record, run) or _still_has_its_weights(file, record, folder):
+                found[file] = Evaluation(_label(file, folder) + _earlier_step(record, run), place, record)
+            elif _scored_the_start(record, run) or _has_the_scored_weights(model, file, record):
                 found.setdefault(file, Evaluation(_label(file, folder), None, record))
             else:
                 run.notes.append(f"{_label(file, folder)} is left out: it scored other weights than this run's.")
@@ -121,7 +122,15 @@ def _scored_the_run(file: Path, results: Record, run: Run) -> bool:
     if weights is None and run.is_version_1:  # neither says more than a path
         return True
     model = _scored_model_in(results, folder)
-    return model is not None and RunFolder(folder).holds(model) and _still_has_its_weights(file, results, folder)
+    if model is None:  # the folder may have moved since
+        return not _scored_the_start(results, run) and _has_the_scored_weights(folder, file, results)
+    return RunFolder(folder).holds(model) and _has_the_scored_weights(model, file, results)
+
+
+def _earlier_step(results: Record, run: Run) -> str:
+    """For the label, if the run went on after these weights. Its final model may since have been replaced."""
+    step = run.weights.get(results.get("weights") or "")
+    return "" if step is None or step >= max(run.steps_done, *run.weights.values()) else f" (step {step})"
 
 
 def _scored_the_start(results: Record, run: Run) -> bool:
@@ -131,9 +140,9 @@ def _scored_the_start(results: Record, run: Run) -> bool:
     return results.get("model_name_or_path") == run.settings.get("model_name_or_path")
 
 
-def _still_has_its_weights(file: Path, results: Record, folder: Path) -> bool:
-    """For a model in `folder`. Results of version 1 have no digest, and must be newer than the weights."""
-    if (model := _scored_model_in(results, folder)) is None:
+def _has_the_scored_weights(model: Path | None, file: Path, results: Record) -> bool:
+    """Results of version 1 have no digest, and must be newer than the weights."""
+    if model is None:
         return False
     if results.get("weights"):
         return weights_digest(model) == results["weights"]

@@ -34,7 +34,7 @@ class Run:
     folder: Path
     settings: dict[str, Any] = field(default_factory=dict)
     summary: Record = field(default_factory=dict)
-    weights: set[str] = field(default_factory=set)  # the digests of all that it has saved
+    weights: dict[str, int] = field(default_factory=dict)  # the step of each digest that it has saved
     is_version_1: bool = True  # which kept none
     metrics: list[Record] = field(default_factory=list)  # of training and of validation, by step
     prompts: dict[int, Record] = field(default_factory=dict)
@@ -72,7 +72,7 @@ def read_run(folder: Path, name: str) -> Run:
         run.settings, run.summary = settings_of(content, files.run), content.get("summary") or {}
         run.is_version_1 = content.get("format_version", 1) == 1
         run.notes += [f"After step {c['step']}: {describe_changes(c['settings'])}." for c in content.get("changes", ())]
-    run.weights = {record.get("weights", "") for _, record in _records(files.weights, run.notes, _has_whole("step"))}
+    run.weights = {r.get("weights", ""): r["step"] for _, r in _records(files.weights, run.notes, _has_whole("step"))}
     for file in (files.metrics, files.eval_metrics):
         run.metrics += (record for _, record in _records(file, run.notes, _has_whole("step")))
     run.metrics.sort(key=lambda record: record["step"])

@@ -12,7 +12,7 @@ from typing import Any
 
 from open_r1.runs.drafts import DRAFTS, damage, listed_files, read_manifest, seal
 from open_r1.runs.files import FORMAT_VERSION, write_json
-from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 
 MANIFEST = "final_model.json"
 _CONFIGS = {"config.json": MODEL_WEIGHTS, "adapter_config.json": ADAPTER_WEIGHTS}
@@ -29,9 +29,14 @@ def new_draft(folder: Path) -> Path:
 
 def publish(draft: Path, about: Mapping[str, Any]) -> None:
     """Put the model in `new_draft(folder)` in the place of the folder's."""
+    folder = draft.parent.parent
+    if "step" not in read_manifest(folder / MANIFEST) and weights_digest(folder) == weights_digest(draft):
+        for file in files_named(draft, MODEL_WEIGHTS, ADAPTER_WEIGHTS):
+            if (folder / file.name).exists():  # version 1's scores are matched to their weights by time
+                shutil.copystat(folder / file.name, file)
     seal(draft / MANIFEST, about)
     draft.rename(draft.with_name(_SEALED))
-    finish_publishing(draft.parent.parent)
+    finish_publishing(folder)
     shutil.rmtree(draft.parent)
 
 

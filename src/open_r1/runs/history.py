@@ -24,7 +24,7 @@ def settings_at(step: int, latest: Record, changes: Sequence[Record]) -> dict[st
     """The settings that trained `step`, from the latest ones and the changes that led to them."""
     settings = dict(latest)
     for change in reversed([change for change in changes if change["step"] >= step]):
-        settings |= {name: values["was"] for name, values in change["settings"].items()}
+        settings |= {name: values["was"] for name, values in change["settings"].items() if name in latest}
     return settings
 
 

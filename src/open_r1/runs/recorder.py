@@ -16,7 +16,7 @@ from open_r1.data.recorded import recorded_columns, with_columns
 from open_r1.errors import UsageError
 from open_r1.runs.files import Record
 from open_r1.runs.folder import RunFolder
-from open_r1.runs.history import describe_changes, warn_of_unused_changes
+from open_r1.runs.history import describe_changes, settings_at, warn_of_unused_changes
 from open_r1.runs.summary import RunSummary
 from open_r1.runs.weights import weights_digest
 
@@ -90,10 +90,8 @@ class RunRecorder(TrainerCallback):
         print(self._summary.text(state.max_steps), file=sys.stderr)
         if resumption is not None and not is_in_place:
             folder.take_records_from(RunFolder(resumption.checkpoint.resolve().parent))
-        summary, unwritten = (
-            self._summary.record(state.max_steps) | self.links,
-            resumption.saved.get("unwritten") if resumption else None,
-        )
+        summary = self._summary.record(state.max_steps) | self.links
+        unwritten = resumption.saved.get("unwritten") if resumption else None
         folder.begin(self.settings, summary, self._skipped, step, self.changes, unwritten)
         if resumption is not None and resumption.has_other_rows:
             folder.set_rollouts_aside(step)
@@ -110,10 +108,7 @@ class RunRecorder(TrainerCallback):
         self.changes = list(resumption.saved.get("changes", ()))
         if step >= steps:
             warn_of_unused_changes(step, resumption.changed)
-            self.settings = {
-                **self.settings,
-                **{name: values["was"] for name, values in resumption.changed.items() if name in self.settings},
-            }
+            self.settings = settings_at(step, self.settings, [{"step": step, "settings": resumption.changed}])
             self.had_finished = self.folder.has_checkpoint(resumption.checkpoint) and self.folder.ends_at(step)
         elif resumption.changed:
             logger.info(f"From step {step + 1} on: {describe_changes(resumption.changed)}.")

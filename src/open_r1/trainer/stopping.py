@@ -45,9 +45,8 @@ class Stopper:
             trainer.control.should_log, trainer.control.should_save = True, True
         with replaced(trainer.args, save_only_model=trainer.args.save_only_model and not stops):
             yield
-        signals, failures = zip(
-            *self._processes.gather((self._interruptions.received, trainer._recorder.folder.failure)), strict=True
-        )
+        reasons = self._interruptions.received, trainer._recorder.folder.failure
+        signals, failures = zip(*self._processes.gather(reasons), strict=True)
         for failure in filter(None, failures):
             raise CannotContinue(failure)
         for received in filter(None, signals) if has_more else ():

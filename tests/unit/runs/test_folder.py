@@ -173,7 +173,7 @@ def test_a_score_is_shown_only_for_the_weights_that_earned_it(job, tmp_path):
     assert job(*validating) == job.evaluate(job.folder / "eval") == job.evaluate(tmp_path / "beside") == 0
     assert job.evaluate(job.folder / "early", job.folder / "checkpoint-2") == 0
     assert job.evaluate(job.folder / "base", job.model) == 0
-    everything = {"run/eval", "beside", "run/early", "run/base", "run/validation/step-4"}
+    everything = {"run/eval (step 4)", "beside (step 4)", "run/early (step 2)", "run/base", "run/validation/step-4"}
     assert job.resume("--max_steps=5", "--save_total_limit=1") == 0  # the weights are gone, but were this run's
     assert set(scores_in_report(job.folder)) == everything
     assert job("--overwrite_output_dir", "--seed=1") == 0 and scores_in_report(job.folder) == ["run/base"]
