@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+import accelerate.utils.imports
 import hypothesis
 import pytest
 import torch
@@ -16,6 +17,8 @@ from tests.support.jobs import Job, write_rows
 
 os.environ.update(WANDB_MODE="disabled", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+# accelerate parses DeepSpeed's metadata each time that it unwraps a model, which is a tenth of a tiny run.
+accelerate.utils.imports._is_package_available = functools.cache(accelerate.utils.imports._is_package_available)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

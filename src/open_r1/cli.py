@@ -1,11 +1,13 @@
 """The `open-r1` command."""
 
 import contextlib
+import functools
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from open_r1.errors import CheckFailed, Terminated, UsageError, is_out_of_space, suggestion
 
@@ -43,10 +45,13 @@ def run_command(command: Callable[[Sequence[str]], str], argv: Sequence[str]) ->
     except CheckFailed as verdict:
         print(verdict)
         return 1
-    except (Terminated, KeyboardInterrupt) as stop:
+    except Terminated as stop:
         if is_main_process:
-            print(str(stop) or "Stopped by Ctrl-C.", file=sys.stderr)
+            print(stop, file=sys.stderr)
         return 130 if isinstance(stop, KeyboardInterrupt) else 143
+    except KeyboardInterrupt:  # it goes on, so that a caller's loop stops too
+        sys.excepthook = functools.partial(_without_ctrl_cs_traceback, sys.excepthook)
+        raise
     except OSError as error:
         if not is_out_of_space(error):
             raise
@@ -70,6 +75,13 @@ def _load(name: str) -> Callable[[Sequence[str]], str]:
     if name not in COMMANDS:
         raise UsageError(f"Unknown command {name}.{suggestion(name, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
     return importlib.import_module(COMMANDS[name][0]).main
+
+
+def _without_ctrl_cs_traceback(hook: Callable[..., Any], kind: type, *details: Any) -> None:
+    if kind is KeyboardInterrupt:
+        print("Stopped by Ctrl-C.", file=sys.stderr)
+    else:
+        hook(kind, *details)
 
 
 def _log_to_stderr(level: int) -> None:

@@ -112,6 +112,7 @@ def test_ranks_with_unequal_work_take_the_plain_gradient_step(checkpoint, tmp_pa
     plain.assert_same_gradients(update, expected, tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_ranks_draw_different_samples_and_groups_do_not_mix(checkpoint, tmp_path):
     records = [{"problem": "The same", "solution": f"<answer> {row} </answer>"} for row in range(4)]
     rows = data.write_jsonl(tmp_path / "rows.jsonl", records)

@@ -14,7 +14,7 @@ FUNCTIONS = {"advantage": "shifted", "loss": "coupled_loss", "images": "inverted
 @pytest.mark.parametrize(
     ("engine", "flags"),
     [
-        case("ddp", "", slow=False),
+        case("ddp", ""),
         case("ddp", "--subclass"),
         case("zero2", ""),
         case("zero3", ""),

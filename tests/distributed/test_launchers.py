@@ -20,6 +20,7 @@ R1V_FLAGS = (
 )
 
 
+@pytest.mark.slow
 @needs_deepspeed
 def test_r1vs_command_line_runs_unchanged(checkpoint, tmp_path):
     rows = data.write_r1v_file(tmp_path / "data", data.ONE_IMAGE_EACH * 4)

@@ -14,7 +14,7 @@ from tests.support.training import metrics
 @pytest.mark.parametrize(
     ("engine", "command", "flags"),
     [
-        *(case("zero3", command, "", slow=command != "reward-model") for command in COMMANDS),
+        *(case("zero3", command, "") for command in COMMANDS),
         *(case("fsdp2_full_shard", command, "--max_tokens_per_pass=2") for command in COMMANDS),
         case("ddp", "dpo", "--max_tokens_per_pass=50"),
         case("zero2", "sft", "--max_tokens_per_pass=50"),

@@ -13,7 +13,7 @@ from tests.unit.trainer.test_survival import rows as rows
 @pytest.mark.parametrize(
     ("engine", "fault", "flags"),
     [
-        case("single", "SIGKILL:4:0", SYNC, slow=False),
+        case("single", "SIGKILL:4:0", SYNC),
         case("single", "killed_while_saving:4:0", "--save_total_limit=1"),
         case("zero3", "SIGKILL:4:1", SYNC),
         case("zero3", "killed_while_saving:4:1", "--use_peft --save_total_limit=1"),

@@ -16,7 +16,7 @@ from tests.support.videos import write_mixed_rows
 @pytest.mark.parametrize(
     ("engine", "family", "flags"),
     [
-        case("zero3", "qwen2_5_vl", "--ulysses_size=2", slow=False),
+        case("zero3", "qwen2_5_vl", "--ulysses_size=2"),
         case("fsdp2_full_shard", "qwen3_vl", "--ulysses_size=2 --max_tokens_per_pass=12"),
         case("ddp", "qwen2_vl", "--ulysses_size=2 --gradient_checkpointing=false --beta=0"),
         case("zero2", "qwen3_vl", "--ulysses_size=2 --freeze_vision"),

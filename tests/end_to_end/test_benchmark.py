@@ -32,6 +32,7 @@ def test_the_host_bound_workload_runs_with_an_adapter(tmp_path):
     assert {(own.prompt_tokens, own.completion_tokens) for own in runs} == {(50, 3)}
 
 
+@pytest.mark.slow
 def test_both_sides_read_the_same_video(tmp_path):
     save_model(tmp_path, workload := Workload((84, 56), 2, frames=4))
     runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES[1:]]

@@ -62,7 +62,8 @@ def _holding(folder: Path, command: str, nests: bool) -> Iterator[None]:
         yield
     finally:
         _held.remove(folder)
-        (folder / _HOLDER).unlink(missing_ok=True)
+        for name in (_HOLDER, _LOCK):  # while it is held. filelock gives up a file that it finds unlinked.
+            (folder / name).unlink(missing_ok=True)
         lock.release()
 
 

@@ -92,7 +92,8 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch_or_the_path(evaluate):
     assert reseeded != one_by_one and [p["completion"] for p in reseeded] == [p["completion"] for p in one_by_one]
 
 
-@pytest.mark.parametrize(("recipe", "processes"), [("superclevr", 2), pytest.param("geoqa", 1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "processes"), [("superclevr", 2), ("geoqa", 1)])
 def test_the_recipes_read_r1vs_files_on_any_number_of_processes(
     checkpoint, evaluate, rows_file, tmp_path, recipe, processes
 ):

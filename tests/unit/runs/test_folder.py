@@ -212,10 +212,14 @@ def test_the_first_ctrl_c_saves_and_the_second_does_not_wait(job, tmp_path, monk
             time.sleep(0.6)
 
     job.command = command
-    for times, step, saved in ((2, 1, []), (1, 3, [2, 3])):
-        with monkeypatch.context() as patch:
-            after_step(patch, step, lambda times=times, **_: press(times))
-            assert job(AUTO) == 130 and checkpoints(job.folder) == saved
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after_step(patch, 1, lambda **_: press(2))
+        job(AUTO)
+    sys.excepthook(KeyboardInterrupt, KeyboardInterrupt(), None)
+    assert checkpoints(job.folder) == [] and capsys.readouterr().err.endswith("Stopped by Ctrl-C.\n")
+    with monkeypatch.context() as patch:
+        after_step(patch, 3, lambda **_: press(1))
+        assert job(AUTO) == 130 and checkpoints(job.folder) == [2, 3]
     assert "Stopped by Ctrl-C after step 3, which is saved" in capsys.readouterr().err
     assert job(AUTO) == replace(job, folder=tmp_path / "straight")() == 0
     assert_same_run(job.folder, tmp_path / "straight")
