@@ -1,7 +1,6 @@
 """A digest of what a row asks and shows, wherever its files lie and however it is put to the model."""
 
 import io
-import os
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +20,15 @@ def row_digest(example: Example) -> int:
 def _of_media(source: Any) -> Any:
     if isinstance(source, tuple):
         return list(map(_of_media, source))
-    if not isinstance(source, bytes | Path) or (isinstance(source, Path) and not os.access(source, os.R_OK)):
-        return None  # it is already decoded, or its row is about to be reported
-    if isinstance(source, Path) and not source.is_file():
+    if not isinstance(source, bytes | Path):  # it is already decoded
         return None
     digest = xxhash.xxh3_64()
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb", buffering=0) as file:
-        size = file.seek(0, io.SEEK_END)
-        for start in {0} if size <= _SAMPLE else (0, (size - _SAMPLE) // 2, size - _SAMPLE):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE))
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb", buffering=0) as file:
+            size = file.seek(0, io.SEEK_END)
+            for start in (0,) if size <= _SAMPLE else (0, (size - _SAMPLE) // 2, size - _SAMPLE):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE))
+    except (OSError, ValueError):  # screening reads it next, and reports the row
+        return None
     return size, digest.intdigest()

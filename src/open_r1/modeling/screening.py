@@ -178,7 +178,8 @@ class Screen:
                 reason = f"it needs {length} tokens with its reply, more than --max_length {self.max_length}"
                 raise BadRow(Problem(example.place, reason, length))
         if self.encoder is not None:
-            _refuse_beyond_context(example, self.encoder, sizes, videos)
+            measured = findings.prompt_lengths[-1] if self.measures_prompts or self.limits else None
+            _refuse_beyond_context(example, self.encoder, sizes, videos, measured)
         for video in example.videos if self.decodes_images else ():  # last: one that is too long is not decoded
             with example.place.named_in_errors():
                 self.video.load(video, lambda size: (1, 1))
@@ -196,12 +197,16 @@ class Screen:
         findings.column_names |= dict.fromkeys(example.columns)
 
 
-def _refuse_beyond_context(example: Example, encoder: "PromptEncoder", sizes: Any, videos: Any) -> None:
-    if encoder.surely_fits(example.prompt, sizes, videos, max(example.replies, key=len, default="")):
+def _refuse_beyond_context(
+    example: Example, encoder: "PromptEncoder", sizes: Any, videos: Any, measured: int | None
+) -> None:
+    """`measured` is the prompt's length, if that is known already."""
+    reply = max(example.replies, key=len, default="")
+    if (reply or not measured) and encoder.surely_fits(example.prompt, sizes, videos, reply):
         return
     with example.place.named_in_errors():
         replies = [len(encoder.encode_reply(example.prompt, reply)) for reply in example.replies]
-        length = encoder.length(example.prompt, sizes, videos) + max(replies, default=0)
+        length = (measured or encoder.length(example.prompt, sizes, videos)) + max(replies, default=0)
     if length + (not replies) > (encoder.context_length or length + 1):  # a completion needs room for one token
         needs = f"it needs {length} tokens with its reply" if replies else f"its prompt needs {length} tokens"
         raise BadRow(Problem(example.place, f"{needs}, and the model's context holds {encoder.context_length}", length))
