@@ -34,22 +34,34 @@ from open_r1.runs.files import (
 )
 from open_r1.runs.lock import locked
 
-# All but the first are `files.py`'s, and were released under this module's name.
-__all__ = ["RunFolder", "PROMPT_SETTINGS_FILE", "REWARD_MODEL_FILE", "FORMAT_VERSION", "Record", "append_records"]  # noqa: RUF022
-__all__ += ["make_output_dir", "package_versions", "read_whole_records", "settings_of", "write_json", "write_records"]
-__all__ += ["write_text"]
+# These were released under this module's name.
+__all__ = [
+    "FORMAT_VERSION",
+    "PROMPT_SETTINGS_FILE",
+    "REWARD_MODEL_FILE",
+    "Record",
+    "RunFolder",
+    "append_records",
+    "make_output_dir",
+    "package_versions",
+    "read_whole_records",
+    "settings_of",
+    "write_json",
+    "write_records",
+    "write_text",
+]
 
 logger = logging.getLogger(__name__)
 
 # What the beginning of each file holds if it is a run's.
 _SIGNATURES = {
-    "run.json": rb'\A\s*\{\s*"format_version"',
-    "metrics.jsonl": rb'\A\{"step": ',
-    "eval_metrics.jsonl": rb'\A\{"step": ',
-    "weights.jsonl": rb'\A\{"step": \d+, "weights": ',
-    "prompts/train.jsonl": rb'\A\{"row": \d+, "source": ',
-    "rollouts/train.jsonl": rb'\A\{"step": \d+, "row": ',
-    "skipped_rows.jsonl": rb'\A\{("step": \d+, )?"row": \d+, "source": ',
+    "run.json": rb'"format_version"\s*:',
+    "metrics.jsonl": rb'\A\{"step":',
+    "eval_metrics.jsonl": rb'\A\{"step":',
+    "weights.jsonl": rb'\A\{"step": ?\d+, ?"weights":',
+    "prompts/train.jsonl": rb'\A\{"row": ?\d+, ?"source":',
+    "rollouts/train.jsonl": rb'\A\{"step": ?\d+, ?"row":',
+    "skipped_rows.jsonl": rb'\A\{("step": ?\d+, ?)?"row": ?\d+, ?"source":',
     "report.html": "· open-r1</title>".encode(),
     "README.md": rb"\n(- generated_from_trainer|library_name: peft)\n",
 }
@@ -99,7 +111,7 @@ class RunFolder:
         if not file.is_file():
             return not file.is_dir()
         with file.open("rb") as opened:
-            start = opened.read(4096)
+            start = opened.read(65_536)
         return not start or bool(re.search(_SIGNATURES[self._name(file)], start))
 
     def refuse_to_destroy(self, inputs: Iterable[str] = ()) -> None:
@@ -236,15 +248,11 @@ class RunFolder:
             if records and list(deque(read_whole_records(file), len(records))) != records:
                 append_records(file, records)
         append_records(self.skipped_rows, skipped_rows)
-        undescribed = {record["row"] for record in read_whole_records(self.rollouts)}
-        self._described_rows = set()
-
-        def describes_a_row(record: Record) -> bool:
-            is_first = record["row"] in undescribed and record["row"] not in self._described_rows
-            self._described_rows |= {record["row"]} if is_first else set()
-            return is_first
-
-        keep_records(self.prompts, describes_a_row)
+        sampled = {record["row"] for record in read_whole_records(self.rollouts)}
+        described = {record["row"]: record for record in read_whole_records(self.prompts) if record["row"] in sampled}
+        if self.prompts.exists():
+            write_records(self.prompts, described.values())
+        self._described_rows = set(described)
         self.failure, self.unwritten = None, {}
 
     def add_prompts(self, records: Iterable[Record]) -> None:

@@ -1,6 +1,7 @@
 """Who may write in a run's folder, and which files are the run's."""
 
 import errno
+import json
 import os
 import re
 import shutil
@@ -150,6 +151,12 @@ def test_a_dataset_in_the_place_of_a_record_is_refused(job, capsys, name, is_rea
     job.rows, before = file if is_read else job.rows, contents(job.folder)
     assert job() == job(AUTO) == job("--overwrite_output_dir") == 2 and contents(job.folder) == before
     assert f"{file} is not a run's" in capsys.readouterr().err
+
+
+def test_a_run_json_that_an_editor_saved_again_is_still_the_runs(job):
+    assert job("--max_steps=1") == 0
+    (job.folder / "run.json").write_text(json.dumps(job.read(), sort_keys=True, indent=4), "utf-8-sig", newline="\r\n")
+    assert job.resume("--max_steps=2") == 0 and len(metrics(job.folder)) == 2
 
 
 def test_a_run_does_not_replace_the_prompts_that_it_trains_on(job, capsys):
