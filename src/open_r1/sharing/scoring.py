@@ -1,10 +1,10 @@
 """Scoring groups of completions: the one entry for the policy, the reference, a critic and a reward model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
@@ -71,7 +71,7 @@ def score(
         by_token = routing_by_token(output.router_logits, model.config) if router_loss else None
         return _for_each_completion(token_scores(model, hidden, completions, head), by_token, groups)
 
-    return run_in_forward(wrapped, computation)
+    return _with_one_output(wrapped, computation)
 
 
 def score_together(
@@ -118,7 +118,31 @@ def score_together(
             {name: whole if part.requires_grad else whole.detach() for name, whole, part in flat}, routing, groups
         )
 
-    return run_in_forward(wrapped, computation)
+    return _with_one_output(wrapped, computation)
+
+
+def _with_one_output(wrapped: nn.Module, computation: Callable[[PreTrainedModel], Any]) -> Any:
+    """`run_in_forward`, with all the scores that have a graph leaving the model as one tensor.
+
+    ZeRO-3 traces a fetch for each output that a backward pass reads. A rank with no work reads fewer, and ranks whose
+    traces differ wait for each other for ever.
+    """
+    shapes: dict[str, Size] = {}
+
+    def joining(model: PreTrainedModel) -> Any:
+        scores = computation(model)
+        parts = {} if isinstance(scores, Tensor) else {n: x for n, x in scores._asdict().items() if x.requires_grad}
+        if len(parts) < 2:
+            return scores
+        shapes.update({name: part.shape for name, part in parts.items()})
+        return scores.detached(), torch.cat([part.flatten() for part in parts.values()])
+
+    output = run_in_forward(wrapped, joining)
+    if not shapes:
+        return output
+    scores, joined = output
+    parts = zip(shapes, joined.split([shape.numel() for shape in shapes.values()]), strict=True)
+    return scores._replace(**{name: part.view(shapes[name]).to(getattr(scores, name).dtype) for name, part in parts})
 
 
 def with_ends_read(group: Group) -> Group:

@@ -95,7 +95,7 @@ class Scorer:
             new = self._score(model, passes, prefills, reduces)
         if isinstance(new, Tensor):
             return scores._replace(log_probs=scores.log_probs + new, values=scores.values + new)
-        rows, new = index_on(scores.log_probs.device, passes[0].rows), self._reading_entropies(new)
+        rows = index_on(scores.log_probs.device, passes[0].rows)
 
         def joined(known: Tensor, part: Tensor) -> Tensor:
             if not part.dim():  # a mean over the completions
@@ -156,19 +156,10 @@ class Scorer:
             prefilled[prompt] = prefills.pop(prompt).layers
         return prefilled
 
-    def _reading_entropies(self, scores: Scores) -> Scores:
-        """Tie the entropies' graph to the log-probs', so that every pass's backward goes through both.
-
-        ZeRO-3 traces a fetch for each output that is read, and ranks whose traces differ wait for each other for ever.
-        """
-        if self.dummy_prompt is None or not scores.entropies.requires_grad:
-            return scores
-        return scores._replace(log_probs=scores.log_probs + 0 * scores.entropies)
-
     def _zero(self, model: nn.Module, reduces: bool, prefix_kv: Sequence[Tensor]) -> Tensor:
         """Zero, from a call that keeps this rank in step. Its backward pass goes through `prefix_kv`."""
         if self.dummy_prompt is not None:
-            scores = self._reading_entropies(score(model, [Group(self.dummy_prompt, [[0]])], self.path, self.head))
+            scores = score(model, [Group(self.dummy_prompt, [[0]])], self.path, self.head)
             return (scores.log_probs + scores.values).sum() * 0
 
         def zero(bare: PreTrainedModel) -> Tensor:
