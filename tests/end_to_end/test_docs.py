@@ -25,7 +25,7 @@ FAMILY_OF = {
     "HuggingFaceTB/": "llama",
 }
 # Of other programs, and of the trainers that users move from.
-OTHERS_FLAGS = "nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
+OTHERS_FLAGS = "scale nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
 OTHERS_FLAGS += "workloads seconds save rounds sides table "
 OTHERS_FLAGS += "reward_method prompts"
 
