@@ -14,6 +14,7 @@ import transformers
 
 from tests.support.checkpoints import save_checkpoint, save_reward_model
 from tests.support.jobs import Job, write_rows
+from tests.support.turns import save_caller
 
 os.environ.update(WANDB_MODE="disabled", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
@@ -59,6 +60,14 @@ def reward_model(checkpoint, tmp_path_factory):
     """The folder of a family's tiny reward model, whose head is random."""
     return functools.cache(
         lambda family="qwen2_vl": save_reward_model(checkpoint(family), tmp_path_factory.mktemp("rm"))
+    )
+
+
+@pytest.fixture(scope="session")
+def caller(checkpoint, tmp_path_factory):
+    """The folder of a family's tiny model that calls `zoom` at random."""
+    return functools.cache(
+        lambda family="qwen2_vl", wide=False: save_caller(checkpoint(family, wide), tmp_path_factory.mktemp("caller"))
     )
 
 

@@ -31,6 +31,14 @@ def import_function(name: str, flag: str) -> Callable[..., Any]:
     return getattr(module, function)
 
 
+def function_name(function: Any) -> str:
+    """As a flag would name it."""
+    if isinstance(function, str):
+        return function
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
 def _load_file(path: Path, flag: str) -> ModuleType:
     name = f"reward file {path.resolve()}"
     if name not in sys.modules:

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from open_r1.data.columns import SOLUTION_COLUMNS, Cells
 from open_r1.data.example import Example
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
 from open_r1.data.textfiles import read_mapping
+from open_r1.data.turns import Turn, recorded_turns
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError, suggestion
 from open_r1.flags import Parser
@@ -23,6 +24,18 @@ from open_r1.runs.reopening import reopen_data
 
 _PROMPT_FLAGS = ("question_template", "system_prompt", "chat_template_kwargs", "max_pixels", "min_pixels")
 _VIDEO_DEFAULTS = asdict(VideoSettings())
+
+
+class _Answer(NamedTuple):
+    text: str  # of its last turn
+    turns: list[Turn]
+
+    @property
+    def is_whole(self) -> bool:
+        written = [turn for turn in self.turns if turn.role == "assistant"]
+        return (
+            bool(self.text) and all(turn.text.strip() for turn in written) and not (written and written[-1].tool_calls)
+        )
 
 
 def main(argv: Sequence[str]) -> str:
@@ -50,7 +63,9 @@ def main(argv: Sequence[str]) -> str:
         values["tasks"] = {
             name: {key: task[key] for key in task.keys() & _PROMPT_FLAGS} for name, task in tasks.items()
         }
-    given = [
+    has_turns = any(answer.turns for answers in kept.values() for answer in answers)
+    given = ["--assistant_only_loss"] * has_turns + (["--tools", *settings["tools"]] if settings.get("tools") else [])
+    given += [
         word
         for name, value in values.items()
         for word in (f"--{name}", value if isinstance(value, str) else json.dumps(value))
@@ -80,16 +95,21 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _select(
     run: RunFolder, flags: argparse.Namespace, ends: Sequence[int]
-) -> tuple[dict[int, list[str]], Counter[str]]:
+) -> tuple[dict[int, list[_Answer]], Counter[str]]:
     """Each row's distinct answers, oldest first, and how many rollouts were left out for each reason."""
-    kept: dict[int, list[str]] = defaultdict(list)
+    kept: dict[int, list[_Answer]] = defaultdict(list)
     counts: Counter[str] = Counter()
     for rollout in read_whole_records(run.rollouts):
-        answer, rewards = rollout["completion"].strip(), [_reward(rollout["rewards"], name) for name in flags.rewards]
+        answer = _Answer(rollout["completion"].strip(), recorded_turns(rollout, run.rollouts.parent))
+        rewards = [_reward(rollout["rewards"], name) for name in flags.rewards]
         if any(value is None or value < flags.min_reward for value in rewards):
             counts["below --min_reward"] += 1
-        elif rollout["completion_ids"][-1] not in ends or not answer:
+        elif rollout["completion_ids"][-1] not in ends or rollout.get("cut_off") or not answer.is_whole:
             counts["cut off or empty"] += 1
+        elif any(turn.is_error for turn in answer.turns):
+            counts["with a tool's error"] += 1
+        elif answer.turns and rollout.get("altered"):
+            counts["with another prompt than their row's"] += 1
         else:
             answers = kept[rollout["row"]]
             if answer in answers:
@@ -143,7 +163,7 @@ def _is_recorded_as(example: Example, sampled: Record) -> bool:
     )
 
 
-def _records(example: Example, answers: Sequence[str], folder: Path) -> Iterator[Record]:
+def _records(example: Example, answers: Sequence[_Answer], folder: Path) -> Iterator[Record]:
     """Yield an SFT record for each answer.
 
     The question is written as the data has it, so that the same flags make the same prompt of it.
@@ -154,7 +174,19 @@ def _records(example: Example, answers: Sequence[str], folder: Path) -> Iterator
     if example.videos:
         media["videos"] = [_saved(video, folder, f"videos/{row}-{i}") for i, video in enumerate(example.videos)]
     for answer in answers:
-        yield {**question, **media, "completion": answer, "solution": example.solution}
+        completion = [_message(turn, folder) for turn in answer.turns] or answer.text
+        yield {**question, **media, "completion": completion, "solution": example.solution}
+
+
+def _message(turn: Turn, folder: Path) -> Record:
+    """With a copy of each image, since the run's go when it is overwritten."""
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image", "image": _saved(load_image(part), folder, f"images/{part.name}")}
+        for part in turn.parts
+    ]
+    return {"role": turn.role, **({"name": turn.name} if turn.name else {}), "content": content}
 
 
 def _saved(source: Any, folder: Path, name: str) -> Any:

@@ -8,6 +8,8 @@ import pytest
 from datasets import Dataset
 from PIL import Image
 
+from open_r1.data.example import Example, Place
+
 ROOT = Path(__file__).parents[2]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="../shared/data is absent")
@@ -37,6 +39,10 @@ def rows(sizes=MIXED_SIZES):
         }
         for row, row_sizes in enumerate(sizes)
     ]
+
+
+def example(row):
+    return Example(Place(0, "rows", 0), "", row["solution"], row["prompt"], tuple(row["images"]), row)
 
 
 def dataset(sizes=MIXED_SIZES):

@@ -14,6 +14,7 @@ _SAMPLE = 16_384  # bytes at a file's start, middle and end. Whole files would t
 def row_digest(example: Example) -> int:
     """Those of a dataset's rows add up to the dataset's."""
     texts = [example.place.row, example.question, str(example.solution), *example.replies]
+    texts += [(turn.role, turn.text, _of_media(tuple(turn.images))) for turn in example.earlier_turns]
     return xxhash.xxh3_64_intdigest(ascii([*texts, _of_media(example.images), _of_media(example.videos)]).encode())
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from open_r1.data.chats import Chat as Chat
 from open_r1.data.images import ImageSource
 from open_r1.data.tasks import NO_TASK, Task
+from open_r1.data.turns import Turn
 from open_r1.data.videos import NoVideoDecoder, VideoSource
 from open_r1.errors import UsageError
 
@@ -72,3 +73,4 @@ class Example:
     fields: Mapping[str, str] = field(default_factory=dict)  # what the template took from other columns
     media_columns: Collection[str] = ()  # in lower case
     notes: tuple[str, ...] = ()  # on what the row holds and the model does not see
+    earlier_turns: tuple[Turn, ...] = ()  # between the prompt and the reply, if each of the model's is trained on

@@ -16,6 +16,8 @@ from open_r1.data.limits import refuse_long_text
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, task_name
+from open_r1.data.traces import read_trace, split_dialogue
+from open_r1.data.turns import Turn
 from open_r1.data.videos import VideoSource, video_sources
 from open_r1.errors import UsageError
 from open_r1.rewards.options import option_lines
@@ -65,6 +67,7 @@ class RowReader:
         if asked_in is None:
             raise UsageError("its question is empty")
         _refuse_half_characters(asked, "question")
+        asked, later = self._without_later_turns(cells, asked_in, asked)
         is_chat = isinstance(asked, list | dict)
         chat, inline = tidy_chat(asked) if is_chat else ([{"role": "user", "content": str(asked)}], {})
         chat, last_turn = with_texts(chat, media.with_objects(texts(chat), cells.get("objects"))), None
@@ -74,6 +77,8 @@ class RowReader:
         untagged, tagged_images = media.without_img_tags(texts(chat))
         refuse_long_text(untagged, "question")
         found = self._media(cells, inline, tagged_images)
+        trace, found = self._trace(later, found, holds_images=bool(inline.get("image") or tagged_images), cells=cells)
+        last_turn = trace[-1].text.strip() if trace else last_turn
         is_raw = asked_in == "prompt" and not is_chat and given_template is None and not any(found.counts.values())
 
         solution = self._conventions.with_decimal_point(solution_cell(cells, names)[1])
@@ -107,7 +112,7 @@ class RowReader:
             prompt,
             images,
             {**cells.row, **{name: value for name, value in reward_columns.items() if value is not None}},
-            self._read_replies(cells, last_turn, solution, is_raw),
+            (str(last_turn),) if trace else self._read_replies(cells, last_turn, solution, is_raw),
             found.videos,
             task,
             settings,
@@ -115,7 +120,34 @@ class RowReader:
             fields=fields,
             media_columns=found.columns,
             notes=(*notes, *self._unread(cells, found, option_columns, question)),
+            earlier_turns=tuple(trace[:-1]),
         )
+
+    def _without_later_turns(self, cells: Cells, asked_in: str, asked: Any) -> tuple[Any, list[Any]]:
+        """The prompt, and the messages from its first reply on, if they are several and all replies are trained on."""
+        if self._replies is None or not self._replies.every_turn:
+            return asked, []
+        completion = chat_or_text(cells.get("completion"))
+        if isinstance(completion, list) and len(completion) > 1:
+            return asked, completion
+        if completion is None and isinstance(asked, list) and asked and is_dialogue(asked_in, asked):
+            prompt, later = split_dialogue(asked)
+            return (prompt, later) if prompt and len(later) > 1 else (asked, [])
+        return asked, []
+
+    def _trace(self, later: list[Any], found: _Media, holds_images: bool, cells: Cells) -> tuple[list[Turn], _Media]:
+        """The later turns, and the media that they leave to the prompt."""
+        if not later:
+            return [], found
+        _refuse_half_characters(later, "reply")
+        listed = self._media(cells, {}, []).images if holds_images else found.images
+        trace, taken = read_trace(later, listed, self._source.image_folder)
+        refuse_long_text([turn.text for turn in trace], "reply")
+        if holds_images or not taken:
+            return trace, found
+        images = found.images[:-taken]
+        numbers = [0] if len(images) == 1 else found.numbers[:-taken]
+        return trace, found._replace(images=images, numbers=numbers, counts=found.counts | {"image": len(images)})
 
     def _task_of(self, cells: Cells) -> str | None:
         name = self._source.task or cells.first(self._names.task)[1]

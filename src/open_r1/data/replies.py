@@ -67,6 +67,7 @@ class Replies:
     count: int
     answer_columns: tuple[str, ...] = ()  # the data needs one of these, or a solution
     sides: tuple[str, ...] = ()  # the data needs each of these, which may hold whole dialogues
+    every_turn: bool = False  # of a dialogue is a reply, and not only its last
 
     def dialogue(self, cells: Cells) -> list[Any]:
         """The turns before the reply, if the row's sides hold them."""
@@ -76,6 +77,11 @@ class Replies:
 ANSWER = Replies(read_answer, 1, answer_columns=("completion",))
 PAIR = Replies(read_pair, 2, sides=SIDES)
 REPLIES_OF = {"grpo": None, "ppo": None, "sft": ANSWER, "dpo": PAIR, "reward-model": PAIR}
+EVERY_ANSWER = Replies(read_answer, 1, answer_columns=("completion",), every_turn=True)
+
+
+def replies_of(command: str, args: Any) -> Replies | None:
+    return EVERY_ANSWER if getattr(args, "assistant_only_loss", False) else REPLIES_OF[command]
 
 
 def _reply(cell: Any, name: str) -> str:
@@ -91,7 +97,8 @@ def _reply(cell: Any, name: str) -> str:
     if chat[-1]["role"] != "assistant":
         raise UsageError(f"its {name} chat ends on a turn of the {chat[-1]['role']}, not of the assistant")
     if earlier and (name not in SIDES or chat[0]["role"] == "assistant"):
-        raise UsageError(f"its {name} has several turns, and only the last would be read. Put the others in its prompt")
+        advice = "Put the others in its prompt" + ", or add --assistant_only_loss" * (name == "completion")
+        raise UsageError(f"its {name} has several turns, and only the last would be read. {advice}")
     if any(part["type"] != "text" for part in as_parts(chat[-1]["content"])):
         raise UsageError(f"its {name} reply holds an image or a video, and a model writes only text")
     return split_reply(chat)[1] or ""

@@ -12,12 +12,16 @@ from open_r1.data.chats import texts
 from open_r1.data.images import load_image
 from open_r1.data.recorded import recorded_columns
 from open_r1.evaluation.predictions import AnsweredRow, Reply
+from open_r1.modeling.prompt import all_token_ids, by_prompt, generated_mask
 from open_r1.modeling.rows import LoadedRow
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import VLLMSampler
+from open_r1.tools.episode import Episode
+from open_r1.tools.interaction import Interaction
 
 Tokens = list[list[int]]  # one row's greedy completion, then its samples
+Episodes = list[list[Episode]]  # likewise, for each row
 _VIDEO_BYTES = 1 << 20
 
 
@@ -27,18 +31,50 @@ class Answerer:
     tokenizer: Any
     samples: int = 0
     seed: int = 0
+    interaction: Interaction | None = None
+
+    def replies(
+        self, model: nn.Module, rows: Sequence[LoadedRow], episodes: Episodes | None = None
+    ) -> list[list[Reply]]:
+        """Each row's greedy reply, then its samples. With an interaction, these are `episodes`, or `begin`'s."""
+        if self.interaction is None:
+            return list(map(self._replies, rows, self.generate(model, rows)))
+        episodes = episodes or self.begin(rows)
+        self._greedy.play(model, [own[:1] for own in episodes])
+        if self.samples:
+            groups = [by_prompt(own[1:]) for own in episodes]  # `reset` may have given each another prompt
+            seeds = [self._seed(row) + i for row, own in zip(rows, groups, strict=True) for i in range(len(own))]
+            self.sampler.play(model, [group for own in groups for group in own], seeds)
+        return [list(map(_reply_of, own)) for own in episodes]
+
+    def begin(self, rows: Sequence[LoadedRow]) -> Episodes:
+        if self.interaction is None:
+            return []
+        return [self.interaction.begin([row] * (1 + self.samples), self.sampler.settings) for row in rows]
+
+    @property
+    def _greedy(self) -> Sampler | VLLMSampler:
+        asked = self.sampler.settings
+        greedy = SamplingSettings(asked.max_new_tokens, asked.eos_token_id, asked.suppress_tokens, do_sample=False)
+        return replace(self.sampler, settings=greedy)
 
     def generate(self, model: nn.Module, rows: Sequence[LoadedRow]) -> list[Tokens]:
-        prompts, asked = [row.prompt for row in rows], self.sampler.settings
-        greedy = SamplingSettings(asked.max_new_tokens, asked.eos_token_id, asked.suppress_tokens, do_sample=False)
-        rounds = [replace(self.sampler, settings=greedy).sample(model, prompts, count=1)]
+        """The tokens of replies of one turn."""
+        prompts = [row.prompt for row in rows]
+        rounds = [self._greedy.sample(model, prompts, count=1)]
         if self.samples:
             rounds.append(self.sampler.sample(model, prompts, self.samples, [self._seed(row) for row in rows]))
         return [[list(ids) for group in groups for ids in group.completions] for groups in zip(*rounds, strict=True)]
 
+    def _replies(self, row: LoadedRow, tokens: Tokens) -> list[Reply]:
+        end_tokens = self.sampler.settings.eos_token_id
+        return [Reply(row.reply_text(self.tokenizer, ids), ids, cut_off=ids[-1] not in end_tokens) for ids in tokens]
+
     def answered(self, row: LoadedRow, tokens: Tokens) -> AnsweredRow:
-        end_tokens, example = self.sampler.settings.eos_token_id, row.example
-        replies = [Reply(row.reply_text(self.tokenizer, ids), ids, cut_off=ids[-1] not in end_tokens) for ids in tokens]
+        return self.with_replies(row, self._replies(row, tokens))
+
+    def with_replies(self, row: LoadedRow, replies: Sequence[Reply]) -> AnsweredRow:
+        example = row.example
         asked = example.prompt if isinstance(example.prompt, str) else "".join(texts(example.prompt))
         asks_for_tags = "<think>" in asked + row.opening and "<answer>" in asked
         return AnsweredRow(
@@ -57,6 +93,13 @@ class Answerer:
     def _seed(self, row: LoadedRow) -> int:
         """The row's sampling seed. Each row has its own, so that its samples do not depend on the rows around it."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}/{row.example.place.row}".encode()).digest()[:7])
+
+
+def _reply_of(episode: Episode) -> Reply:
+    transcript, turns = episode.transcript, episode.turns
+    return Reply(
+        turns[-1].text, all_token_ids(transcript), episode.is_cut_off, turns, generated_mask(transcript), episode
+    )
 
 
 def _digest(row: LoadedRow) -> str:

@@ -27,7 +27,7 @@ from open_r1.evaluation import compare, results
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.batching import CPU_BATCH_SIZE, gpu_batch_size
 from open_r1.evaluation.flags import parse
-from open_r1.evaluation.predictions import Grader, Prediction
+from open_r1.evaluation.predictions import AnsweredRow, Grader, Prediction
 from open_r1.evaluation.progress import SavedProgress
 from open_r1.evaluation.samplers import Loaded, with_transformers, with_vllm
 from open_r1.flags import build
@@ -49,6 +49,9 @@ from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_requests import check_image_count
 from open_r1.runs.lock import locked
 from open_r1.sharing.path import sharing_obstacle
+from open_r1.tools.functions import BUILT_IN
+from open_r1.tools.interaction import Interaction, interaction_of, reward_column_names
+from open_r1.tools.options import NO_TOOLS, TurnOptions
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +70,7 @@ class Job:
     rows: ScreenedRows
     grader: Grader
     max_completion_length: int
+    interaction: Interaction | None = None
 
     def load(self, row: int) -> LoadedRow:
         return load_row(self.rows.examples[row], self.encoder, self.rows.column_names)
@@ -128,8 +132,10 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
         encoder = checkpoint.encoder(
             flags.min_pixels, flags.max_pixels, VideoSettings.of(flags, checkpoint.trained_with)
         )
+        interaction = interaction_of(_turn_options(checkpoint, flags), encoder, checkpoint.config)
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
         rewards = find_rewards(flags.reward_funcs or ["accuracy"], length, flags)
+        rewards += interaction.rewards if interaction else []
         screen = Screen(
             encoder,
             flags.max_prompt_length,
@@ -147,7 +153,7 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             examples.task_names -= trained.keys()  # a benchmark need not have them all
             task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
             rows = replace(screen, rewards=task_rewards).admit(examples, processes)
-            check_signatures(task_rewards.functions, rows.column_names)
+            check_signatures(task_rewards.functions, reward_column_names(rows, interaction))
             _refuse_unloaded_rewards(checkpoint, rows, flags)
             if flags.use_vllm:
                 check_image_count(checkpoint.config.model_type, rows.most_images)
@@ -155,13 +161,29 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
             folder = Path(flags.output_dir, "-".join(parts).replace("/", "-"))
             grader = Grader(rewards, flags.correct_threshold, None, task_rewards, RewardCaller(flags.reward_timeout))
-            jobs.append(Job(", ".join(parts), folder, checkpoint, template, encoder, rows, grader, length))
+            jobs.append(Job(", ".join(parts), folder, checkpoint, template, encoder, rows, grader, length, interaction))
     if flags.base_model_name_or_path and not any(job.checkpoint.base for job in jobs):
         raise UsageError("--base_model_name_or_path goes with a LoRA adapter, and --model_name_or_path names none.")
     written = {(job.folder / name).resolve() for job in jobs for name in ("results.json", "predictions.jsonl")}
     for source in (source for source in sources if Path(source.name).resolve() in written):
         raise UsageError(f"{source.name} is the data, and the results would replace it. Choose another --output_dir.")
     return jobs
+
+
+def _turn_options(checkpoint: Checkpoint, flags: argparse.Namespace) -> TurnOptions:
+    """As the checkpoint was trained, except for what flags say. Its file chooses no code to run."""
+    trained = TurnOptions.of(checkpoint.trained_with)
+    if NO_TOOLS in (flags.environment, *(flags.tools or ())):
+        return TurnOptions.of(flags)
+    if flags.tools or flags.environment:
+        return TurnOptions.of(flags, replace(trained, tools=None, environment=None))
+    if trained.environment or not set(trained.tools or ()) <= BUILT_IN.keys():
+        name, code = ("--environment", [trained.environment]) if trained.environment else ("--tools", trained.tools)
+        raise UsageError(
+            f"{checkpoint.name} was trained with {name} {' '.join(code or ())}. "
+            f"Pass {name} to load that code, or {name} {NO_TOOLS} to score single turns."
+        )
+    return TurnOptions.of(flags, trained)
 
 
 def _trained_tasks(checkpoint: Checkpoint, template: str | None, flags: argparse.Namespace) -> dict[str, Task]:
@@ -197,7 +219,8 @@ def _run_checkpoint(
     first = jobs[0]
     if flags.use_vllm:
         rows, length = [job.rows for job in jobs], first.max_completion_length
-        loading = with_vllm(first.checkpoint, first.encoder, rows, length, flags, device, processes)
+        tool_images = first.interaction.max_images if first.interaction else 0
+        loading = with_vllm(first.checkpoint, first.encoder, rows, length, flags, device, processes, tool_images)
     else:
         loading = with_transformers(first.checkpoint, flags, attention, device)
     weights = first.checkpoint.weights()
@@ -218,7 +241,8 @@ def _run(
         top_k=flags.top_k,
         top_p=flags.top_p,
     )
-    answerer = Answerer(loaded.sampler(sampling), job.encoder.tokenizer, flags.num_generations, flags.seed)
+    tokenizer, interaction = job.encoder.tokenizer, job.interaction
+    answerer = Answerer(loaded.sampler(sampling), tokenizer, flags.num_generations, flags.seed, interaction)
     deciding = [
         job.checkpoint.fingerprint(),
         asdict(sampling),
@@ -226,6 +250,7 @@ def _run(
         flags.use_vllm,
         flags.num_generations,
         flags.seed,
+        *([interaction.options] if interaction else []),
     ]
     saved = SavedProgress(job.folder, deciding)
     if saved:
@@ -239,9 +264,7 @@ def _run(
     with tqdm(total=sum(map(len, batches)), desc=title, unit="row", disable=processes.rank > 0) as bar:
         for batch in batches:
             rows = [job.load(row) for row in batch]
-            if (tokens := saved.find(rows)) is None:
-                saved.add(rows, tokens := answerer.generate(loaded.model, rows))
-            mine += job.grader.predictions(list(map(answerer.answered, rows, tokens)))
+            mine += job.grader.predictions(_answered(rows, answerer, loaded.model, saved))
             bar.update(len(rows))
 
     predictions = sorted(itertools.chain(*processes.gather(mine)), key=lambda prediction: prediction["row"])
@@ -251,6 +274,18 @@ def _run(
     summed = results.save(job.folder, predictions, settings)
     saved.remove()
     return predictions, summed
+
+
+def _answered(rows: Sequence[LoadedRow], answerer: Answerer, model: Any, saved: SavedProgress) -> list[AnsweredRow]:
+    if answerer.interaction is None:
+        if (tokens := saved.find(rows)) is None:
+            saved.add(rows, tokens := answerer.generate(model, rows))
+        return list(map(answerer.answered, rows, tokens))
+    if (replies := saved.find_turns(rows)) is None:
+        replies = answerer.replies(model, rows)
+        if not answerer.interaction.has_instances:  # rewards may read those, and they cannot be saved
+            saved.add_turns(rows, replies)
+    return list(map(answerer.with_replies, rows, replies))
 
 
 def _fitting_batch_size(job: Job, model: Any, answerer: Answerer, processes: Processes) -> int:
@@ -281,6 +316,7 @@ def _settings(job: Job, flags: argparse.Namespace, processes: Processes) -> dict
         "max_pixels": flags.max_pixels or trained_with.max_pixels,
         "min_pixels": flags.min_pixels or trained_with.min_pixels,
         **asdict(job.encoder.video),
+        **(job.interaction.record() if job.interaction else {"tools": None, "environment": None}),
         "processes": processes.count,
         "sources": [source.name for source in job.rows.examples.sources],
         "skipped_rows": [problem.record() for problem in job.rows.problems],

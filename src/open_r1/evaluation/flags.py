@@ -20,6 +20,7 @@ from open_r1.rewards.judge import add_judge_flags
 from open_r1.rewards.lookup import REWARD_FUNCS_HELP
 from open_r1.rollout.decoding import DECODING_HELP, DECODINGS
 from open_r1.rollout.vllm_requests import require_vllm
+from open_r1.tools.options import add_turn_flags
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 _MAIN_FLAGS = (
@@ -48,6 +49,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--min_pixels", type=int, help="default: the checkpoint's")
     add_video_flags(parser, "Unless given, as the checkpoint was trained.")
     add("--max_completion_length", type=int, help="default: the checkpoint's, or 512")
+    add_turn_flags(parser, "Unless given, as the checkpoint was trained. `none` leaves its tools or environment out.")
     add("--max_prompt_length", type=int, help="skip and report rows with more prompt tokens")
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
     add(

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
 from open_r1.data.recorded import with_columns
+from open_r1.data.turns import REWARD_COLUMNS, Turn, recorded_turns, reward_columns
 from open_r1.rewards.answers import extract_answer
 from open_r1.rewards.blocks import final_text, is_well_formed
 from open_r1.rewards.builtin import Verdict, accuracy_reward, grade_each
@@ -29,6 +31,24 @@ class Reply:
     completion: str
     completion_ids: list[int]
     cut_off: bool
+    # With several turns, `completion` is the last one's text, and `completion_ids` all that follows the prompt.
+    turns: Sequence[Turn] = ()
+    generated: Sequence[int] = ()
+    episode: Any = None  # which holds its environment
+
+    def messages(self) -> list[dict[str, Any]]:
+        return [turn.message() for turn in self.turns] or [{"role": "assistant", "content": self.completion}]
+
+    def record(self) -> dict[str, Any]:
+        turns = {"generated": self.generated, "turns": [turn.record() for turn in self.turns]} if self.turns else {}
+        return {"completion": self.completion, "cut_off": self.cut_off, "completion_ids": self.completion_ids, **turns}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], folder: Path) -> "Reply":
+        """`folder` holds the record, and so its turns' images."""
+        turns = [turn.loaded() for turn in recorded_turns(record, folder)]
+        given = record.get("completion_ids", []), record.get("cut_off", False), turns, record.get("generated", ())
+        return cls(record["completion"], *given)
 
 
 @dataclass(frozen=True)
@@ -88,15 +108,14 @@ class Grader:
         arguments = {name: [row.columns.get(name) for row, _ in pairs] for name in names} | {
             "prompts": [row.prompt for row, _ in pairs],
             "completions": [
-                reply.completion
-                if isinstance(row.prompt, str)
-                else [{"role": "assistant", "content": reply.completion}]
-                for row, reply in pairs
+                reply.completion if isinstance(row.prompt, str) else reply.messages() for row, reply in pairs
             ],
             "completion_ids": [reply.completion_ids for _, reply in pairs],
             "question_text": [row.question for row, _ in pairs],
             "group_index": [row.columns.get("group_index", i) for i, row in enumerate(rows) for _ in row.replies],
         }
+        of_turns = [reward_columns(reply.turns, reply.episode and reply.episode.instance) for _, reply in pairs]
+        arguments |= {name: [columns.get(name) for columns in of_turns] for name in REWARD_COLUMNS if any(of_turns)}
         others = {"trainer_state": self.trainer_state, "log_extra": _no_log, "log_metric": _no_log}
         verdicts: list[Verdict | None] = [None] * len(pairs)
 
@@ -128,8 +147,7 @@ class Grader:
             "cut_off": reply.cut_off,
             "stopped": stopped,
             "rewards": rewards,
-            "completion_ids": reply.completion_ids,
-        }
+        } | reply.record()
 
 
 def _is_gradable(solution: Any) -> bool:

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from open_r1.data.turns import save_images
 from open_r1.evaluation.answering import Tokens
+from open_r1.evaluation.predictions import Reply
 from open_r1.modeling.rows import LoadedRow
 from open_r1.runs.files import append_records, read_whole_records
 
@@ -39,8 +41,19 @@ class SavedProgress:
             ({"key": _key(row), "tokens": completions} for row, completions in zip(rows, tokens, strict=True)),
         )
 
+    def find_turns(self, rows: Sequence[LoadedRow]) -> list[list[Reply]] | None:
+        """`find`, for replies of several turns."""
+        found: list[Any] | None = self.find(rows)
+        return found and [[Reply.from_record(record, self._folder) for record in records] for records in found]
+
+    def add_turns(self, rows: Sequence[LoadedRow], replies: Sequence[Sequence[Reply]]) -> None:
+        records: list[Any] = [[reply.record() for reply in of_row] for of_row in replies]
+        save_images((record for of_row in records for record in of_row), self._folder)
+        self.add(rows, records)
+
     def remove(self) -> None:
-        shutil.rmtree(self._folder)
+        if self._folder.exists():
+            shutil.rmtree(self._folder)
 
 
 def _key(row: LoadedRow) -> str:

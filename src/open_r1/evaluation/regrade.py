@@ -7,6 +7,7 @@ from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
 from open_r1.data.recorded import columns_of
 from open_r1.data.tasks import NO_TASK, read_tasks
+from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.errors import UsageError
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import CORRECT_THRESHOLD, AnsweredRow, Grader, Prediction, Reply
@@ -65,7 +66,8 @@ def main(argv: Sequence[str]) -> str:
     grader = Grader(rewards, threshold, None, task_rewards, call, settings.get("skips_ungradable", False))
     for reward_funcs in dict.fromkeys(row.reward_funcs for row in rows):
         columns = {name: None for row in rows if row.reward_funcs == reward_funcs for name in row.columns}
-        check_signatures(grader.rewards_named(reward_funcs), list(columns))
+        of_turns = REWARD_COLUMNS if any(row.replies[0].turns for row in rows) else ()
+        check_signatures(grader.rewards_named(reward_funcs), [*columns, *of_turns])
 
     predictions = grader.predictions(rows)
     settings = {name: value for name, value in settings.items() if name not in _OLD_TALLY}
@@ -99,7 +101,7 @@ def _answered(saved: Prediction, file: Path, reward_funcs: tuple[str, ...] | Non
         prompt=[{"role": "user", "content": question}],
         columns=columns | {name: saved.get(name, []) for name in SIZE_COLUMNS},
         replies=[
-            Reply(reply["completion"], reply.get("completion_ids", []), reply.get("cut_off", False))
+            Reply.from_record(reply, file if file.is_dir() else file.parent)
             for reply in (saved, *saved.get("samples", ()))
         ],
         image_digest=saved.get("image_digest"),

@@ -9,6 +9,7 @@ from typing import Any
 from open_r1.data.tables import JsonTable
 from open_r1.data.tasks import task_name
 from open_r1.data.textfiles import read_mapping
+from open_r1.data.turns import save_images
 from open_r1.errors import UsageError
 from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.stats import pass_at, wilson_interval
@@ -33,6 +34,10 @@ def tally(predictions: Sequence[Prediction]) -> Results:
         "stopped": sum(reply["stopped"] for p in predictions for reply in (p, *p.get("samples", ()))),
         "rewards": _mean_rewards(predictions),
     }
+    if any("turns" in prediction for prediction in predictions):
+        answers = [[turn for turn in p.get("turns", ()) if turn["role"] != "assistant"] for p in predictions]
+        results["tool_use_ratio"] = statistics.fmean(map(bool, answers))
+        results["tool_errors"] = sum(turn.get("is_error", False) for turns in answers for turn in turns)
     if tasks := by_task(predictions):
         results["by_task"] = {
             name: _accuracy(in_task) | {"rewards": _mean_rewards(in_task)} for name, in_task in tasks.items()
@@ -66,6 +71,7 @@ def save(folder: Path, predictions: Sequence[Prediction], settings: Mapping[str,
     results = tally(predictions)
     results |= {name: value for name, value in settings.items() if name not in results}
     (folder / "results.json").unlink(missing_ok=True)  # or a kill could leave it beside other predictions
+    save_images(predictions, folder)
     write_records(folder / "predictions.jsonl", predictions)
     write_json(folder / "results.json", {"format_version": FORMAT_VERSION, **results, "versions": package_versions()})
     return results
@@ -106,8 +112,10 @@ def describe(results: Results) -> str:
         lines += [f"  {name}: {_in_words(totals) if totals['total'] else 'unscored'}" for name, totals in tasks.items()]
         lines.append(f"  mean over tasks: {results['task_mean_accuracy']:.1%}")
     counts = [f"{results['format_failures']} format failures", f"{results['cut_off']} cut off"]
+    counts += [f"{results['tool_use_ratio']:.0%} used a tool"] if "tool_use_ratio" in results else []
     rare = {
         "checks stopped": results["stopped"],
+        "tool errors": results.get("tool_errors"),
         "rows unscored": results["unscored"],
         "bad rows skipped": len(results.get("skipped_rows", ())),
     }

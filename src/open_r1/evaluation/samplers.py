@@ -48,13 +48,14 @@ def with_vllm(
     flags: argparse.Namespace,
     device: torch.device,
     processes: Processes,
+    tool_images: int = 0,
 ) -> Iterator[Loaded]:
     """Load a checkpoint into vLLM. Each process has an engine of its own."""
     dtype = checkpoint.config.dtype or torch.float32 if flags.dtype == "auto" else getattr(torch, flags.dtype)
     settings = EngineSettings(
         dtype,
         context_length=max(rows.longest_prompt for rows in datasets) + completion_length,
-        most_images=max(rows.most_images for rows in datasets) or 1,
+        most_images=max(rows.most_images for rows in datasets) + tool_images or 1,
         most_videos=max(rows.most_videos for rows in datasets),
         sequences=flags.batch_size * max(flags.num_generations, 1),
         memory_share=flags.vllm_gpu_memory_utilization,

@@ -1,6 +1,6 @@
 """A saved model or LoRA adapter, with the prompt settings that it was trained with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,12 @@ class PromptSettings:
     max_frame_pixels: int | None = None
     max_video_seconds: float | None = None
     tasks: Mapping[str, Any] | None = None  # by name, the settings of those that had their own
+    # `TurnOptions`
+    tools: Sequence[str] | None = None
+    environment: str | None = None
+    max_turns: int | None = None
+    max_turn_length: int | None = None
+    max_tool_images: int | None = None
 
     def save(self, folder: str | Path) -> None:
         write_json(Path(folder, PROMPT_SETTINGS_FILE), {"format_version": 1, **asdict(self)})

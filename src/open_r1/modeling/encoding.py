@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from open_r1.modeling.literals import Literals
 from open_r1.modeling.loading import context_length
 from open_r1.modeling.prompt import LazyUnprocessed, Prompt, Unprocessed
 from open_r1.modeling.sizing import PatchGridSizing, resized, sizing_for, within_aspect
+from open_r1.modeling.tool_format import ToolFormat
 
 _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -47,15 +49,16 @@ class PromptEncoder:
         video: VideoSettings | None = None,
     ) -> None:
         self.video = video or VideoSettings()
+        self.tools: ToolFormat | None = None  # set where completions have several turns
         self.processor = processor
-        self._takes_images = isinstance(processor, ProcessorMixin)
-        self.tokenizer = processor.tokenizer if self._takes_images else processor
+        self.takes_images = isinstance(processor, ProcessorMixin)
+        self.tokenizer = processor.tokenizer if self.takes_images else processor
         self.placeholder_ids = tuple(i for name in _PLACEHOLDERS if (i := getattr(config, name, None)) is not None)
-        self._chat_template_kwargs = chat_template_kwargs or {}
+        self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self.model_type, self.context_length = config.model_type, context_length(config)
         self._sizing = sizing_for(processor, config)
         self._tokens_by_size_class: dict[Hashable, int] = {}
-        self._literals = Literals(self.tokenizer, self.placeholder_ids)
+        self.literals = Literals(self.tokenizer, self.placeholder_ids)
         _check_pixel_limits(min_pixels, max_pixels)
         if min_pixels is not None or max_pixels is not None:
             self._sizing.limit(min_pixels, max_pixels)
@@ -64,7 +67,12 @@ class PromptEncoder:
 
     def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = (), videos: Sequence[Clip] = ()) -> Prompt:
         """Render and process a prompt. `videos` come from `load_video`, which sizes their frames for the model."""
-        text, add_special_tokens = self._render(prompt)
+        return self.encode_rendered(*self._render(prompt), images, videos)
+
+    def encode_rendered(
+        self, text: str, add_special_tokens: bool, images: Sequence[Image.Image] = (), videos: Sequence[Clip] = ()
+    ) -> Prompt:
+        """Process text that the chat template has made."""
         options: dict[str, Any] = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
         given = None
         if images or videos:
@@ -77,7 +85,24 @@ class PromptEncoder:
         inputs.pop("attention_mask", None)
         token_ids = inputs.pop("input_ids")[0]
         token_inputs = {name: inputs.pop(name)[0] for name in _TOKEN_INPUTS if name in inputs}
-        return self._literals.restored(Prompt(token_ids, token_inputs, inputs if given else {}, given), text)
+        return self.literals.restored(Prompt(token_ids, token_inputs, inputs if given else {}, given), text)
+
+    def offering(self, tools: ToolFormat | None) -> "PromptEncoder":
+        """An encoder on the same processor, whose prompts describe these tools."""
+        encoder = copy.copy(self)
+        encoder.tools = tools
+        vars(encoder).pop("_template_length", None)
+        return encoder
+
+    @functools.cached_property
+    def for_observations(self) -> "PromptEncoder":
+        """A copy for the thread that samples, to which every added tag is a control token, as `<tool_call>` is."""
+        encoder = self.offering(None)
+        encoder.processor = processor = copy.deepcopy(self.processor)
+        encoder.tokenizer = tokenizer = processor.tokenizer if self.takes_images else processor
+        tags = [i for i, token in tokenizer.added_tokens_decoder.items() if re.fullmatch("<.+>", token.content)]
+        encoder.literals = Literals(tokenizer, [*self.placeholder_ids, *tags])
+        return encoder
 
     def load_video(self, source: VideoSource) -> Clip:
         return self.video.load(source, self.frame_size)
@@ -107,7 +132,7 @@ class PromptEncoder:
     ) -> int:
         """`len(encode(...))` from sizes alone, so that a whole dataset can be measured quickly."""
         image_sizes = [within_aspect(*size) for size in image_sizes]
-        is_known = self._sizing.adds_up(len(image_sizes)) and not self._literals.occur_in(prompt)
+        is_known = self._sizing.adds_up(len(image_sizes)) and not self.literals.occur_in(prompt)
         if not is_known or any(self._sizing.size_class(*size) is None for size in image_sizes):
             clips = [video.blank(self.frame_size(video.size)) for video in videos]
             return len(self.encode(prompt, [Image.new("RGB", size) for size in image_sizes], clips))
@@ -147,13 +172,15 @@ class PromptEncoder:
         """Refuse a prompt that the model could not read."""
         if videos and self.model_type not in _READ_VIDEO:
             raise UsageError(f"it has a video, which works with {', '.join(_READ_VIDEO)} and not {self.model_type}")
-        if image_sizes and not self._takes_images:
+        if image_sizes and not self.takes_images:
             raise UsageError("it has an image, but the model reads text only")
+        if isinstance(prompt, str) and self.tools is not None:
+            raise UsageError("its prompt is plain text, and turns need a chat. Set --question_template")
         if not isinstance(prompt, str) and self.processor.chat_template is None:
             raise UsageError("the checkpoint has no chat template to build its prompt with. Use an instruct model")
 
     def smallest_image_prompt(self) -> Prompt:
-        return self.encode(_ONE_IMAGE, [Image.new("RGB", (56, 56))])
+        return self.offering(None).encode(_ONE_IMAGE, [Image.new("RGB", (56, 56))])
 
     def end_token_ids(self, generation_config: GenerationConfig) -> tuple[int, ...]:
         """Every token that ends a completion: the tokenizer's, the checkpoint's and the chat template's."""
@@ -169,28 +196,28 @@ class PromptEncoder:
     def encode_reply(self, prompt: Chat | str, reply: str) -> list[int]:
         """The tokens that the model would sample to give this reply, through its end token."""
         if isinstance(prompt, str):
-            return [*self._literals.as_text(reply), self.tokenizer.eos_token_id]
+            return [*self.literals.as_text(reply), self.tokenizer.eos_token_id]
         turn, reply = self._turn, reply.strip()
         if self.opened_thinking(prompt):
             reply = reply.removeprefix("<think>").lstrip()
         reply = turn.space + reply
         # After the prompt's ending, since some tokenizers spell the first word of a text differently.
-        before, joined = self._opening_ids, self._literals.as_text(turn.opening + reply)
-        ids = joined[len(before) :] if joined[: len(before)] == before else self._literals.as_text(reply)
+        before, joined = self._opening_ids, self.literals.as_text(turn.opening + reply)
+        ids = joined[len(before) :] if joined[: len(before)] == before else self.literals.as_text(reply)
         return [*ids, self.tokenizer.eos_token_id if turn.end is None else turn.end]
 
     @functools.cached_property
     def _opening_ids(self) -> list[int]:
-        return self._literals.as_text(self._turn.opening)
+        return self.literals.as_text(self._turn.opening)
 
     @functools.cached_property
     def _turn(self) -> _Turn:
         if self.processor.chat_template is None:
             return _Turn()
         chat = [{"role": "user", "content": "ASK"}, {"role": "assistant", "content": "REPLY"}]
-        opening = self._apply_template(chat[:1], add_generation_prompt=True)
-        before, _, after = self._apply_template(chat, add_generation_prompt=False).rpartition("REPLY")
-        space, end = before.removeprefix(opening), self._literals.control_token.match(after.lstrip())
+        opening = self.apply_template(chat[:1], add_generation_prompt=True)
+        before, _, after = self.apply_template(chat, add_generation_prompt=False).rpartition("REPLY")
+        space, end = before.removeprefix(opening), self.literals.control_token.match(after.lstrip())
         return _Turn(
             opening.rpartition("ASK")[2],
             space if space.isspace() else "",
@@ -201,18 +228,19 @@ class PromptEncoder:
         """The text to tokenize, and whether the tokenizer adds its own special tokens, as transformers decides it."""
         if isinstance(prompt, str):
             return prompt, True
-        text = self._apply_template(self._literals.disguised(prompt), add_generation_prompt=True)
+        text = self.apply_template(self.literals.disguised(prompt), add_generation_prompt=True)
         start = self.tokenizer.bos_token
-        return text, self._takes_images and not (start and text.startswith(start))
+        return text, self.takes_images and not (start and text.startswith(start))
 
-    def _apply_template(self, chat: Chat, add_generation_prompt: bool) -> str:
+    def apply_template(self, chat: Chat, add_generation_prompt: bool) -> str:
+        chat, options = (chat, {}) if self.tools is None else self.tools.described_in(chat)
         # A processor's template loops over parts, and a tokenizer's joins strings.
         chat = [
-            {**message, "content": as_parts(message["content"]) if self._takes_images else "".join(texts([message]))}
+            {**message, "content": as_parts(message["content"]) if self.takes_images else "".join(texts([message]))}
             for message in chat
         ]
         return self.processor.apply_chat_template(
-            chat, tokenize=False, add_generation_prompt=add_generation_prompt, **self._chat_template_kwargs
+            chat, tokenize=False, add_generation_prompt=add_generation_prompt, **self._chat_template_kwargs | options
         )
 
     def text_length(self, prompt: Chat | str) -> int:
@@ -243,7 +271,7 @@ class PromptEncoder:
 
     def _unexpanded_ids(self, text: str, add_special_tokens: bool) -> list[int]:
         encoded = self._tokenizer_copy([text], add_special_tokens=add_special_tokens, return_tensors="pt")
-        return self._literals.restored(Prompt(encoded["input_ids"][0]), text).token_ids.tolist()
+        return self.literals.restored(Prompt(encoded["input_ids"][0]), text).token_ids.tolist()
 
     @functools.cached_property
     def _tokenizer_copy(self) -> Any:

@@ -33,9 +33,11 @@ class Literals:
         # A plain-text prompt is already templated, so control tokens belong in it.
         return not isinstance(prompt, str) and any(map(self.control_token.search, texts(prompt)))
 
+    def broken(self, text: str) -> str:
+        return self.control_token.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
+
     def disguised(self, chat: Chat) -> Chat:
-        def broken(text: str) -> str:
-            return self.control_token.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
+        broken = self.broken
 
         def disguise(content: Any) -> Any:
             if isinstance(content, str):

@@ -1,13 +1,15 @@
 """A prompt as the model reads it, and a group of completions that share one."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Holder = TypeVar("Holder")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +59,96 @@ class Prompt:
         return digest.hexdigest()
 
 
+@dataclass(frozen=True, eq=False)
+class Observation(Prompt):
+    """All that stands between two of the model's turns: a tool's result, in the chat template's marks.
+
+    Two are equal if their tokens and their pixels are. Crops of one size have the same tokens.
+    """
+
+    digest: str = ""
+
+    @classmethod
+    def of(cls, encoded: Prompt) -> "Observation":
+        content = f"{encoded.token_ids.tolist()} {encoded.image_digest()}"
+        return cls(**vars(encoded), digest=hashlib.sha256(content.encode()).hexdigest())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Observation) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+Segment = Sequence[int] | Observation  # a turn that the model wrote, or what it got back
+
+
+@dataclass(frozen=True)
+class Transcript(Sequence[int]):
+    """A completion in turns. As a sequence it is only the tokens that the model wrote, and only those are scored."""
+
+    tokens: tuple[int, ...]
+    observations: tuple[tuple[int, Observation], ...] = ()  # each after so many of `tokens`, and before the last
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> "Transcript":
+        tokens: list[int] = []
+        observations = []
+        for segment in segments:
+            if isinstance(segment, Observation):
+                observations.append((len(tokens), segment))
+            else:
+                tokens += segment
+        return cls(tuple(tokens), tuple(observations))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tokens[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.tokens)
+
+
+def observations_of(completion: Sequence[int]) -> tuple[tuple[int, Observation], ...]:
+    return completion.observations if isinstance(completion, Transcript) else ()
+
+
+def segments_of(completion: Sequence[int]) -> list[Segment]:
+    """Its turns, with the observations between them."""
+    segments: list[Segment] = []
+    start = 0
+    for end, observation in observations_of(completion):
+        segments += [completion[start:end], observation]
+        start = end
+    return [*segments, completion[start:]]
+
+
+def all_token_ids(completion: Sequence[int]) -> list[int]:
+    """Every token after the prompt, those of observations and their images included."""
+    parts = (part.token_ids.tolist() if isinstance(part, Observation) else part for part in segments_of(completion))
+    return [token for part in parts for token in part]
+
+
+def generated_mask(completion: Sequence[int]) -> list[int]:
+    """For each of `all_token_ids`, 1 if the model wrote it."""
+    return [mark for part in segments_of(completion) for mark in [int(not isinstance(part, Observation))] * len(part)]
+
+
+def full_length(completion: Sequence[int]) -> int:
+    return len(completion) + sum(len(observation) for _, observation in observations_of(completion))
+
+
+def hashable(completion: Sequence[int]) -> Sequence[int]:
+    """The completion as a key, under which those with other observations differ."""
+    return completion if isinstance(completion, Transcript) else tuple(completion)
+
+
 @dataclass(frozen=True)
 class Group:
     prompt: Prompt
-    completions: Sequence[Sequence[int]]  # each runs through its end token, without padding
+    completions: Sequence[Sequence[int]]  # each runs through its end token, without padding, and may be a `Transcript`
     log_probs: Sequence[Sequence[float]] | None = None  # as an outside engine that sampled them gives them
     entropies: Sequence[Sequence[float]] | None = None  # at each token, if the sampler was asked for them
 
@@ -70,4 +158,12 @@ class Group:
 
     def distinct(self) -> "Group":
         """With each completion once, in order."""
-        return Group(self.prompt, list(dict.fromkeys(map(tuple, self.completions))))
+        return Group(self.prompt, list(dict.fromkeys(map(hashable, self.completions))))
+
+
+def by_prompt(holders: Sequence[Holder]) -> list[list[Holder]]:
+    """Group whatever has a `prompt`, in order."""
+    groups: dict[Prompt, list[Holder]] = {}
+    for holder in holders:
+        groups.setdefault(holder.prompt, []).append(holder)  # type: ignore[attr-defined]
+    return list(groups.values())

@@ -9,8 +9,10 @@ from PIL import Image
 from open_r1.data.chats import with_media
 from open_r1.data.example import Example
 from open_r1.data.images import load_image
+from open_r1.data.turns import Turn
 from open_r1.data.videos import Clip
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import Prompt
 
 
@@ -39,6 +41,7 @@ def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[st
         images = [load_image(image) for image in example.images]
         videos = [encoder.load_video(video) for video in example.videos]
         prompt = encoder.encode(example.prompt, images, videos)
+        replies = _replies(example, encoder)
     columns = {name: example.columns.get(name) for name in column_names}
     if "image" in columns:
         columns["image"] = images if isinstance(columns["image"], list) else next(iter(images), None)
@@ -50,5 +53,11 @@ def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[st
         "original_image_sizes": [image.size for image in images],
         "seen_image_sizes": [encoder.seen_size(image.size) for image in images],
     }
-    replies = [encoder.encode_reply(example.prompt, reply) for reply in example.replies]
     return LoadedRow(example, images, prompt, columns, replies, videos, encoder.opened_thinking(example.prompt))
+
+
+def _replies(example: Example, encoder: PromptEncoder) -> list[Sequence[int]]:
+    if not example.earlier_turns or isinstance(example.prompt, str):
+        return [encoder.encode_reply(example.prompt, reply) for reply in example.replies]
+    turns = [*(turn.loaded() for turn in example.earlier_turns), Turn("assistant", example.replies)]
+    return [encode_trace(encoder, example.prompt, turns)]

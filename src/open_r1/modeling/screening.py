@@ -13,6 +13,7 @@ from open_r1.data.digests import row_digest
 from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
+from open_r1.data.replies import ANSWER
 from open_r1.data.tasks import Task
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
@@ -76,7 +77,10 @@ class Screen:
                 mine.problems.append(bad.problem)
         shares = processes.gather(mine)
         if count := sum(share.rows_with_earlier_replies for share in shares):
-            logger.warning(f"{count} rows hold several replies. The last is trained on, and the others are its prompt.")
+            advice = " --assistant_only_loss trains on them all." * (examples.replies is ANSWER)
+            logger.warning(
+                f"{count} rows hold several replies. The last is trained on, and the others are its prompt.{advice}"
+            )
         by_kind: dict[Kind, list[int]] = defaultdict(list)
         for kind, kind_rows in (item for share in shares for item in share.by_kind.items()):
             by_kind[kind] += kind_rows
@@ -157,6 +161,12 @@ class Screen:
 
     def _inspect(self, example: Example, findings: "_Findings") -> None:
         flaw_of = self.solution_flaw if self.rewards is None else solution_check(self.rewards.of(example.settings))
+        has_unused_replies = (
+            example.replies
+            and not isinstance(example.prompt, str)
+            and any(turn["role"] == "assistant" for turn in example.prompt)
+        )
+        example = with_earlier_turns(example, self.encoder)
         with example.place.named_in_errors():
             if flaw_of and example.solution is None:
                 raise UsageError("its solution is empty")
@@ -183,8 +193,7 @@ class Screen:
         for video in example.videos if self.decodes_images else ():  # last: one that is too long is not decoded
             with example.place.named_in_errors():
                 self.video.load(video, lambda size: (1, 1))
-        if example.replies and not isinstance(example.prompt, str):
-            findings.rows_with_earlier_replies += any(turn["role"] == "assistant" for turn in example.prompt)
+        findings.rows_with_earlier_replies += bool(has_unused_replies)
         findings.usable.append(example.place.row)
         findings.by_kind.setdefault((example.place.source, example.task, example.settings), []).append(
             example.place.row
@@ -195,6 +204,15 @@ class Screen:
         findings.max_videos = max(findings.max_videos, len(videos))
         findings.max_images = max(findings.max_images, len(sizes))
         findings.column_names |= dict.fromkeys(example.columns)
+
+
+def with_earlier_turns(example: Example, encoder: "PromptEncoder | None") -> Example:
+    """A trace as it is measured: as if all but its last reply were its prompt."""
+    if not (example.earlier_turns and encoder and encoder.tools) or isinstance(example.prompt, str):
+        return example
+    images = tuple(image for turn in example.earlier_turns for image in turn.images)
+    prompt = [*example.prompt, *encoder.tools.messages(example.earlier_turns)]
+    return replace(example, prompt=prompt, images=example.images + images)
 
 
 def _refuse_beyond_context(

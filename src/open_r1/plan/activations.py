@@ -90,7 +90,8 @@ def _tokens(job: Job, load: Load) -> int:
 
 
 def _patches(job: Job, load: Load) -> int:
-    return 0 if job.model.tower is None else load.prompts * job.image_tokens * job.model.tower.patches_in_a_token
+    tokens = load.prompts * job.image_tokens + load.completions * job.tool_image_tokens
+    return 0 if job.model.tower is None else tokens * job.model.tower.patches_in_a_token
 
 
 def _pixels(job: Job, load: Load) -> float:

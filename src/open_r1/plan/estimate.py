@@ -153,9 +153,10 @@ def _sampling(job: Job, prefill: Parts) -> Parts:
     recorded = activations.recorded_step(job) * job.on_cpu
     at_once = min(job.sampled_prompts, max(job.max_tokens_per_pass // job.prompt_tokens, 1))
     load = Load(at_once if job.share_prompt else job.sampled_prompts * job.group_size, 0)
+    crops = activations.without_gradient(job, Load(0, 1)) if job.tool_image_tokens else 0
     return {
         "weights": copies + prefill["weights"],
-        "activations": max(activations.without_gradient(job, load), prefill["activations"] + recorded),
+        "activations": max(activations.without_gradient(job, load), prefill["activations"] + recorded + crops),
         "logits": job.sampled_prompts * job.group_size * model.vocabulary * 4 * 3,
         "KV cache": activations.key_value_cache(job),
     }

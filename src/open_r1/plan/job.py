@@ -58,6 +58,7 @@ class Job:
     has_own_shard_size: bool
 
     decoding: str = "auto"
+    tool_image_tokens: int = 0  # among a completion's
 
     @property
     def shards_weights(self) -> bool:

@@ -3,20 +3,24 @@
 import argparse
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from open_r1.data.example import BadRow
 from open_r1.data.images import image_size
 from open_r1.data.options import DataOptions
-from open_r1.data.replies import REPLIES_OF
+from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.flags import build
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_processor
+from open_r1.modeling.screening import with_earlier_turns
 from open_r1.modeling.shapes import TowerShape
 from open_r1.modeling.sizing import MOST_TOKENS_IN_A_FRAME
+from open_r1.modeling.tool_format import ToolFormat
+from open_r1.tools.interaction import interaction_of
+from open_r1.tools.options import MAX_TOOL_IMAGES, MAX_TURNS, TurnOptions
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +35,20 @@ class Lengths:
     image: int  # among the prompt's tokens
     origin: str
     reply: int | None = None
+    tool_images: int = 0  # the most image tokens that a completion's observations can have
 
 
 def lengths_of(flags: argparse.Namespace, config: Any, tower: TowerShape | None, trainer: str) -> Lengths:
+    lengths, turns = _of_prompts(flags, config, tower, trainer), TurnOptions.of(flags)
+    if tower is None or not (turns.tools or turns.environment) or REPLIES_OF[trainer]:
+        return lengths
+    # One image after each turn but the last, as large as --max_pixels allows.
+    images = min((turns.max_turns or MAX_TURNS) - 1, turns.max_tool_images or MAX_TOOL_IMAGES)
+    each = (flags.max_pixels or 0) // (tower.patch_side**2 * tower.patches_in_a_token) or lengths.image
+    return replace(lengths, tool_images=images * (each or _USUAL_IMAGE_TOKENS))
+
+
+def _of_prompts(flags: argparse.Namespace, config: Any, tower: TowerShape | None, trainer: str) -> Lengths:
     video = VideoSettings.of(flags)
     if flags.prompt_tokens:
         return _guessed(flags.prompt_tokens, tower, "--prompt_tokens")
@@ -61,11 +76,13 @@ def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trai
     data = build(DataOptions, flags)
     try:
         processor = load_processor(flags.model_name_or_path, config, trust_remote_code=flags.trust_remote_code)
-        examples = data.examples([flags.dataset_train_split], needs_solution=False, replies=REPLIES_OF[trainer])
+        examples = data.examples([flags.dataset_train_split], needs_solution=False, replies=replies_of(trainer, flags))
     except UsageError as error:
         logger.warning(f"The prompts cannot be measured, so their length is assumed. {error}")
         return None
     encoder = PromptEncoder(processor, config, flags.min_pixels, flags.max_pixels, video=video)
+    interaction_of(TurnOptions.of(flags), encoder, config)  # so that the prompts describe the tools
+    encoder.tools = encoder.tools or (ToolFormat(processor) if getattr(flags, "assistant_only_loss", False) else None)
     rows, found, problems = examples.rows[:: math.ceil(len(examples) / _MAX_ROWS)], [], []
     for row in rows:
         try:
@@ -73,6 +90,8 @@ def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trai
             with example.place.named_in_errors():
                 sizes, videos = list(map(image_size, example.images)), list(map(encoder.video.shape, example.videos))
                 encoder.check(example.prompt, sizes, videos)
+                whole = with_earlier_turns(example, encoder)  # a trace counts as a prompt and its last reply
+                example, sizes = whole, sizes + list(map(image_size, whole.images[len(sizes) :]))
         except BadRow as bad:
             problems.append(bad.problem)
             continue

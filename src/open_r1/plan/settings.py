@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,6 +77,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         allows_more_devices=not given.get("generation_batch_size"),
         decoding=Decoding(given.get("decoding", "auto")).mode,
     )
+    job = replace(job, tool_image_tokens=min(lengths.tool_images, job.completion_tokens))
     refuse_graph(job.decoding, shares, job.shards_weights and not job.ds3_gather_for_generation, flags.load_in_8bit)
     if obstacle := _obstacle(job, flags, optimizer):
         raise UsageError(f"Training would not start: {obstacle}.")

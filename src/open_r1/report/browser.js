@@ -35,6 +35,16 @@ function rewardOf(completion, name) {
   return completion.rewards[run.rewards.indexOf(name)] ?? null;
 }
 
+function showTurn({ role, kind, text, crops }) {
+  const pictures = crops.map((place) => Object.assign(new Image(), { src: run.crops[place], alt: `A picture from ${role}` }));
+  const label = kind === "written" ? null : element("span", "quiet", role);
+  return element("div", `turn ${kind}`, label, ...pictures, text ? element("div", "text", text) : null);
+}
+
+function allText(completion) {
+  return [...(completion.turns ?? []), completion].map(({ text }) => text).join("\n");
+}
+
 function showGroup({ group, matches }) {
   const row = run.rows[group.row];
   const pictures = row.pictures.map((src) => Object.assign(new Image(), { src, alt: `A picture of row ${group.row}` }));
@@ -52,7 +62,7 @@ function showGroup({ group, matches }) {
     const verdict = deciding === null ? "" : deciding >= run.solvedAt ? "good" : "bad";
     const advantage = completion.advantage;
     const line = tableRow("td", [
-      ["", element("div", "text", completion.text)],
+      ["", element("div", "", ...(completion.turns ?? []).map(showTurn), element("div", "text", completion.text))],
       [`answer ${verdict}`, completion.answer ?? element("span", "quiet", "none")],
       ...completion.rewards.map((value) => ["tight", value === null ? "–" : String(+value.toPrecision(3))]),
       ["tight", advantage === null ? "left out" : (advantage > 0 ? "+" : "") + advantage.toFixed(2)],
@@ -100,7 +110,7 @@ function filter() {
   waiting = inRange
     .map((group) => {
       const isAsked = run.rows[group.row].question.toLowerCase().includes(text);
-      return { group, matches: group.completions.map((completion) => hasReward(completion) && (isAsked || completion.text.toLowerCase().includes(text))) };
+      return { group, matches: group.completions.map((completion) => hasReward(completion) && (isAsked || allText(completion).toLowerCase().includes(text))) };
     })
     .filter(({ matches }) => matches.includes(true));
   if (row === null) waiting.reverse();

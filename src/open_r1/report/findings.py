@@ -9,6 +9,7 @@ from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_vllm_gap
 
 FEWEST_STEPS_FOR_A_TREND = 5  # logged ones
 _MASTERED = 0.9  # of the deciding reward
+_UNUSED = 0.05  # of the completions, that call a tool
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class _Ends(NamedTuple):
 
 
 def findings_of(run: Run) -> list[Finding]:
-    checks = (_collapsed_entropy, _no_signal, _cut_off, _format_only, _vllm_drift, _vllm_drops, _skipped_updates)
-    return [finding for check in checks if (finding := check(run))]
+    checks = (_collapsed_entropy, _no_signal, _cut_off, _format_only, _collapsed_tool_use, _failing_tools)
+    return [finding for check in (*checks, _vllm_drift, _vllm_drops, _skipped_updates) if (finding := check(run))]
 
 
 def _ends(run: Run, metric: str) -> _Ends | None:
@@ -100,6 +101,29 @@ def _format_only(run: Run) -> Finding | None:
         f"{name} went from {form.early:.2f} to {form.late:.2f}, and {run.deciding_reward} from {accuracy.early:.2f} "
         f"to {accuracy.late:.2f}: the model is learning the tags, not the task.",
         f"Try --reward_weights {weights}, and see below whether right answers are graded as right.",
+    )
+
+
+def _collapsed_tool_use(run: Run) -> Finding | None:
+    use = _ends(run, "tools/use_ratio")
+    if not (use and use.is_a_trend) or use.late > max(0.25 * use.early, _UNUSED):
+        return None
+    fell = use.early > _UNUSED
+    return Finding(
+        "Tool use collapsed" if fell else "The tools are not used",
+        f"{use.late:.0%} of recent completions call a tool" + (f", down from {use.early:.0%}." if fell else "."),
+        "Try a cold start with open-r1 sft --assistant_only_loss, or a bonus for right answers that used a tool.",
+    )
+
+
+def _failing_tools(run: Run) -> Finding | None:
+    share = _ends(run, "tools/failure_frequency")
+    if not (share and share.late > 0.25):
+        return None
+    return Finding(
+        "Many tool calls fail",
+        f"{share.late:.0%} of recent calls gave the model an error.",
+        "Try searching the rollouts below for 'error'. Slow tools need a longer --tool_timeout.",
     )
 
 

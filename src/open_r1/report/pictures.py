@@ -11,6 +11,7 @@ from PIL import Image
 
 from open_r1.data.examples import Examples
 from open_r1.data.images import load_image
+from open_r1.data.turns import Turn
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.report.reading import Run
@@ -25,6 +26,8 @@ _SECONDS = 10  # for a whole page
 class Pictures:
     def __init__(self, run: Run, dataset_name: str | None, image_folder: str | None, share: float) -> None:
         self.missing: dict[int, str] = {}  # by row, why
+        self.crops: list[str] = []
+        self._crop_places: dict[Path, int] = {}
         self._run, self._moved = run, (dataset_name, image_folder)
         self._seconds_left = _SECONDS * share
 
@@ -45,6 +48,20 @@ class Pictures:
             self.missing[prompt["row"]] = str(error).partition(". Relative paths")[0]
         self._seconds_left -= time.monotonic() - began
         return thumbnails
+
+    def of_turn(self, turn: Turn, row: int) -> list[int]:
+        """Places in `crops`, which holds each image of the run's turns once."""
+        began, places = time.monotonic(), []
+        for file in turn.images[:_MAX_THUMBNAILS]:
+            try:
+                if file not in self._crop_places:
+                    self.crops.append(_thumbnail(load_image(file), _SIDE // 2))
+                    self._crop_places[file] = len(self.crops) - 1
+                places.append(self._crop_places[file])
+            except UsageError as error:
+                self.missing.setdefault(row, str(error).partition(". Relative paths")[0])
+        self._seconds_left -= time.monotonic() - began
+        return places
 
     def _sources(self, prompt: Record) -> tuple[Any, Any]:
         images, videos = ([_file(entry) for entry in prompt.get(kind) or ()] for kind in ("images", "videos"))

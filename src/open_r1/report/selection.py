@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from open_r1.data.turns import recorded_turns
 from open_r1.report.pictures import Pictures
 from open_r1.report.reading import SOLVED_AT, GroupIndex, Run, completions_of, is_number
 from open_r1.rewards.answers import extract_answer
@@ -43,14 +44,17 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
 
     rows: dict[int, Any] = {}
     groups: list[dict[str, Any]] = []
+    crops: list[str] = []
     for row in _in_order_of_interest(run, list(by_row), unsolved):
         if completions_left <= 0 or not pictures.has_time:
             break
         prompt = run.prompts.get(row, {"row": row})
         row_groups, size, count = [], 0, 0
         for group in _spread_out(by_row[row]):
-            row_groups.append(_group(run, group, _kind(prompt)))
-            size, count = size + len(script_json(row_groups[-1])), count + len(group.lines)
+            known = len(pictures.crops)
+            row_groups.append(_group(run, group, _kind(prompt), pictures))
+            size += len(script_json(row_groups[-1])) + sum(map(len, pictures.crops[known:]))
+            count += len(group.lines)
             if size > bytes_for_a_row or count >= completions_for_a_row:
                 break
         described = _listing(run, row, by_row[row], _LONGEST_TEXT) | {"pictures": pictures.of(prompt)}
@@ -58,7 +62,7 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
         if (room := room - size - len(script_json(described))) < 0:
             break
         rows[row], completions_left = described, completions_left - count
-        groups += row_groups
+        groups, crops = groups + row_groups, list(pictures.crops)
     groups.sort(key=lambda group: (group["step"], group["row"]))
     data: dict[str, Any] = {
         "name": run.name,
@@ -67,7 +71,7 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
         "solvedAt": SOLVED_AT,
     }
     data |= {"rows": rows, "groups": groups, "neverSolved": listed, "neverSolvedCount": len(unsolved)}
-    return Selection(data | {"rowCount": len(by_row)}, _notes(run, rows, groups, len(by_row)))
+    return Selection(data | {"rowCount": len(by_row), "crops": crops}, _notes(run, rows, groups, len(by_row)))
 
 
 def script_json(content: Any) -> bytes:
@@ -117,7 +121,7 @@ def _kind(prompt: Record) -> Kind:
     return Kind.NUMBER if prompt.get("solution") is None else read_solution(solution_text(prompt["solution"])).kind
 
 
-def _group(run: Run, group: GroupIndex, kind: Kind) -> dict[str, Any]:
+def _group(run: Run, group: GroupIndex, kind: Kind, pictures: Pictures) -> dict[str, Any]:
     completions = [
         {
             "text": _shortened(record["completion"], _LONGEST_TEXT),
@@ -125,9 +129,24 @@ def _group(run: Run, group: GroupIndex, kind: Kind) -> dict[str, Any]:
             "rewards": [_rounded(record["rewards"].get(name)) for name in run.reward_names],
             "advantage": None if record.get("left_out") else _rounded(record.get("advantage")),
         }
+        | _earlier_turns(record, group, pictures)
         for record in completions_of(group)
     ]
     return {"step": group.step, "row": group.row, "completions": completions}
+
+
+def _earlier_turns(record: Record, group: GroupIndex, pictures: Pictures) -> dict[str, Any]:
+    """Those before the last, which is the completion's text."""
+    turns = [
+        {
+            "role": turn.name or turn.role,
+            "kind": "error" if turn.is_error else "written" if turn.role == "assistant" else "observed",
+            "text": _shortened(turn.text, _LONGEST_TEXT // 4),
+            "crops": pictures.of_turn(turn, group.row),
+        }
+        for turn in recorded_turns(record, group.lines[0][0].parent)[:-1]
+    ]
+    return {"turns": turns} if turns else {}
 
 
 def _rounded(value: Any) -> float | None:

@@ -57,7 +57,7 @@ class RewardCaller:
                     values[name] = call()
         began = time.monotonic()
         started: dict[str, Future[Values]] = {
-            name: asyncio.run_coroutine_threadsafe(calls[name](), _event_loop(os.getpid()))
+            name: asyncio.run_coroutine_threadsafe(calls[name](), event_loop(os.getpid()))
             for name in calls
             if name not in values
         }
@@ -88,11 +88,11 @@ def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
 
 
 @functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """The event loop for async rewards.
+def event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """The event loop for async rewards and tools.
 
     It lasts as long as the process, since an async function's clients belong to the loop that first used them.
     """
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name="async functions", daemon=True).start()
     return loop

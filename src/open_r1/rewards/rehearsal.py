@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from open_r1.data.columns import SIZE_COLUMNS
-from open_r1.rewards.grounding import GRID, Box, Frames, Size, solution_boxes
+from open_r1.rewards.grounding import GRID, WRITES_ON_GRID, Box, Frames, Size, solution_boxes
 from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, FORMAT_REWARDS, POINT_REWARDS, TEXT_REWARDS
 from open_r1.rewards.notation import plain
 from open_r1.rewards.options import options_in, solution_letters
 from open_r1.rewards.solutions import accepted_answers, is_prose, solution_text
 
 # How each family was taught to write coordinates. Of the others, nothing is assumed.
-_WRITES_ON_GRID = {"qwen2_vl": True, "qwen3_vl": True, "qwen3_vl_moe": True, "internvl": True, "qwen2_5_vl": False}
 _FULL_REWARD = 0.9
 _OVERHANG = 1.02  # of an image's sides, for boxes that were drawn a little beyond its edge
 
@@ -133,7 +132,7 @@ def _on_grid(case: Case) -> bool | None:
     instructions = case.prompt.lower()
     if any(words in instructions for words in ("to 1000", "0-1000", "0, 1000", "0,1000")):
         return True
-    return False if "pixel" in instructions else _WRITES_ON_GRID.get(case.model_type or "")
+    return False if "pixel" in instructions else WRITES_ON_GRID.get(case.model_type or "")
 
 
 def _written(coordinates: Sequence[float]) -> str:

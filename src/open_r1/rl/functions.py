@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from open_r1.errors import FunctionFailed, UsageError, describe_failure, suggestion
-from open_r1.importing import import_function
+from open_r1.importing import function_name, import_function
 from open_r1.modeling.rows import LoadedRow
 from open_r1.rl.advantages import ADVANTAGES
 from open_r1.rl.losses import POLICY_LOSSES
@@ -109,14 +109,6 @@ class UserFunctions:
             else:
                 found[flag] = UserFunction(flag, function, function_name(value), trainer_state)
         return cls(failing_together, **found)
-
-
-def function_name(function: Any) -> str:
-    """As a flag would name it."""
-    if isinstance(function, str):
-        return function
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return f"{named.__module__}:{named.__qualname__}"
 
 
 def _find(flag: str, name: str) -> Callable[..., Any]:

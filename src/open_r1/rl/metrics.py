@@ -27,6 +27,16 @@ def length_metrics(lengths: Sequence[int], is_truncated: Sequence[bool]) -> dict
     }
 
 
+def turn_metrics(turns: Sequence[int], calls: Sequence[int], errors: Sequence[int]) -> dict[str, float]:
+    """From each completion's counts. An environment's answer counts as a call."""
+    return {
+        "completions/mean_turns": statistics.fmean(turns),
+        "tools/call_frequency": statistics.fmean(calls),
+        "tools/failure_frequency": sum(errors) / max(sum(calls), 1),
+        "tools/use_ratio": statistics.fmean(count > 0 for count in calls),
+    }
+
+
 def reward_metrics(rewards_per_func: Tensor, weights: Tensor, names: Sequence[str]) -> dict[str, float]:
     """`rewards_per_func` is (completions, functions). Functions of one name are pooled."""
     totals = total_rewards(rewards_per_func, weights)

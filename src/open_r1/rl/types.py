@@ -10,14 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from open_r1.modeling.prompt import Prompt
+from open_r1.data.turns import Turn
+from open_r1.modeling.prompt import Observation, Prompt, Transcript
 from open_r1.modeling.rows import LoadedRow
 from open_r1.sharing.transfers import to_device
+from open_r1.tools.episode import Episode
 
 
 @dataclass(eq=False)
 class Trajectory:
-    """One completion, and all that the step learns about it. Its tensors are (tokens,), on the CPU."""
+    """One completion, and all that the step learns about it. Its tensors are (tokens,), on the CPU.
+
+    Its tokens are those that the model wrote. Observations stand apart, so no loss, KL or length can count them.
+    """
 
     row: LoadedRow  # with the prompt and the images that it continues
 
@@ -41,6 +46,19 @@ class Trajectory:
     ref_log_probs: Tensor | None = None
     old_values: Tensor | None = None  # PPO's
     returns: Tensor | None = None
+
+    # With tools or an environment
+    turns: Sequence[Turn] = ()
+    observations: Sequence[tuple[int, Observation]] = ()  # each after so many of `token_ids`
+    episode: Episode | None = None  # unless it was sampled before a resume
+
+    @property
+    def transcript(self) -> Sequence[int]:
+        """The completion as it is scored."""
+        if not self.turns:
+            return self.token_ids
+        kept = (pair for pair in self.observations if pair[0] < len(self.token_ids))  # a subclass may have cut it
+        return Transcript(tuple(self.token_ids), tuple(kept))
 
     @property
     def prompt(self) -> Prompt:

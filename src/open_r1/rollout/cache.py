@@ -77,10 +77,21 @@ class GroupCache:
     def make_room(self) -> bool:
         """Make room for one more token of every completion, and say whether that moved the cache."""
         self._length += 1
-        if is_full := self._length > (capacity := self._keys.size(4)):
+        return self.reserve(self._length)
+
+    def reserve(self, tokens: int) -> bool:
+        """Make room for so many tokens of every completion, and say whether that moved the cache."""
+        before = self._keys.size(4)
+        while (capacity := self._keys.size(4)) < min(tokens, self._max_tokens):
             growth = (0, 0, 0, min(capacity, self._max_tokens - capacity))
             self._keys, self._values = pad(self._keys, growth), pad(self._values, growth)
-        return is_full
+        return capacity > before
+
+    def of_completion(self, place: int) -> list[tuple[Tensor, Tensor]]:
+        """Views of its keys and of its values, each its prompt's and its own as (layers, key heads, tokens, size)."""
+        prompt, member = self._slots[place]
+        pairs = (self._prompt_keys, self._keys), (self._prompt_values, self._values)
+        return [(of_prompts[:, prompt], own[:, prompt, :, member]) for of_prompts, own in pairs]
 
     def advance(self) -> None:
         """Prepare `attend` for the next token."""
@@ -156,15 +167,21 @@ class StaticCache:
         self._queries = _Queries(cache._key_rows, cache._keys, heads // cache._keys.size(2))
 
         (slots, capacity), prompt_width = self._keys.shape[1:3], self._prompt_keys.size(2)
-        slot_lengths = lengths.new_zeros(slots).index_put_((cache._key_rows,), lengths)
-        is_unwritten = torch.arange(capacity, device=lengths.device) >= slot_lengths.view(-1, 1, 1)
-        prompt_mask = cache._mask.repeat_interleave(cache._keys.size(3), dim=0)
+        self._key_rows = cache._key_rows
         # (slots, 1, the prompt's tokens and then the completion's)
-        self._mask = torch.cat([prompt_mask, torch.where(is_unwritten, -torch.inf, 0.0)], dim=-1)
+        self._mask = pad(cache._mask.repeat_interleave(cache._keys.size(3), dim=0), (0, capacity))
+        self.mask_unwritten()
         self._scores = self._mask.new_zeros(slots, self._queries.by_slot.size(1), prompt_width + capacity)
         # Plus a length, these give the newest token's place among the flattened keys, and in the flattened mask.
         rows = cache._key_rows
         self._offsets = torch.stack([rows * capacity - 1, rows * (prompt_width + capacity) + prompt_width - 1])
+
+    def mask_unwritten(self) -> None:
+        """Follow `lengths` wherever they have jumped to. `advance` only follows them by one token."""
+        slots, capacity = self._keys.shape[1:3]
+        slot_lengths = self._lengths.new_zeros(slots).index_put_((self._key_rows,), self._lengths)
+        is_unwritten = torch.arange(capacity, device=slot_lengths.device) >= slot_lengths.view(-1, 1, 1)
+        self._mask[..., -capacity:] = torch.where(is_unwritten, -torch.inf, 0.0)
 
     def advance(self) -> None:
         """Prepare `attend` for the next token."""

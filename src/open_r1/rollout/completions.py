@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from open_r1.modeling.prompt import Group, Prompt
 from open_r1.rollout.drawing import check_chosen, choose
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.head import entropy
+from open_r1.sharing.transfers import to_device
 
 
 class Completions:
@@ -70,7 +72,7 @@ class Completions:
             self._entropies[at] = entropy((logits / settings.temperature).log_softmax(dim=-1))
         logits.index_fill_(1, self._suppressed, -torch.inf)
         if settings.min_new_tokens:
-            logits.masked_fill_((self.lengths < settings.min_new_tokens).unsqueeze(1) & self._is_end, -torch.inf)
+            logits.masked_fill_((self._written() < settings.min_new_tokens).unsqueeze(1) & self._is_end, -torch.inf)
         for processor in self._processors:  # the list's own call inspects each one's signature, for every token
             logits = processor(self._history, logits)
         chosen = choose(logits, self._draws[at]) if settings.do_sample else logits.argmax(dim=-1)
@@ -80,6 +82,10 @@ class Completions:
             self._history[:, self._prompt_width :].scatter_(1, self.lengths.unsqueeze(1), self.newest.unsqueeze(1))
         self.lengths += self.is_running
         self.is_running.masked_fill_(self._is_end[self.newest], False)
+
+    def _written(self) -> Tensor:
+        """The tokens that `min_new_tokens` counts."""
+        return self.lengths
 
     def unfinished(self) -> list[int]:
         """The places of the unfinished completions among the current ones. This waits for the device."""
@@ -106,3 +112,53 @@ class Completions:
             Group(prompt, completions[part], entropies=entropies[part] or None)
             for prompt, part in zip(self._prompts, parts, strict=True)
         ]
+
+
+class TurnCompletions(Completions):
+    """Completions that pause after each turn, and go on after an observation. Their `lengths` count observations too.
+
+    One that has paused still writes past its end, so `draws` needs a row more than a completion has tokens.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._turn_starts, self._turn_ends = torch.zeros_like(self.lengths), torch.zeros_like(self.lengths)
+
+    def limit_first_turn(self, tokens: int) -> None:
+        self._turn_ends.fill_(tokens)
+
+    def draw(self, logits: Tensor) -> None:
+        super().draw(logits)
+        self.is_running.logical_and_(self.lengths < self._turn_ends)
+
+    def _written(self) -> Tensor:
+        return self.lengths - self._turn_starts
+
+    def keep(self, places: Sequence[int]) -> None:
+        super().keep(places)
+        self._turn_starts, self._turn_ends = self._turn_starts[list(places)], self._turn_ends[list(places)]
+
+    def state(self, tail: int) -> list[tuple[int, bool, list[int]]]:
+        """Each one's length, whether it is running, and up to `tail` last tokens of its turn. This waits once."""
+        at = (self.lengths.unsqueeze(1) + torch.arange(-tail, 0, device=self.lengths.device)).clamp(min=0)
+        counts = torch.stack([self.lengths, self.is_running, self._written().clamp(max=tail)], dim=1)
+        table = torch.cat([counts, self._tokens[self._indexes.unsqueeze(1), at]], dim=1).cpu()
+        rows = ((length, is_running, ids[tail - count :]) for length, is_running, count, *ids in table.tolist())
+        return [(length, bool(is_running), [max(token, 0) for token in ids]) for length, is_running, ids in rows]
+
+    def pause(self, place: int, start: int, end: int) -> tuple[list[int], list[float]]:
+        """Stop a completion, and give its turn's tokens and, if they are kept, their entropies."""
+        self.is_running[place], index = False, self._indexes[place : place + 1]
+        check_chosen(tokens := self._tokens[index][0, start:end].cpu())
+        return tokens.tolist(), [] if self._entropies is None else self._entropies[index][0, start:end].tolist()
+
+    def resume(self, place: int, start: int, observation: Tensor, last_position: Tensor, limit: int) -> None:
+        """Put an observation's tokens at `start`, and let the completion write up to `limit` more."""
+        end, device = start + len(observation), self.lengths.device
+        self.lengths[place], self._turn_starts[place], self._turn_ends[place] = end, end, end + limit
+        self.newest[place], self.is_running[place] = int(observation[-1]), True
+        self._last_positions[..., place] = to_device(last_position - end, device)
+        if self._history is not None:  # also over what it wrote while it paused
+            unused = self._history.size(1) - self._prompt_width - end
+            padded = pad(observation, (0, unused), value=int(observation[-1]))
+            self._history[place, self._prompt_width + start :] = to_device(padded, device)

@@ -1,7 +1,8 @@
 """`--decoding`: when steps are recorded, the check of the first recording, and the way back to eager steps."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -83,27 +84,44 @@ class Decoding:
         device = prefills[0].last_state.device
 
         def recorded(completions: Completions, cache: GroupCache) -> RecordedSteps:
-            max_position = max(map(len, prompts)) + settings.max_new_tokens
-            copy = DecodingCopy(model, fp32_head, max_position)
-            if self._record is None:
-                check_recording(model, copy, record := recorder_for(device), prompts[:2], prefills[:2], settings)
-                self._record = record
-            return RecordedSteps(copy, self._record, completions, cache)
+            return RecordedSteps(*self.recording(model, prompts, prefills, settings, fp32_head), completions, cache)
 
         batch = (model, prompts, prefills, draws, settings, in_lockstep, with_entropies)
         if self.records(model, device, settings.max_new_tokens, in_lockstep):
-            try:
+            with self.falling_back():
                 return decode(*batch, recorded, _CPU_EAGER_STEPS * (self.mode == "auto" and device.type == "cpu"))
-            except UsageError:
-                raise
-            except (RuntimeError, MemoryError, ValueError, TypeError, AttributeError, LookupError) as error:
-                cause = "does not fit" if is_out_of_memory(error) else "failed"
-                logger.warning(
-                    f"Recorded decoding {cause} ({type(error).__name__}: {first_line(error):.200}). Decoding eagerly "
-                    "from here on, which is slower. --decoding eager chooses that from the start."
-                )
-                self.mode, self._record = "eager", None
         return decode(*batch)
+
+    def recording(
+        self,
+        model: PreTrainedModel,
+        prompts: Sequence[Prompt],
+        prefills: Sequence[Prefill],
+        settings: SamplingSettings,
+        fp32_head: bool,
+    ) -> tuple[DecodingCopy, Recorder]:
+        """The weights that steps are recorded on, and a recorder that has passed the check."""
+        copy = DecodingCopy(model, fp32_head, max(map(len, prompts)) + settings.max_new_tokens)
+        if self._record is None:
+            record = recorder_for(prefills[0].last_state.device)
+            check_recording(model, copy, record, prompts[:2], prefills[:2], settings)
+            self._record = record
+        return copy, self._record
+
+    @contextmanager
+    def falling_back(self) -> Iterator[None]:
+        """Turn a failure of recording into a warning, and `mode` into eager."""
+        try:
+            yield
+        except UsageError:
+            raise
+        except (RuntimeError, MemoryError, ValueError, TypeError, AttributeError, LookupError) as error:
+            cause = "does not fit" if is_out_of_memory(error) else "failed"
+            logger.warning(
+                f"Recorded decoding {cause} ({type(error).__name__}: {first_line(error):.200}). Decoding eagerly "
+                "from here on, which is slower. --decoding eager chooses that from the start."
+            )
+            self.mode, self._record = "eager", None
 
 
 def check_recording(

@@ -38,7 +38,7 @@ def decode(
     for_tensor_cores = recorded is not None and not eager_steps and device.type == "cuda"
     completions, cache = start_decoding(model, prompts, prefills, draws, settings, with_entropies, for_tensor_cores)
     steps: EagerSteps | RecordedSteps = EagerSteps(model, completions, cache)
-    interval, drawn = _TOKENS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"], 1
+    interval, drawn = tokens_between_looks(device), 1
     with nullcontext() if in_lockstep else quick_layers(model):
         while tokens_left := settings.max_new_tokens - drawn:
             if (drawn - 1) % interval == 0:
@@ -51,6 +51,10 @@ def decode(
             steps.step()
             drawn += 1
     return completions.groups(drawn)
+
+
+def tokens_between_looks(device: torch.device) -> int:
+    return _TOKENS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"]
 
 
 def _on_any_rank(count: int, in_lockstep: bool, device: torch.device) -> bool:

@@ -1,6 +1,6 @@
 """The decoding step, which takes each completion's newest token to its next one: run eagerly, or replayed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -31,11 +31,12 @@ def start_decoding(
     settings: SamplingSettings,
     with_entropies: bool = False,
     for_tensor_cores: bool = False,
+    make_completions: Callable[..., Completions] = Completions,
 ) -> tuple[Completions, GroupCache]:
     """Completions of one token, which the prefill predicts, and a cache of their prompts."""
     group_size, vocabulary = draws.size(1) // len(prompts), model.config.get_text_config().vocab_size
     positions = torch.cat([prefill.last_position for prefill in prefills], dim=-1)
-    completions = Completions(prompts, positions, draws, settings, vocabulary, with_entropies)
+    completions = make_completions(prompts, positions, draws, settings, vocabulary, with_entropies)
     hidden = torch.stack([prefill.last_state for prefill in prefills])
     completions.draw(_logits(model, hidden).repeat_interleave(group_size, dim=0))
     layers = [prefill.layers for prefill in prefills]
@@ -78,7 +79,9 @@ class RecordedSteps:
         self._replay: Step | None = None
 
     def step(self) -> Tensor:
-        has_moved = self._cache.make_room()
+        return self._step_in_bucket(self._cache.make_room())
+
+    def _step_in_bucket(self, has_moved: bool) -> Tensor:
         if self._replay is not None and not has_moved:
             return self._replay()
         self._replay = None  # frees the last bucket's memory for this one
@@ -99,3 +102,37 @@ class RecordedSteps:
         self._static.advance()
         with rotating_by_matrix(self._copy.get_decoder()):
             return _step(self._copy, self._static.attend, self._completions)
+
+
+class RecordedTurnSteps(RecordedSteps):
+    """For completions of different lengths. The caller reserves room, and calls `refresh` after any change."""
+
+    def step(self) -> Tensor:
+        return self._step_in_bucket(has_moved=False)
+
+    def refresh(self, has_moved: bool) -> None:
+        if has_moved:
+            self._replay = None
+        elif self._replay is not None:
+            self._static.mask_unwritten()
+
+
+class EagerTurnSteps(EagerSteps):
+    """The same on the model's own layers."""
+
+    _static: StaticCache | None = None
+
+    def step(self) -> Tensor:
+        heads, lengths = self._model.config.get_text_config().num_attention_heads, self._completions.lengths
+        self._static = static = self._static or StaticCache(self._cache, lengths, heads)
+        static.advance()
+        attend = torch.autocast(lengths.device.type, enabled=False)(static.attend)
+        return _step(self._model, attend, self._completions)
+
+    def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
+        if len(unfinished) < len(self._completions):
+            super().shed(unfinished, tokens_left)
+            self._static = None
+
+    def refresh(self, has_moved: bool) -> None:
+        self._static = None

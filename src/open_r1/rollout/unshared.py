@@ -21,6 +21,7 @@ def sample_unshared(
     settings: SamplingSettings,
     in_lockstep: bool,
     seeds: Seeds = None,
+    drawn: Tensor | None = None,
 ) -> list[Group]:
     batches: dict[Hashable, list[int]] = {}
     for index, prompt in enumerate(prompts):
@@ -28,7 +29,7 @@ def sample_unshared(
         batches.setdefault(index if in_lockstep or seeds else _layout(prompt), []).append(index)
 
     groups = {}
-    draws = draw_ahead(len(prompts), count, settings, seeds).split(count, dim=1)
+    draws = (draw_ahead(len(prompts), count, settings, seeds) if drawn is None else drawn).split(count, dim=1)
     # With options of its own, `generate` does its own drawing too: they may need it to.
     draws_here = settings.do_sample and not settings.generate_options
     config = replace(settings, do_sample=settings.do_sample and not draws_here).generation_config()

@@ -1,8 +1,9 @@
 """What we ask of vLLM, and what we check of its answers. Nothing here needs vLLM itself."""
 
 import importlib.util
+import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +12,10 @@ from torch import Tensor
 
 from open_r1.errors import UsageError
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.processes import ONE_PROCESS, Processes
+from open_r1.rollout.rounds import Written, play_in_rounds
 from open_r1.rollout.settings import SamplingSettings, Seeds
+from open_r1.tools.episode import Episode
 
 # Yields every whole weight under its transformers name. It may gather, so every process must go through it.
 Weights = Callable[[], Iterable[tuple[str, Tensor]]]
@@ -63,7 +67,8 @@ class VLLMSampler:
 
     settings: SamplingSettings
     backend: Backend
-    shares_prompts = True
+    ranks: Processes = ONE_PROCESS  # that must make the same calls, as those of one tensor-parallel engine must
+    shares_prompts = keeps_turns = True
 
     def sample(
         self, model: object, prompts: Sequence[Prompt], count: int, seeds: Seeds = None, prefills: object = None
@@ -77,6 +82,37 @@ class VLLMSampler:
         ]
         answered = zip(prompts, requests, self.backend.generate(requests), strict=True)
         return [self._group(prompt, request, response) for prompt, request, response in answered]
+
+    def play(self, model: object, groups: Sequence[Sequence[Episode]], seeds: Seeds = None, **unused: object) -> None:
+        """Play episodes to their ends, a turn at a time. vLLM's prefix cache holds each one's history."""
+        seeds = seeds or torch.randint(2**48, (len(groups) * self.settings.do_sample,)).tolist()
+        streams = {
+            episode: random.Random(f"{seed}/{member}")
+            for group, seed in zip(groups, seeds, strict=False)
+            for member, episode in enumerate(group)
+        }
+
+        def next_seed(episode: Episode) -> int | None:
+            return streams[episode].getrandbits(48) if streams else None
+
+        def write(playing: Sequence[Episode], histories: Sequence[Prompt]) -> list[Written]:
+            sharing: dict[Prompt, list[Episode]] = {}
+            for episode, history in zip(playing, histories, strict=True):
+                sharing.setdefault(history, []).append(episode)
+            requests = [
+                build_request(history, self._within(members[0].turn_limit), len(members), next_seed(members[0]))
+                for history, members in sharing.items()
+            ]
+            written: dict[Episode, Written] = {}
+            for history, request, response in zip(sharing, requests, self.backend.generate(requests), strict=True):
+                completions = self._group(history, request, response).completions
+                written.update(zip(sharing[history], zip(completions, response.log_probs, strict=True), strict=True))
+            return [written[episode] for episode in playing]
+
+        play_in_rounds([episode for group in groups for episode in group], write, self.ranks.gather)
+
+    def _within(self, tokens: int) -> SamplingSettings:
+        return replace(self.settings, max_new_tokens=tokens, min_new_tokens=min(self.settings.min_new_tokens, tokens))
 
     def _group(self, prompt: Prompt, request: Request, response: Response) -> Group:
         if response.prompt_ids != request.expanded_ids:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.prompt import Group, Prompt, observations_of
 from open_r1.modeling.shapes import PROJECTOR_NAMES, TowerShape, head_size
+from open_r1.sharing.tree import prefix_tree
 
 # Dense 16-bit TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -85,9 +86,11 @@ class FlopCounter:
         return self._decoder_flops(len(prompt) - 1, 0, backward) + self.vision_flops(prompt, backward)
 
     def completion_flops(self, group: Group, backward: bool, with_head: bool = True) -> int:
-        prefix, lengths = len(group.prompt) - 1, [len(completion) for completion in group.completions]
-        head = self._head.flops(sum(lengths), backward) if with_head else 0
-        return sum(self._decoder_flops(n, prefix, backward) for n in lengths) + head
+        prefix, tree = len(group.prompt) - 1, prefix_tree(group.completions)
+        head = self._head.flops(sum(map(len, group.completions)), backward) if with_head else 0
+        observations = {observation for one in group.completions for _, observation in observations_of(one)}
+        vision = sum(self.vision_flops(observation, backward) for observation in observations)
+        return sum(self._decoder_flops(part.added, prefix + part.shared, backward) for part in tree) + head + vision
 
     def _decoder_flops(self, tokens: int, earlier: int, backward: bool) -> int:
         keys = tokens * earlier + tokens * (tokens + 1) // 2

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from open_r1.data.textfiles import read_mapping
+from open_r1.data.turns import IMAGE_FOLDER, copy_images, saved_images
 from open_r1.errors import UsageError
 from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.runs import checkpoints, final_model
@@ -65,7 +66,9 @@ _SIGNATURES = {
     "report.html": "· open-r1</title>".encode(),
     "README.md": rb"\n(- generated_from_trainer|library_name: peft)\n",
 }
-_OF_ONE_STEP = re.compile(r"validation/step-(\d+).*/(results\.json|predictions\.jsonl)|completions/\w+_(\d+)\.parquet")
+_OF_ONE_STEP = re.compile(
+    r"validation/step-(\d+).*/(results\.json|predictions\.jsonl|tool_images/.*)|completions/\w+_(\d+)\.parquet"
+)
 
 
 class RunFolder:
@@ -158,7 +161,8 @@ class RunFolder:
 
     def _files_of_steps(self, after: int) -> list[Path]:
         """Validation results and tables of completions."""
-        files = (*self.validation.glob("step-*/*"), *self.path.glob("completions/completions_*"))
+        files = [*self.validation.glob("step-*/*"), *self.path.glob("completions/completions_*")]
+        files += [image for folder in self.validation.glob("step-*") for image in saved_images(folder)]
         matches = {file: match for file in files if (match := _OF_ONE_STEP.fullmatch(self._name(file)))}
         return [file for file, match in matches.items() if int(match[1] or match[3]) > after]
 
@@ -178,6 +182,7 @@ class RunFolder:
         self._set_aside([*final_model.by_usual_names(self.path), *checkpoints.after(-1, self.path)], "another-trainers")
         described = [self.report, self.model_card, *self.records, self.run]
         _remove([*self._files_of_steps(after=-1), *filter(self.is_the_runs, described)])
+        _remove(saved_images(self.rollouts.parent))
 
     def go_back_to(self, step: int) -> None:
         """Set the weights of later steps aside, with a copy of their records. -1 sets every weight aside."""
@@ -219,6 +224,7 @@ class RunFolder:
         for ours, theirs in zip(self.records, other.records, strict=True):
             if other.path.resolve() != self.path.resolve() and theirs.exists() and other.is_the_runs(theirs):
                 write_records(ours, read_whole_records(theirs))
+        copy_images(other.rollouts.parent, self.rollouts.parent)
 
     def begin(
         self,
@@ -290,6 +296,7 @@ class RunFolder:
 def _remove(files: Iterable[Path]) -> None:
     for file in files:
         file.unlink(missing_ok=True)
-        if file.parent.name.startswith("step-"):
-            with suppress(OSError):  # it is not empty
-                file.parent.rmdir()
+        for folder in file.parents[: 2 if file.parent.name == IMAGE_FOLDER else 1]:
+            if folder.name.startswith(("step-", IMAGE_FOLDER)):
+                with suppress(OSError):  # it is not empty
+                    folder.rmdir()

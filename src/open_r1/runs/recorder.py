@@ -13,6 +13,7 @@ from transformers import TrainerCallback, TrainerState
 
 from open_r1.data.example import Example, Problem
 from open_r1.data.recorded import recorded_columns, with_columns
+from open_r1.data.turns import IMAGE_FOLDER, Turn, save_images
 from open_r1.errors import UsageError
 from open_r1.runs.files import Record
 from open_r1.runs.folder import RunFolder
@@ -34,6 +35,10 @@ class Rollout:
     rewards: dict[str, float]  # NaN where a reward does not apply
     advantage: float | None  # None if dynamic sampling left its group out
     is_altered: bool = False  # it was sampled from another prompt or other images than its row's
+    # With several turns, `completion` is the last one's text, and `completion_ids` all that follows the prompt.
+    turns: Sequence[Turn] = ()
+    generated: Sequence[int] = ()
+    is_cut_off: bool = False
 
 
 def debug_log_path(output_dir: str) -> Path | None:
@@ -142,6 +147,8 @@ class RunRecorder(TrainerCallback):
         if not state.is_world_process_zero:
             return
         self.folder.add_prompts(prompt for prompt, _ in records)
+        with self.folder.noting_failure(self.folder.rollouts.parent / IMAGE_FOLDER):
+            save_images((rollout for _, rollout in records), self.folder.rollouts.parent)
         self.folder.append(self.folder.rollouts, (rollout for _, rollout in records))
         if self._debug_log is not None:
             with (
@@ -174,6 +181,7 @@ def _whereabouts(sources: Sequence[Any]) -> list[Record]:
 
 
 def _rollout_record(step: int, rollout: Rollout) -> Record:
+    turns = [turn.record() for turn in rollout.turns]
     return {
         "step": step,
         "row": rollout.example.place.row,
@@ -184,12 +192,14 @@ def _rollout_record(step: int, rollout: Rollout) -> Record:
         "advantage": rollout.advantage or 0.0,
         **({"left_out": True} if rollout.advantage is None else {}),
         **({"altered": True} if rollout.is_altered else {}),
+        **({"generated": rollout.generated, "turns": turns, "cut_off": rollout.is_cut_off} if turns else {}),
     }
 
 
 def _debug_entry(prompt: Record, rollout: Record) -> str:
     rewards = ", ".join(f"{name} {value:g}" for name, value in rollout["rewards"].items())
+    earlier = "".join(f"{turn['role']}: {turn['text']}\n" for turn in rollout.get("turns", [])[:-1])
     return (
         f"----- step {rollout['step']}, row {rollout['row']}: {rewards} -----\n"
-        f"Completion: {rollout['completion']}\nSolution: {prompt['solution']}\n"
+        f"{earlier}Completion: {rollout['completion']}\nSolution: {prompt['solution']}\n"
     )

@@ -90,6 +90,7 @@ def install_attention(model: PreTrainedModel) -> None:
 def run_packed(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
     """Run the model, without its head, on a packed sequence."""
     features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
+    features = row.by_token(features)
     with lean_mlps(model.get_decoder()):
         return run_decoder(model, attend, row.positions, **embedded(model, row.token_ids, features), **options)
 

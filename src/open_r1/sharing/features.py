@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from open_r1.modeling.families import Family
-from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.prompt import Observation, Prompt
 from open_r1.sharing.path import evaluating, run_in_forward
 from open_r1.sharing.tower import joined, tower_features
+
+Shown = TypeVar("Shown", bound=Prompt)
 
 
 class FeatureCache:
@@ -26,12 +29,13 @@ class FeatureCache:
         self._kept: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def attach(self, wrapped: nn.Module, prompts: Sequence[Prompt]) -> list[Prompt]:
+    def attach(self, wrapped: nn.Module, prompts: Sequence[Shown]) -> list[Shown]:
         """The prompts with their `image_features`. Ranks may differ in their work, so the weights must be whole."""
         with evaluating(wrapped):
-            return run_in_forward(wrapped, lambda model: [self._attach(model, prompt) for prompt in prompts])
+            return run_in_forward(wrapped, lambda model: [self.with_features(model, prompt) for prompt in prompts])
 
-    def _attach(self, model: PreTrainedModel, prompt: Prompt) -> Prompt:
+    def with_features(self, model: PreTrainedModel, prompt: Shown) -> Shown:
+        """`attach`, from inside a call of the model. An observation's are not kept: it seldom comes again."""
         if not prompt.image_inputs or prompt.image_features is not None:
             return prompt
         # By content: many datasets ask several questions about one image.
@@ -39,6 +43,6 @@ class FeatureCache:
         if (features := self._kept.get(key)) is None:
             features = tower_features(model, joined(self._family.pieces(model.config, prompt), self._family)).cpu()
             self._on_compute(prompt)
-            if self.bytes + features.nbytes <= self._max_bytes:
+            if self.bytes + features.nbytes <= self._max_bytes and not isinstance(prompt, Observation):
                 self._kept[key], self.bytes = features, self.bytes + features.nbytes
         return replace(prompt, image_features=features)

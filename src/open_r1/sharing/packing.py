@@ -9,8 +9,10 @@ A group becomes a prefix, which is its prompt without the last token, and one su
 The prompt's last token opens every suffix, so each of a suffix's tokens predicts one token of its completion.
 A prefix attends to itself. A suffix attends to its prefix and to itself. Nothing is padded.
 A prompt that is already prefilled has no prefix in the sequence. Its keys are appended to the sequence's.
+Completions in turns also share what they have in common after the prompt: see `tree.py`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
@@ -20,9 +22,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from open_r1.modeling.families import Family, TowerInputs
-from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.families import Family, TowerInputs, token_kinds
+from open_r1.modeling.prompt import Group, Observation, Prompt, all_token_ids, segments_of
 from open_r1.sharing.transfers import to_device
+from open_r1.sharing.tree import Suffix, added_observations, prefix_tree, separate_suffixes
 
 _CPU = torch.device("cpu")
 
@@ -84,27 +87,40 @@ class PackedSequence:
     features: Tensor | None
     plan: Plan
     branch_index: Tensor  # the released name of `suffix_index`
+    feature_index: Tensor | None = None  # (image tokens,): each one's place among the features, if an image recurs
 
     @property
     def suffix_index(self) -> Tensor:
         """(completion tokens,): the place in the sequence that predicts each, in order."""
         return self.branch_index
 
+    def by_token(self, features: Tensor | None) -> Tensor | None:
+        """The tower's (levels, features, width), with one feature for each image token."""
+        if features is None or self.feature_index is None:
+            return features
+        return features.index_select(1, to_device(self.feature_index, features.device))
+
     def __len__(self) -> int:
         return len(self.token_ids)
 
 
 def plan_sequence(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
-    """The plan and `suffix_index` for groups given as (prompt length, completion lengths).
+    """`plan_trees`, for groups of single turns that are given as (prompt length, completion lengths)."""
+    return plan_trees([(prompt, separate_suffixes(lengths)) for prompt, lengths in shapes], prefilled)
+
+
+def plan_trees(trees: Sequence[tuple[int, Sequence[Suffix]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
+    """The plan and `suffix_index` for groups given as (prompt length, `prefix_tree`).
 
     The groups whose places are in `prefilled` find their prefixes' keys after the sequence's own, in turn.
     """
-    query_lengths, key_lengths, keys, suffixes = [], [], [], []
+    query_lengths, key_lengths, keys, predicting = [], [], [], []
     end = 0
     appended = sum(
-        sum(lengths) + (prompt - 1) * (place not in prefilled) for place, (prompt, lengths) in enumerate(shapes)
+        sum(suffix.added for suffix in tree) + (prompt - 1) * (place not in prefilled)
+        for place, (prompt, tree) in enumerate(trees)
     )
-    for place, (prompt_length, completion_lengths) in enumerate(shapes):
+    for place, (prompt_length, tree) in enumerate(trees):
         prefix = torch.arange(prompt_length - 1) + (appended if place in prefilled else end)
         if place in prefilled:
             appended += len(prefix)
@@ -113,38 +129,65 @@ def plan_sequence(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Contai
             query_lengths.append(len(prefix))
             key_lengths.append(len(prefix))
             keys.append(prefix)
-        for length in completion_lengths:
-            suffixes.append(torch.arange(end, end + length))
-            end += length
-            query_lengths.append(length)
-            key_lengths.append(len(prefix) + length)
-            keys += [prefix, suffixes[-1]]
-    return Plan(query_lengths, key_lengths, torch.cat(keys)), torch.cat(suffixes)
+        for suffix in tree:
+            predicting.append(end + suffix.predicting)
+            if suffix.added:
+                query_lengths.append(suffix.added)
+                key_lengths.append(len(prefix) + len(suffix.places))
+                keys += [prefix, end + suffix.places]
+        end += sum(suffix.added for suffix in tree)
+    return Plan(query_lengths, key_lengths, torch.cat(keys)), torch.cat(predicting)
 
 
 def pack(
     model: PreTrainedModel, family: Family, groups: Sequence[Group], prefilled: Container[Prompt] = ()
 ) -> PackedSequence:
-    tokens, positions = [], []
+    tokens, positions, trees = [], [], []
+    shown: list[Prompt] = []  # the prompts and observations, in the order of their tokens
+    # Always our own positions: the model's stored `rope_deltas` belong to whichever batch it saw last.
+    positions_of = functools.cache(functools.partial(family.positions, model))
     for group in groups:
-        # Always our own positions: the model's stored `rope_deltas` belong to whichever batch it saw last.
-        prompt_positions = family.positions(model, group.prompt)
-        if group.prompt not in prefilled:
-            tokens.append(group.prompt.token_ids[:-1])
-            positions.append(prompt_positions[..., :-1])
-        for completion in group.completions:
-            tokens += [group.prompt.token_ids[-1:], torch.tensor(completion[:-1], dtype=torch.long)]
-            positions.append(prompt_positions[..., -1:] + torch.arange(len(completion)))
+        if (prompt := group.prompt) not in prefilled:
+            tokens.append(prompt.token_ids[:-1])
+            positions.append(positions_of(prompt)[..., :-1])
+            shown.append(prompt)
+        trees.append((len(prompt), tree := prefix_tree(group.completions)))
+        for completion, suffix in zip(group.completions, tree, strict=True):
+            token_ids = torch.cat([prompt.token_ids[-1:], torch.tensor(all_token_ids(completion))])
+            tokens.append(token_ids[suffix.shared : -1])
+            positions.append(_suffix_positions(prompt, completion, positions_of)[..., suffix.shared : -1])
+            shown += added_observations(completion, suffix)
 
-    with_images = [g.prompt for g in groups if g.prompt.image_inputs and g.prompt not in prefilled]
-    known = [prompt.image_features for prompt in with_images if prompt.image_features is not None]
-    if known and len(known) == len(with_images):
-        pieces, features = [], torch.cat(known, dim=1)
-    else:
-        pieces, features = [piece for prompt in with_images for piece in family.pieces(model.config, prompt)], None
-    shapes = [(len(group.prompt), [len(completion) for completion in group.completions]) for group in groups]
-    places = {place for place, group in enumerate(groups) if group.prompt in prefilled}
-    return PackedSequence(torch.cat(tokens), torch.cat(positions, -1), pieces, features, *plan_sequence(shapes, places))
+    pieces, features, feature_index = media_of(model, family, shown)
+    plan, suffix_index = plan_trees(trees, {place for place, group in enumerate(groups) if group.prompt in prefilled})
+    return PackedSequence(
+        torch.cat(tokens), torch.cat(positions, -1), pieces, features, plan, suffix_index, feature_index
+    )
+
+
+def _suffix_positions(prompt: Prompt, completion: Sequence[int], positions_of: Callable[[Prompt], Tensor]) -> Tensor:
+    """From the prompt's last token on. An observation's images take the positions that they would in a prompt."""
+    parts = [positions_of(prompt)[..., -1:]]
+    for segment in segments_of(completion):
+        within = positions_of(segment) if isinstance(segment, Observation) else torch.arange(len(segment))
+        parts.append(parts[-1][..., -1:] + 1 + within)
+    return torch.cat(parts, dim=-1)
+
+
+def media_of(
+    model: PreTrainedModel, family: Family, shown: Sequence[Prompt]
+) -> tuple[list[TowerInputs], Tensor | None, Tensor | None]:
+    """A sequence's `pieces`, `features` and `feature_index`. An observation that recurs meets the tower once."""
+    shown = [part for part in shown if part.image_inputs]
+    distinct, index = list(dict.fromkeys(shown)), None
+    if len(distinct) < len(shown):
+        counts = [int(token_kinds(model.config, part.token_ids).count_nonzero()) for part in distinct]
+        spans = dict(zip(distinct, torch.arange(sum(counts)).split(counts), strict=True))
+        index = torch.cat([spans[part] for part in shown])
+    known = [part.image_features for part in distinct if part.image_features is not None]
+    if known and len(known) == len(distinct):
+        return [], torch.cat(known, dim=1), index
+    return [piece for part in distinct for piece in family.pieces(model.config, part)], None, index
 
 
 PackedRow = PackedSequence  # its released name

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.prompt import Group, Prompt, Transcript, full_length, hashable
+from open_r1.sharing.tree import added_tokens
 
 MAX_TOKENS_PER_PASS = 8192
 
@@ -29,14 +30,16 @@ def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] |
     passes: list[Pass] = []
     first = 0
     for group in groups:
-        rows_of: dict[tuple[int, ...], list[int]] = {}
+        rows_of: dict[Sequence[int], list[int]] = {}
         for row, completion in enumerate(group.completions, first):
             if wanted is None or wanted[row]:
-                rows_of.setdefault(tuple(completion), []).append(row)
-        pieces = runs_within([len(completion) for completion in rows_of], max(budget - len(group.prompt), budget // 2))
-        distinct = list(rows_of)
+                rows_of.setdefault(hashable(completion), []).append(row)
+        distinct, room = list(rows_of), max(budget - len(group.prompt), budget // 2)
+        pieces = runs_within(list(map(full_length, distinct)), room)
+        if len(pieces) > 1 and added_tokens(distinct) <= room:  # by what its completions share
+            pieces = [slice(None)]
         for piece in pieces:
-            tokens = len(group.prompt) + sum(map(len, distinct[piece]))
+            tokens = len(group.prompt) + added_tokens(distinct[piece])
             if not passes or len(pieces) > 1 or passes[-1].tokens + tokens > budget:
                 passes.append(Pass())
             rows = sorted(row for completion in distinct[piece] for row in rows_of[completion])
@@ -66,8 +69,9 @@ def unshared_passes(groups: Sequence[Group], budget: int) -> list[Pass]:
     """Every completion, with a copy of its prompt and padded. One prompt to a pass: each is one call of the model."""
     passes, first = [], 0
     for group in groups:
-        width, count = len(group.prompt) + max(map(len, group.completions)), len(group.completions)
-        for piece in runs_within([width] * count, budget):
+        width, count = len(group.prompt) + max(map(full_length, group.completions)), len(group.completions)
+        has_turns = any(isinstance(completion, Transcript) for completion in group.completions)  # each is a call
+        for piece in runs_within([width] * count, 0 if has_turns else budget):
             rows = list(range(first, first + count)[piece])
             passes.append(Pass([Group(group.prompt, group.completions[piece])], rows, width * len(rows)))
         first += count

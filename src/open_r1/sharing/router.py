@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from open_r1.modeling.prompt import Group
+from open_r1.modeling.prompt import Group, hashable
+from open_r1.sharing.transfers import to_device
+from open_r1.sharing.tree import prefix_tree
 
 
 def routing_by_token(router_logits: Sequence[Tensor], config: PreTrainedConfig) -> Tensor:
@@ -25,10 +27,12 @@ def routing_by_completion(routing: Tensor, groups: Sequence[Group]) -> Tensor:
     sums, start = [], 0
     for group in groups:
         distinct = group.distinct().completions
-        lengths = [len(group.prompt) - 1, *map(len, distinct)]
-        prefix, *suffixes = (part.sum(dim=0) for part in routing[start : start + sum(lengths)].split(lengths))
-        sums += [prefix + suffixes[distinct.index(tuple(completion))] for completion in group.completions]
-        start += sum(lengths)
+        prefix, tree = routing[start : (start := start + len(group.prompt) - 1)].sum(dim=0), prefix_tree(distinct)
+        places = to_device(start + torch.cat([suffix.places for suffix in tree]), routing.device)
+        parts = routing.index_select(0, places).split([len(suffix.places) for suffix in tree])
+        totals = {completion: prefix + part.sum(dim=0) for completion, part in zip(distinct, parts, strict=True)}
+        sums += [totals[hashable(completion)] for completion in group.completions]
+        start += sum(suffix.added for suffix in tree)
     return torch.stack(sums).flatten(1)
 
 

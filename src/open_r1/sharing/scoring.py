@@ -8,7 +8,7 @@ from torch import Size, Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.prompt import Group, Prompt, hashable
 from open_r1.sharing.attention import Attend, run_row
 from open_r1.sharing.head import HeadSettings, token_scores
 from open_r1.sharing.packing import PackedSequence, pack
@@ -191,8 +191,8 @@ def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], rows: Any = sli
 
 def _for_each_completion(flat: Mapping[str, Tensor], routing: Tensor | None, groups: Sequence[Group]) -> Scores:
     """From the scores of the distinct completions' tokens."""
-    places: dict[tuple[int, ...], int] = {}
-    keys = [(index, *completion) for index, group in enumerate(groups) for completion in group.completions]
+    places: dict[tuple[int, Sequence[int]], int] = {}
+    keys = [(index, hashable(completion)) for index, group in enumerate(groups) for completion in group.completions]
     scores = _padded(flat, [group.distinct() for group in groups], [places.setdefault(k, len(places)) for k in keys])
     if routing is None:
         return scores

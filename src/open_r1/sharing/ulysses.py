@@ -155,7 +155,7 @@ def run_share(model: PreTrainedModel, team: SequenceParallelGroup, share: Share,
         features = torch.cat([part[:, :count] for part, count in zip(everyones, counts, strict=True)], dim=1)
     # Any text token can pad. The sequence's last is one, whereas token 0 might be a placeholder.
     token_ids = team.mine(pad(packed.token_ids, (0, -len(packed) % team.size), value=int(packed.token_ids[-1])))
-    if features is not None:
+    if (features := packed.by_token(features)) is not None:
         places = token_kinds(model.config, packed.token_ids).nonzero()[:, 0]
         mine = (places % team.size == team.rank).nonzero()[:, 0]
         features = features.index_select(1, to_device(mine, features.device))

@@ -9,9 +9,12 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from open_r1.errors import UsageError
-from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.families import family_of
+from open_r1.modeling.prompt import Group, Prompt, generated_mask, observations_of, segments_of
 from open_r1.sharing.head import finish_logits, replaced_forward
-from open_r1.sharing.router import routing_by_token
+from open_r1.sharing.history import with_history
+from open_r1.sharing.router import group_balancing_loss, routing_by_token
+from open_r1.sharing.transfers import to_device
 
 
 def padded_batch(
@@ -49,7 +52,15 @@ def unshared_states(model: PreTrainedModel, group: Group, router_loss: bool) -> 
 
 def unshared_forward(model: PreTrainedModel, group: Group, router_loss: bool) -> tuple[Tensor, Tensor, Tensor]:
     """`unshared_states`, and then the routing that `routing_by_completion` gives on the shared path."""
-    batch = padded_batch(model, [group.prompt] * len(group.completions), [c[:-1] for c in group.completions])
+    if len(group.completions) > 1 and any(map(observations_of, group.completions)):  # their images do not stack
+        alone = (unshared_forward(model, Group(group.prompt, [one]), router_loss) for one in group.completions)
+        by_completion, losses, routings = zip(*alone, strict=True)
+        routing = torch.cat(routings)
+        return torch.cat(by_completion), group_balancing_loss([routing]) if router_loss else losses[0], routing
+    turns = list(map(segments_of, group.completions))
+    prompts = [with_history(group.prompt, earlier, family_of(model.config)) for *earlier, _ in turns]
+    endings: list[Any] = [segments[-1] for segments in turns]
+    batch = padded_batch(model, prompts, [ending[:-1] for ending in endings])
     config = model.config.get_text_config()
     # The model's own forward runs to its end, but its head hands us its input and returns made-up logits.
     # What the model then does to those shows whether `finish_logits` knows this architecture.
@@ -69,8 +80,8 @@ def unshared_forward(model: PreTrainedModel, group: Group, router_loss: bool) ->
             f"Model type {model.config.model_type} changes its logits after the output layer in a way that is "
             "not supported, so its log-probs would be wrong."
         )
-    start = len(group.prompt) - 1
-    states = [row[start : start + len(c)] for row, c in zip(captured[0], group.completions, strict=True)]
+    places = (torch.tensor(generated_mask(c)).nonzero()[:, 0] + len(group.prompt) - 1 for c in group.completions)
+    states = [row.index_select(0, to_device(own, row.device)) for row, own in zip(captured[0], places, strict=True)]
     if not router_loss:
         return torch.cat(states), probe.new_zeros(()), probe.new_zeros(len(states), 0)
     is_token = batch["attention_mask"].unsqueeze(2)

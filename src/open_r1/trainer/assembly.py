@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from open_r1.data.examples import Examples
+from open_r1.errors import UsageError
 from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.processes import Processes
 from open_r1.rewards.compute_score import with_trl_signature
@@ -18,6 +19,8 @@ from open_r1.rl.rollouts import RolloutSource
 from open_r1.rl.row_choice import RowChoice
 from open_r1.rl.step import Step
 from open_r1.rollout.settings import SamplingSettings
+from open_r1.tools.functions import tool_name
+from open_r1.tools.interaction import interaction_of, reward_column_names
 from open_r1.trainer import rollout_checks
 from open_r1.trainer.buffer import RolloutBuffer
 from open_r1.trainer.config import completions_in_a_step, options_of
@@ -49,7 +52,10 @@ class Request:
     def overrides(self) -> dict[str, Any]:
         """The keywords that were given, as flags would give them."""
         given = {name: value for name, value in self.keywords.items() if value is not None}
-        return {name: function_name(value) if name in ARGUMENTS else value for name, value in given.items()}
+        given.pop("environment_factory", None)  # which no flag can name
+        naming: dict[str, Any] = dict.fromkeys([*ARGUMENTS, "environment"], function_name)
+        naming["tools"] = lambda tools: list(map(tool_name, tools))
+        return {name: naming[name](value) if name in naming else value for name, value in given.items()}
 
 
 class Blueprint:
@@ -63,19 +69,16 @@ class Blueprint:
         given = request.reward_funcs
         rewards = list(map(with_trl_signature, given if isinstance(given, list | tuple) else [given] * bool(given)))
         rollout_checks.refuse_multi_turn(dict(request.trl_arguments))
-        rollout_checks.check_rollout_arguments(args, options, len(rewards))
+        turns = rollout_checks.turn_options(args, options, request.keywords)
+        factories = request.keywords["environment_factory"]
+        rollout_checks.check_rollout_arguments(
+            args, options, len(rewards), may_lack_rewards=bool(factories or turns.environment)
+        )
 
         self.interruptions = Interruptions(Processes(args.process_index, args.world_size))
         named = {flag: request.keywords[flag] or getattr(options, flag) for flag in ARGUMENTS}
         self.functions = UserFunctions.find(named, lambda: trainer.state, self.interruptions.failing_together)
         rollout_checks.check_functions(args, options, self.functions, trainer._sampler_class.is_vllm)
-        evaluation = request.eval_dataset
-        datasets = [request.train_dataset, *(evaluation.values() if isinstance(evaluation, Mapping) else [evaluation])]
-        tasks = [task for rows in datasets if isinstance(rows, Examples) for task in rows.task_settings]
-        task_rewards = TaskRewards(rewards, args.reward_weights, tasks, args.max_completion_length, options)
-        self.grading = Grading(trainer, task_rewards, self.interruptions, options.reward_timeout)
-        self.rewards, self.reward_weights = map(list, zip(*task_rewards.terms, strict=True))
-        rollout_checks.check_whole_groups(args, list(filter(is_function, self.rewards)))
 
         if isinstance(request.model, str):
             refuse_reward_model(request.model)
@@ -89,6 +92,21 @@ class Blueprint:
             {**request.run_settings, **request.overrides},
             attention,
         )
+        run.interaction = interaction_of(turns, run.setup.encoder, run.setup.config, factories)
+        if run.interaction and options.score_original_images:
+            raise UsageError("--score_original_images cannot be honoured: tools would have seen the other images.")
+        own_rewards = run.interaction.rewards if run.interaction else []
+        if not (rewards or own_rewards):
+            raise UsageError("--reward_funcs is empty, and no environment has a `get_reward`.")
+        weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own_rewards)]
+        evaluation = request.eval_dataset
+        datasets = [request.train_dataset, *(evaluation.values() if isinstance(evaluation, Mapping) else [evaluation])]
+        tasks = [task for rows in datasets if isinstance(rows, Examples) for task in rows.task_settings]
+        task_rewards = TaskRewards([*rewards, *own_rewards], weights, tasks, args.max_completion_length, options)
+        self.grading = Grading(trainer, task_rewards, self.interruptions, options.reward_timeout)
+        self.rewards, self.reward_weights = map(list, zip(*task_rewards.terms, strict=True))
+        rollout_checks.check_whole_groups(args, list(filter(is_function, self.rewards)))
+
         sampling = requested_sampling(args, run.setup.encoder)
         self.handles = run.admit_rows(
             request.train_dataset,
@@ -115,7 +133,7 @@ class Blueprint:
         screened = self.run.rows.screened
         rollout_checks.check_enough_rows(self.run.args, len(screened[0].usable), len(screened[0].problems))
         for rows in screened:
-            check_signatures(list(filter(is_function, self.rewards)), rows.column_names)
+            check_signatures(list(filter(is_function, self.rewards)), reward_column_names(rows, self.run.interaction))
 
     def build(self, policy: Policy) -> Step:
         """GRPO's step, once the weights have loaded."""

@@ -6,12 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from PIL import Image
 from transformers import TrainerState
 
+from open_r1.data.turns import Turn
 from open_r1.engines.pickles import weights_only
-from open_r1.modeling.prompt import Prompt
-from open_r1.rl.types import RolloutBatch
+from open_r1.modeling.prompt import Observation, Prompt
+from open_r1.rl.types import RolloutBatch, Trajectory
 from open_r1.runs.recorder import Resumption
 from open_r1.trainer.batches import assign_tensors, to_tensors
 from open_r1.trainer.resuming import changes_rollouts
@@ -86,6 +89,8 @@ class RolloutBuffer:
         }
         if altered:
             saved["altered_prompts"] = [altered[one.prompt] if one.row.is_altered else None for one in trajectories]
+        if any(one.turns for one in trajectories):
+            saved["turns"] = list(map(_saved_turns, trajectories))
         torch.save(saved, checkpoint / _FILE.format(self._trainer.args.process_index))
 
     def restore(self, resumption: Resumption) -> None:
@@ -118,6 +123,8 @@ class RolloutBuffer:
             trajectory.token_ids, trajectory.rewards = saved["completion_ids"][place], saved["rewards"][place]
             if altered[place] is not None:
                 trajectory.row = replace(trajectory.row, prompt=prompts[id(altered[place])], is_altered=True)
+            if "turns" in saved:
+                _restore_turns(trajectory, saved["turns"][place])
         assign_tensors(batch, saved["tensors"])
         source.sampler.attach_features(batch.groups)
         self.fill(batch)
@@ -127,3 +134,23 @@ class RolloutBuffer:
 def _saved_prompt(prompt: Prompt) -> dict[str, Any]:
     inputs = {"token_inputs": dict(prompt.token_inputs), "image_inputs": dict(prompt.image_inputs)}
     return {"token_ids": prompt.token_ids, **inputs}
+
+
+def _saved_turns(trajectory: Trajectory) -> dict[str, Any]:
+    def pixels(part: Any) -> Any:
+        return part if isinstance(part, str) else torch.from_numpy(np.array(part))
+
+    return {
+        "turns": [vars(turn) | {"parts": tuple(map(pixels, turn.parts))} for turn in trajectory.turns],
+        "observations": [(at, _saved_prompt(observation)) for at, observation in trajectory.observations],
+        "is_truncated": trajectory.is_truncated,
+    }
+
+
+def _restore_turns(trajectory: Trajectory, saved: dict[str, Any]) -> None:
+    def image(part: Any) -> Any:
+        return part if isinstance(part, str) else Image.fromarray(part.numpy())
+
+    trajectory.turns = [Turn(**turn | {"parts": tuple(map(image, turn["parts"]))}) for turn in saved["turns"]]
+    trajectory.observations = [(at, Observation.of(Prompt(**parts))) for at, parts in saved["observations"]]
+    trajectory.is_truncated = saved["is_truncated"]

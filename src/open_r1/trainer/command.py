@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from open_r1.data.replies import REPLIES_OF
+from open_r1.data.replies import replies_of
 from open_r1.engines.failures import failing_together
 from open_r1.processes import Processes
 from open_r1.rewards.lookup import find_rewards, needs_solution
@@ -42,7 +42,7 @@ def _train(given: Arguments, trainer_class: Any, folder: RunFolder) -> tuple[Any
     train_rows, eval_rows = script.open_data(
         needs_solution(rewards.get("reward_funcs", ())),
         with_eval=training.do_eval or training.eval_on_start,
-        replies=REPLIES_OF[trainer_class.command],
+        replies=replies_of(trainer_class.command, training),
         may_lack_split=training.eval_strategy == "no" and not training.eval_on_start,  # R1-V's configs say `do_eval`
     )
     folder.refuse_to_destroy(source.name for rows in (train_rows, eval_rows) if rows for source in rows.sources)

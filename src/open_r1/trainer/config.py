@@ -21,6 +21,7 @@ from open_r1.rewards.judge import JudgeOptions
 from open_r1.rollout.decoding import DECODING_HELP
 from open_r1.runs.secrets import without_secrets
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
+from open_r1.tools.options import TurnOptions
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
 _RESOLVED = ("steps_per_generation", "gradient_accumulation_steps", "num_iterations")
@@ -85,6 +86,13 @@ class PromptOptions(CommonOptions):
     decoding: str = flag("auto", DECODING_HELP)
     reward_timeout: float | None = flag(None, TIMEOUT_HELP)
 
+    tools: list[str] | None = same_flag(TurnOptions, "tools")
+    environment: str | None = same_flag(TurnOptions, "environment")
+    max_turns: int | None = same_flag(TurnOptions, "max_turns")
+    max_turn_length: int | None = same_flag(TurnOptions, "max_turn_length")
+    max_tool_images: int | None = same_flag(TurnOptions, "max_tool_images")
+    tool_timeout: float | None = same_flag(TurnOptions, "tool_timeout")
+
     advantage_func: str | None = flag(None, f"From rewards to advantages: grpo, rloo, reinforce_baseline, {_FUNCTION}")
     loss_func: str | None = flag(None, f"Each token's loss: clipped, cispo, sapo, vespo, {_FUNCTION}")
     token_advantage_func: str | None = flag(None, f"Gives each token its own advantage: {_FUNCTION}")
@@ -118,8 +126,12 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
 
     def __post_init__(self) -> None:
         self._settle()
-        for name in (option.name for option in fields(self) if option.name.endswith("_func")):
-            if callable(getattr(self, name)):
+        for name in (
+            "tools",
+            "environment",
+            *(option.name for option in fields(self) if option.name.endswith("_func")),
+        ):
+            if any(map(callable, given if isinstance(given := getattr(self, name), list) else [given])):
                 raise UsageError(f"A config holds only the name of {name}. Pass the function itself to the trainer.")
         self._settle_counts()
         if self.load_best_model_at_end and self.metric_for_best_model is None:

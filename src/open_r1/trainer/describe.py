@@ -36,6 +36,7 @@ def prompt_settings(run: Run, max_new_tokens: int | None) -> PromptSettings:
         options.max_pixels,
         **asdict(run.setup.encoder.video),
         tasks={name: task.record() for name, task in rows.tasks.items() if task.record()} or None,
+        **(run.interaction.record() if run.interaction else {}),
     )
 
 

@@ -8,7 +8,9 @@ from torch import Tensor
 from trl.chat_template_utils import parse_response
 
 from open_r1.data.tasks import NO_TASK
+from open_r1.data.turns import reward_columns
 from open_r1.errors import UsageError
+from open_r1.modeling.prompt import all_token_ids
 from open_r1.overrides import replaced
 from open_r1.rewards.calling import RewardCaller
 from open_r1.rewards.tasks import TaskRewards
@@ -43,8 +45,12 @@ class Grading:
         """Give each trajectory its rewards, through the trainer's `_calculate_rewards`, which a subclass may wrap."""
         trainer, trajectories = self._trainer, trajectories_of(groups)
         rows, completions = [one.row for one in trajectories], list(map(self._completion, trajectories))
-        inputs = [{"prompt": row.example.prompt, **row.reward_columns, _EXAMPLE: row.example} for row in rows]
-        prompts, token_ids = [row.reward_prompt for row in rows], [list(one.token_ids) for one in trajectories]
+        inputs = [
+            {"prompt": row.example.prompt, **row.reward_columns, _EXAMPLE: row.example}
+            | reward_columns(one.turns, one.episode and one.episode.instance)
+            for row, one in zip(rows, trajectories, strict=True)
+        ]
+        prompts, token_ids = [row.reward_prompt for row in rows], [all_token_ids(t.transcript) for t in trajectories]
         with trainer.meter.phase("rewards"):
             everyones = trainer._calculate_rewards(inputs, prompts, completions, token_ids)
         mine = everyones.split(len(rows))[trainer.accelerator.process_index].tolist()
@@ -59,6 +65,8 @@ class Grading:
 
     def _completion(self, trajectory: Trajectory) -> Any:
         """The completion as TRL gives it to rewards, but with its thinking and a `<think>` that the template opens."""
+        if trajectory.turns:
+            return [turn.message() for turn in trajectory.turns]
         row, tokenizer = trajectory.row, self._trainer._tokenizer
         text = row.reply_text(tokenizer, trajectory.token_ids)
         if isinstance(row.example.prompt, str):

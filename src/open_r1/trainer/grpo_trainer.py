@@ -4,7 +4,7 @@ TRL keeps the config, the model's loading, the order of the rows, logging and ca
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from open_r1.runs import tracking
 from open_r1.runs.recorder import debug_log_path
 from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.head import HeadSettings
+from open_r1.tools.interaction import Factories
 from open_r1.trainer.assembly import Blueprint, Request
 from open_r1.trainer.base import BaseTrainer
 from open_r1.trainer.batches import Batch
@@ -41,7 +42,7 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
     Takes `trl.GRPOTrainer`'s arguments. Rows may have TRL's columns (`prompt`, `image` or `images`) or R1-V's.
     The further keywords override `args`, and those that end in `_func` also take the function itself: see
-    docs/algorithm.md. `run_settings` are added to those in `run.json`.
+    docs/algorithm.md, and for several turns docs/tools.md. `run_settings` are added to those in `run.json`.
     """
 
     command = "grpo"
@@ -69,6 +70,9 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         token_weight_func: Function = None,
         images_func: Function = None,
         next_rows_func: Function = None,
+        tools: Sequence[Callable[..., Any] | str] | None = None,
+        environment: type | str | None = None,
+        environment_factory: Factories | None = None,
         run_settings: Mapping[str, Any] | None = None,
         **trl_arguments: Any,
     ) -> None:
@@ -83,6 +87,9 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
             "token_weight_func": token_weight_func,
             "images_func": images_func,
             "next_rows_func": next_rows_func,
+            "tools": tools,
+            "environment": environment,
+            "environment_factory": environment_factory,
         }
         request = Request(
             model,

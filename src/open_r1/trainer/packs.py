@@ -94,7 +94,7 @@ def plan_passes(
     places: dict[Prompt, list[int]] = {}
     for place, trajectory in enumerate(trajectories := batch.trajectories):
         places.setdefault(trajectory.prompt, []).append(place)
-    tokens = [one.token_ids if reads_masked or one.mask.any() else one.token_ids[:1] for one in trajectories]
+    tokens = [one.transcript if reads_masked or one.mask.any() else one.token_ids[:1] for one in trajectories]
     groups = [Group(prompt, [tokens[place] for place in of_prompt]) for prompt, of_prompt in places.items()]
     order = [place for of_prompt in places.values() for place in of_prompt]
     scorer.meter.ask(groups, backward=torch.is_grad_enabled())

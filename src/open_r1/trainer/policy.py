@@ -17,12 +17,13 @@ from trl.trainer.utils import use_adapter
 
 from open_r1.engines import fsdp, zero3
 from open_r1.modeling.parameters import vision_parameters
+from open_r1.modeling.prompt import Transcript, observations_of
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import has_scalar_head
 from open_r1.overrides import replaced
-from open_r1.rl.types import RolloutBatch
+from open_r1.rl.types import RolloutBatch, Trajectory
 from open_r1.runs.meter import StepMeter
-from open_r1.sharing.features import FeatureCache
+from open_r1.sharing.features import FeatureCache, Shown
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.transfers import to_device
 from open_r1.trainer import reuse
@@ -151,7 +152,7 @@ class Policy:
 
     def make_scorer(self, has_features: bool, has_logits: bool) -> Scorer:
         run, path, encoder, dummy_prompt = self._run, self._run.setup.path, self._run.setup.encoder, None
-        calls_tower = not has_features and any(rows.most_images or rows.most_videos for rows in run.rows.screened)
+        calls_tower = not has_features and run.shows_media
         if not run.engine.is_plain:
             dummy_prompt = encoder.smallest_image_prompt() if calls_tower else encoder.encode(".")
         router_loss = self._trainer.aux_loss_enabled
@@ -174,10 +175,32 @@ class Policy:
         """The rows with a frozen tower's features, if there is one. Those that shared a prompt still do."""
         if self.features is None:
             return list(rows)
-        prompts = list(dict.fromkeys(row.prompt for row in rows))
+        attached = self._attached(model, [row.prompt for row in rows])
+        return [
+            replace(row, prompt=attached[row.prompt], replies=self._with_seen_observations(row.replies, model))
+            for row in rows
+        ]
+
+    def attach_to_observations(self, trajectories: Sequence[Trajectory], model: nn.Module) -> None:
+        transcripts = self._with_seen_observations([trajectory.transcript for trajectory in trajectories], model)
+        for trajectory, transcript in zip(trajectories, transcripts, strict=True):
+            trajectory.observations = observations_of(transcript)
+
+    def _with_seen_observations(self, completions: Sequence[Sequence[int]], model: nn.Module) -> list[Sequence[int]]:
+        attached = self._attached(model, [seen for one in completions for _, seen in observations_of(one)])
+        return [
+            Transcript(tuple(one), tuple((at, attached[seen]) for at, seen in pairs))
+            if (pairs := observations_of(one))
+            else one
+            for one in completions
+        ]
+
+    def _attached(self, model: nn.Module, shown: Sequence[Shown]) -> dict[Shown, Shown]:
+        distinct = list(dict.fromkeys(shown))
+        if self.features is None or not distinct:
+            return dict(zip(distinct, distinct, strict=True))
         with self._trainer.accelerator.autocast():
-            attached = dict(zip(prompts, self.features.attach(model, prompts), strict=True))
-        return [replace(row, prompt=attached[row.prompt]) for row in rows]
+            return dict(zip(distinct, self.features.attach(model, distinct), strict=True))
 
     # The reference
 

@@ -2,7 +2,9 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import trl
@@ -11,6 +13,7 @@ from open_r1.errors import UsageError
 from open_r1.rewards.guards import reward_names
 from open_r1.rl.functions import UserFunctions
 from open_r1.rollout.decoding import DECODINGS
+from open_r1.tools.options import TurnOptions
 from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
 from open_r1.trainer.config import PromptOptions, completions_in_a_step
 
@@ -37,12 +40,14 @@ _RANGES: Ranges = {
 }
 
 
-def check_rollout_arguments(args: trl.GRPOConfig, options: PromptOptions, reward_count: int) -> None:
+def check_rollout_arguments(
+    args: trl.GRPOConfig, options: PromptOptions, reward_count: int, may_lack_rewards: bool = False
+) -> None:
     check_choices(args, _CHOICES)
     check_choices(options, {"decoding": DECODINGS})
     check_ranges(args, _RANGES)
     refuse_unsupported(args, _UNSUPPORTED)
-    if reward_count == 0:
+    if reward_count == 0 and not may_lack_rewards:
         raise UsageError("--reward_funcs is empty. Name at least one reward.")
     if args.reward_weights is not None and len(args.reward_weights) != reward_count:
         raise UsageError(f"--reward_weights has {len(args.reward_weights)} values for {reward_count} --reward_funcs.")
@@ -90,12 +95,22 @@ def check_whole_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> None:
 
 
 def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
-    for name in ("tools", "environment_factory", "rollout_func"):
-        if trl_arguments.get(name):
-            raise UsageError(
-                f"`{name}` cannot be honoured: a group's completions must be sampled here, as single turns that "
-                "continue one prompt. Use trl.GRPOTrainer for it."
-            )
+    if trl_arguments.get("rollout_func"):
+        raise UsageError(
+            "`rollout_func` cannot be honoured: a group's completions must be sampled here, from one prompt. "
+            "Use `tools`, `environment_factory` or `environment`."
+        )
+
+
+def turn_options(args: trl.GRPOConfig, options: PromptOptions, keywords: Mapping[str, Any]) -> TurnOptions:
+    """The flags of several turns, with the trainer's keywords over them. TRL counts the turns after the first."""
+    given = TurnOptions.of(SimpleNamespace(**keywords), options)
+    if (later_turns := args.max_tool_calling_iterations) is None:
+        return given
+    if given.max_turns not in (None, later_turns + 1):
+        raise UsageError(f"--max_tool_calling_iterations {later_turns} means --max_turns {later_turns + 1}. Give one.")
+    has_turns = given.tools or given.environment or keywords.get("environment_factory")
+    return replace(given, max_turns=later_turns + 1) if has_turns else given
 
 
 def check_enough_rows(args: trl.GRPOConfig, usable_rows: int, skipped_rows: int) -> None:

@@ -11,9 +11,10 @@ from trl.trainer.utils import redact_secrets
 
 from open_r1.evaluation.predictions import CORRECT_THRESHOLD
 from open_r1.evaluation.stats import wilson_interval
+from open_r1.modeling.prompt import all_token_ids, generated_mask
 from open_r1.rewards.lookup import deciding_reward
 from open_r1.rl.advantages import total_rewards
-from open_r1.rl.metrics import length_metrics, reward_metrics
+from open_r1.rl.metrics import length_metrics, reward_metrics, turn_metrics
 from open_r1.rl.types import RolloutBatch, Trajectory, TrajectoryGroup, trajectories_of
 from open_r1.runs.recorder import Rollout
 from open_r1.trainer.grading import Grading
@@ -38,6 +39,8 @@ class RolloutLog:
 
         metrics = length_metrics(columns["length"], columns["is_truncated"])
         metrics |= reward_metrics(rewards, trainer.reward_weights, self.grading.names)
+        if self.run.interaction is not None:
+            metrics |= turn_metrics(*zip(*columns["turns"], strict=True))
         for name in sorted({name for _, logged in shares for name in logged}):  # by reward functions
             metrics[name] = statistics.fmean(value for _, logged in shares for value in logged.get(name, ()))
         for name, value in metrics.items():
@@ -56,16 +59,17 @@ class RolloutLog:
             trainer._logs["extra"][name].extend(logged.get(name) for logged in columns["logged"])
 
     def _entry(self, trajectory: Trajectory) -> dict[str, Any]:
-        shows_images = self.trainer.log_completions and self.trainer.log_multimodal
+        shows_images, episode = self.trainer.log_completions and self.trainer.log_multimodal, trajectory.episode
         return {
             "prompt": redact_secrets(trajectory.row.example.prompt),
-            "completion": redact_secrets(trajectory.completion),
+            "completion": redact_secrets(_without_pixels(trajectory) or trajectory.completion),
             "logged": redact_secrets(trajectory.logged),
             "prompt_length": len(trajectory.prompt),
             "length": len(trajectory.token_ids),
             "is_truncated": trajectory.is_truncated,
             "rewards": trajectory.rewards,
             "advantages": trajectory.advantage,
+            "turns": episode and (len(trajectory.observations) + 1, episode.calls, episode.errors),
             **({"images": trajectory.row.images} if shows_images else {}),
         }
 
@@ -76,11 +80,14 @@ class RolloutLog:
             Rollout(
                 group.row.example,
                 len(one.prompt),
-                one.row.reply_text(tokenizer, one.token_ids),
-                one.token_ids,
+                one.turns[-1].text if one.turns else one.row.reply_text(tokenizer, one.token_ids),
+                all_token_ids(one.transcript),
                 _by_name(names, one.rewards),
                 None if math.isnan(one.advantage) else one.advantage,
                 one.row.is_altered,
+                one.turns,
+                generated_mask(one.transcript) if one.turns else (),
+                one.is_truncated,
             )
             for group in groups
             for one in group.trajectories
@@ -127,6 +134,11 @@ class RolloutLog:
         if by_task:
             summary["task_mean_accuracy"] = statistics.fmean(map(statistics.fmean, by_task.values()))
         return summary
+
+
+def _without_pixels(trajectory: Trajectory) -> list[dict[str, str]]:
+    """Its turns for a table, whose cells must all be alike."""
+    return [{"role": turn.role, "content": "<image>" * len(turn.images) + turn.text} for turn in trajectory.turns]
 
 
 def _by_name(names: Sequence[str], rewards: Sequence[float]) -> dict[str, float]:

@@ -7,13 +7,14 @@ from typing import Any
 
 from accelerate.utils import is_peft_model
 
-from open_r1.data.replies import REPLIES_OF
+from open_r1.data.replies import replies_of
 from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.screening import Screen
 from open_r1.processes import Processes
 from open_r1.sharing.ulysses import SequenceParallelGroup
+from open_r1.tools.interaction import Interaction
 from open_r1.trainer import reuse
 from open_r1.trainer.checks import check_arguments
 from open_r1.trainer.config import CommonOptions, PromptOptions, data_seed
@@ -31,6 +32,7 @@ class Run:
     """
 
     rows: RowStore
+    interaction: Interaction | None = None  # set before `admit_rows`, since prompts describe its tools
 
     def __init__(
         self,
@@ -78,7 +80,7 @@ class Run:
         screen = Screen(
             encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, video=encoder.video, **screening
         )
-        self.rows = RowStore(encoder, screen, self.processes, REPLIES_OF[self.command])
+        self.rows = RowStore(encoder, screen, self.processes, replies_of(self.command, args))
         self.rows.admit_for_training(train)
         evaluation = None if evaluation is None else self.rows.handles(evaluation, "eval_dataset")
         self._keep_ranks_in_step()
@@ -100,7 +102,15 @@ class Run:
                 "This `train_dataset` has kinds of rows that the first lacked. Pass it to the constructor."
             )
 
+    @property
+    def shows_media(self) -> bool:
+        """Whether the vision tower may get anything."""
+        in_rows = any(rows.most_images or rows.most_videos for rows in self.rows.screened)
+        return in_rows or bool(self.interaction and self.interaction.max_images)
+
     def _keep_ranks_in_step(self) -> None:
         tower_calls = {count for rows in self.rows.screened for count in rows.tower_calls}
+        if self.interaction and self.interaction.max_images and self.command != "sft":
+            tower_calls.add(1)
         if len(tower_calls) > 1 or 2 in tower_calls:  # the dummy prompt makes one
             self.setup = for_mixed_rows(self.setup, self.args)

@@ -11,7 +11,7 @@ from trl.models import unwrap_model_for_generation
 
 from open_r1.engines import fsdp, zero3
 from open_r1.errors import UsageError
-from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.prompt import Group, Prompt, by_prompt
 from open_r1.rl.types import Trajectory, TrajectoryGroup, trajectories_of
 from open_r1.rollout.decoding import Decoding, refuse_graph
 from open_r1.rollout.sampler import Sampler
@@ -70,15 +70,18 @@ class RolloutSampler:
         """Give each of the groups' trajectories its tokens."""
         meter, is_sharded = self._policy.meter, self._run.engine.shards_weights
         with meter.phase("sampling"):
+            self._begin_episodes(trajectories_of(groups))
             if not is_sharded:
                 self._attach_features(groups, self._trainer.model)
             self._before_sampling(trajectories_of(groups))
             with self.weights() as model:
                 if is_sharded:  # they are whole only here
                     self._attach_features(groups, model)
-                sharing = [members for group in groups for members in _by_prompt(group.trajectories)]
-                # Counts differ if some completions have other images, or a plain TRL config has cut a group.
-                sampled = self._sample(model, [members[0].prompt for members in sharing], max(map(len, sharing)))
+                sharing = [members for group in groups for members in by_prompt(group.trajectories)]
+                if self._run.interaction is not None:
+                    sampled = self._play(model, sharing)
+                else:  # counts differ if some completions have other images, or a plain TRL config has cut a group
+                    sampled = self._sample(model, [members[0].prompt for members in sharing], max(map(len, sharing)))
             meter.ask(sampled)
             meter.count(sampled, self.engine.shares_prompts, prefilled=self._policy.prefills)
         for members, group in zip(sharing, sampled, strict=True):
@@ -87,10 +90,41 @@ class RolloutSampler:
                 if self.keeps_entropies and group.entropies:
                     trajectory.sampled_entropies = torch.tensor(group.entropies[place])
 
+    def _begin_episodes(self, trajectories: Sequence[Trajectory]) -> None:
+        if (interaction := self._run.interaction) is None:
+            return
+        with self._trainer._interruptions.failing_together():
+            episodes = interaction.begin([trajectory.row for trajectory in trajectories], self.engine.settings)
+        for trajectory, episode in zip(trajectories, episodes, strict=True):
+            trajectory.row, trajectory.episode = episode.row, episode
+
+    def _play(self, model: Any, sharing: Sequence[Sequence[Trajectory]]) -> list[Group]:
+        """Play the episodes of trajectories that are grouped by prompt, and give each its turns."""
+        played = [(one, one.episode) for members in sharing for one in members if one.episode is not None]
+        for trajectory, episode in played:
+            episode.row = trajectory.row  # which has its features by now
+        groups = by_prompt([episode for _, episode in played])
+        self._engine_now().play(model, groups, prefills=self._policy.prefills, features=self._policy.features)
+        for trajectory, episode in played:
+            transcript, trajectory.turns = episode.transcript, episode.turns
+            trajectory.token_ids, trajectory.observations = list(transcript), transcript.observations
+        self._policy.attach_to_observations([trajectory for trajectory, _ in played], model or self._trainer.model)
+        return [
+            Group(
+                group[0].prompt,
+                [episode.transcript for episode in group],
+                [episode.log_probs for episode in group] if group[0].log_probs else None,
+                [episode.entropies for episode in group] if group[0].entropies else None,
+            )
+            for group in groups
+        ]
+
     def set_tokens(self, trajectory: Trajectory, token_ids: Sequence[int], log_probs: Any = None) -> None:
         trainer = self._trainer
         trajectory.token_ids = list(token_ids)
         trajectory.is_truncated = token_ids[-1] not in (*trainer.eos_token_ids, trainer._tokenizer.pad_token_id)
+        if trajectory.episode is not None:
+            trajectory.is_truncated = trajectory.episode.is_cut_off
         has_loss = not (trajectory.is_truncated and trainer.mask_truncated_completions)
         trajectory.mask = torch.full((len(token_ids),), has_loss)
         known = log_probs and torch.tensor([torch.nan if value is None else value for value in log_probs])
@@ -103,6 +137,7 @@ class RolloutSampler:
         if self._policy.features is not None:
             with self.weights() if self._run.engine.shards_weights else nullcontext(self._trainer.model) as model:
                 self._attach_features(groups, model)
+                self._policy.attach_to_observations(trajectories_of(groups), model)
 
     def _attach_features(self, groups: Sequence[TrajectoryGroup], model: Any) -> None:
         holders: list[Any] = [*trajectories_of(groups), *(groups if self._run.options.score_original_images else ())]
@@ -113,7 +148,10 @@ class RolloutSampler:
         pass
 
     def _sample(self, model: Any, prompts: Sequence[Prompt], count: int) -> list[Group]:
-        return self.engine.sample(model, prompts, count)
+        return self._engine_now().sample(model, prompts, count, prefills=self._policy.prefills)
+
+    def _engine_now(self) -> Any:
+        return self.engine
 
 
 class LocalSampler(RolloutSampler):
@@ -196,13 +234,5 @@ class LocalSampler(RolloutSampler):
             fitting = runs_within([len(prompt) for prompt in prompts], self._run.options.max_tokens_per_pass)[0]
             policy.prefills = {prompt: policy.scorer.prefill(trainer.model, prompt) for prompt in prompts[fitting]}
 
-    def _sample(self, model: Any, prompts: Sequence[Prompt], count: int) -> list[Group]:
-        engine = replace(self.engine, with_entropies=self.keeps_entropies)
-        return engine.sample(model, prompts, count, prefills=self._policy.prefills)
-
-
-def _by_prompt(trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
-    by_prompt: dict[Prompt, list[Trajectory]] = {}
-    for trajectory in trajectories:
-        by_prompt.setdefault(trajectory.prompt, []).append(trajectory)
-    return list(by_prompt.values())
+    def _engine_now(self) -> Sampler:
+        return replace(self.engine, with_entropies=self.keeps_entropies)

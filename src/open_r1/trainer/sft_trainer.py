@@ -7,7 +7,12 @@ from typing import Any
 import trl
 from torch import Tensor
 
+from open_r1.flags import flag
+from open_r1.modeling.tool_format import ToolFormat
+from open_r1.overrides import replaced
 from open_r1.sharing.scoring import Scores
+from open_r1.tools.interaction import interaction_of
+from open_r1.tools.options import TurnOptions
 from open_r1.trainer.checks import Unsupported, check_choices, refuse_unsupported
 from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised
 
@@ -17,7 +22,6 @@ _UNSUPPORTED: Unsupported = {
     "eval_packing": ((None, False), _ALWAYS_PACKED),
     "packing_strategy": (("bfd",), _ALWAYS_PACKED),
     "completion_only_loss": ((None, True), "the loss is on the answer alone"),
-    "assistant_only_loss": ((False,), "the loss is on a chat's last reply, and earlier ones are its prompt"),
     "dataset_text_field": (("text",), "a row needs a question and an answer; see --question_column"),
     "dataset_kwargs": ((None,), "rows are encoded as they are needed"),
 }
@@ -25,6 +29,9 @@ _UNSUPPORTED: Unsupported = {
 
 @dataclass
 class SFTConfig(ReplyOptions, trl.SFTConfig):
+    assistant_only_loss: bool = flag(False, "Train on every reply of a dialogue or a trace, and not only on its last.")
+    tools: list[str] | None = flag(None, "Describe these in each prompt, as GRPO will. They are never called.")
+
     _VALID_DICT_FIELDS = [*trl.SFTConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]  # noqa: RUF012
 
 
@@ -39,6 +46,16 @@ class SFTTrainer(Supervised, trl.SFTTrainer):
     def _check(self, args: Any) -> None:
         refuse_unsupported(args, _UNSUPPORTED)
         check_choices(args, {"loss_type": ("nll", "dft")})
+
+    def _prepare_turns(self, args: Any) -> None:
+        encoder, config = self._run.setup.encoder, self._run.setup.config
+        self._run.interaction = interaction_of(TurnOptions(args.tools), encoder, config)
+        if args.assistant_only_loss and encoder.tools is None:
+            encoder.tools = ToolFormat(encoder.processor)
+
+    def _build(self, model: Any, args: Any, **trl_arguments: Any) -> None:
+        with replaced(args, assistant_only_loss=False):  # TRL would look for chats among our handles
+            super()._build(model, args, **trl_arguments)
 
     def _loss(self, scores: Scores, replies: ReplyBatch, tokens_in_step: Tensor | None) -> Tensor:
         outputs = SimpleNamespace(

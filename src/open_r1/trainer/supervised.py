@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from open_r1.engines import fsdp
 from open_r1.errors import UsageError
 from open_r1.flags import flag
-from open_r1.modeling.prompt import Group
+from open_r1.modeling.prompt import Group, full_length
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.overrides import replaced
@@ -111,6 +111,7 @@ class Supervised(BaseTrainer):
             self.command, model, processing_class, args, options_of(args), trl_arguments, run_settings or {}
         )
         self._interruptions = Interruptions(run.processes)
+        self._prepare_turns(args)
         train, evaluation = run.admit_rows(train_dataset, eval_dataset, max_length=args.max_length)
         rows, at_once = completions_in_a_step(args), args.per_device_train_batch_size * args.world_size
         if args.dataloader_drop_last and len(train) < at_once:
@@ -134,6 +135,9 @@ class Supervised(BaseTrainer):
 
     def _check(self, args: Any) -> None:
         """Refuse this trainer's own flags."""
+
+    def _prepare_turns(self, args: Any) -> None:
+        """Tell the encoder of several turns, before it measures any row."""
 
     def _build(self, model: Any, args: Any, **trl_arguments: Any) -> None:
         """TRL's constructor."""
@@ -164,7 +168,7 @@ class Supervised(BaseTrainer):
 
     def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
         lengths = torch.tensor([len(reply) for group in groups for reply in group.completions])
-        tokens = torch.tensor([len(row.prompt) + len(reply) for row in rows for reply in row.replies])
+        tokens = torch.tensor([len(row.prompt) + full_length(reply) for row in rows for reply in row.replies])
         mask = torch.arange(int(lengths.max())) < lengths.unsqueeze(1)
         return {"mask": mask.to(self.args.device), "tokens": tokens.to(self.args.device)}
 

@@ -43,6 +43,7 @@ _NEVER_CALLED = {
     "_tokenize_prompts": "Edit the prompts in `_generate_and_score_completions`, or use --question_template",
     "_generate": "Override `_generate_single_turn`",
 }
+_OF_TRLS_TOOL_LOOP = ("_generate_single_turn", "_tool_call_loop", "_get_tool_suffix_ids")
 _MEMBERS = "open_r1_trajectories"  # in a batch: each completion's group and trajectory
 _NOT_USERS = tuple(f"{Path(inspect.getfile(code)).parent}/" for code in (trl, transformers, torch, to_tensors))
 
@@ -60,6 +61,9 @@ def refuse_unreached_overrides(trainer: Any) -> None:
     for name, advice in _NEVER_CALLED.items():
         if is_overridden(trainer, name):
             raise UsageError(f"`{name}` is overridden, and this trainer never calls it. {advice}.")
+    for name in _OF_TRLS_TOOL_LOOP if trainer._run.interaction else ():
+        if is_overridden(trainer, name):
+            raise UsageError(f"`{name}` is overridden, and turns are sampled without it. Use --environment.")
     hooks = {*_OF_THE_LOSS, *_OF_ROLLOUTS, "training_step", "prediction_step", "_calculate_rewards"}
     packages = [(kind, kind.__module__.partition(".")[0]) for kind in type(trainer).__mro__]
     for kind, package in itertools.dropwhile(lambda pair: pair[1] != "open_r1", packages):
@@ -92,6 +96,8 @@ class _BridgedSource(RolloutSource):
     in_sampling: Sequence[TrajectoryGroup] = ()
 
     def sample(self, groups: Sequence[TrajectoryGroup]) -> None:
+        if self.run.interaction is not None:
+            return super().sample(groups)
         self.in_sampling, trajectories = groups, trajectories_of(groups)
         prompt_ids = [trajectory.prompt.token_ids.tolist() for trajectory in trajectories]
         token_ids, log_probs, _ = self.trainer._generate_single_turn(prompt_ids, None, {}, self.grading.group_size)

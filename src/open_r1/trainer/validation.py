@@ -14,7 +14,7 @@ from torch import nn
 
 from open_r1.data.tasks import NO_TASK, Task
 from open_r1.evaluation import results
-from open_r1.evaluation.answering import Answerer
+from open_r1.evaluation.answering import Answerer, Episodes
 from open_r1.evaluation.predictions import Grader, Prediction
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.rows import LoadedRow
@@ -92,9 +92,9 @@ class Validation:
         )
         self._predictions: list[tuple[Prediction, dict[str, float]]] = []  # each with the weights of its rewards
 
-    def answer(self, model: nn.Module, rows: Sequence[LoadedRow]) -> None:
-        tokens = self._answerer.generate(model, rows)
-        predictions = self._grader.predictions(list(map(self._answerer.answered, rows, tokens)))
+    def answer(self, model: nn.Module, rows: Sequence[LoadedRow], episodes: Episodes | None = None) -> None:
+        replies = self._answerer.replies(model, rows, episodes)
+        predictions = self._grader.predictions(list(map(self._answerer.with_replies, rows, replies)))
         self._predictions += zip(predictions, (self._weights(row.example.settings) for row in rows), strict=True)
 
     def finish(
@@ -133,6 +133,7 @@ class Validation:
             "format_failure_ratio": summed["format_failures"] / len(predictions),
             "cut_off_ratio": summed["cut_off"] / len(predictions),
             "task_mean_accuracy": summed.get("task_mean_accuracy"),
+            "tool_use_ratio": summed.get("tool_use_ratio"),
             **{f"rewards/{name}/mean": summed["rewards"][name] for _, weights in by_row.values() for name in weights},
         }
         for task, score in summed.get("by_task", {}).items():
@@ -169,18 +170,19 @@ class Validator:
     @contextmanager
     def validating(self) -> Iterator[None]:
         trainer, grading = self._trainer, self._grading
-        answerer = Answerer(self._sampler.engine, trainer._tokenizer)
+        self._answerer = Answerer(self._sampler.engine, trainer._tokenizer, interaction=self._run.interaction)
         terms = trainer.reward_funcs, trainer.reward_weights.tolist()
-        self._validation = Validation(answerer, *terms, trainer.state, grading.tasks, grading.call)
+        self._validation = Validation(self._answerer, *terms, trainer.state, grading.tasks, grading.call)
         with self._sampler.holding_weights(), own_randomness(trainer.args.device):  # it must not change the run
             yield
 
     def answer(self, handles: Sequence[Handle]) -> None:
         with self._interruptions.failing_together():
             rows = list(dict.fromkeys(self._run.rows.load(handles)))
+            episodes = self._answerer.begin(rows)
         # In this order, so that every rank lets go of the gathered weights before any raises.
         with self._interruptions.failing_together(), self._sampler.weights() as model:
-            self._validation.answer(model, rows)
+            self._validation.answer(model, rows, episodes)
 
     def finish(self, first: Handle, prompt_settings: PromptSettings, prefix: str) -> dict[str, float]:
         """Write the files of the dataset whose `first` row that is, and return its metrics."""

@@ -14,6 +14,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 from open_r1.errors import UsageError, first_line
 from open_r1.modeling.checkpoint import files_for_vllm
 from open_r1.overrides import replaced
+from open_r1.processes import ONE_PROCESS
 from open_r1.rl.metrics import DROPPED_TOKENS, SCORED_TOKENS
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
@@ -89,7 +90,8 @@ class VLLMRolloutSampler(RolloutSampler):
         if self._log_probs_mode == "processed_logprobs":
             policy.head = replace(policy.head, suppressed=sampling.suppress_tokens)
         self.backend = self._connect() if self._run.args.vllm_mode == "server" else self._start()
-        self.engine = VLLMSampler(sampling, self.backend)
+        shares_engine = self._run.args.vllm_tensor_parallel_size > 1
+        self.engine = VLLMSampler(sampling, self.backend, self._run.processes if shares_engine else ONE_PROCESS)
 
     def _connect(self) -> Backend:
         logger.info(f"vLLM runs on the server at {server_url(self._run.args)}.")
@@ -103,11 +105,12 @@ class VLLMRolloutSampler(RolloutSampler):
             f"{args.vllm_gpu_memory_utilization:.0%} of a GPU's memory"
             + (f"; --vllm_device {ignored} sets none aside." if ignored else ".")
         )
+        tool_images = self._run.interaction.max_images if self._run.interaction else 0
         options = {"model_impl": args.vllm_model_impl, "trust_remote_code": args.trust_remote_code}
         settings = EngineSettings(
             self._compute_dtype,
             self._context_length,
-            most_images=max(rows.most_images for rows in self._run.rows.screened) or 1,
+            most_images=max(rows.most_images for rows in self._run.rows.screened) + tool_images or 1,
             most_videos=max(rows.most_videos for rows in self._run.rows.screened),
             sequences=args.per_device_train_batch_size * args.steps_per_generation,
             log_probs_mode=self._log_probs_mode,

@@ -7,8 +7,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from open_r1.cli import main
+from open_r1.data.turns import Turn, save_images
 from tests.support import data
 from tests.support.runs import write_run
+from tests.support.training import rollouts
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\"><b id=made>&amp;</b> {{ 7 * 7 }} \u2028$x$"
@@ -39,6 +41,27 @@ def opened():
 
 def shown(page):
     return [" ".join(own.split()[1:6:4]) for own in page.locator(".group > div").all_inner_texts()]
+
+
+def test_a_rollouts_turns_are_shown_as_text_with_their_crops(opened, tmp_path):
+    run = write_run(tmp_path, steps=6, trends={"tools/use_ratio": (0.9, 0), "tools/failure_frequency": (0, 0.1)})
+    turns = [
+        Turn("assistant", ("Let me look.",)),
+        Turn("tool", (data.picture((90, 30)), MARKUP), MARKUP),
+        Turn("tool", ("{'error': 'empty'}",), "zoom", is_error=True),
+        Turn("assistant", ("3",)),
+    ]
+    records = [one | {"completion": "3", "turns": [turn.record() for turn in turns]} for one in rollouts(run)]
+    save_images(records, run / "rollouts")
+    data.write_jsonl(run / "rollouts" / "train.jsonl", records)
+    with opened(run) as page:
+        first = page.locator(".completion").first
+        assert first.locator(".text").all_text_contents() == ["Let me look.", MARKUP, "{'error': 'empty'}", "3"]
+        assert first.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 90
+        assert first.locator(".error").count() == 1 and page.locator("#made").count() == 0
+        assert "Tool use collapsed" in page.inner_text(".finding") and "Tool errors" in page.inner_text(".plots")
+        page.fill("[name=text]", "'error'")
+        assert len(shown(page)) == 6
 
 
 def test_browsing(opened, tmp_path):

@@ -12,6 +12,7 @@ from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.scoring import score
 from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, entropies, tokens
 from tests.support.fake_gpu import fake_gpu
+from tests.support.turns import Pictures, Player
 
 PRECISIONS = {"bf16": (torch.bfloat16, False), "autocast": (torch.float32, True), "fp32": (torch.float32, False)}
 
@@ -35,6 +36,17 @@ def test_every_family_samples_in_bf16_what_it_scores_in_fp32(checkpoint, family,
     with torch.no_grad():
         expected = score(on_cpu.model, groups, on_cpu.path, HeadSettings()).entropies
     assert (entropies(groups) - expected[expected > 0]).abs().mean() < 0.03
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_turns_are_replayed_as_graphs_with_observations_in_between(checkpoint, precision, caplog):
+    player = Player(checkpoint("qwen3_vl"), environment=Pictures, tokens=400, max_turns=3, max_turn_length=9)
+    expected = [episode.segments for episode in player.play(share=False)]
+    with fake_gpu() as gpu, torch.autocast("cuda", torch.bfloat16, enabled=PRECISIONS[precision][1]):
+        player.model.to("cuda", PRECISIONS[precision][0])
+        played = [episode.segments for episode in player.play(decoding="auto")]
+    assert gpu.calls["replay"] > 8 and FELL_BACK not in caplog.text and max(map(len, played)) == 5
+    assert played == expected or precision != "fp32"
 
 
 def test_graphs_give_the_cpus_eager_tokens_through_several_buckets(checkpoint, monkeypatch, caplog):

@@ -153,10 +153,9 @@ def test_a_mistake_is_refused_before_weights_load(grpo, no_weights_load, capsys,
     assert not out and message in err.rpartition("error: ")[2]
 
 
-@pytest.mark.parametrize("name", ["tools", "rollout_func", "environment_factory"])
-def test_trls_multi_turn_arguments_are_refused_by_name(checkpoint, tmp_path, name):
-    with pytest.raises(UsageError, match=name):
-        make_trainer(checkpoint(), tmp_path, trainer_options={name: [print]})
+def test_trls_own_rollouts_are_refused_by_name(checkpoint, tmp_path):
+    with pytest.raises(UsageError, match="rollout_func"):
+        make_trainer(checkpoint(), tmp_path, trainer_options={"rollout_func": print})
 
 
 def test_a_stream_is_refused_by_name(checkpoint, tmp_path):

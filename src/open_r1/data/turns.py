@@ -1,0 +1,130 @@
+"""A turn after the prompt: as reward functions get it, and as records hold it."""
+
+import io
+import itertools
+import re
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from PIL import Image
+
+from open_r1.data.images import load_image
+from open_r1.errors import UsageError
+
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+CALL_BLOCK = re.compile(f"{CALL_START}(.*?)(?:{CALL_END}|\\Z)", re.S)
+REWARD_COLUMNS = ("turns", "environments")
+IMAGE_FOLDER = "tool_images"  # beside the records
+_IMAGE_FILE = re.compile(rf"{IMAGE_FOLDER}/[0-9a-f]{{32}}\.png")
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str  # assistant for the model's, tool for a tool's result, and user for an environment's
+    parts: tuple[Any, ...]  # text and images, in order
+    name: str | None = None  # of the tool
+    is_error: bool = False
+    tool_calls: tuple[Mapping[str, Any], ...] = ()  # each its `name` and `arguments`
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[Any]:
+        return [part for part in self.parts if not isinstance(part, str)]
+
+    def message(self) -> dict[str, Any]:
+        """As TRL gives it to reward functions."""
+        message: dict[str, Any] = {
+            "role": self.role,
+            **({"name": self.name} if self.name else {}),
+            "content": self.text,
+        }
+        if self.images:
+            kinds = ("text" if isinstance(part, str) else "image" for part in self.parts)
+            message["content"] = [{"type": kind, kind: part} for kind, part in zip(kinds, self.parts, strict=True)]
+        if self.tool_calls:
+            message["content"] = CALL_BLOCK.sub("", self.text).strip()
+            message["tool_calls"] = [{"type": "function", "function": dict(call)} for call in self.tool_calls]
+        return message
+
+    def described(self) -> dict[str, Any]:
+        """As a reward function finds it in `turns`. A field that does not apply is left out."""
+        others = {"name": self.name, "is_error": self.is_error, "tool_calls": list(self.tool_calls)}
+        return {"role": self.role, "text": self.text, "images": self.images} | {k: v for k, v in others.items() if v}
+
+    def record(self) -> dict[str, Any]:
+        """With each image's file, and the place in the text at which it stands."""
+        ends = itertools.accumulate(len(part) if isinstance(part, str) else 0 for part in self.parts)
+        places = [end for end, part in zip(ends, self.parts, strict=True) if not isinstance(part, str)]
+        files = list(map(ImageFile.of, self.images))
+        return self.described() | {"images": files} | ({"image_places": places} if places else {})
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], folder: Path) -> "Turn":
+        """Its images are paths, for `loaded` to read."""
+        text, files, parts, start = record["text"], record.get("images", ()), list[Any](), 0
+        for file, place in zip(files, record.get("image_places") or itertools.repeat(0), strict=False):
+            parts += [text[start:place], folder / file]
+            start = place
+        kept = tuple(part for part in (*parts, text[start:]) if part)
+        calls = tuple(record.get("tool_calls", ()))
+        return cls(record["role"], kept, record.get("name"), record.get("is_error", False), calls)
+
+    def loaded(self) -> "Turn":
+        parts = tuple(part if isinstance(part, str) else load_image(part) for part in self.parts)
+        return Turn(self.role, parts, self.name, self.is_error, self.tool_calls)
+
+
+class ImageFile(str):
+    """An image's path in a record, named by its content. It carries the file to the process that writes it."""
+
+    png: bytes
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "ImageFile":
+        image.save(content := io.BytesIO(), "PNG", compress_level=1)
+        file = cls(f"{IMAGE_FOLDER}/{xxhash.xxh3_128_hexdigest(content.getvalue())}.png")
+        file.png = content.getvalue()
+        return file
+
+
+def save_images(records: Iterable[Mapping[str, Any]], folder: Path) -> None:
+    """Write the images of the records' turns, and of their samples'."""
+    for record in records:
+        save_images(record.get("samples", ()), folder)
+        for file in (file for turn in record.get("turns", ()) for file in turn["images"]):
+            if isinstance(file, ImageFile) and not (path := folder / file).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.with_suffix(".draft").write_bytes(file.png)
+                path.with_suffix(".draft").replace(path)
+
+
+def saved_images(folder: Path) -> list[Path]:
+    """The files that `save_images` has written there."""
+    return [path for path in folder.glob(f"{IMAGE_FOLDER}/*") if _IMAGE_FILE.fullmatch(f"{IMAGE_FOLDER}/{path.name}")]
+
+
+def copy_images(source: Path, target: Path) -> None:
+    """For records that are copied from one folder to another."""
+    for path in saved_images(source):
+        if not (copy := target / IMAGE_FOLDER / path.name).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def recorded_turns(record: Mapping[str, Any], folder: Path) -> list[Turn]:
+    try:
+        return [Turn.from_record(turn, folder) for turn in record.get("turns") or ()]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"A record in {folder} has `turns` that are not each a role, a text and images.") from error
+
+
+def reward_columns(turns: Sequence[Turn], environment: object = None) -> dict[str, Any]:
+    """What a reward function gets of a completion in turns, beside its messages."""
+    return dict(zip(REWARD_COLUMNS, ([turn.described() for turn in turns], environment), strict=True)) if turns else {}

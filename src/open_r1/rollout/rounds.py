@@ -1,0 +1,23 @@
+"""Playing episodes in rounds, each of which samples one turn from the whole history.
+
+This is the plain twin of `turns.py`, and the way for vLLM, whose prefix cache keeps the history, and for any model.
+"""
+
+from collections.abc import Callable, Sequence
+
+from open_r1.modeling.prompt import Prompt
+from open_r1.sharing.history import with_history
+from open_r1.tools.episode import Episode
+
+Written = tuple[Sequence[int], Sequence[float]]  # a turn's tokens, and the engine's log-probs if it gives any
+Write = Callable[[Sequence[Episode], Sequence[Prompt]], Sequence[Written]]
+
+
+def play_in_rounds(episodes: Sequence[Episode], write: Write, gather: Callable[[int], Sequence[int]]) -> None:
+    """Ranks that `gather` take the same number of rounds, in some of which one may have nothing to `write`."""
+    while any(gather(len(playing := [episode for episode in episodes if not episode.is_over]))):
+        histories = [with_history(episode.prompt, episode.segments, episode.family) for episode in playing]
+        for episode, (tokens, log_probs) in zip(playing, write(playing, histories), strict=True):
+            episode.end_turn(tokens[: episode.turn_limit], log_probs)
+        for episode in playing:  # their tools are all running by now
+            episode.observe()

@@ -1,0 +1,23 @@
+"""What a tool may know of the row that it is called for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from open_r1.rewards.grounding import GRID, Box, Frames, Size
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """A tool gets one for a parameter of this type, which the model is not told of. A group shares its content."""
+
+    images: Sequence[Image.Image]  # the row's, at their full resolution
+    columns: Mapping[str, Any]  # as reward functions get them
+    seen_sizes: Sequence[Size] | None = None  # for a model that writes in the pixels that it sees, and not on a grid
+
+    def in_pixels(self, box: Sequence[float], image: int = 0) -> Box:
+        """A box that the model wrote, in the pixels of one of `images`."""
+        frames = Frames(self.images[image].size, GRID if self.seen_sizes is None else self.seen_sizes[image])
+        return frames.in_pixels(Box(*box), frames.answer)

@@ -1,0 +1,76 @@
+"""A typed Python function as a tool: its description for the model, and the check of the model's arguments."""
+
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pydantic
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+from open_r1.errors import UsageError, first_line, suggestion
+from open_r1.importing import function_name, import_function
+from open_r1.tools.context import ToolContext
+from open_r1.tools.zooming import zoom
+
+BUILT_IN = {"zoom": zoom}
+
+
+def find_tool(given: Any) -> Callable[..., Any]:
+    if callable(given):
+        return given
+    if given in BUILT_IN:
+        return BUILT_IN[given]
+    if not str(given).rpartition(":")[0]:
+        raise UsageError(
+            f"--tools cannot be {given}.{suggestion(str(given), BUILT_IN)} "
+            f"Use {', '.join(BUILT_IN)}, path/to/file.py:function or package.module:function."
+        )
+    return import_function(given, "--tools")
+
+
+def tool_name(function: Any) -> str:
+    """As `--tools` would name it."""
+    return "zoom" if function is zoom else function_name(function)
+
+
+class Tool:
+    """It holds no function, since each of an environment's objects brings its own methods."""
+
+    def __init__(self, function: Callable[..., Any], coordinates: str) -> None:
+        try:
+            self.name, hints = function.__name__, typing.get_type_hints(function)
+            self._contexts = [name for name, hint in hints.items() if hint is ToolContext]
+            self._hints = {name: hint for name, hint in hints.items() if name not in self._contexts}
+            shown = [one for one in inspect.signature(function).parameters.values() if one.name not in self._contexts]
+            self._signature = inspect.Signature(shown)
+            schema = get_json_schema(self._as_shown(function))
+            self._types = {one.name: pydantic.TypeAdapter(self._hints[one.name]) for one in shown}
+        except (DocstringParsingException, TypeHintParsingException, AttributeError, NameError, TypeError) as error:
+            raise UsageError(
+                f"The tool {tool_name(function)} cannot be described to the model: {first_line(error)}. It must be a "
+                "function with a type for each parameter, and a docstring that explains each under `Args:`."
+            ) from error
+        self.schema = json.loads(json.dumps(schema).replace("{coordinates}", coordinates))
+
+    def arguments(self, written: Mapping[str, Any], context: ToolContext) -> dict[str, Any]:
+        """What to call the function with. Raises a `ValueError` that tells the model what is wrong."""
+        try:
+            self._signature.bind(**written)
+        except TypeError as error:
+            raise ValueError(f"{self.name}: {error!s:.200}") from error
+        checked = {}
+        for name, value in written.items():
+            try:
+                checked[name] = self._types[name].validate_python(value)
+            except pydantic.ValidationError as error:
+                raise ValueError(f"{self.name}: {name}: {error.errors()[0]['msg']}") from error
+        return checked | dict.fromkeys(self._contexts, context)
+
+    def _as_shown(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function without its context."""
+        shown: Any = functools.wraps(function, updated=())(lambda: None)
+        shown.__signature__, shown.__annotations__ = self._signature, self._hints
+        return shown

@@ -1,0 +1,93 @@
+"""Running users' code beside decoding, so that nothing it does can stop a run."""
+
+import asyncio
+import inspect
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from PIL import Image
+
+from open_r1.data.images import load_image
+from open_r1.data.turns import Turn
+from open_r1.errors import describe_failure
+from open_r1.rewards.calling import event_loop
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_LONGEST_ERROR = 500  # characters
+
+
+def start(function: Callable[[], Result]) -> Future[Result]:
+    """Call it on the event loop if it is async, or else on a thread. A pool's would keep the process from exiting."""
+    if inspect.iscoroutinefunction(function):
+        return asyncio.run_coroutine_threadsafe(_guarded(function), event_loop(os.getpid()))
+    future = Future[Result]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:  # noqa: BLE001 (whoever reads the future gets it)
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="tool", daemon=True).start()
+    return future
+
+
+async def _guarded(function: Callable[[], Any]) -> Any:
+    try:
+        return await function()
+    except SystemExit as error:  # it would end the loop's thread
+        raise RuntimeError(f"it called exit({error.code})") from error
+
+
+@dataclass
+class Failures:
+    """Turns a failure into a message for the model, and logs the first of each kind."""
+
+    timeout: float
+    _logged: set[tuple[str, type]] = field(default_factory=set)
+
+    def result(self, future: Future[Result], seconds_gone: float = 0) -> Result:
+        if not wait([future], max(self.timeout - seconds_gone, 0)).done:
+            future.cancel()  # which stops an async function. A thread runs on
+            raise TimeoutError(f"No answer within {self.timeout:g} seconds.")
+        return future.result()
+
+    def turn(self, role: str, name: str | None, error: BaseException, source: str) -> Turn:
+        """In TRL's form. `source` is the code that failed, and never a name that the model made up."""
+        if (source, type(error)) not in self._logged:
+            self._logged.add((source, type(error)))
+            logger.warning(
+                f"{source} gave the model an error: {describe_failure(error):.300}. "
+                "More of this kind are only counted, in tools/failure_frequency."
+            )
+        message = str({"error": (str(error) or type(error).__name__)[:_LONGEST_ERROR]})
+        return Turn(role, (message,), name and whole_characters(name), is_error=True)
+
+
+def parts_of(result: Any, takes_any: bool) -> tuple[Any, ...]:
+    """Text and images, from one of those, or a list of them or of TRL's parts. With `takes_any`, the rest is text."""
+    items = list(map(_content, result if isinstance(result, list | tuple) else [result]))
+    if not all(isinstance(item, str | Image.Image) for item in items):
+        if not takes_any or any(isinstance(item, Image.Image) for item in items):
+            raise TypeError(f"{result!r:.60} is not text, an image or a list of those.")
+        items = [str(result)]
+    return tuple(whole_characters(item) if isinstance(item, str) else load_image(item) for item in items)
+
+
+def whole_characters(text: str) -> str:
+    """Half of a character could not be tokenized."""
+    return text.encode(errors="replace").decode()
+
+
+def _content(item: Any) -> Any:
+    is_part = isinstance(item, Mapping) and item.get("type") in ("text", "image") and item["type"] in item
+    return item[item["type"]] if is_part else item
