@@ -15,13 +15,15 @@ import peft
 import psutil
 import torch
 import trl
-from transformers import Trainer, TrainerCallback
+from transformers import AutoProcessor, Trainer, TrainerCallback
 
+from benchmarks.tools import CALLS, calling_in_every_turn, crop
 from benchmarks.workloads import DEVICE, Workload, weights_dtype
 from open_r1.errors import is_out_of_memory
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
 from open_r1.trainer import DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
+from tests.support.checkpoints import qwen_token_ids
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,16 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
         trainer = _trainer(side, model, workload, steps, output_dir)
         trainer.add_callback(clock)
         fixed = fixed_bytes(trainer)
-        trainer.train()
+        with calling_in_every_turn(trainer._tokenizer) if workload.turns > 1 else contextlib.nullcontext():
+            trainer.train()
     peak = peak_bytes(DEVICE)
 
     warm_up, *logs = (log for log in trainer.state.log_history if "loss" in log)
     is_fixed = not (workload.is_dpo or workload.mean_length)  # DPO's lengths are the data's, and are counted below
     is_short = is_fixed and any(log["completions/min_length"] < workload.completion_tokens for log in logs)
+    is_short |= workload.turns > 1 and any(
+        (log["tools/call_frequency"], log["tools/failure_frequency"]) != (workload.turns - 1, 0) for log in logs
+    )
     if is_short or not all(log["grad_norm"] > 0 for log in logs):
         raise RuntimeError(f"{side} did not do the whole workload: {logs}")
 
@@ -147,11 +153,25 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
         "generation_kwargs": None if workload.mean_length else {"min_new_tokens": workload.completion_tokens},
     }
     adapter = peft.LoraConfig(r=16, target_modules=DEFAULT_LORA_TARGETS) if workload.lora else None
+    options: dict[str, Any] = {"peft_config": adapter}
+    if workload.turns > 1:
+        processor = AutoProcessor.from_pretrained(model, padding_side="left")
+        length, calls = workload.completion_tokens // workload.turns, processor.tokenizer.convert_tokens_to_ids(CALLS)
+        each_turn = {"min_new_tokens": length, "suppress_tokens": calls}
+        if side == "trl":  # which would also sample image placeholders, and fail on them in the next turn
+            placeholders = qwen_token_ids(processor.tokenizer).values()
+            each_turn |= {
+                "max_new_tokens": length,
+                "suppress_tokens": [*calls, *placeholders],
+            }
+            options["processing_class"] = processor
+        settings |= {"generation_kwargs": each_turn, "max_tool_calling_iterations": workload.turns - 1}
+        settings["max_completion_length"], ours["max_turn_length"], options["tools"] = 256, length, [crop]
     if side == "trl":
         settings |= {"per_device_train_batch_size": workload.group_size, "shuffle_dataset": False}
-        return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows, peft_config=adapter)
+        return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows, **options)
     args = GRPOConfig(**settings, **ours, decoding=workload.decoding if side == "ours" else "auto")
-    return Qwen2VLGRPOTrainer(model, [varied_reward], args, rows, peft_config=adapter)
+    return Qwen2VLGRPOTrainer(model, [varied_reward], args, rows, **options)
 
 
 def fixed_bytes(trainer: Trainer) -> int:

@@ -9,6 +9,7 @@ from datasets import Dataset
 from transformers import AutoModelForImageTextToText
 
 from benchmarks.models import QWEN_VOCABULARY, deep_and_narrow, qwen2_vl
+from benchmarks.tools import CALLS, teach_tools
 from open_r1.modeling.checkpoint import find_checkpoint
 from tests.support.checkpoints import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.data import chat, picture
@@ -38,6 +39,7 @@ class Workload:
     lora: bool = False
     decoding: str = "auto"
     threads: int | None = None
+    turns: int = 1  # with a crop between them, each of `completion_tokens // turns`
 
     def prompt_tokens(self, model: str) -> int:
         return find_checkpoint(model).encoder().length(chat(QUESTION, 1), [self.image_size])
@@ -83,6 +85,7 @@ WORKLOADS = {
     **MAIN,
     **VARIANTS,
     "host-lora": replace(_HOST, lora=True),
+    "tools": replace(MAIN["large"], completion_tokens=63, turns=3),
     "dpo": replace(_CLEVR, group_size=2, is_dpo=True),
     "video": Workload((308, 224), 64, frames=16, sides=SIDES[1:]),  # TRL's trainer takes no video
 }
@@ -94,8 +97,10 @@ def save_model(folder: Path, workload: Workload) -> None:
         model, processor = checkpoint.load(dtype="float32"), checkpoint.encoder(max_pixels=512 * 512).processor
     else:
         vocabulary = _VOCABULARIES.get(workload.model, QWEN_VOCABULARY)
-        processor = qwen_processor(vocab_size=vocabulary)
+        processor = qwen_processor(vocab_size=vocabulary - len(CALLS) * (workload.turns > 1))
         processor.chat_template = QWEN_TEMPLATE_TO_THE_END
+        if workload.turns > 1:
+            teach_tools(processor)
         token_ids = qwen_token_ids(processor.tokenizer) | {"eos_token_id": processor.tokenizer.eos_token_id}
         if workload.model == "deep":
             config = deep_and_narrow(vocabulary, **token_ids)

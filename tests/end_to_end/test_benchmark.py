@@ -33,6 +33,13 @@ def test_the_host_bound_workload_runs_with_an_adapter(tmp_path):
 
 
 @pytest.mark.slow
+def test_both_sides_take_the_same_turns(tmp_path):
+    save_model(tmp_path, workload := Workload((84, 56), 9, group_size=2, turns=3))
+    runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in ("trl", "ours")]
+    assert len({(own.prompt_tokens, own.completion_tokens) for own in runs}) == 1 and runs[0].completion_tokens == 9
+
+
+@pytest.mark.slow
 def test_both_sides_read_the_same_video(tmp_path):
     save_model(tmp_path, workload := Workload((84, 56), 2, frames=4))
     runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES[1:]]

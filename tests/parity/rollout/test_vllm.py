@@ -111,6 +111,24 @@ def test_vllm_sees_the_same_frames_at_the_same_times(checkpoint, tmp_path, famil
     assert [log["vllm/logprob_gap_max"] < 1e-3 for log in metrics(tmp_path / "run")] == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("engine", "family", "flags"),
+    [
+        case("single", "qwen2_vl", "--do_eval --eval_dataset_name=ROWS"),
+        case("single", "qwen3_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
+        *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision")),
+        case("zero3", "qwen2_5_vl", ""),
+    ],
+)
+def test_vllm_follows_the_policy_through_its_turns(caller, tmp_path, engine, family, flags):
+    rows = data.write_r1v_file(tmp_path / "data", data.ONE_IMAGE_EACH)
+    given = [*THREE_STEPS, "--max_steps=2", "--per_device_train_batch_size=2", *flags.replace("ROWS", rows).split()]
+    given += ["--tools=zoom", "--max_turns=3", "--max_turn_length=8", "--max_completion_length=500"]
+    train_under(engine, caller(family, wide=True), rows, tmp_path / "run", *given, **HERE)
+    assert [log["vllm/logprob_gap_max"] < 1e-3 for log in metrics(tmp_path / "run")] == [True, True]
+    assert any(turn["images"] for record in rollouts(tmp_path / "run") for turn in record["turns"])
+
+
 def test_a_stale_encoder_cache_would_show(checkpoint, rows, tmp_path):
     given = [*THREE_STEPS, "--per_device_train_batch_size=4"]
     _, err = train_under(
