@@ -159,7 +159,8 @@ class Scorer:
     def _zero(self, model: nn.Module, reduces: bool, prefix_kv: Sequence[Tensor]) -> Tensor:
         """Zero, from a call that keeps this rank in step. Its backward pass goes through `prefix_kv`."""
         if self.dummy_prompt is not None:
-            scores = score(model, [Group(self.dummy_prompt, [[0]])], self.path, self.head)
+            # With the router's loss too, or ZeRO-3 would trace fewer fetches here than on the other ranks.
+            scores = score(model, [Group(self.dummy_prompt, [[0]])], self.path, self.head, self.router_loss)
             return (scores.log_probs + scores.values).sum() * 0
 
         def zero(bare: PreTrainedModel) -> Tensor:
