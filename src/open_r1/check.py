@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from open_r1.data.example import Example
 from open_r1.data.images import load_image
 from open_r1.data.options import DataOptions
-from open_r1.data.replies import REPLIES_OF
+from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.textfiles import read_mapping
+from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.data.videos import VideoSettings, add_video_flags
 from open_r1.errors import UsageError
-from open_r1.flags import Parser, build
+from open_r1.flags import Parser, build, switch
 from open_r1.modeling.screening import MAX_BAD_ROWS, MAX_BAD_ROWS_HELP, Screen, ScreenedRows
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.judge import add_judge_flags
@@ -36,11 +37,13 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 def main(argv: Sequence[str]) -> str:
     flags = _parse(argv)
     data = build(DataOptions, flags)
-    replies = REPLIES_OF[flags.trainer]
+    replies = replies_of(flags.trainer, flags)
     if replies and flags.reward_funcs:
         raise UsageError(f"--reward_funcs has no effect with --trainer {flags.trainer}.")
     if flags.max_length is not None and not replies:
         raise UsageError(f"--max_length has no effect with --trainer {flags.trainer}. Use --max_prompt_length.")
+    if flags.assistant_only_loss and flags.trainer != "sft":
+        raise UsageError("--assistant_only_loss goes with --trainer sft.")
     finding = flags.max_completion_length, flags
     reward_funcs = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, *finding)
     examples = data.examples([flags.dataset_train_split], needs_solution(reward_funcs), replies=replies)
@@ -50,7 +53,8 @@ def main(argv: Sequence[str]) -> str:
     screen = Screen(encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards)
     rows = replace(screen, decodes_images=True, measures_prompts=True, max_length=flags.max_length).survey(examples)
     if rows.usable and rewards:
-        check_signatures(rewards.functions, rows.column_names)
+        of_turns = REWARD_COLUMNS if flags.tools or flags.environment else ()
+        check_signatures(rewards.functions, [*rows.column_names, *of_turns])
     report = _report(rows, encoder)
     return json.dumps(report) if flags.json else _as_text(report, len(examples))
 
@@ -70,6 +74,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--max_completion_length", type=int, default=512, help="for the length reward")
     add("--max_pixels", type=int, help="the largest area of an image as the model sees it")
     add("--min_pixels", type=int)
+    add("--tools", nargs="+", help="whose descriptions the prompts hold")
+    add("--environment", help="as in training")
+    add("--assistant_only_loss", type=switch, nargs="?", const=True, help="read the rows as traces")
     add_video_flags(parser)
     add_judge_flags(parser)
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
@@ -86,11 +93,13 @@ def _encoder(flags: argparse.Namespace) -> "PromptEncoder | None":
             if getattr(flags, name) is not None:
                 raise UsageError(f"--{name} needs --model_name_or_path, whose processor makes the tokens.")
         return None
-    from open_r1.modeling.checkpoint import find_checkpoint  # it loads torch
+    from open_r1.modeling.checkpoint import find_checkpoint  # these load torch
+    from open_r1.tools.interaction import interaction_for
 
-    return find_checkpoint(flags.model_name_or_path).encoder(
-        flags.min_pixels, flags.max_pixels, VideoSettings.of(flags)
-    )
+    checkpoint = find_checkpoint(flags.model_name_or_path)
+    encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels, VideoSettings.of(flags))
+    interaction_for(flags, encoder, checkpoint.config)
+    return encoder
 
 
 def _report(rows: ScreenedRows, encoder: "PromptEncoder | None") -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The command lines and scripts that start a run, on two real processes."""
 
+import io
 import json
 
 import pytest
 import torch
+from datasets import Dataset
 
 from tests.support import data, replies
 from tests.support.checkpoints import load
@@ -60,6 +62,41 @@ def test_the_other_trainers_recipes_run(checkpoint, tmp_path, recipe):
     given = {"MODEL": checkpoint(), "DATASET": rows, "NPROC_PER_NODE": "2", "OUTPUT_DIR": str(tmp_path / "a run")}
     _, err = run(["bash", f"run_scripts/{recipe}.sh", "--max_steps=1"], MASTER_PORT=free_port(), **given)
     assert "ZeRO-3, bf16" in err and [record["step"] for record in metrics(tmp_path / "a run")] == [1]
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_the_deepeyes_recipe_runs_on_its_datasets_layout(caller, tmp_path):
+    def row(number, size):
+        data.picture(size).save(png := io.BytesIO(), "PNG")
+        return {
+            "data_source": "vstar",
+            "prompt": [{"role": "system", "content": "Another tool."}, {"role": "user", "content": "<image>\nSo?"}],
+            "images": [{"bytes": png.getvalue(), "path": None}],
+            "env_name": "visual_toolbox_v2",
+            "reward_model": {"ground_truth": "left", "style": "model"},
+            "extra_info": {"question": f"Row {number}?", "answer": "left"},
+        }
+
+    Dataset.from_list([row(i, *sizes) for i, sizes in enumerate(data.ONE_IMAGE_EACH)]).to_parquet(
+        tmp_path / "0.parquet"
+    )
+    given = {"MODEL": caller("qwen2_5_vl"), "DATASET": str(tmp_path / "0.parquet"), "OUTPUT_DIR": str(tmp_path / "run")}
+    flags = ["--question_column", "extra_info.question", "--max_steps=1", "--gradient_accumulation_steps=1"]
+    run(["bash", "run_scripts/grpo_deepeyes.sh", *flags], MASTER_PORT=free_port(), NPROC_PER_NODE="2", **given)
+    assert (
+        metrics(tmp_path / "run")[0]["tools/use_ratio"] > 0
+        and "looked_and_right" in rollouts(tmp_path / "run")[0]["rewards"]
+    )
+    assert data.read_jsonl(tmp_path / "run" / "prompts" / "train.jsonl")[0]["question"].startswith("Row")
+
+
+@pytest.mark.slow
+def test_the_script_that_teaches_where_to_look_runs_on_the_real_model(tmp_path):
+    """One step of each stage. What a whole run learns is measured in docs/performance.md."""
+    out, _ = run(["bash", "run_scripts/look.sh"], OUTPUT_DIR=str(tmp_path), SFT_STEPS="1", STEPS="1", TEST_ROWS="2")
+    assert all(name in out for name in ("cold-start", "grpo", "Without the tool"))
+    assert "turns" in rollouts(tmp_path / "with-tool" / "grpo")[0]
 
 
 @pytest.mark.slow

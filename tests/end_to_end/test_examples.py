@@ -40,6 +40,18 @@ def test_the_clock_task_is_checked_trained_and_scored(checkpoint, tmp_path, caps
     assert results["total"] == 100 and "H:MM" in results["prompt"] and list(results["rewards"]) == ["clock_reward"]
 
 
+def test_the_bonus_is_for_right_answers_that_looked():
+    (bonus,) = find_rewards(["examples/deepeyes/reward.py:looked_and_right"])
+    turns = [[{"images": images}] for images in (["crop"], [], ["crop"], ["crop"])]
+    assert bonus(turns=turns, completions=["3", "3", "4", "3"], solution=["3", "3", "3", None]) == [1, 0, 0, None]
+
+
+def test_the_cold_start_of_the_look_task_does_not_tell_where_to_look(tmp_path):
+    runpy.run_path("examples/look/task.py")["main"](tmp_path, 0, 40, 1)
+    rows = data.read_jsonl(tmp_path / "cold_start" / "train.jsonl")
+    assert sum(row["completion"][-1]["content"] == row["solution"] for row in rows) == 20
+
+
 ALGORITHMS = data.ROOT / "examples" / "algorithms"
 
 

@@ -128,6 +128,7 @@ def test_a_runs_rollouts_become_traces_to_train_on(run, caller, tmp_path, capsys
 
 
 CALL = call(bbox_2d=[0, 0, 500, 500])
+DONE = {"role": "assistant", "content": "Two."}
 FUNCTION = {"name": "zoom", "arguments": {"bbox_2d": [0, 0, 500, 500], "label": None}}
 LAYOUTS = {
     "completion": {
@@ -175,6 +176,31 @@ def test_sft_trains_on_every_reply_as_grpo_would_have_sampled_it(checkpoint, tmp
     whole = all_token_ids(episode.transcript), generated_mask(episode.transcript), episode.turns[1].images
     (-turns.trajectory_log_probs(model, processor, player.data[0], *whole, episode.prompt.token_ids).mean()).backward()
     plain.assert_same_gradients(gradients, plain.gradients(model))
+
+
+@pytest.mark.parametrize(
+    ("later", "reason"),
+    [
+        ([{"role": "tool", "content": "<image><image>"}, DONE], "places for 2 image(s)"),
+        ([{"role": "tool", "content": [{"type": "image", "image": "gone.png"}]}, DONE], "gone.png does not exist"),
+        ([{"role": "tool", "content": "3"}], "start and end with a reply"),
+        ([{"role": "tool", "content": "3"}, {"role": "assistant", "content": " "}], "is empty"),
+        (
+            [{"role": "tool", "content": "3"}, {"role": "assistant", "tool_calls": [{"name": 1, "arguments": "{"}]}],
+            "needs a name",
+        ),
+        ([{"role": "tool", "content": "\ud83d"}, DONE], "half of a character"),
+        (["3", DONE], "each have a role"),
+    ],
+)
+def test_check_names_what_is_wrong_with_a_trace(tmp_path, capsys, later, reason):
+    for name in ("whole.png", "crop.png"):
+        data.picture((56, 56)).save(tmp_path / name)
+    good = LAYOUTS["completion"]
+    rows = data.write_jsonl(tmp_path / "train.jsonl", [good, good | {"completion": [good["completion"][0], *later]}])
+    assert main(["check", f"--dataset_name={rows}", "--trainer=sft", "--assistant_only_loss", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["rows"] == 1 and reason in report["problems"][0]["reason"]
 
 
 def test_the_plan_counts_the_tools_descriptions_and_images(caller, rows, capsys):

@@ -79,7 +79,7 @@ class RowReader:
         found = self._media(cells, inline, tagged_images)
         trace, found = self._trace(later, found, holds_images=bool(inline.get("image") or tagged_images), cells=cells)
         last_turn = trace[-1].text.strip() if trace else last_turn
-        is_raw = asked_in == "prompt" and not is_chat and given_template is None and not any(found.counts.values())
+        is_raw = asked_in == "prompt" and not (is_chat or trace or given_template or any(found.counts.values()))
 
         solution = self._conventions.with_decimal_point(solution_cell(cells, names)[1])
         solution = last_turn if solution is None else solution
@@ -198,6 +198,8 @@ class RowReader:
             f"the column {column} holds an image or a video that the model does not see. See --image_column"
             for column in cells.unread_media(found.columns | self._names.known)
         ]
+        if self._replies and cells.filled(["tools"]):
+            notes.append("the column tools is not shown to the model. --tools describes functions in each prompt")
         read = {column.lower() for column in option_columns}
         for column, cell in cells.row.items() if self._names.options else ():
             items: Any = unpacked(cell) if _LIKE_OPTIONS.search(column) and column.lower() not in read else None

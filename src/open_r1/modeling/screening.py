@@ -208,11 +208,11 @@ class Screen:
 
 def with_earlier_turns(example: Example, encoder: "PromptEncoder | None") -> Example:
     """A trace as it is measured: as if all but its last reply were its prompt."""
-    if not (example.earlier_turns and encoder and encoder.tools) or isinstance(example.prompt, str):
+    if not example.earlier_turns or isinstance(example.prompt, str):
         return example
     images = tuple(image for turn in example.earlier_turns for image in turn.images)
-    prompt = [*example.prompt, *encoder.tools.messages(example.earlier_turns)]
-    return replace(example, prompt=prompt, images=example.images + images)
+    later = encoder.tools.messages(example.earlier_turns) if encoder and encoder.tools else []
+    return replace(example, prompt=[*example.prompt, *later], images=example.images + images)
 
 
 def _refuse_beyond_context(

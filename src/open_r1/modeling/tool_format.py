@@ -44,7 +44,7 @@ class ToolFormat:
         parser.chat_template = self._processor.chat_template
         try:
             return parser if getattr(parser, "response_template", None) else add_response_schema(parser)
-        except ValueError:
+        except ValueError:  # TRL does not know the template, so our own form is used
             return None
 
     @property

@@ -18,8 +18,7 @@ from open_r1.modeling.loading import load_processor
 from open_r1.modeling.screening import with_earlier_turns
 from open_r1.modeling.shapes import TowerShape
 from open_r1.modeling.sizing import MOST_TOKENS_IN_A_FRAME
-from open_r1.modeling.tool_format import ToolFormat
-from open_r1.tools.interaction import interaction_of
+from open_r1.tools.interaction import interaction_for
 from open_r1.tools.options import MAX_TOOL_IMAGES, MAX_TURNS, TurnOptions
 
 logger = logging.getLogger(__name__)
@@ -81,8 +80,7 @@ def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trai
         logger.warning(f"The prompts cannot be measured, so their length is assumed. {error}")
         return None
     encoder = PromptEncoder(processor, config, flags.min_pixels, flags.max_pixels, video=video)
-    interaction_of(TurnOptions.of(flags), encoder, config)  # so that the prompts describe the tools
-    encoder.tools = encoder.tools or (ToolFormat(processor) if getattr(flags, "assistant_only_loss", False) else None)
+    interaction_for(flags, encoder, config)  # so that the prompts describe the tools
     rows, found, problems = examples.rows[:: math.ceil(len(examples) / _MAX_ROWS)], [], []
     for row in rows:
         try:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from open_r1.modeling.families import Family
-from open_r1.modeling.prompt import Observation, Prompt
+from open_r1.modeling.prompt import Prompt
 from open_r1.sharing.path import evaluating, run_in_forward
 from open_r1.sharing.tower import joined, tower_features
 
@@ -35,7 +35,7 @@ class FeatureCache:
             return run_in_forward(wrapped, lambda model: [self.with_features(model, prompt) for prompt in prompts])
 
     def with_features(self, model: PreTrainedModel, prompt: Shown) -> Shown:
-        """`attach`, from inside a call of the model. An observation's are not kept: it seldom comes again."""
+        """`attach`, from inside a call of the model."""
         if not prompt.image_inputs or prompt.image_features is not None:
             return prompt
         # By content: many datasets ask several questions about one image.
@@ -43,6 +43,6 @@ class FeatureCache:
         if (features := self._kept.get(key)) is None:
             features = tower_features(model, joined(self._family.pieces(model.config, prompt), self._family)).cpu()
             self._on_compute(prompt)
-            if self.bytes + features.nbytes <= self._max_bytes and not isinstance(prompt, Observation):
+            if self.bytes + features.nbytes <= self._max_bytes:
                 self._kept[key], self.bytes = features, self.bytes + features.nbytes
         return replace(prompt, image_features=features)

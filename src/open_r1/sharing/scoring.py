@@ -93,7 +93,8 @@ def score_together(
         if team.rank == owner:
             distinct = [group.distinct() for group in groups]
             whole = pack(model, path.family, path.with_filler(distinct))
-            shares = [(share, _completions(distinct)) for share in shares_of(whole, path.family, team.size)]
+            written = list(map(list, _completions(distinct)))  # without the pixels of their observations
+            shares = [(share, written) for share in shares_of(whole, path.family, team.size)]
         share, completions = team.scatter(shares, owner)
         output = run_share(model, team, share, _attending(model, path, share.row), **_ROUTING if router_loss else {})
 

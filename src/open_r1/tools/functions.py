@@ -16,6 +16,14 @@ from open_r1.tools.context import ToolContext
 from open_r1.tools.zooming import zoom
 
 BUILT_IN = {"zoom": zoom}
+_UNDESCRIBABLE = (
+    DocstringParsingException,
+    TypeHintParsingException,
+    pydantic.PydanticUserError,
+    AttributeError,
+    NameError,
+    TypeError,
+)
 
 
 def find_tool(given: Any) -> Callable[..., Any]:
@@ -48,7 +56,7 @@ class Tool:
             self._signature = inspect.Signature(shown)
             schema = get_json_schema(self._as_shown(function))
             self._types = {one.name: pydantic.TypeAdapter(self._hints[one.name]) for one in shown}
-        except (DocstringParsingException, TypeHintParsingException, AttributeError, NameError, TypeError) as error:
+        except _UNDESCRIBABLE as error:
             raise UsageError(
                 f"The tool {tool_name(function)} cannot be described to the model: {first_line(error)}. It must be a "
                 "function with a type for each parameter, and a docstring that explains each under `Args:`."

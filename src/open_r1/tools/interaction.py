@@ -38,6 +38,8 @@ def interaction_of(
 ) -> "Interaction | None":
     """None for single turns. Otherwise `encoder` describes the tools from here on."""
     tools = [] if options.tools == [NO_TOOLS] else list(options.tools or ())
+    if isinstance(options.tools, str):
+        raise UsageError(f"`tools` must be a list, such as [{options.tools!r}].")
     environment = None if options.environment == NO_TOOLS else options.environment
     if environment and (tools or factories):
         raise UsageError("--environment has its own protocol, and goes with neither --tools nor `environment_factory`.")
@@ -46,6 +48,14 @@ def interaction_of(
     for name in options.limits:
         raise UsageError(f"--{name} has no effect without --tools or --environment.")
     return None
+
+
+def interaction_for(flags: Any, encoder: PromptEncoder, config: PreTrainedConfig) -> "Interaction | None":
+    """`interaction_of`, for a command that samples nothing. Under `--assistant_only_loss`, `encoder` takes traces."""
+    interaction = interaction_of(TurnOptions.of(flags), encoder, config)
+    if interaction is None and getattr(flags, "assistant_only_loss", False):
+        encoder.tools = ToolFormat(encoder.processor)
+    return interaction
 
 
 class Interaction:
@@ -94,6 +104,15 @@ class Interaction:
         environment = self.options.environment and function_name(self.options.environment)
         limits = {name: limit for name, limit in self.options.limits.items() if name != "tool_timeout"}
         return {"tools": names or None, "environment": environment, **limits}
+
+    def describe(self) -> dict[str, Any]:
+        """What is in force, for the run's summary."""
+        given = {name: value for name, value in self.record().items() if value}
+        return {
+            "max_turns": MAX_TURNS,
+            "max_tool_images": self.max_images,
+            "tool_timeout": self._failures.timeout,
+        } | given
 
     def check_columns(self, names: Sequence[str]) -> None:
         for name in set(REWARD_COLUMNS).intersection(names):

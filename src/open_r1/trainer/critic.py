@@ -1,6 +1,6 @@
 """PPO's critic: a second model with a scalar head, which scores the same packed sequences as the policy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from open_r1.engines import fsdp
 from open_r1.engines.critic import CriticEngine
 from open_r1.errors import UsageError
 from open_r1.modeling.loading import load_config, load_processor
+from open_r1.modeling.prompt import Group, Transcript
 from open_r1.modeling.scalar import training_the_head
 from open_r1.modeling.transformers_patches import import_model_code
 from open_r1.overrides import replaced
@@ -128,8 +129,15 @@ class Critic:
         return [
             replace(
                 one_pass,
-                groups=[replace(group, prompt=plain[group.prompt]) for group in one_pass.groups],
+                groups=[Group(plain[g.prompt], list(map(_without_features, g.completions))) for g in one_pass.groups],
                 finishes=one_pass.finishes and plain[one_pass.finishes],
             )
             for one_pass in passes
         ]
+
+
+def _without_features(completion: Sequence[int]) -> Sequence[int]:
+    if not isinstance(completion, Transcript):
+        return completion
+    pairs = ((at, replace(observation, image_features=None)) for at, observation in completion.observations)
+    return Transcript(completion.tokens, tuple(pairs))

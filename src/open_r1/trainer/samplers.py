@@ -55,6 +55,7 @@ class RolloutSampler:
     def describe(self) -> dict[str, Any]:
         """The settings in force, for the run's summary."""
         settings = asdict(self.engine.settings)
+        settings |= self._run.interaction.describe() if self._run.interaction else {}
         return {"engine": "vLLM" if self.is_vllm else "transformers", **settings.pop("generate_options"), **settings}
 
     def start(self) -> None:
@@ -83,7 +84,8 @@ class RolloutSampler:
                 else:  # counts differ if some completions have other images, or a plain TRL config has cut a group
                     sampled = self._sample(model, [members[0].prompt for members in sharing], max(map(len, sharing)))
             meter.ask(sampled)
-            meter.count(sampled, self.engine.shares_prompts, prefilled=self._policy.prefills)
+            is_shared = self.engine.keeps_turns if self._run.interaction else self.engine.shares_prompts
+            meter.count(sampled, is_shared, prefilled=self._policy.prefills)
         for members, group in zip(sharing, sampled, strict=True):
             for place, trajectory in enumerate(members):
                 self.set_tokens(trajectory, group.completions[place], group.log_probs and group.log_probs[place])

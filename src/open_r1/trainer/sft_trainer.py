@@ -8,11 +8,9 @@ import trl
 from torch import Tensor
 
 from open_r1.flags import flag
-from open_r1.modeling.tool_format import ToolFormat
 from open_r1.overrides import replaced
 from open_r1.sharing.scoring import Scores
-from open_r1.tools.interaction import interaction_of
-from open_r1.tools.options import TurnOptions
+from open_r1.tools.interaction import interaction_for
 from open_r1.trainer.checks import Unsupported, check_choices, refuse_unsupported
 from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised
 
@@ -48,10 +46,7 @@ class SFTTrainer(Supervised, trl.SFTTrainer):
         check_choices(args, {"loss_type": ("nll", "dft")})
 
     def _prepare_turns(self, args: Any) -> None:
-        encoder, config = self._run.setup.encoder, self._run.setup.config
-        self._run.interaction = interaction_of(TurnOptions(args.tools), encoder, config)
-        if args.assistant_only_loss and encoder.tools is None:
-            encoder.tools = ToolFormat(encoder.processor)
+        self._run.interaction = interaction_for(args, self._run.setup.encoder, self._run.setup.config)
 
     def _build(self, model: Any, args: Any, **trl_arguments: Any) -> None:
         with replaced(args, assistant_only_loss=False):  # TRL would look for chats among our handles

@@ -16,7 +16,7 @@ from open_r1.rollout.sampler import Sampler
 from open_r1.tools import zoom
 from open_r1.trainer import PPOConfig, PPOTrainer, Qwen2VLGRPOTrainer
 from tests.support import data, plain, stock, turns
-from tests.support.checkpoints import SHARED_FAMILIES, load
+from tests.support.checkpoints import SHARED_FAMILIES, load, save_reward_model
 from tests.support.training import (
     SMALL_RUN,
     make_trainer,
@@ -150,6 +150,22 @@ def test_ppos_advantages_pass_over_observations(checkpoint, tmp_path):
         own = turns.recorded_log_probs(model, processor, data.rows(), record, tmp_path)
         (-(own * (reward - trajectory.old_values)).sum() / sum(sum(one["generated"]) for one in records)).backward()
     plain.assert_same_gradients(first, plain.gradients(model))
+
+
+def test_a_critic_with_its_own_tower_sees_the_observations_through_it(checkpoint, tmp_path):
+    other, processor = load(checkpoint())
+    perturb(other, 0.5)
+    for part in (other, processor):
+        part.save_pretrained(tmp_path / "other")
+    critic = save_reward_model(tmp_path / "other", tmp_path / "critic")
+    values = []
+    for share in (True, False):  # only the shared path keeps a frozen tower's features
+        flags = SMALL_RUN | LIMITS | {"freeze_vision": True, "share_prompt": share, "critic_model_name_or_path": critic}
+        args = PPOConfig(str(tmp_path / str(share)), **flags)
+        train(trainer := PPOTrainer(checkpoint(), token_reward, args, data.dataset([[]]), environment=Pictures))
+        values.append(torch.cat([one.old_values for one in trainer._own_step.buffer._batch.trajectories]))
+    assert any(turn["images"] for record in rollouts(tmp_path / "True") for turn in record["turns"])
+    torch.testing.assert_close(*values, atol=1e-4, rtol=0)
 
 
 def test_an_adapter_gets_the_plain_gradient_through_zoom(caller, tmp_path):
