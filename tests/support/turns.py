@@ -71,12 +71,17 @@ class Words(Pictures):
 class Player:
     """A prepared model with an interaction, for playing episodes outside a trainer."""
 
-    def __init__(self, folder, factory=None, template=None, sizes=data.ONE_IMAGE_EACH[:2], tokens=200, **options):
+    def __init__(
+        self, folder, factory=None, template=None, sizes=data.ONE_IMAGE_EACH[:2], tokens=200, pixels=(), **options
+    ):
         self.model, self.processor = load(folder)
         self.processor.chat_template = template or self.processor.chat_template
         self.path = shared_path(self.model.config)
         prepare_model(self.model, self.path)
-        self.encoder, self.tokenizer = (encoder := PromptEncoder(self.processor, self.model.config)), encoder.tokenizer
+        self.encoder, self.tokenizer = (
+            (encoder := PromptEncoder(self.processor, self.model.config, **dict(pixels))),
+            encoder.tokenizer,
+        )
         self.interaction = interaction_of(TurnOptions(**options), encoder, self.model.config, factory)
         ends = encoder.end_token_ids(self.model.generation_config)
         self.settings = SamplingSettings(tokens, ends, encoder.placeholder_ids)

@@ -219,7 +219,10 @@ def _run_checkpoint(
     first = jobs[0]
     if flags.use_vllm:
         rows, length = [job.rows for job in jobs], first.max_completion_length
-        tool_images = first.interaction.max_images if first.interaction else 0
+        tool_images = 0
+        if first.interaction is not None:
+            tool_images = first.interaction.max_images
+            length += first.interaction.room_for_reset(length, max(own.longest_prompt for own in rows))
         loading = with_vllm(first.checkpoint, first.encoder, rows, length, flags, device, processes, tool_images)
     else:
         loading = with_transformers(first.checkpoint, flags, attention, device)

@@ -7,6 +7,7 @@ in `<tool_call>` tags, and results in `<tool_response>` tags in the user's turn.
 import bisect
 import copy
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,8 @@ from open_r1.data.chats import Chat, as_parts
 from open_r1.data.turns import CALL_BLOCK, CALL_END, CALL_START, Turn
 
 _CALL_FORM = f'{CALL_START}{{"name": NAME, "arguments": {{...}}}}{CALL_END}'
-_AFTER_A_CALL = re.compile(rf"{CALL_END}\s*(?=(\S.{{,{len(CALL_START) - 1}}}))", re.S)
+_THINKING = re.compile(r"<think>.*?(?:</think>|\Z)", re.S)
+_MAX_NESTING = 100  # of brackets. A model in a loop can exhaust a parser's stack
 
 
 class Call(NamedTuple):
@@ -66,28 +68,31 @@ class ToolFormat:
 
     # Calls
 
-    def end_of_calls(self, tokens: Sequence[int]) -> int | None:
-        """How many of a turn's tokens to keep, if it goes on after a call with anything but another call."""
-        if not self.schemas:
-            return None
-        text = self._written(tokens)
-        end = next(
-            (after.start() for after in _AFTER_A_CALL.finditer(text) if not CALL_START.startswith(after[1])), None
-        )
-        if end is None:
-            return None
-        return bisect.bisect_left(range(len(tokens)), end + len(CALL_END), key=lambda n: len(self._written(tokens[:n])))
+    def may_run_past_a_call(self, tail: Sequence[int]) -> bool:
+        """Whether a turn that ends on these tokens is worth an `end_of_calls`."""
+        return bool(self.schemas) and any(map(_runs_on, self._written(tail).split(CALL_END)[1:]))
 
-    def calls(self, tokens: Sequence[int], end: Sequence[int], before: Sequence[int]) -> list[Call]:
+    def end_of_calls(self, tokens: Sequence[int], opening: str = "") -> int | None:
+        """How many of a turn's tokens to keep, if it goes on after a call with anything but another call."""
+        text = self._outside_thinking(tokens, opening) if self.schemas else ""
+        if not (end := next((block.end() for block in CALL_BLOCK.finditer(text) if _runs_on(text[block.end() :])), 0)):
+            return None
+        return bisect.bisect_left(range(len(tokens)), end, key=lambda count: len(self._written(tokens[:count])))
+
+    def calls(self, tokens: Sequence[int], end: Sequence[int], before: Sequence[int], opening: str = "") -> list[Call]:
         """A turn's calls. `end` is its end token, if it has one, and `before` the tokens that opened it."""
-        text = self._written(tokens)
-        if self.is_the_templates:
+        blocks = [block[1] for block in CALL_BLOCK.finditer(self._outside_thinking(tokens, opening))]
+        if self.is_the_templates and not _is_too_deep(self._written(tokens)):
             from trl.chat_template_utils import parse_response
 
             message = parse_response(self._parser, [*tokens, *end], prefix=list(before), tools=self.schemas)
             if found := message.get("tool_calls"):
                 return [_call(call.get("function")) for call in found]
-        return [_read(block[1]) for block in CALL_BLOCK.finditer(text)]
+        return list(map(_read, blocks))
+
+    def _outside_thinking(self, tokens: Sequence[int], opening: str) -> str:
+        """The text, with its thinking dotted out: a call that the model only thinks about is none."""
+        return _THINKING.sub(lambda thinking: "." * len(thinking[0]), opening + self._written(tokens))[len(opening) :]
 
     def _written(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
@@ -99,7 +104,7 @@ class ToolFormat:
         chat: Chat = []
         apart: list[dict[str, Any]] = []  # the images that the template would drop
         for place, turn in enumerate(turns):
-            parts = [_text(as_text(part)) if isinstance(part, str) else {"type": "image"} for part in turn.parts]
+            parts = _parts(turn, as_text)
             ends_results = place + 1 == len(turns) or turns[place + 1].role != "tool"
             if turn.role != "tool":
                 chat.append({"role": turn.role, "content": parts or [_text("")]})
@@ -126,18 +131,39 @@ class ToolFormat:
         return mark in self._processor.apply_chat_template(chat, tokenize=False)
 
 
+def _runs_on(after_a_call: str) -> bool:
+    return not CALL_START.startswith(after_a_call.lstrip()[: len(CALL_START)])
+
+
+def _is_too_deep(text: str) -> bool:
+    steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[\[\]{}]", text))
+    return max(itertools.accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)) > _MAX_NESTING
+
+
 def _read(written: str) -> Call:
+    if _is_too_deep(written):
+        return Call("unknown", {}, f"The call is nested too deeply. Write {_CALL_FORM}")
     try:
         return _call(json.loads(written))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         return Call("unknown", {}, f"The call is not JSON ({error!s:.80}). Write {_CALL_FORM}")
 
 
 def _call(found: Any) -> Call:
-    name, arguments = (found.get("name"), found.get("arguments", {})) if isinstance(found, dict) else (None, None)
+    name, arguments = (found.get("name"), found.get("arguments") or {}) if isinstance(found, dict) else (None, None)
     if isinstance(name, str) and isinstance(arguments, dict):
         return Call(name, arguments)
     return Call("unknown", {}, f"A call needs a name and an object of arguments. Write {_CALL_FORM}")
+
+
+def _parts(turn: Turn, as_text: Callable[[str], str]) -> list[dict[str, Any]]:
+    """Texts that follow each other are joined first, since a control token could be spelled across them."""
+    runs = itertools.groupby(turn.parts, lambda part: isinstance(part, str))
+    return [
+        part
+        for is_text, run in runs
+        for part in ([_text(as_text("".join(run)))] if is_text else [{"type": "image"} for _ in run])
+    ]
 
 
 def _text(text: str) -> dict[str, Any]:

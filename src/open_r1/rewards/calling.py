@@ -57,7 +57,7 @@ class RewardCaller:
                     values[name] = call()
         began = time.monotonic()
         started: dict[str, Future[Values]] = {
-            name: asyncio.run_coroutine_threadsafe(calls[name](), event_loop(os.getpid()))
+            name: asyncio.run_coroutine_threadsafe(calls[name](), _event_loop(os.getpid()))
             for name in calls
             if name not in values
         }
@@ -88,11 +88,15 @@ def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
 
 
 @functools.cache
-def event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """The event loop for async rewards and tools.
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """The event loop for async rewards.
 
     It lasts as long as the process, since an async function's clients belong to the loop that first used them.
     """
+    return running_event_loop("async rewards")
+
+
+def running_event_loop(name: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async functions", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop

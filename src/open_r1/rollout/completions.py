@@ -146,11 +146,12 @@ class TurnCompletions(Completions):
         rows = ((length, is_running, ids[tail - count :]) for length, is_running, count, *ids in table.tolist())
         return [(length, bool(is_running), [max(token, 0) for token in ids]) for length, is_running, ids in rows]
 
-    def pause(self, place: int, start: int, end: int) -> tuple[list[int], list[float]]:
-        """Stop a completion, and give its turn's tokens and, if they are kept, their entropies."""
-        self.is_running[place], index = False, self._indexes[place : place + 1]
-        check_chosen(tokens := self._tokens[index][0, start:end].cpu())
-        return tokens.tolist(), [] if self._entropies is None else self._entropies[index][0, start:end].tolist()
+    def tokens(self, place: int, span: slice) -> list[int]:
+        check_chosen(tokens := self._tokens[self._indexes[place : place + 1], span][0].cpu())
+        return tokens.tolist()
+
+    def entropies(self, place: int, span: slice) -> list[float]:
+        return [] if self._entropies is None else self._entropies[self._indexes[place : place + 1], span][0].tolist()
 
     def resume(self, place: int, start: int, observation: Tensor, last_position: Tensor, limit: int) -> None:
         """Put an observation's tokens at `start`, and let the completion write up to `limit` more."""

@@ -114,12 +114,12 @@ class TurnDecoder:
         for place, (slot, (length, is_running, tail)) in enumerate(zip(self._slots, states, strict=True)):
             if (episode := slot.episode) is None or not slot.is_writing:
                 continue
-            if is_running and not episode.runs_past_a_call(tail):
+            turn = functools.partial(self._completions.tokens, place, span := slice(episode.length, length))
+            if is_running and not episode.runs_past_a_call(tail, turn):
                 lengths.append(length)
                 continue
-            tokens, entropies = self._completions.pause(place, episode.length, length)
-            episode.end_turn(tokens, entropies=entropies)
-            slot.is_writing = False
+            episode.end_turn(turn(), entropies=self._completions.entropies(place, span))
+            self._completions.is_running[place] = slot.is_writing = False
             started += [episode.response] if episode.response else []
         wait(started, _SECONDS_FOR_QUICK_TOOLS)
         return max(lengths)

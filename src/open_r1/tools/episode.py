@@ -68,17 +68,21 @@ class Episode:
         assert isinstance(observation, Observation) and not isinstance(turn, Observation)
         return turn, observation
 
-    def runs_past_a_call(self, tail: Sequence[int]) -> bool:
-        return self.format.end_of_calls(tail) is not None
+    def runs_past_a_call(self, tail: Sequence[int], whole_turn: Callable[[], Sequence[int]]) -> bool:
+        if not self.format.may_run_past_a_call(tail):
+            return False
+        return self.format.end_of_calls(whole_turn(), self.row.opening) is not None
 
     def end_turn(self, tokens: Sequence[int], log_probs: Sequence[float] = (), entropies: Sequence[float] = ()) -> None:
         """Take a sampled turn, less any result that the model made up for its call, and start on the answer."""
         written, end = (tokens[:-1], tokens[-1:]) if tokens[-1] in self.limits.end_tokens else (tokens, ())
-        if (kept := self.format.end_of_calls(written)) is not None:
+        if (kept := self.format.end_of_calls(written, self.row.opening)) is not None:
             written, end = written[:kept], ()
         before = self.segments[-1] if self.segments else self.prompt
         assert isinstance(before, Prompt)
-        calls = self.format.calls(written, end, before.token_ids.tolist()) if self.format.schemas else []
+        calls = (
+            self.format.calls(written, end, before.token_ids.tolist(), self.row.opening) if self.format.schemas else []
+        )
         text = self.row.reply_text(self.encoder.tokenizer, written)
         read = tuple({"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw)
         self.turns.append(Turn("assistant", (text,), tool_calls=read))

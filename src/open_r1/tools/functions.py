@@ -55,7 +55,11 @@ class Tool:
             shown = [one for one in inspect.signature(function).parameters.values() if one.name not in self._contexts]
             self._signature = inspect.Signature(shown)
             schema = get_json_schema(self._as_shown(function))
-            self._types = {one.name: pydantic.TypeAdapter(self._hints[one.name]) for one in shown}
+            self._types = {
+                one.name: pydantic.TypeAdapter(self._hints[one.name])
+                for one in shown
+                if one.kind is not one.VAR_KEYWORD
+            }
         except _UNDESCRIBABLE as error:
             raise UsageError(
                 f"The tool {tool_name(function)} cannot be described to the model: {first_line(error)}. It must be a "
@@ -72,7 +76,7 @@ class Tool:
         checked = {}
         for name, value in written.items():
             try:
-                checked[name] = self._types[name].validate_python(value)
+                checked[name] = self._types[name].validate_python(value) if name in self._types else value
             except pydantic.ValidationError as error:
                 raise ValueError(f"{self.name}: {name}: {error.errors()[0]['msg']}") from error
         return checked | dict.fromkeys(self._contexts, context)

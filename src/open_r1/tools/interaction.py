@@ -97,6 +97,12 @@ class Interaction:
             raise UsageError(f"Two of these tools have one name: {', '.join(one.__name__ for one in functions)}.")
         return tools
 
+    def room_for_reset(self, completion_tokens: int, longest_prompt: int) -> int:
+        """The tokens that vLLM keeps for what `reset` may add to a prompt: a completion's, if the context has them."""
+        context = self._encoder.context_length
+        left = completion_tokens if context is None else max(context - longest_prompt - completion_tokens, 0)
+        return min(completion_tokens, left) * self.has_instances
+
     def record(self) -> dict[str, Any]:
         """For the saved model, so that it is evaluated with the same tools or says which it needs."""
         names = [tool_name(tool) for tool in self.options.tools or ()]
@@ -162,8 +168,7 @@ class Interaction:
 
         def reset() -> tuple[Any, ...]:
             own = copy.deepcopy({name: columns[name] for name in names})  # it may draw on its images
-            call = functools.partial(instance.reset, **own)
-            result = start(call).result() if inspect.iscoroutinefunction(call) else call()
+            result = self._failures.result(start(functools.partial(instance.reset, **own)))
             return () if result is None else parts_of(result, takes_any=False)
 
         return _calling(f"{type(instance).__name__}.reset, on {row.example.place},", reset)

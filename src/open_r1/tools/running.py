@@ -1,6 +1,7 @@
 """Running users' code beside decoding, so that nothing it does can stop a run."""
 
 import asyncio
+import functools
 import inspect
 import logging
 import os
@@ -15,19 +16,23 @@ from PIL import Image
 from open_r1.data.images import load_image
 from open_r1.data.turns import Turn
 from open_r1.errors import describe_failure
-from open_r1.rewards.calling import event_loop
+from open_r1.rewards.calling import running_event_loop
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _LONGEST_ERROR = 500  # characters
+_SECONDS_FOR_A_LOOP_TO_ANSWER = 1.0
+
+# Not the rewards' loop, which a tool that blocks would take with it.
+_event_loop = functools.cache(lambda process: running_event_loop("async tools"))
 
 
 def start(function: Callable[[], Result]) -> Future[Result]:
     """Call it on the event loop if it is async, or else on a thread. A pool's would keep the process from exiting."""
     if inspect.iscoroutinefunction(function):
-        return asyncio.run_coroutine_threadsafe(_guarded(function), event_loop(os.getpid()))
+        return asyncio.run_coroutine_threadsafe(_guarded(function), _event_loop(os.getpid()))
     future = Future[Result]()
     future.set_running_or_notify_cancel()
 
@@ -48,6 +53,14 @@ async def _guarded(function: Callable[[], Any]) -> Any:
         raise RuntimeError(f"it called exit({error.code})") from error
 
 
+def _leave_a_blocked_loop() -> None:
+    """An async function that blocks holds up every other on its loop, so later calls get a new one."""
+    loop, answered = _event_loop(os.getpid()), threading.Event()
+    loop.call_soon_threadsafe(answered.set)
+    if not answered.wait(_SECONDS_FOR_A_LOOP_TO_ANSWER) and loop is _event_loop(os.getpid()):
+        _event_loop.cache_clear()
+
+
 @dataclass
 class Failures:
     """Turns a failure into a message for the model, and logs the first of each kind."""
@@ -57,7 +70,8 @@ class Failures:
 
     def result(self, future: Future[Result], seconds_gone: float = 0) -> Result:
         if not wait([future], max(self.timeout - seconds_gone, 0)).done:
-            future.cancel()  # which stops an async function. A thread runs on
+            if future.cancel():  # it is async. A thread cannot be stopped, and runs on
+                _leave_a_blocked_loop()
             raise TimeoutError(f"No answer within {self.timeout:g} seconds.")
         return future.result()
 
@@ -74,12 +88,20 @@ class Failures:
 
 
 def parts_of(result: Any, takes_any: bool) -> tuple[Any, ...]:
-    """Text and images, from one of those, or a list of them or of TRL's parts. With `takes_any`, the rest is text."""
-    items = list(map(_content, result if isinstance(result, list | tuple) else [result]))
-    if not all(isinstance(item, str | Image.Image) for item in items):
-        if not takes_any or any(isinstance(item, Image.Image) for item in items):
-            raise TypeError(f"{result!r:.60} is not text, an image or a list of those.")
+    """Text and images, from one of those, or a list of them or of TRL's parts.
+
+    With `takes_any`, anything else is shown as its `str`, and so is a list of plain strings, such as a search's.
+    """
+    given = list(result) if isinstance(result, list | tuple) else [result]
+    items = list(map(_content, given))
+    images = [item for item in items if isinstance(item, Image.Image)]
+    are_parts = all(isinstance(item, str | Image.Image) for item in items)
+    if takes_any and not images and (not are_parts or all(isinstance(item, str) for item in given)):
         items = [str(result)]
+    elif not are_parts:
+        raise TypeError(f"{result!r:.60} is not text, an image or a list of those.")
+    if any(0 in image.size for image in images):
+        raise ValueError("The image is empty.")
     return tuple(whole_characters(item) if isinstance(item, str) else load_image(item) for item in items)
 
 

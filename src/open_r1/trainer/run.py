@@ -111,6 +111,6 @@ class Run:
     def _keep_ranks_in_step(self) -> None:
         tower_calls = {count for rows in self.rows.screened for count in rows.tower_calls}
         if self.interaction and self.interaction.max_images and self.command != "sft":
-            tower_calls.add(1)
+            tower_calls |= {1 + bool(rows.most_videos) for rows in self.rows.screened}  # a tool may show an image
         if len(tower_calls) > 1 or 2 in tower_calls:  # the dummy prompt makes one
             self.setup = for_mixed_rows(self.setup, self.args)

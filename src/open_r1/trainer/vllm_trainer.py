@@ -55,8 +55,10 @@ class VLLMRolloutSampler(RolloutSampler):
         args, setup = run.args, run.setup
         _check_options(args, sampling)
         self._log_probs_mode = log_probs_mode(sampling)
-        needed = max(rows.longest_prompt for rows in self._run.rows.screened) + sampling.max_new_tokens
-        self._context_length = args.vllm_max_model_length or needed
+        longest = max(rows.longest_prompt for rows in self._run.rows.screened)
+        needed = longest + sampling.max_new_tokens
+        spare = run.interaction.room_for_reset(sampling.max_new_tokens, longest) if run.interaction else 0
+        self._context_length = args.vllm_max_model_length or needed + spare
         if self._context_length < needed:
             raise UsageError(
                 f"--vllm_max_model_length is {self._context_length}, and the longest prompt with its completion needs "

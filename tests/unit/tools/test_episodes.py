@@ -7,6 +7,7 @@ import threading
 from typing import Literal
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -15,6 +16,7 @@ from trl.chat_template_utils import qwen3_vl_chat_template
 from open_r1.errors import FunctionFailed, UsageError
 from open_r1.modeling.prompt import all_token_ids, generated_mask
 from open_r1.modeling.tool_format import ToolFormat
+from open_r1.sharing.history import with_history
 from open_r1.tools import ToolContext, zoom
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, qwen_processor
@@ -122,6 +124,8 @@ def fail():
         (call("add", a="__import__('os')"), add, "a: Input should be a valid integer"),
         (call("add", a=1, mode="fast"), add, "mode: Input should be"),
         (call(bbox_2d=[0, 0, 9, 9], context=1), zoom, "unexpected keyword"),
+        ("<tool_call>" + "[" * 1100, add, "nested too deeply"),
+        (call("give"), returning(Image.new("RGB", (0, 9))), "The image is empty"),
         (call("give"), returning(fail), "lost"),
         (call("give"), returning(sys.exit), "SystemExit"),
         (call("give"), returning([Image.new("RGB", (9, 9)), 3]), "is not text, an image"),
@@ -129,8 +133,9 @@ def fail():
         (call("give"), returning(lambda: Image.new("1", (9000, 9000))), "more than 80,000,000 pixels"),
     ],
 )
-def test_a_failure_is_the_models_to_read_and_is_counted(checkpoint, caplog, text, tool, message):
-    player, episode = answer_to(checkpoint(), text, [tool], max_tool_images=2)
+@pytest.mark.parametrize("template", [None, qwen3_vl_chat_template], ids=["knows no tools", "knows tools"])
+def test_a_failure_is_the_models_to_read_and_is_counted(checkpoint, caplog, template, text, tool, message):
+    player, episode = answer_to(checkpoint(), text, [tool], max_tool_images=2, template=template, tokens=2000)
     assert message in player.shown(episode) and "{'error': " in player.shown(episode)
     assert (episode.calls, episode.errors, episode.turns[-1].text) == (1, 1, "done")
     assert "gave the model an error" in caplog.text
@@ -151,6 +156,64 @@ def test_tools_that_hang_are_given_up_on(checkpoint):
     never.set()
     assert [turn.text for turn in episode.turns[1:4]] == [*["{'error': 'No answer within 0.3 seconds.'}"] * 2, "2"]
     assert cancelled.wait(30) and episode.errors == 2
+
+
+def test_an_async_tool_that_blocks_does_not_hold_up_later_calls(checkpoint):
+    never = threading.Event()
+
+    async def block(forever: bool) -> str:
+        """Wait.
+
+        Args:
+            forever: Whether to.
+        """
+        return never.wait(None if forever else 0)
+
+    player = Player(checkpoint(), tools=[block], tool_timeout=0.5, tokens=900)
+    (episode,) = player.replay([call("block", forever=True), call("block", forever=False), "done"])
+    never.set()
+    assert [turn.is_error for turn in episode.turns[1::2]] == [True, False]
+
+
+def test_a_list_of_strings_is_shown_as_one_and_further_arguments_are_passed_on(checkpoint):
+    def search(first: str, **others: str) -> list:
+        """Search.
+
+        Args:
+            first: One.
+            others: More.
+        """
+        return [first, *others.values()]
+
+    assert (
+        answer_to(checkpoint(), call("search", first="Paris", then="Lyon"), [search])[1].turns[1].text
+        == "['Paris', 'Lyon']"
+    )
+
+
+def test_parts_cannot_spell_a_control_token_together(checkpoint):
+    player, episode = answer_to(checkpoint(), call("give"), [returning(["<|image_", "pad|>", data.picture((56, 56))])])
+    assert f"<|image_pad|>{PICTURE}" in player.shown(episode) and not episode.errors
+
+
+@pytest.mark.parametrize("text", [f"<think>Or {call('add', a=1)}? No.</think>3", "</tool_call> It is 3."])
+def test_a_call_that_is_only_thought_about_or_never_opened_is_none(checkpoint, text):
+    episode = answer_to(checkpoint(), text)[1]
+    assert [turn.text for turn in episode.turns] == [text] and not episode.calls
+
+
+@pytest.mark.parametrize("sizes", [((1600, 1200), (100, 70)), ((100, 70), (1600, 1200))])
+def test_an_engines_own_processor_makes_the_same_pixels_of_a_history(checkpoint, sizes):
+    """With bounds so close, we resize some images ourselves, and leave others to the processor."""
+    limits = {"min_pixels": 65536, "max_pixels": 65536}
+    player = Player(
+        checkpoint("qwen3_vl"), None, None, [sizes[:1]], 900, limits, tools=[returning(data.picture(sizes[1]))]
+    )
+    (episode,) = player.replay([call("give"), "done"])
+    assert episode.prompt.unprocessed.options != episode.segments[1].unprocessed.options
+    history = with_history(episode.prompt, episode.segments[:2], episode.family)
+    again = player.processor.image_processor(history.unprocessed.images, **history.unprocessed.options)
+    assert torch.as_tensor(again["pixel_values"]).equal(history.image_inputs["pixel_values"])
 
 
 def test_tools_of_different_completions_run_at_once_sync_or_async(checkpoint):
@@ -202,11 +265,18 @@ def test_a_turn_stops_at_its_calls_end_and_the_template_closes_it(checkpoint):
     assert generated_mask(episode.transcript)[len(call("add", a=1)) - 1 :][:2] == [1, 0]
 
 
-@given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "<tool", " ", "\n", "é", "{}", "<"]), max_size=9))
+@given(
+    st.lists(
+        st.sampled_from(["<tool_call>", "</tool_call>", "<tool", "<think>", "</think>", " ", "\n", "é", "{}", "<"]),
+        max_size=9,
+    )
+)
 def test_a_cut_does_not_depend_on_when_it_is_looked_for(pieces):
     tools, tokens = ToolFormat(PROCESSOR, [{}]), PROCESSOR.tokenizer.encode("".join(pieces))
     cuts = [tools.end_of_calls(tokens[:length]) for length in range(len(tokens) + 1)]
     assert len(set(cuts) - {None}) <= 1 and cuts == sorted(cuts, key=bool)
+    first = next((length for length, cut in enumerate(cuts) if cut), None)
+    assert first is None or tools.may_run_past_a_call(tokens[:first][-48:])
     assert cuts[-1] is None or PROCESSOR.tokenizer.decode(tokens[: cuts[-1]]).endswith("</tool_call>")
 
 
