@@ -9,13 +9,12 @@ install_project
 model=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
 out=${OUTPUT_DIR:-$ROOT/outputs/look}
 seed=${SEED:-0}
-sft_steps=${SFT_STEPS:-16}
-steps=${STEPS:-30}
+sft_steps=${SFT_STEPS:-12}
+steps=${STEPS:-32}
 use_first_gpu
 
-tool=(--tools "$ROOT/examples/look/task.py:look")
-turns=(--max_turns 2 --max_turn_length 32 --max_completion_length 112)
-# The file's rows alternate between left and right. Shuffled, a step of four often pushes the model to one side.
+tool=(--environment "$ROOT/examples/look/task.py:Magnifier" --max_turns 2 --max_turn_length 5 --max_completion_length 48)
+# The rows alternate between left and right, so that no step pushes the model to one side.
 training=(
   --question_template '{question}' --max_pixels 65536 --freeze_vision --gradient_checkpointing false
   --per_device_train_batch_size 4 --shuffle_dataset false --logging_steps 2 --save_strategy no
@@ -26,18 +25,19 @@ training=(
 train() {
   echo "== $1: cold start" >&2
   open-r1 sft "${training[@]}" "${cold_start[@]}" --model_name_or_path "$model" --dataset_name "$2" \
-    --output_dir "$out/$1/cold-start" --max_steps "$sft_steps" --learning_rate 1e-4 --warmup_steps 2 >&2
+    --output_dir "$out/$1/cold-start" --max_steps "$sft_steps" --learning_rate 5e-5 --warmup_steps 1 >&2
   echo "== $1: GRPO" >&2
   open-r1 grpo "${training[@]}" "${grpo[@]}" --model_name_or_path "$out/$1/cold-start" --dataset_name "$out/data" \
-    --output_dir "$out/$1/grpo" --reward_funcs accuracy --max_steps "$steps" --learning_rate 1e-5 --beta 0 >&2
+    --output_dir "$out/$1/grpo" --reward_funcs accuracy --num_generations 16 --max_steps "$steps" \
+    --learning_rate 1e-5 --warmup_steps 3 --beta 0 >&2
 }
 
 python "$ROOT/examples/look/task.py" "$out/data" "$seed" $((4 * (steps > sft_steps ? steps : sft_steps))) "${TEST_ROWS:-100}"
 
-cold_start=("${tool[@]}" --assistant_only_loss) grpo=("${tool[@]}" "${turns[@]}")
+cold_start=(--assistant_only_loss) grpo=("${tool[@]}")
 train with-tool "$out/data/cold_start"
-open-r1 eval "${tool[@]}" "${turns[@]}" --dataset_name "$out/data" --output_dir "$out/with-tool/scores" \
-  --model_name_or_path "$out/with-tool/cold-start" "$out/with-tool/grpo" --batch_size 25
+open-r1 eval "${tool[@]}" --dataset_name "$out/data" --output_dir "$out/with-tool/scores" \
+  --model_name_or_path "$out/with-tool/cold-start" "$out/with-tool/grpo"
 open-r1 report "$out/with-tool/grpo" >&2
 
 # Its cold start has the right answers, which can only help it.
