@@ -27,7 +27,7 @@ train() {
   open-r1 sft "${training[@]}" "${cold_start[@]}" --model_name_or_path "$model" --dataset_name "$2" \
     --output_dir "$out/$1/cold-start" --max_steps "$sft_steps" --learning_rate 5e-5 --warmup_steps 1 >&2
   echo "== $1: GRPO" >&2
-  open-r1 grpo "${training[@]}" "${grpo[@]}" --model_name_or_path "$out/$1/cold-start" --dataset_name "$out/data" \
+  open-r1 grpo "${training[@]}" "${grpo[@]}" --model_name_or_path "$out/$1/cold-start" --dataset_name "$out/data/task" \
     --output_dir "$out/$1/grpo" --reward_funcs accuracy --num_generations 16 --max_steps "$steps" \
     --learning_rate 1e-5 --warmup_steps 3 --beta 0 >&2
 }
@@ -36,13 +36,13 @@ python "$ROOT/examples/look/task.py" "$out/data" "$seed" $((4 * (steps > sft_ste
 
 cold_start=(--assistant_only_loss) grpo=("${tool[@]}")
 train with-tool "$out/data/cold_start"
-open-r1 eval "${tool[@]}" --dataset_name "$out/data" --output_dir "$out/with-tool/scores" \
+open-r1 eval "${tool[@]}" --dataset_name "$out/data/task" --output_dir "$out/with-tool/scores" \
   --model_name_or_path "$out/with-tool/cold-start" "$out/with-tool/grpo"
 open-r1 report "$out/with-tool/grpo" >&2
 
 # Its cold start has the right answers, which can only help it.
 cold_start=(--assistant_only_loss false) grpo=(--max_completion_length 4)
-train without-tool "$out/data"
+train without-tool "$out/data/task"
 echo "Without the tool:"
-open-r1 eval --dataset_name "$out/data" --model_name_or_path "$out/without-tool/grpo" \
+open-r1 eval --dataset_name "$out/data/task" --model_name_or_path "$out/without-tool/grpo" \
   --output_dir "$out/without-tool/scores"

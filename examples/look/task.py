@@ -74,8 +74,8 @@ def write_split(folder: Path, split: str, rows: int, seed: int, with_traces: boo
 
 def main(folder: Path, seed: int = 0, train_rows: int = 240, test_rows: int = 100) -> None:
     write_split(folder / "cold_start", "train", train_rows, seed, with_traces=True)
-    write_split(folder, "train", train_rows, seed)
-    write_split(folder, "test", test_rows, seed)
+    write_split(folder / "task", "train", train_rows, seed)
+    write_split(folder / "task", "test", test_rows, seed)
 
 
 if __name__ == "__main__":
