@@ -38,6 +38,31 @@ def deep_and_narrow(vocabulary: int, **token_ids: Any) -> Qwen2VLConfig:
     return config
 
 
+# What makes a tiny checkpoint's config that of a small model, at a quarter of its width, depth and heads. Heads keep
+# their size. By family: changes to the text config, to the vision config, and to the rest.
+QUARTERS: dict[str, tuple[dict[str, Any], ...]] = {
+    "qwen3_5": (  # the 2B model, with 8 layers and not 6, so that three in four are delta nets
+        {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 15_520}
+        | {"layer_types": [*["linear_attention"] * 3, "full_attention"] * 2, "full_attention_interval": 4}
+        | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256}
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        | {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}},
+        {"hidden_size": 256, "intermediate_size": 1024, "depth": 6, "num_heads": 4, "out_hidden_size": 512}
+        | {"num_position_embeddings": 2304},
+        {},
+    ),
+    "gemma3": (  # the 4B model
+        {"hidden_size": 640, "intermediate_size": 2560, "num_hidden_layers": 8, "vocab_size": 16_388}
+        | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256, "query_pre_attn_scalar": 256}
+        | {"sliding_window": 1024, "sliding_window_pattern": 6},
+        {"hidden_size": 288, "intermediate_size": 1076, "num_hidden_layers": 7, "num_attention_heads": 4}
+        | {"image_size": 896, "patch_size": 14},
+        {"mm_tokens_per_image": 256},
+    ),
+}
+
+
 def qwen2_5_vl(size: str) -> Qwen2_5_VLConfig:
     """The shape of the 3B, 7B or 32B model."""
     width, mlp_width, layers, heads, key_heads, vocabulary, tower_mlp_width = {

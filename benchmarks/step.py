@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.measure import Measurement, measure_within_memory
+from benchmarks.models import QUARTERS
 from benchmarks.processes import describe_machine, in_own_process
 from benchmarks.workloads import MAIN, SIDES, VARIANTS, WORKLOADS, Workload, save_model
 
@@ -45,7 +46,7 @@ def main() -> None:
     results: dict[str, tables.Result] = {}
     for name in (own for given in flags.workloads for own in (VARIANTS if given == "variants" else [given])):
         workload = replace(WORKLOADS[name], prompts=flags.prompts or WORKLOADS[name].prompts)
-        is_resized = flags.real_size and workload.model not in ("smolvlm", "deep")
+        is_resized = flags.real_size and workload.model not in ("smolvlm", "deep", *QUARTERS)
         results[name] = compare(replace(workload, model="2b") if is_resized else workload, flags)
         print(tables.time_table({name: results[name]}).splitlines()[-1], file=sys.stderr)
         if flags.save:

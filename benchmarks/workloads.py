@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3ImageProcessor, Gemma3Processor
 
-from benchmarks.models import QWEN_VOCABULARY, deep_and_narrow, qwen2_vl
+from benchmarks.models import QUARTERS, QWEN_VOCABULARY, deep_and_narrow, qwen2_vl
 from benchmarks.tools import CALLS, teach_tools
 from open_r1.modeling.checkpoint import find_checkpoint
-from tests.support.checkpoints import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.data import chat, picture
+from tests.support.published import PUBLISHED
+from tests.support.tokenizers import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.videos import write_clip
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -31,7 +32,7 @@ class Workload:
     prompts: int = 1  # in a step, each in a micro-batch of its own
     mean_length: int | None = None  # each token ends a completion with a chance of one in this many
     checkpointing: bool = False
-    model: str = "small"  # small, deep, wide-vocabulary, 2b or smolvlm
+    model: str = "small"  # small, deep, wide-vocabulary, 2b, smolvlm, qwen3_5 or gemma3
     logit_mini_batch: int = 0
     sides: tuple[str, ...] = SIDES
     is_dpo: bool = False  # with a group of 2: a chosen and a rejected reply
@@ -86,6 +87,9 @@ WORKLOADS = {
     **VARIANTS,
     "host-lora": replace(_HOST, lora=True),
     "tools": replace(MAIN["large"], completion_tokens=63, turns=3),
+    "qwen3.5-clevr": replace(_CLEVR, model="qwen3_5"),
+    "qwen3.5-large": replace(MAIN["large"], model="qwen3_5"),
+    "gemma3-clevr": replace(_CLEVR, model="gemma3"),
     "dpo": replace(_CLEVR, group_size=2, is_dpo=True),
     "video": Workload((308, 224), 64, frames=16, sides=SIDES[1:]),  # TRL's trainer takes no video
 }
@@ -95,6 +99,8 @@ def save_model(folder: Path, workload: Workload) -> None:
     if workload.model == "smolvlm":  # one tile of 512×512 for each image
         checkpoint = find_checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
         model, processor = checkpoint.load(dtype="float32"), checkpoint.encoder(max_pixels=512 * 512).processor
+    elif workload.model in QUARTERS:
+        model, processor = _quarter_of(workload.model)
     else:
         vocabulary = _VOCABULARIES.get(workload.model, QWEN_VOCABULARY)
         processor = qwen_processor(vocab_size=vocabulary - len(CALLS) * (workload.turns > 1))
@@ -113,6 +119,17 @@ def save_model(folder: Path, workload: Workload) -> None:
             model.generation_config.eos_token_id = list(range(256, 256 + vocabulary // workload.mean_length))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+
+
+def _quarter_of(family: str) -> tuple[Any, Any]:
+    (config, processor), (text, vision, rest) = PUBLISHED[family](family, head_size=8), QUARTERS[family]
+    config |= rest | {"text_config": config["text_config"] | text, "vision_config": config["vision_config"] | vision}
+    if family == "gemma3":
+        images = Gemma3ImageProcessor(size=dict.fromkeys(["height", "width"], vision["image_size"]))
+        processor = Gemma3Processor(images, processor.tokenizer, processor.chat_template, rest["mm_tokens_per_image"])
+    processor.tokenizer.add_tokens([f"w{i}" for i in range(text["vocab_size"] - len(processor.tokenizer))])
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config)), processor
 
 
 def weights_dtype(workload: Workload) -> str:

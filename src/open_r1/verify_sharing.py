@@ -1,15 +1,17 @@
 """`open-r1 verify-sharing`: whether the shared path gives a checkpoint the unshared path's results."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 
 import torch
 from PIL import Image
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.errors import CheckFailed, UsageError, first_line, is_out_of_memory
 from open_r1.flags import Parser
+from open_r1.layers.stack import LayerStack
 from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.families import unlisted_part
@@ -19,7 +21,6 @@ from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.rollout.decoding import Decoding
 from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
-from open_r1.sharing.attention import install_attention
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path, sharing_obstacle
 from open_r1.sharing.scoring import score
@@ -29,6 +30,8 @@ LARGEST_ERROR = 1e-3
 _ROWS = [("What is in the picture?", [(112, 84)]), ("Name a colour.", []), ("Do these differ?", [(56, 140), (84, 84)])]
 _REPLIES = ["It is noise, and nothing more than that.", "No", "I cannot tell."]
 _SAMPLED_TOKENS = 8
+_ROOM_AFTER_THE_REACH = 128  # tokens of the template and a reply
+_MAX_REACH = 16384
 
 
 def main(argv: Sequence[str]) -> str:
@@ -45,7 +48,7 @@ def main(argv: Sequence[str]) -> str:
     if obstacle := sharing_obstacle(checkpoint.config):
         raise CheckFailed(f"{verdict}: {obstacle}. It trains on the unshared path.")
     encoder = checkpoint.encoder()
-    groups = _groups(encoder, reads_images(checkpoint.config))
+    groups = _groups(encoder, reads_images(checkpoint.config), _reach(checkpoint.config, encoder))
     device = None if flags.use_cpu else torch.accelerator.current_accelerator(check_available=True)
     path = shared_path(checkpoint.config, is_verified=True)
     assert path is not None
@@ -65,9 +68,25 @@ def main(argv: Sequence[str]) -> str:
     return "\n".join([*table, f"The shared path agrees to within {LARGEST_ERROR:g}. {advice}"])
 
 
-def _groups(encoder: PromptEncoder, with_images: bool) -> list[Group]:
+def _reach(config: PreTrainedConfig, encoder: PromptEncoder) -> int:
+    """How long one prompt must be for a wrong window or a lost state to show. No prompt can pass the context."""
+    reach = LayerStack.of(config).longest_reach
+    if reach + _ROOM_AFTER_THE_REACH >= (encoder.context_length or math.inf):
+        return 0
+    if reach > _MAX_REACH:
+        raise UsageError(f"The comparison cannot be made: a window of {reach} tokens is more than {_MAX_REACH}.")
+    return reach
+
+
+def _long_question(encoder: PromptEncoder, tokens: int, noise: random.Random) -> str:
+    """Numbers at random, of somewhat more than so many tokens."""
+    numbers = " ".join(str(noise.randrange(1000)) for _ in range(tokens + 16))
+    return encoder.tokenizer.decode(encoder.literals.as_text(numbers)[: tokens + 16])
+
+
+def _groups(encoder: PromptEncoder, with_images: bool, reach: int) -> list[Group]:
     noise, groups = random.Random(0), []
-    for question, sizes in _ROWS:
+    for question, sizes in [*_ROWS, *[(_long_question(encoder, reach, noise), [])] * (reach > 0)]:
         images = [Image.frombytes("RGB", size, noise.randbytes(3 * size[0] * size[1])) for size in sizes * with_images]
         chat = [{"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": question}]}]
         prompt = chat if images or encoder.processor.chat_template else question
@@ -94,7 +113,7 @@ def _errors(
         expected.append(log_probs.detach())
     size = _gradient_norm(model)
 
-    install_attention(model)
+    prepare_model(model, path)
     log_probs = score(model, groups, path, HeadSettings()).log_probs
     yield "the largest gap in a log-prob", (log_probs - torch.cat(expected)).abs().max().item()
     (-log_probs * weights.flatten(0, 1)).sum().backward()  # what is left is the difference, and no copy is needed

@@ -14,6 +14,7 @@ from tests.support import data, plain
 from tests.support.checkpoints import load
 from tests.support.decoding import FELL_BACK
 from tests.support.launching import ONE_STEP, SHARDED, case, reports, train_under
+from tests.support.published import PUBLISHED
 from tests.support.training import metrics, rollouts
 
 # The first step has a learning rate of 0 and leaves no momentum, so the weights show the second one's gradient.
@@ -43,6 +44,10 @@ def assert_prefetches_after_one_pass(engine, run):
         case("zero3", "qwen3_vl", f"{SHARDED} --logit_computation_mini_batch_size=1"),
         case("fsdp2_full_shard", "qwen3_vl", f"{SHARDED} --gradient_checkpointing=false"),
         case("zero3", "idefics3", "--gradient_checkpointing=false"),
+        *(case("zero3", family, SECOND_STEP) for family in PUBLISHED),
+        *(case("fsdp2_full_shard", family, "") for family in ("qwen3_5", "gemma4")),
+        case("zero3", "qwen3_5", SHARDED),
+        case("ddp", "gemma4", ""),
         case("zero3", "qwen2_5_vl", "--share_prompt=false"),
         case("fsdp2_full_shard", "idefics3", "--share_prompt=false"),
     ],

@@ -56,6 +56,19 @@ def test_the_recipes_run(checkpoint, tmp_path, recipe, environment):
 
 @pytest.mark.slow
 @needs_deepspeed
+@pytest.mark.parametrize(("recipe", "family"), [("qwen3_5", "qwen3_5"), ("gemma", "gemma3"), ("gemma", "gemma4")])
+def test_the_recipes_for_other_families_share_prompts(checkpoint, tmp_path, recipe, family):
+    rows = data.write_r1v_file(tmp_path / "data", data.MIXED_SIZES)
+    given = {"MODEL": checkpoint(family), "DATASET": rows, "NPROC_PER_NODE": "2", "OUTPUT_DIR": str(tmp_path / "run")}
+    _, err = run(["bash", f"run_scripts/grpo_{recipe}.sh", "--max_steps=1"], MASTER_PORT=free_port(), **given)
+    assert "ZeRO-3, bf16" in err and "shared prompt" in err and "decoding graph" in err
+    assert FELL_BACK not in err and "does not fit" not in err
+    thinks = [record["completion"].startswith("<think>") for record in rollouts(tmp_path / "run")]
+    assert thinks == [family == "qwen3_5"] * 4 * 8
+
+
+@pytest.mark.slow
+@needs_deepspeed
 @pytest.mark.parametrize("recipe", ["sft_clevr", "dpo", "reward_model", "ppo_clevr"])
 def test_the_other_trainers_recipes_run(checkpoint, tmp_path, recipe):
     rows = replies.write_rows(tmp_path / "data", data.MIXED_SIZES * 4)

@@ -20,6 +20,8 @@ from tests.support.videos import write_mixed_rows
         case("fsdp2_full_shard", "qwen3_vl", "--ulysses_size=2 --max_tokens_per_pass=12"),
         case("ddp", "qwen2_vl", "--ulysses_size=2 --gradient_checkpointing=false --beta=0"),
         case("zero2", "qwen3_vl", "--ulysses_size=2 --freeze_vision"),
+        case("ddp", "gemma3", "--ulysses_size=2"),
+        case("zero3", "gemma4", "--ulysses_size=2"),
         case("zero3", "llava_onevision", "--ulysses_size=2"),
         case("fsdp2_full_shard", "internvl", "--ulysses_size=2"),
         case("ddp", "smolvlm", "--ulysses_size=2"),

@@ -1,66 +1,31 @@
 """Tiny random checkpoints with real architectures and real processors."""
 
+import copy
+import json
+from pathlib import Path
+
 import torch
 import transformers as tf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import load_file, save_file
+
+from tests.support.published import PUBLISHED
+from tests.support.tokenizers import (
+    QWEN_TEMPLATE,
+    QWEN_TOKENS,
+    byte_tokenizer,
+    chat_template,
+    qwen_processor,
+    qwen_token_ids,
+)
 
 # Those of the family table. Each list's members go through the tests that apply to them.
-VIDEO_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
-SHARED_FAMILIES = [*VIDEO_FAMILIES, "idefics3", "smolvlm", "internvl", "llava_onevision"]
+VIDEO_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+SHARED_FAMILIES = [*VIDEO_FAMILIES, "idefics3", "smolvlm", "internvl", "llava_onevision", "gemma3", "gemma4", "glm4v"]
+EXPERT_FAMILIES = ["qwen3_vl_moe", "qwen3_5_moe", "gemma4-moe"]
 TEXT_FAMILIES = ["qwen2", "qwen3", "llama"]
 
-_QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
-_QWEN_TOKENS += ["<|image_pad|>", "<|video_pad|>"]
 _IDEFICS_TOKENS = ["<|endoftext|>", "<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<image>"]
 _IDEFICS_TOKENS += ["<global-img>", "<video>", *(f"<row_{r}_col_{c}>" for r in range(1, 4) for c in range(1, 4))]
-
-
-def _chat_template(image, end, video="<video>"):
-    return (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-        "{% if part.type == 'image' or 'image' in part %}" + image + "{% elif part.type == 'video' %}"
-        "" + video + "{% else %}{{ part.text }}{% endif %}"
-        "{% endfor %}{% endif %}" + end + "\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-
-
-QWEN_TEMPLATE = _chat_template(
-    "<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>", "<|vision_start|><|video_pad|><|vision_end|>"
-)
-# Without the line break after a chat's last end token, which TRL trains on and we do not.
-QWEN_TEMPLATE_TO_THE_END = QWEN_TEMPLATE.replace(
-    "<|im_end|>\n", "<|im_end|>{% if not loop.last or add_generation_prompt %}{{ '\\n' }}{% endif %}"
-)
-
-
-def byte_tokenizer(special_tokens, vocab_size=256, **roles):
-    """One token for each byte, then fillers up to `vocab_size`, then the special tokens."""
-    entries = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{i}" for i in range(vocab_size - 256)]
-    backend = Tokenizer(models.BPE({entry: i for i, entry in enumerate(entries)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(special_tokens)
-    return tf.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token=special_tokens[0], eos_token=special_tokens[2], **roles
-    )
-
-
-def qwen_processor(family="qwen2_vl", vocab_size=263):
-    tokenizer = byte_tokenizer(_QWEN_TOKENS, vocab_size - len(_QWEN_TOKENS))
-    is_third = family.startswith("qwen3")
-    images = tf.Qwen2VLImageProcessor(
-        patch_size=16 if is_third else 14, size={"shortest_edge": 56 * 56, "longest_edge": 12845056}
-    )
-    videos = tf.Qwen3VLVideoProcessor() if is_third else tf.Qwen2VLVideoProcessor()
-    kind = tf.Qwen3VLProcessor if is_third else tf.Qwen2VLProcessor if family == "qwen2_vl" else tf.Qwen2_5_VLProcessor
-    return kind(image_processor=images, tokenizer=tokenizer, video_processor=videos, chat_template=QWEN_TEMPLATE)
-
-
-def qwen_token_ids(tokenizer):
-    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
-    return {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in names.items()}
 
 
 def _text_config(tokenizer, **changes):
@@ -107,7 +72,7 @@ def _idefics(family):
     parts = {
         "tokenizer": tokenizer,
         "image_seq_len": 4,
-        "chat_template": _chat_template("<image>", "<end_of_utterance>"),
+        "chat_template": chat_template("<image>", "<end_of_utterance>"),
     }
     if family == "idefics3":
         kind, processor = tf.Idefics3Config, tf.Idefics3Processor(tf.Idefics3ImageProcessor(**sizes), **parts)
@@ -132,7 +97,7 @@ def _siglip():
 def _llava(family):
     tokenizer = byte_tokenizer(_IDEFICS_TOKENS)
     images = tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
-    template = _chat_template("<image>", "<end_of_utterance>")
+    template = chat_template("<image>", "<end_of_utterance>")
     processor = tf.LlavaProcessor(images, tokenizer, 8, "default", template, num_additional_image_tokens=1)
     config = tf.LlavaConfig(
         text_config=_text_config(tokenizer, model_type="llama"),
@@ -145,17 +110,18 @@ def _llava(family):
 
 def _gemma2(family):
     """Text only, with sliding windows and capped logits."""
-    tokenizer = byte_tokenizer(_QWEN_TOKENS, chat_template=QWEN_TEMPLATE)
-    changes = {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 3.0, "attn_logit_softcapping": None}
+    tokenizer = byte_tokenizer(QWEN_TOKENS, chat_template=QWEN_TEMPLATE)
+    changes = {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 3.0}
+    changes["attn_logit_softcapping"] = 50.0 if family.endswith("capped") else None
     return tf.Gemma2Config(**_text_config(tokenizer, **changes)), tokenizer
 
 
 def _internvl(family):
     roles = {"start_image": "<img>", "end_image": "</img>", "context_image": "<IMG_CONTEXT>", "video": "<video>"}
     roles = {f"{role}_token": token for role, token in roles.items()}
-    tokenizer = byte_tokenizer([*_QWEN_TOKENS[:3], *roles.values()], extra_special_tokens=roles)
+    tokenizer = byte_tokenizer([*QWEN_TOKENS[:3], *roles.values()], extra_special_tokens=roles)
     images = tf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=6)
-    template = _chat_template("<IMG_CONTEXT>", "<|im_end|>")
+    template = chat_template("<IMG_CONTEXT>", "<|im_end|>")
     config = tf.InternVLConfig(
         text_config=_text_config(tokenizer, model_type="qwen2"),
         vision_config=_siglip(),
@@ -166,10 +132,10 @@ def _internvl(family):
 
 
 def _llava_onevision(family):
-    tokenizer = byte_tokenizer([*_QWEN_TOKENS[:3], "<image>", "<video>"])
+    tokenizer = byte_tokenizer([*QWEN_TOKENS[:3], "<image>", "<video>"])
     grids = [[32 * down, 32 * across] for down in (1, 2) for across in (1, 2, 3)]
     images = tf.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, image_grid_pinpoints=grids)
-    template = _chat_template("<image>", "<|im_end|>")
+    template = chat_template("<image>", "<|im_end|>")
     config = tf.LlavaOnevisionConfig(
         text_config=_text_config(tokenizer, model_type="qwen2"),
         vision_config=_siglip() | {"model_type": "siglip_vision_model", "vision_use_head": False},
@@ -181,17 +147,24 @@ def _llava_onevision(family):
     )
 
 
+_DELTA_NETS = {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+_DELTA_NETS |= {f"linear_{name}": 4 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+
+
 def _text(family):
     """Its template joins strings, as text models' do."""
     template = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    tokenizer = byte_tokenizer(_QWEN_TOKENS, chat_template=template)
-    return tf.AutoConfig.for_model(family, **_text_config(tokenizer, head_dim=8)), tokenizer
+    tokenizer = byte_tokenizer(QWEN_TOKENS, chat_template=template)
+    changes = {"mistral": {"sliding_window": 150}, "qwen3_next": _DELTA_NETS}.get(family, {})
+    return tf.AutoConfig.for_model(family, **_text_config(tokenizer, head_dim=8, **changes)), tokenizer
 
 
 _BUILDERS = {"idefics3": _idefics, "smolvlm": _idefics, "internvl": _internvl, "llava_onevision": _llava_onevision}
 _BUILDERS |= dict.fromkeys(TEXT_FAMILIES, _text)
-_BUILDERS |= {"llava": _llava, "gemma2": _gemma2, "granite": _text}  # not in the table
+# Not in the table
+_BUILDERS |= {"llava": _llava, "gemma2": _gemma2, "gemma2-capped": _gemma2}
+_BUILDERS |= dict.fromkeys(["granite", "mistral", "qwen3_next"], _text)
 
 
 def _widen(config):
@@ -207,24 +180,40 @@ def _widen(config):
 
 
 def save_checkpoint(family, folder, wide=False):
-    config, processor = _BUILDERS.get(family, _qwen)(family)
-    if wide:
-        _widen(config)
+    if family in PUBLISHED:
+        published, processor = PUBLISHED[family](family, head_size=32 if wide else 8)
+        config = tf.AutoConfig.for_model(**copy.deepcopy(published))
+    else:
+        config, processor = _BUILDERS.get(family, _qwen)(family)
+        if wide:
+            _widen(config)
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     # At its usual initialisation a tiny model is nearly uniform, and wrong positions or pixels would not show.
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() > 1:
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # a slow decay, so that a prompt's state still counts late in a completion
+                parameter.uniform_(-5, -3)
+            elif parameter.dim() > 1:
                 parameter.normal_(std=parameter[0].numel() ** -0.5 * 1.5)
             else:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
     # Many end tokens, so that completions come out in uneven lengths.
     end_of_turn = getattr(processor, "tokenizer", processor).eos_token_id
-    model.generation_config.eos_token_id = [end_of_turn, *range(200, 240)]
+    declared = published.get("eos_token_id", []) if family in PUBLISHED else []
+    model.generation_config.eos_token_id = [*dict.fromkeys([end_of_turn, *declared]), *range(200, 240)]
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if family in PUBLISHED:
+        _write_as_published(Path(folder), published | {"architectures": [type(model).__name__], "dtype": "float32"})
     return str(folder)
+
+
+def _write_as_published(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    if "mtp_num_hidden_layers" in config["text_config"]:  # a head that transformers does not load
+        width, file = config["text_config"]["hidden_size"], folder / "model.safetensors"
+        save_file(load_file(file) | {"mtp.fc.weight": torch.ones(width, 2 * width)}, file, {"format": "pt"})
 
 
 def load_with_random_head(folder):

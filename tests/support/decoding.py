@@ -10,9 +10,9 @@ from open_r1.rollout.sampler import Sampler
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.sharing.path import prepare_model, shared_path
 from tests.support import data
-from tests.support.checkpoints import SHARED_FAMILIES, TEXT_FAMILIES, load
+from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES, TEXT_FAMILIES, load
 
-FAMILIES = [*SHARED_FAMILIES, "qwen3_vl_moe", *TEXT_FAMILIES]
+FAMILIES = [*SHARED_FAMILIES, *EXPERT_FAMILIES, *TEXT_FAMILIES]
 FELL_BACK = "Decoding eagerly"
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import Qwen2VLModel, Qwen3VLProcessor
 
 MISPLACES_TEXT_AFTER_VIDEOS = "current_pos += max" in inspect.getsource(Qwen2VLModel.get_rope_index)
+TOKEN_TYPES = {"mm_token_type_ids", "token_type_ids"}
 
 
 def prompt_inputs(processor, row):
@@ -32,8 +33,8 @@ def whole_inputs(processor, row, completion):
     tokens = torch.tensor([completion])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], tokens], dim=1)
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    if "mm_token_type_ids" in inputs:
-        inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(tokens)], dim=1)
+    for name in inputs.keys() & TOKEN_TYPES:
+        inputs[name] = torch.cat([inputs[name], torch.zeros_like(tokens)], dim=1)
     return inputs | {"use_cache": False}
 
 

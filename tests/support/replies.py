@@ -36,7 +36,9 @@ def write_colours(folder, rows=16):
 
 def tokens(processor, reply):
     tokenizer = getattr(processor, "tokenizer", processor)
-    return [*tokenizer(reply, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+    # In Gemma and GLM, another token ends a turn than ends a text.
+    end = next((own for own in ("<end_of_turn>", "<turn|>", "<|user|>") if own in tokenizer.vocab), tokenizer.eos_token)
+    return tokenizer(reply + end, add_special_tokens=False)["input_ids"]
 
 
 def plain_model(command, folder):

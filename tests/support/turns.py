@@ -128,12 +128,12 @@ def trajectory_log_probs(model, processor, row, token_ids, generated, images, pr
     inputs = plain.prompt_inputs(processor, row)
     prompt = inputs.pop("input_ids") if prompt_ids is None else prompt_ids.view(1, -1)
     media = [inputs, *(plain.prompt_inputs(processor, {"prompt": data.chat("", 1), "images": [one]}) for one in images)]
-    names = {name for part in media for name in part} - {"input_ids", "attention_mask", "mm_token_type_ids"}
+    names = {name for part in media for name in part} - {"input_ids", "attention_mask", *plain.TOKEN_TYPES}
     axis = int(model.config.model_type in ("idefics3", "smolvlm"))
     whole = {name: _joined([part[name] for part in media if name in part], axis) for name in names}
     ids = torch.cat([prompt, torch.tensor([token_ids])], dim=1)
-    if "mm_token_type_ids" in inputs:
-        whole["mm_token_type_ids"] = (ids == model.config.image_token_id).long()
+    for name in inputs.keys() & plain.TOKEN_TYPES:
+        whole[name] = (ids == model.config.image_token_id).long()
     logits = model(input_ids=ids, **whole, use_cache=False).logits[0, -len(token_ids) - 1 : -1]
     return logits.log_softmax(-1)[range(len(token_ids)), token_ids][torch.tensor(generated).bool()]
 

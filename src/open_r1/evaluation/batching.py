@@ -5,7 +5,7 @@ import math
 import torch
 from transformers import PreTrainedModel
 
-from open_r1.modeling.shapes import key_width
+from open_r1.layers.stack import LayerStack
 
 CPU_BATCH_SIZE = 8
 _MAX_COMPLETIONS = 256  # up to about this many, a GPU's step takes as long as reading the weights
@@ -19,9 +19,10 @@ def gpu_batch_size(
     """As many of a process's `rows` as fit in `memory` bytes at their full length, and at least a CPU's batch."""
     text, size = model.config.get_text_config(), model.dtype.itemsize
     weights = 2 * size * model.num_parameters()  # with the copy for recorded decoding
-    for_a_token = text.num_hidden_layers * key_width(text) * (size + torch.float32.itemsize)
+    sizes = prompt_tokens, completion_tokens, torch.float32.itemsize, size
+    for_a_prompt, for_a_completion = LayerStack.of(model.config).cache_bytes(*sizes)
     # The prefill has a prompt's keys too, and a cache that grows or shrinks exists twice for a moment.
-    for_a_row = 2 * for_a_token * (prompt_tokens + group_size * completion_tokens)
+    for_a_row = 2 * (for_a_prompt + group_size * for_a_completion)
     for_a_row += group_size * text.vocab_size * _BYTES_FOR_A_LOGIT
     fitting = math.floor((_USABLE_MEMORY * memory - weights) / for_a_row)
     return max(min(fitting, rows, _MAX_COMPLETIONS // group_size), CPU_BATCH_SIZE)

@@ -125,6 +125,8 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
     for model, model_label in zip(models, compare.short_names(models), strict=True):
         refuse_reward_model(model)
         checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
+        if (given := flags.chat_template_kwargs) is not None:
+            checkpoint = replace(checkpoint, trained_with=replace(checkpoint.trained_with, chat_template_kwargs=given))
         is_known = flags.sharing_verified or not unlisted_part(checkpoint.config)
         refuse_graph(
             flags.decoding, is_shared=flags.share_prompt and is_known and not sharing_obstacle(checkpoint.config)
@@ -313,6 +315,7 @@ def _settings(job: Job, flags: argparse.Namespace, processes: Processes) -> dict
         "base_model_name_or_path": job.checkpoint.base,
         "question_template": job.template.name,
         "system_prompt": job.template.system_prompt,
+        "chat_template_kwargs": trained_with.chat_template_kwargs or None,
         "task_templates": job.rows.task_templates,
         "reward_funcs": flags.reward_funcs or ["accuracy"],
         "max_completion_length": job.max_completion_length,

@@ -17,6 +17,7 @@ _HEADER = ["", "accuracy", "95% interval", "format failures", "cut off", "change
 _HOW_IT_WAS_ASKED = (
     "question_template",
     "system_prompt",
+    "chat_template_kwargs",
     "task_templates",
     "min_pixels",
     "max_pixels",

@@ -45,6 +45,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--question_template", nargs="+", help=f"{templates}; several are compared. Default: the checkpoint's, or think"
     )
     add("--system_prompt", help='default: the checkpoint\'s; "" for none')
+    add(
+        "--chat_template_kwargs",
+        type=json.loads,
+        help="a JSON object, such as enable_thinking; default: the checkpoint's",
+    )
     add("--max_pixels", type=int, help="default: the checkpoint's")
     add("--min_pixels", type=int, help="default: the checkpoint's")
     add_video_flags(parser, "Unless given, as the checkpoint was trained.")
@@ -94,6 +99,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--vllm_gpu_memory_utilization", type=float, default=0.8)
     add("--vllm_engine_kwargs", type=json.loads, help="other arguments of vllm.LLM, as a JSON object")
     flags = parser.parse_flags(argv)
+    if not isinstance(flags.chat_template_kwargs, dict | None):
+        raise UsageError("--chat_template_kwargs must be a JSON object, such as '{\"enable_thinking\": true}'.")
     # For a GPU, it depends on the model and the prompts.
     if flags.batch_size is None and (flags.use_vllm or not torch.cuda.is_available()):
         flags.batch_size = 256 if flags.use_vllm else CPU_BATCH_SIZE

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from open_r1.modeling.checkpoint import Checkpoint, files_for_vllm
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.loading import attention_for
 from open_r1.modeling.screening import ScreenedRows
 from open_r1.processes import Processes
 from open_r1.rollout.decoding import Decoding
@@ -32,6 +33,7 @@ class Loaded:
 def with_transformers(
     checkpoint: Checkpoint, flags: argparse.Namespace, attention: str | None, device: torch.device
 ) -> Iterator[Loaded]:
+    attention = attention_for(checkpoint.config, attention)
     path = shared_path(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
     model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
     prepare_model(model, path)

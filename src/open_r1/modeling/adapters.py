@@ -13,8 +13,17 @@ from open_r1.modeling.loading import saved_class
 
 # The language model's linear layers, and none of the vision tower's, which can have the same last names.
 DEFAULT_LORA_TARGETS = r"(?!.*(visual|vision|connector)).*\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj"
+_DELTA_NET_TARGETS = r".*\.linear_attn\.(in_proj_qkv|in_proj_z|out_proj)"
 # Small, and the most sensitive to rounding.
 _NOT_QUANTIZED = ["lm_head", "visual", "vision_model", "vision_tower", "connector", "multi_modal_projector"]
+_NOT_QUANTIZED += ["embed_vision", "audio_tower", "embed_audio"]
+
+
+def default_lora_targets(config: PreTrainedConfig) -> str:
+    """`DEFAULT_LORA_TARGETS`, with a model's gated delta nets and without its audio tower."""
+    if hasattr(config.get_text_config(), "linear_num_key_heads"):
+        return f"{DEFAULT_LORA_TARGETS}|{_DELTA_NET_TARGETS}"
+    return f"(?!.*audio){DEFAULT_LORA_TARGETS}" if getattr(config, "audio_config", None) else DEFAULT_LORA_TARGETS
 
 
 def check_lora_targets(peft_config: Any, config: PreTrainedConfig) -> None:

@@ -26,7 +26,7 @@ _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 _ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
 _ONE_VIDEO: Chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "."}]}]
-_READ_VIDEO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+_READ_VIDEO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 _AS_THEY_ARE = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for our own frames
 
 
@@ -193,6 +193,10 @@ class PromptEncoder:
         ending = prompt if isinstance(prompt, str) else self._turn.opening
         return ending[ending.rindex("<think>") :] if ending.rstrip().endswith("<think>") else ""
 
+    def skips_thinking(self, prompt: Chat | str) -> bool:
+        """Whether the chat template writes an empty `<think>` block, as Qwen3.5's and GLM's do with thinking off."""
+        return not isinstance(prompt, str) and self._turn.opening.rstrip().endswith("</think>")
+
     def encode_reply(self, prompt: Chat | str, reply: str) -> list[int]:
         """The tokens that the model would sample to give this reply, through its end token."""
         if isinstance(prompt, str):
@@ -217,6 +221,8 @@ class PromptEncoder:
         chat = [{"role": "user", "content": "ASK"}, {"role": "assistant", "content": "REPLY"}]
         opening = self.apply_template(chat[:1], add_generation_prompt=True)
         before, _, after = self.apply_template(chat, add_generation_prompt=False).rpartition("REPLY")
+        if not after.strip():  # GLM's turn has no end token, and ends as the user's begins
+            after = self.apply_template([*chat, chat[0]], add_generation_prompt=False).rpartition("REPLY")[2]
         space, end = before.removeprefix(opening), self.literals.control_token.match(after.lstrip())
         return _Turn(
             opening.rpartition("ASK")[2],
@@ -245,7 +251,7 @@ class PromptEncoder:
 
     def text_length(self, prompt: Chat | str) -> int:
         text, add_special_tokens = self._render(prompt)
-        return len(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
+        return len(self.tokenizer(self._sizing.spaced(text), add_special_tokens=add_special_tokens)["input_ids"])
 
     def _image_tokens(self, size: tuple[int, int]) -> int:
         size_class = self._sizing.size_class(*size)

@@ -80,6 +80,24 @@ def tile_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
     return [backbone.connector(states.last_hidden_state)]
 
 
+def pooled_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
+    """Gemma 4's tower and embedder. `get_image_features` would also wait for the device, to split them by image."""
+    states = backbone.vision_tower(inputs["pixel_values"], inputs["image_position_ids"]).last_hidden_state
+    return [backbone.embed_vision(states)]
+
+
+def _never(text_config: Any, is_sliding: bool) -> bool:
+    return False
+
+
+def _always(text_config: Any, is_sliding: bool) -> bool:
+    return True
+
+
+def _in_windows_if_configured(text_config: Any, is_sliding: bool) -> bool:
+    return is_sliding and text_config.use_bidirectional_attention == "vision"
+
+
 @dataclass(frozen=True)
 class Family:
     positions: Callable[[PreTrainedModel, Prompt], Tensor] = counted_positions  # `position_ids` for a batch of one
@@ -89,18 +107,24 @@ class Family:
     features: Callable[[PreTrainedModel, TowerInputs], list[Any]] = image_features
     host_inputs: tuple[str, ...] = ()  # sizes that the tower reads in Python: on a GPU, each reading would wait
     has_grid_tower: bool = False  # Qwen's, which takes all frames as one sequence of patches
+    two_way_images: Callable[[Any, bool], bool] = _never  # whether a layer's image tokens see each other both ways
 
 
 _TEXT = Family()
 _QWEN_VL = Family(multimodal_positions, grid_pieces, host_inputs=("image_grid_thw",), has_grid_tower=True)
 _IDEFICS = Family(pieces=tile_pieces(axis=1), image_axis=1, features=tile_features)
 
-# An allow-list, because packing fails silently: qwen3_5's linear attention carries state along the sequence.
+# An allow-list, because packing fails silently wherever a model mixes tokens in a way that `layers/` does not know.
 FAMILIES = {
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_vl": _QWEN_VL,
     "qwen3_vl_moe": _QWEN_VL,
+    "qwen3_5": _QWEN_VL,
+    "qwen3_5_moe": _QWEN_VL,
+    "glm4v": _QWEN_VL,
+    "gemma3": Family(pieces=tile_pieces(axis=0), two_way_images=_always),
+    "gemma4": Family(pieces=tile_pieces(axis=0), features=pooled_features, two_way_images=_in_windows_if_configured),
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
     "internvl": Family(pieces=tile_pieces(axis=0)),

@@ -111,6 +111,15 @@ def usable_attention(requested: str | None, device: torch.device, half_precision
     return "sdpa"
 
 
+def attention_for(config: PreTrainedConfig, attention: str | None) -> str | None:
+    """`attention`, or None for Gemma, whose parts must each get transformers' choice: SDPA wherever it can run."""
+    if config.model_type not in ("gemma3", "gemma4") or attention == "eager":
+        return attention
+    if attention == FLASH_ATTENTION:
+        logger.warning(f"--attn_implementation {attention} cannot run: it lacks Gemma's masks or heads. Using SDPA.")
+    return None
+
+
 def model_file(name: str, file_name: str) -> Path | None:
     """A model's file, from its folder or the Hub, or None. `load_config` says what is wrong with a name."""
     if Path(name).exists() or name.startswith((".", "/")):

@@ -7,15 +7,17 @@ templates drop earlier thinking.
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from open_r1.data.example import Chat
 from open_r1.data.turns import Turn
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.prompt import Observation, Segment, Transcript
+from open_r1.modeling.tool_format import after_calls
 
 _REPLY = "REPLY"
-_BEFORE: Chat = [{"role": "user", "content": "ASK"}, {"role": "assistant", "content": _REPLY}]
+_ASKED, _SAID = {"role": "user", "content": "ASK"}, {"role": "assistant", "content": _REPLY}
 
 
 def encode_observation(encoder: PromptEncoder, results: Sequence[Turn], closes_turn: bool) -> Observation:
@@ -23,9 +25,15 @@ def encode_observation(encoder: PromptEncoder, results: Sequence[Turn], closes_t
     assert encoder.tools is not None
     observer = encoder.for_observations
     messages = encoder.tools.messages(results, observer.literals.broken)
-    _, found, text = observer.apply_template([*_BEFORE, *messages], add_generation_prompt=True).partition(_REPLY)
+    follows_calls = messages[0]["role"] == "tool" and encoder.tools.shows_results_only_after_calls
+    reply: dict[str, Any] = _SAID
+    if follows_calls:
+        reply, messages = after_calls(messages, last_argument=_REPLY)
+    _, found, text = observer.apply_template([_ASKED, reply, *messages], add_generation_prompt=True).partition(_REPLY)
     if not found:
         raise UsageError("The chat template leaves earlier replies out of a prompt, so it cannot take several turns.")
+    if follows_calls and (end_of_call := observer.literals.control_token.search(text)):
+        text = text[end_of_call.end() :]
     if not closes_turn and (end := observer.literals.control_token.match(text.lstrip())):
         text = text.lstrip()[end.end() :]
     return Observation.of(observer.encode_rendered(text, False, [image for turn in results for image in turn.images]))

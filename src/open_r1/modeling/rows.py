@@ -14,6 +14,7 @@ from open_r1.data.videos import Clip
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.thinking import decode_reply
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class LoadedRow:
     is_altered: bool = False  # a user's code gave it another prompt or other images than the dataset's
 
     def reply_text(self, tokenizer: Any, token_ids: Sequence[int]) -> str:
-        return self.opening + tokenizer.decode(token_ids, skip_special_tokens=True)
+        return self.opening + decode_reply(tokenizer, token_ids)
 
     @property
     def reward_prompt(self) -> Any:

@@ -147,6 +147,7 @@ class Screen:
         if self.encoder is None:
             return case
         prompt += self.encoder.opened_thinking(example.prompt)
+        case = replace(case, skips_thinking=self.encoder.skips_thinking(example.prompt))
         return replace(
             case, prompt=prompt, seen_size=size and self.encoder.seen_size(size), model_type=self.encoder.model_type
         )

@@ -11,12 +11,15 @@ from PIL import Image
 from transformers import PreTrainedConfig
 from transformers.image_processing_utils import select_best_resolution
 from transformers.image_utils import SizeDict
+from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size as gemma_size
+from transformers.models.glm4v.image_processing_glm4v import smart_resize as glm_size
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize as processor_size
 
 from open_r1.errors import UsageError
 
 _LONGEST_ASPECT = 200  # Qwen's processor refuses more, and others would run out of memory
 _THICKEST_STRIP = 64  # a thinner one is stretched up to this; past it, the long side shrinks instead
+_FRAMES = 2  # in a patch
 MOST_TOKENS_IN_A_FRAME = 768  # by default, as in qwen-vl-utils
 
 
@@ -65,6 +68,10 @@ class Sizing:
     def adds_up(self, images: int) -> bool:
         """Whether each of a prompt's images has as many tokens as it would alone."""
         return True
+
+    def spaced(self, rendered: str) -> str:
+        """The text with any whitespace that the processor puts around images, which merges with its neighbours."""
+        return rendered
 
 
 class PatchGridSizing(Sizing):
@@ -122,6 +129,72 @@ class PatchGridSizing(Sizing):
         height, width = processor_size(height, width, cell, min_pixels=0, max_pixels=max_area)
         longest = max_area // cell**2 * cell
         return min(width, longest), min(height, longest)
+
+
+class GlmGridSizing(PatchGridSizing):
+    """GLM: Qwen's grid, with bounds that count an image twice, as the two frames of a patch."""
+
+    @property
+    def _bounds(self) -> tuple[int, int]:
+        min_volume, max_volume = super()._bounds
+        return min_volume // _FRAMES, max_volume // _FRAMES
+
+    def limit(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        super().limit(min_pixels, max_pixels)
+        min_area, max_area = super()._bounds
+        self.processor.image_processor.size = SizeDict(
+            shortest_edge=_FRAMES * min_area, longest_edge=_FRAMES * max_area
+        )
+
+    def options(self) -> dict[str, Any]:
+        return {"size": dict(zip(("shortest_edge", "longest_edge"), super()._bounds, strict=True))}
+
+    def _rounded(self, width: int, height: int, bounds: tuple[int, int] | None = None) -> tuple[int, int]:
+        volumes = (_FRAMES * area for area in bounds or self._bounds)
+        height, width = glm_size(_FRAMES, height, width, _FRAMES, self.cell, *volumes)
+        return width, height
+
+
+class OneTileSizing(Sizing):
+    """Gemma 3: every image is stretched over one square tile, unless the checkpoint adds crops by pan and scan."""
+
+    def limit(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        tile = self.config.vision_config.image_size**2
+        _refuse_above_one_tile(min_pixels, tile)
+        if max_pixels is not None:
+            _refuse_below_tiles(max_pixels, tile)
+            self.processor.image_processor.do_pan_and_scan = False
+
+    def size_class(self, width: int, height: int) -> Hashable | None:
+        return None if self.processor.image_processor.do_pan_and_scan else "one tile"
+
+    def spaced(self, rendered: str) -> str:
+        return rendered.replace(self.processor.boi_token, f"\n\n{self.processor.boi_token}\n\n")
+
+
+class TokenBudgetSizing(Sizing):
+    """Gemma 4: an image keeps its shape, and is scaled up or down to fill one of a few budgets of tokens."""
+
+    _BUDGETS = (70, 140, 280, 560, 1120)
+
+    def limit(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        images = self.processor.image_processor
+        areas = {budget: budget * (images.patch_size * images.pooling_kernel_size) ** 2 for budget in self._BUDGETS}
+        fitting = [budget for budget, area in areas.items() if (min_pixels or 0) <= area <= (max_pixels or area)]
+        if not fitting:
+            raise UsageError(
+                f"--min_pixels and --max_pixels cannot be honoured: {self.config.model_type} scales every image to "
+                f"one of the areas {', '.join(map(str, areas.values()))}. Let them include one."
+            )
+        images.max_soft_tokens = min(fitting, key=lambda budget: abs(budget - images.max_soft_tokens))
+
+    def size_class(self, width: int, height: int) -> Hashable:
+        images = self.processor.image_processor
+        patches = images.max_soft_tokens * images.pooling_kernel_size**2
+        return math.prod(gemma_size(height, width, images.patch_size, patches, images.pooling_kernel_size))
+
+    def options(self) -> dict[str, Any]:
+        return {"max_soft_tokens": self.processor.image_processor.max_soft_tokens}
 
 
 class TileSizing(Sizing):
@@ -203,6 +276,10 @@ class AnyResolutionSizing(Sizing):
 
 _BY_IMAGE_PROCESSOR = {
     "Qwen2VL": PatchGridSizing,
+    "Glm4v": GlmGridSizing,
+    "Glm46V": GlmGridSizing,
+    "Gemma3": OneTileSizing,
+    "Gemma4": TokenBudgetSizing,
     "Idefics3": TileSizing,
     "SmolVLM": TileSizing,
     "GotOcr2": InternTileSizing,

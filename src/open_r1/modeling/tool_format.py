@@ -125,10 +125,34 @@ class ToolFormat:
     def _shows_a_tools_images(self) -> bool:
         if not isinstance(self._processor, ProcessorMixin):
             return False
-        chat = [{"role": role, "content": [_text(".")]} for role in ("user", "assistant")]
-        chat.append({"role": "tool", "name": "tool", "content": [{"type": "image"}, _text(".")]})
         mark = str(getattr(self._processor, "image_token", "<image>"))
-        return mark in self._processor.apply_chat_template(chat, tokenize=False)
+        return mark in self._with_a_result([{"type": "image"}, _text(".")], self.shows_results_only_after_calls)
+
+    @functools.cached_property
+    def shows_results_only_after_calls(self) -> bool:
+        """Gemma 4's template writes a result inside the turn that called for it, and drops any other."""
+        content = [_text("RESULT")] if isinstance(self._processor, ProcessorMixin) else "RESULT"
+        return "RESULT" not in self._with_a_result(content, is_called_for=False)
+
+    def _with_a_result(self, content: Any, is_called_for: bool) -> str:
+        words = "." if isinstance(content, str) else [_text(".")]
+        asked, reply = ({"role": role, "content": words} for role in ("user", "assistant"))
+        results = [{"role": "tool", "name": "tool", "content": content}]
+        if is_called_for:
+            reply, results = after_calls(results, "argument")
+        return self._processor.apply_chat_template([asked, reply, *results], tokenize=False)
+
+
+def after_calls(messages: Chat, last_argument: str) -> tuple[dict[str, Any], Chat]:
+    """A reply that calls for each of the results, and the messages with those calls' ids."""
+    linked = [message | {"tool_call_id": str(place)} for place, message in enumerate(messages)]
+    calls = [
+        {"type": "function", "id": one["tool_call_id"], "function": {"name": one["name"], "arguments": {}}}
+        for one in linked
+        if one["role"] == "tool"
+    ]
+    calls[-1]["function"]["arguments"] = {last_argument: 0}
+    return {"role": "assistant", "content": [], "tool_calls": calls}, linked
 
 
 def _runs_on(after_a_call: str) -> bool:

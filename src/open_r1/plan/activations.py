@@ -1,7 +1,12 @@
 """The bytes that a pass keeps for its backward pass, and those that it needs only for a moment."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
+from open_r1.layers.attention import Attention
+from open_r1.layers.delta_kernels import CHUNK
+from open_r1.layers.interface import LayerKind
 from open_r1.plan.job import Job
 from open_r1.sharing.head import TOKENS_AT_ONCE
 
@@ -34,7 +39,8 @@ class Load:
 def saved_for_backward(job: Job, load: Load) -> float:
     model = job.model
     tokens, patches = _tokens(job, load), _patches(job, load) * job.trains_vision
-    parts = [(model.layers, _decoder_layer(job, load), tokens * model.width)]
+    kinds = Counter(model.layer_stack.kinds)
+    parts = [(layers, _decoder_layer(job, load, kind), tokens * model.width) for kind, layers in kinds.items()]
     if model.tower is not None:
         parts.append((model.tower.layers, patches * _tower_layer(job), patches * model.tower.width))
     widest = max(layer for _, layer, _ in parts)
@@ -63,17 +69,18 @@ def logits(job: Job, load: Load, backward: bool) -> float:
 
 
 def key_value_cache(job: Job) -> float:
-    """The bytes of the KV cache while sampling.
+    """The bytes of the KV cache while sampling, with the delta nets' states.
 
     Our cache holds a prompt once, beside the prefill's own copy. Its keys are fp32, except in a CUDA graph.
     """
-    for_a_token, group = job.model.layers * job.model.key_width, job.group_size
+    sizes, prompt, completion = job.model.layer_stack.cache_bytes, job.prompt_tokens, job.completion_tokens
     if not job.share_prompt:
-        tokens = job.sampled_prompts * group * (job.prompt_tokens + job.completion_tokens)
-        return tokens * for_a_token * 2 * _state_bytes(job)
+        for_a_sequence = sum(sizes(prompt + completion, 0, _state_bytes(job), _state_bytes(job)))
+        return job.sampled_prompts * job.group_size * for_a_sequence
     key_bytes = job.compute_bytes if job.records_decoding and not job.on_cpu else 4
-    cached = (job.prompt_tokens + group * job.completion_tokens) * (key_bytes + job.compute_bytes)
-    return job.sampled_prompts * for_a_token * (cached + job.prompt_tokens * 2 * job.compute_bytes)
+    for_a_prompt, for_a_completion = sizes(prompt, completion, key_bytes, job.compute_bytes)
+    in_the_prefill, _ = sizes(prompt, 0, job.compute_bytes, job.compute_bytes)
+    return job.sampled_prompts * (for_a_prompt + job.group_size * for_a_completion + in_the_prefill)
 
 
 def recorded_step(job: Job) -> float:
@@ -108,19 +115,36 @@ def _is_lean(job: Job) -> bool:
     return job.share_prompt and not (job.gradient_checkpointing or job.lora_rank or job.zero_stage == 3)
 
 
-def _decoder_layer(job: Job, load: Load) -> float:
+def _decoder_layer(job: Job, load: Load, kind: LayerKind) -> float:
     model, size = job.model, job.compute_bytes
     norms = 2 * model.width * (4 + _state_bytes(job))
     # Each projection keeps its input. They share it, unless each makes a copy of its own by casting or by dropout.
     inputs = model.width * size * (5 if job.casts or job.lora_rank else 2)
-    attention = 3 * model.query_width * size
     mlp = model.mlp_width * size * (2 if _is_lean(job) and not model.has_experts else 4)
     dropout_masks = (5 * model.width + model.query_width + model.mlp_width) * size * bool(job.lora_rank)
-    # Every completion has a copy of its prompt's keys and values, and on a CPU a mask too.
-    seen = load.completions * (job.prompt_tokens + job.completion_tokens)
-    keys = (seen + load.prompts * job.prompt_tokens * job.share_prompt) * 2 * model.key_width * size
+    mixing = _attention(job, load, kind) if isinstance(kind, Attention) else _delta_net(job, load, kind)
+    return _tokens(job, load) * (norms + inputs + mlp + dropout_masks) + mixing
+
+
+def _attention(job: Job, load: Load, kind: Attention) -> float:
+    size = job.compute_bytes
+    # Every completion has a copy of the prompt's keys and values that it sees, and on a CPU a mask too.
+    recent = min(job.prompt_tokens, (job.share_prompt and kind.window) or job.prompt_tokens)
+    seen = load.completions * (recent + job.completion_tokens)
+    keys = (seen + load.prompts * job.prompt_tokens * job.share_prompt) * 2 * kind.key_heads * kind.head_size * size
     masks = seen * job.completion_tokens * size * (job.on_cpu and job.share_prompt)
-    return _tokens(job, load) * (norms + inputs + attention + mlp + dropout_masks) + keys + masks
+    return _tokens(job, load) * 3 * kind.heads * kind.head_size * size + keys + masks
+
+
+def _delta_net(job: Job, load: Load, kind: Any) -> float:
+    """On a GPU this counts on `fla`, which computes a chunk's products again. The torch form keeps them in fp32."""
+    shape, size = kind.shape, job.compute_bytes
+    around = 2 * shape.channels * size + 5 * 4 * shape.value_heads * shape.value_size  # convolution, gated norm
+    for_a_head = (2 * shape.key_size + shape.value_size + CHUNK) * size
+    if job.on_cpu or size == 4:
+        for_a_head = 4 * (10 * shape.key_size + 3 * shape.value_size + 5 * CHUNK)
+        for_a_head += 4 * shape.key_size * shape.value_size // CHUNK
+    return _tokens(job, load) * (around + shape.value_heads * for_a_head) + load.completions * 4 * shape.matrix_size
 
 
 def _tower_layer(job: Job) -> float:

@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from open_r1.errors import UsageError, first_line
-from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
+from open_r1.layers.attention import Attention
+from open_r1.layers.stack import LayerStack
+from open_r1.modeling.adapters import default_lora_targets
 from open_r1.modeling.loading import auto_class, reads_images
 from open_r1.modeling.parameters import vision_parameters
-from open_r1.modeling.shapes import TowerShape, head_size, key_width
+from open_r1.modeling.shapes import TowerShape, experts_for_a_token, head_size, key_width, layer_config
 from open_r1.rollout.weights import WITH_ONE_INPUT
 
 
@@ -40,6 +42,13 @@ class Anatomy:
     file_bytes: int  # of one weight
     in_fusable: int = 0  # the decoder's projections that share an input
     in_experts: int = 0  # which are no linear layers
+    stack: LayerStack | None = None  # None for full attention in every layer
+
+    @property
+    def layer_stack(self) -> LayerStack:
+        size = self.query_width // self.heads
+        plain = Attention(self.heads, self.key_width // size, size)
+        return self.stack or LayerStack([plain] * self.layers, list(range(self.layers)))
 
     @classmethod
     def of(cls, config: Any, lora_targets: Any = None, trained_whole: Sequence[str] = ()) -> "Anatomy":
@@ -57,7 +66,8 @@ class Anatomy:
 
     @classmethod
     def _of_model(cls, model: Any, lora_targets: Any, trained_whole: Sequence[str]) -> "Anatomy":
-        config, text, decoder = model.config, model.config.get_text_config(), model.get_decoder()
+        config, text, decoder = model.config, layer_config(model.config.get_text_config(), 0), model.get_decoder()
+        lora_targets = lora_targets or default_lora_targets(config)
         vision = vision_parameters(model) if reads_images(config) else {}
         embeddings = {
             id(module.weight): module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings())
@@ -69,7 +79,11 @@ class Anatomy:
         }
         adapted = {name: module for name, module in linears.items() if _is_adapted(name, lora_targets)}
         fusable = tuple(f".{name}" for names in WITH_ONE_INPUT for name in names)
-        experts = getattr(text, "num_experts_per_tok", 0)
+        experts = experts_for_a_token(text)
+        routed = experts and experts * (getattr(text, "moe_intermediate_size", None) or text.intermediate_size)
+        # Qwen3.5 has a shared expert beside the routed ones, and Gemma 4 its usual MLP.
+        has_mlp = not experts or getattr(text, "enable_moe_block", False)
+        dense = text.intermediate_size if has_mlp else getattr(text, "shared_expert_intermediate_size", 0)
         return cls(
             parameters=model.num_parameters(),
             in_vision=sum(parameter.numel() for parameter in vision.values()),
@@ -90,21 +104,21 @@ class Anatomy:
             width=text.hidden_size,
             query_width=text.num_attention_heads * head_size(text),
             key_width=key_width(text),
-            mlp_width=experts * getattr(text, "moe_intermediate_size", text.intermediate_size)
-            or text.intermediate_size,
+            mlp_width=routed + dense,
             heads=text.num_attention_heads,
             vocabulary=text.vocab_size,
             has_experts=bool(experts),
             tower=TowerShape.of(config) if vision else None,
-            tower_is_gated=any("gate_proj" in name for name in vision),
+            tower_is_gated=any("gate_proj" in name and "audio" not in name for name in vision),
             file_bytes=(config.dtype or torch.float32).itemsize,
             in_fusable=sum(module.weight.numel() for name, module in decoder.named_modules() if name.endswith(fusable)),
             in_experts=sum(parameter.numel() for name, parameter in decoder.named_parameters() if ".experts." in name),
+            stack=LayerStack.of(config),
         )
 
 
 def _is_adapted(name: str, targets: Any) -> bool:
-    targets = [targets] if isinstance(targets, str) else targets or [DEFAULT_LORA_TARGETS]
+    targets = [targets] if isinstance(targets, str) else targets
     return any(
         target == "all-linear" or name.endswith(f".{target}") or re.fullmatch(target, name) for target in targets
     )

@@ -10,8 +10,9 @@ from open_r1.rewards.solutions import as_text
 Size = tuple[int, int]  # width and height
 
 GRID = (1000, 1000)
+_ON_GRID = ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v", "internvl")
 # By model type, where it has a habit: whether it writes on that grid, or in the pixels that it sees.
-WRITES_ON_GRID = {"qwen2_vl": True, "qwen3_vl": True, "qwen3_vl_moe": True, "internvl": True, "qwen2_5_vl": False}
+WRITES_ON_GRID = dict.fromkeys(_ON_GRID, True) | {"qwen2_5_vl": False}
 _MAX_BOXES = 1000  # in an answer
 
 _COORDINATE = r"\s{0,20}(-?\d{1,9}(?:\.\d{1,20})?)\s{0,20}"

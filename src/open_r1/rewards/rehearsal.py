@@ -28,6 +28,7 @@ class Case:
     image_size: Size | None = None
     seen_size: Size | None = None
     model_type: str | None = None
+    skips_thinking: bool = False  # the chat template has written an empty `<think>` block
 
 
 class _Miss(NamedTuple):
@@ -57,6 +58,9 @@ def _format(name: str, case: Case) -> Iterator[_Miss]:
     if _reward(name, case, reply) < _FULL_REWARD:
         fitting = _fitting(FORMAT_REWARDS, case, reply) or f"--question_template think, or leave {name} out"
         yield _Miss(name, fitting, f"the prompt asks for `{reply}`, which it pays 0. Use {fitting}.")
+    elif case.skips_thinking:
+        advice = """Use --chat_template_kwargs '{"enable_thinking": true}', or leave it out."""
+        yield _Miss(name, "no thinking", f"the chat template closes <think> before the model can think. {advice}")
 
 
 def _text(name: str, case: Case) -> Iterator[_Miss]:

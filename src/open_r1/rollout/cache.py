@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from torch.nn.functional import pad
 _FIRST_CAPACITY = 256
 _SHRINK_AT = 0.7  # of the slots: often enough to skip most idle work, seldom enough for the copying not to show
 _TENSOR_CORE_MULTIPLE = 8  # of a matrix's sides, without which cuBLAS takes a slower kernel
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Turns autocast off, and costs nothing where it is off already."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 class _Views(NamedTuple):
@@ -47,18 +52,26 @@ class GroupCache:
     and scores are fp32, as a fused kernel's scores are: Qwen's are too large for 16 bits.
     """
 
+    can_go_back = True
+
     def __init__(
-        self, prompts: Sequence[Sequence[Tensor]], group_size: int, most_tokens: int, for_tensor_cores: bool = False
+        self,
+        prompts: Sequence[Sequence[Tensor]],
+        group_size: int,
+        most_tokens: int,
+        for_tensor_cores: bool = False,
+        window: int | None = None,
     ) -> None:
         """`prompts` has, for each prompt and layer, its keys and values as (2, key heads, tokens, head size).
 
         `for_tensor_cores` leaves keys in their own dtype, and pads lengths. Only a `StaticCache` can attend to those.
+        Under a sliding `window`, the prompts' last tokens are enough. A completion's own are all kept.
         """
         first, lengths = prompts[0][0], [layers[0].size(2) for layers in prompts]
         outer, head_size = (len(prompts[0]), len(prompts), first.size(1)), first.size(3)
         multiple, key_dtype = (_TENSOR_CORE_MULTIPLE, first.dtype) if for_tensor_cores else (1, torch.float32)
         longest, self._max_tokens = (size + -size % multiple for size in (max(lengths), most_tokens))
-        self._length = 0
+        self._length, self._window, self._prompt_lengths = 0, window, lengths
         self._queries: _Queries | None = None
         # (layers, prompts, key heads, tokens, head size)
         self._prompt_keys = first.new_zeros((*outer, longest, head_size), dtype=key_dtype)
@@ -67,8 +80,10 @@ class GroupCache:
             keys, values = torch.stack(list(layers), dim=1)
             self._prompt_keys[:, prompt, :, : lengths[prompt]] = keys
             self._prompt_values[:, prompt, :, : lengths[prompt]] = values
-        is_padding = torch.arange(longest) >= torch.tensor(lengths).view(-1, 1, 1)
-        self._mask = torch.where(is_padding, -torch.inf, 0.0).repeat_interleave(first.size(1), dim=0).to(first.device)
+        # (prompts × key heads, 1, tokens), counted from the completion's first token, and so below 0 unless they pad
+        places = torch.arange(longest) - torch.tensor(lengths).view(-1, 1, 1)
+        self._prompt_places = places.repeat_interleave(first.size(1), dim=0).to(first.device)
+        self._mask = torch.where(self._prompt_places < 0, 0.0, -torch.inf)
         # (layers, prompts, key heads, members, tokens, head size)
         shape = (*outer, group_size, min(self._max_tokens, _FIRST_CAPACITY), head_size)
         self._keys, self._values = first.new_zeros(shape, dtype=key_dtype), first.new_zeros(shape)
@@ -87,16 +102,39 @@ class GroupCache:
             self._keys, self._values = pad(self._keys, growth), pad(self._values, growth)
         return capacity > before
 
-    def of_completion(self, place: int) -> list[tuple[Tensor, Tensor]]:
-        """Views of its keys and of its values, each its prompt's and its own as (layers, key heads, tokens, size)."""
+    def past(self, layer: int, place: int, length: int) -> Tensor:
+        """The keys and values of a completion's prompt and of `length` of its own tokens."""
         prompt, member = self._slots[place]
-        pairs = (self._prompt_keys, self._keys), (self._prompt_values, self._values)
-        return [(of_prompts[:, prompt], own[:, prompt, :, member]) for of_prompts, own in pairs]
+        parts = [
+            (of_prompts[layer, prompt, :, : self._prompt_lengths[prompt]], own[layer, prompt, :, member, :length])
+            for of_prompts, own in ((self._prompt_keys, self._keys), (self._prompt_values, self._values))
+        ]
+        return torch.stack([torch.cat(pair, dim=1).to(self._values.dtype) for pair in parts])
+
+    def extend(self, layer: int, place: int, length: int, state: Tensor) -> None:
+        """Write keys and values that end at `length` tokens."""
+        prompt, member = self._slots[place]
+        span = layer, prompt, slice(None), member, slice(length - state.size(2), length)
+        self._keys[span], self._values[span] = state
+
+    def eager_steps(self) -> "GroupCache":
+        return self
+
+    def fixed_steps(self, lengths: Tensor, is_running: Tensor, heads: int) -> "StaticCache":
+        return StaticCache(self, lengths, heads)
+
+    def commit(self) -> None:
+        """Nothing is left to do: writing a token's keys twice is harmless."""
 
     def advance(self) -> None:
         """Prepare `attend` for the next token."""
         self.make_room()
-        keys, values = (cached.flatten(1, 3)[:, :, : self._length] for cached in (self._keys, self._values))
+        oldest, self._visible = 0, self._mask
+        if self._window is not None:
+            oldest = self._length - self._window
+            self._visible = self._mask.masked_fill(self._prompt_places < oldest, -torch.inf)
+        recent = slice(max(oldest, 0), self._length)
+        keys, values = (cached.flatten(1, 3)[:, :, recent] for cached in (self._keys, self._values))
         prompts = self._prompt_keys.flatten(1, 2).mT, self._prompt_values.flatten(1, 2)
         self._views = list(map(_Views, keys.mT, values, keys[:, :, -1], values[:, :, -1], *prompts))
 
@@ -126,13 +164,12 @@ class GroupCache:
         views.newest_keys[self._key_rows] = key.float()
         views.newest_values[self._key_rows] = value
         queries.flat[queries.rows] = query.float()
-        kind = query.device.type
-        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
-            on_prompt = torch.baddbmm(self._mask, queries.by_group, views.prompt_keys, alpha=scale)
+        with without_autocast(query.device):
+            on_prompt = torch.baddbmm(self._visible, queries.by_group, views.prompt_keys, alpha=scale)
             on_suffix = torch.baddbmm(queries.zero, queries.by_slot, views.keys, alpha=scale)
             scores = torch.cat([on_prompt.view(*on_suffix.shape[:2], -1), on_suffix], dim=-1)
             weights = scores.softmax(-1).to(value.dtype)
-            of_prompt, of_suffix = weights.split_with_sizes([on_prompt.size(-1), self._length], dim=-1)
+            of_prompt, of_suffix = weights.split_with_sizes([on_prompt.size(-1), on_suffix.size(-1)], dim=-1)
             output = torch.bmm(of_suffix, views.values).view_as(queries.by_group)
             output.baddbmm_(of_prompt.view_as(on_prompt), views.prompt_values)
         return output.view(-1, size)[queries.output_rows]
@@ -147,7 +184,9 @@ class GroupCache:
 
     def _shrink(self, prompts: list[int], members: list[list[int]]) -> None:
         self._prompt_keys, self._prompt_values = self._prompt_keys[:, prompts], self._prompt_values[:, prompts]
-        self._mask = self._mask.unflatten(0, (-1, self._keys.size(2)))[prompts].flatten(0, 1)
+        self._prompt_places = self._prompt_places.unflatten(0, (-1, self._keys.size(2)))[prompts].flatten(0, 1)
+        self._mask = torch.where(self._prompt_places < 0, 0.0, -torch.inf)
+        self._prompt_lengths = [self._prompt_lengths[prompt] for prompt in prompts]
         grid = (torch.tensor(prompts).view(-1, 1, 1), torch.arange(self._keys.size(2)).view(-1, 1))
         index = (slice(None), *grid, torch.tensor(members).unsqueeze(1))
         self._keys, self._values = self._keys[index].contiguous(), self._values[index].contiguous()
@@ -170,38 +209,53 @@ class StaticCache:
         self._key_rows = cache._key_rows
         # (slots, 1, the prompt's tokens and then the completion's)
         self._mask = pad(cache._mask.repeat_interleave(cache._keys.size(3), dim=0), (0, capacity))
-        self.mask_unwritten()
+        self.follow_lengths()
+        if (window := cache._window) is not None:
+            of_prompts = cache._prompt_places.repeat_interleave(cache._keys.size(3), dim=0)
+            own = torch.arange(capacity, device=lengths.device).expand(slots, 1, -1)
+            self._last_seen_at = torch.cat([of_prompts, own], dim=2) + window  # the greatest length that sees each
+        self._has_window = window is not None
         self._scores = self._mask.new_zeros(slots, self._queries.by_slot.size(1), prompt_width + capacity)
         # Plus a length, these give the newest token's place among the flattened keys, and in the flattened mask.
         rows = cache._key_rows
         self._offsets = torch.stack([rows * capacity - 1, rows * (prompt_width + capacity) + prompt_width - 1])
 
-    def mask_unwritten(self) -> None:
+    def follow_lengths(self) -> None:
         """Follow `lengths` wherever they have jumped to. `advance` only follows them by one token."""
-        slots, capacity = self._keys.shape[1:3]
-        slot_lengths = self._lengths.new_zeros(slots).index_put_((self._key_rows,), self._lengths)
-        is_unwritten = torch.arange(capacity, device=slot_lengths.device) >= slot_lengths.view(-1, 1, 1)
+        capacity = self._keys.size(2)
+        is_unwritten = torch.arange(capacity, device=self._lengths.device) >= self._slot_lengths()
         self._mask[..., -capacity:] = torch.where(is_unwritten, -torch.inf, 0.0)
+
+    def _slot_lengths(self) -> Tensor:
+        return self._lengths.new_zeros(self._keys.size(1)).index_put_((self._key_rows,), self._lengths).view(-1, 1, 1)
 
     def advance(self) -> None:
         """Prepare `attend` for the next token."""
         self._newest_index, in_mask = self._offsets + self._lengths
         self._mask.view(-1).index_fill_(0, in_mask.view(-1), 0.0)
+        self._visible = self._mask
+        if self._has_window:
+            self._visible = self._mask.masked_fill(self._last_seen_at < self._slot_lengths(), -torch.inf)
+
+    def commit(self) -> None:
+        """As `GroupCache.commit`."""
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
-        """As `GroupCache.attend`, outside autocast."""
+        """As `GroupCache.attend`."""
         size, queries, keys, values = query.size(-1), self._queries, self._keys[layer], self._values[layer]
         keys.view(-1, size)[self._newest_index] = key.to(keys.dtype)
         values.view(-1, size)[self._newest_index] = value
         queries.flat[queries.rows] = query.to(keys.dtype)
         on_prompt, on_suffix = self._split(self._scores)
-        _multiply_into(on_prompt, queries.by_group, self._prompt_keys[layer].mT)
-        _multiply_into(on_suffix, queries.by_slot, keys.mT)
-        weights = torch.add(self._mask, self._scores, alpha=scale or size**-0.5).softmax(-1)
-        of_prompt, of_suffix = self._split(weights.to(value.dtype))
-        output = torch.bmm(of_suffix, values).view_as(queries.by_group).baddbmm_(of_prompt, self._prompt_values[layer])
+        with without_autocast(query.device):
+            _multiply_into(on_prompt, queries.by_group, self._prompt_keys[layer].mT)
+            _multiply_into(on_suffix, queries.by_slot, keys.mT)
+            weights = torch.add(self._visible, self._scores, alpha=scale or size**-0.5).softmax(-1)
+            of_prompt, of_suffix = self._split(weights.to(value.dtype))
+            output = torch.bmm(of_suffix, values).view_as(queries.by_group)
+            output.baddbmm_(of_prompt, self._prompt_values[layer])
         return output.view(-1, size).index_select(0, queries.output_rows.view(-1)).view(1, query.size(2), -1, size)
 
     def _split(self, scores: Tensor) -> tuple[Tensor, Tensor]:

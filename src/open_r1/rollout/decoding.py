@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from open_r1.errors import UsageError, first_line, is_out_of_memory
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.rollout.cache import GroupCache
+from open_r1.rollout.caches import DecoderCache
 from open_r1.rollout.completions import Completions
 from open_r1.rollout.recording import Recorder, recorder_for
 from open_r1.rollout.settings import SamplingSettings
@@ -83,7 +83,7 @@ class Decoding:
         """As `shared.decode`. If recording fails, the batch starts again eagerly, from the same draws."""
         device = prefills[0].last_state.device
 
-        def recorded(completions: Completions, cache: GroupCache) -> RecordedSteps:
+        def recorded(completions: Completions, cache: DecoderCache) -> RecordedSteps:
             return RecordedSteps(*self.recording(model, prompts, prefills, settings, fp32_head), completions, cache)
 
         batch = (model, prompts, prefills, draws, settings, in_lockstep, with_entropies)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from open_r1.overrides import replaced
 from open_r1.sharing.head import replaced_forward
 
 _ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "apply_multimodal_rotary_pos_emb")
+_MAX_ROTATED_BY_MATRIX = 128  # of a head. Reading a larger one's matrix takes longer than the kernels that it saves
 _BLOCK_OUTPUTS = 32
 _MIN_BLOCKED_WEIGHTS = 2**18  # below this, joining the blocks' outputs costs more than they save
 
@@ -28,8 +30,14 @@ def quick_layers(model: PreTrainedModel, rows: int | None = None) -> Iterator[No
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    """Whether it is Llama's kind. Gemma's, which adds 1 to its weight, names its epsilon otherwise."""
-    return type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    """Whether it is Llama's kind. Those that add 1 to their weight name their epsilon otherwise."""
+    is_named = type(module).__name__.endswith("RMSNorm")
+    return is_named and hasattr(module, "variance_epsilon") and getattr(module, "weight", None) is not None
+
+
+def is_zero_centered_norm(module: nn.Module) -> bool:
+    """Whether it scales by 1 plus its weight, in fp32."""
+    return type(module).__name__ in ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
 
 def _norm(weight: Tensor, epsilon: float, hidden: Tensor) -> Tensor:
@@ -46,6 +54,17 @@ class NormByLength(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return hidden / torch.hypot(torch.linalg.vector_norm(hidden, dim=-1, keepdim=True), self._floor) * self._weight
+
+
+class NormInFp32(nn.Module):
+    """RMSNorm with a weight that 16 bits would round, in three calls."""
+
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self._weight, self._epsilon = weight, epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.rms_norm(hidden.float(), self._weight.shape, self._weight, self._epsilon).to(hidden.dtype)
 
 
 class FusedLinear(nn.Module):
@@ -107,7 +126,9 @@ def rotating_by_matrix(decoder: nn.Module) -> Iterator[None]:
     family's convention.
     """
     code = sys.modules[type(decoder).__module__]
-    originals = {name: getattr(code, name) for name in _ROTARY_FUNCTIONS if hasattr(code, name)}
+    found = {name: getattr(code, name) for name in _ROTARY_FUNCTIONS if hasattr(code, name)}
+    # Gemma 4's rotates one tensor at a time.
+    originals = {name: function for name, function in found.items() if "x" not in signature(function).parameters}
     with replaced(code, **{name: partial(_rotate, original, {}) for name, original in originals.items()}):
         yield
 
@@ -121,6 +142,8 @@ def _rotate(
     **options: Any,
 ) -> tuple[Tensor, ...]:
     """`query` and `key` are (1, heads, completions, head size). Layers that get the same angles share a matrix."""
+    if query.size(3) > _MAX_ROTATED_BY_MATRIX:
+        return original(query, key, *angles, **options)
     if angles[0] not in matrices:
         completions, size = query.shape[2:]
         # Each unit vector is a head. It is written out in full, since `original` may be a kernel that cannot broadcast.

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.rollout.cache import GroupCache
+from open_r1.rollout.caches import DecoderCache
 from open_r1.rollout.completions import Completions
 from open_r1.rollout.layers import quick_layers
 from open_r1.rollout.settings import SamplingSettings
@@ -27,7 +27,7 @@ def decode(
     settings: SamplingSettings,
     in_lockstep: bool = False,
     with_entropies: bool = False,
-    recorded: Callable[[Completions, GroupCache], RecordedSteps] | None = None,
+    recorded: Callable[[Completions, DecoderCache], RecordedSteps] | None = None,
     eager_steps: int = 0,
 ) -> list[Group]:
     """Sample a token for each of `draws`, which is (tokens, completions), until every completion has ended.

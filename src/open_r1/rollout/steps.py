@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from open_r1.layers.stack import LayerStack
 from open_r1.modeling.prompt import Prompt
-from open_r1.rollout.cache import GroupCache, StaticCache
+from open_r1.rollout.caches import DecoderCache, DecoderSteps
 from open_r1.rollout.completions import Completions
 from open_r1.rollout.layers import rotating_by_matrix
 from open_r1.rollout.recording import Recorder, Step
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.weights import DecodingCopy
-from open_r1.sharing.attention import Attend, run_decoder
+from open_r1.sharing.attention import run_decoder
 from open_r1.sharing.head import finish_logits
 from open_r1.sharing.prefill import Prefill
 
@@ -32,22 +33,29 @@ def start_decoding(
     with_entropies: bool = False,
     for_tensor_cores: bool = False,
     make_completions: Callable[..., Completions] = Completions,
-) -> tuple[Completions, GroupCache]:
+) -> tuple[Completions, DecoderCache]:
     """Completions of one token, which the prefill predicts, and a cache of their prompts."""
     group_size, vocabulary = draws.size(1) // len(prompts), model.config.get_text_config().vocab_size
     positions = torch.cat([prefill.last_position for prefill in prefills], dim=-1)
     completions = make_completions(prompts, positions, draws, settings, vocabulary, with_entropies)
     hidden = torch.stack([prefill.last_state for prefill in prefills])
     completions.draw(_logits(model, hidden).repeat_interleave(group_size, dim=0))
-    layers = [prefill.layers for prefill in prefills]
-    return completions, GroupCache(layers, group_size, settings.max_new_tokens, for_tensor_cores)
+    stack, layers = LayerStack.of(model.config), [prefill.layers for prefill in prefills]
+    return completions, DecoderCache(stack, layers, group_size, settings.max_new_tokens, for_tensor_cores)
 
 
-def _step(model: PreTrainedModel | DecodingCopy, attend: Attend, completions: Completions) -> Tensor:
+def _step(model: PreTrainedModel | DecodingCopy, layers: DecoderSteps, completions: Completions) -> Tensor:
     """Draw the next tokens, and give their logits. To the model, the newest tokens are one sequence."""
-    output = run_decoder(model, attend, completions.positions(), input_ids=completions.newest.unsqueeze(0))
+    layers.advance()
+    output = run_decoder(model, layers.attend, completions.positions(), input_ids=completions.newest.unsqueeze(0))
     completions.draw(logits := _logits(model, output.last_hidden_state[0]))
+    layers.commit()
     return logits
+
+
+def _fixed_steps(model: PreTrainedModel | DecodingCopy, cache: DecoderCache, completions: Completions) -> DecoderSteps:
+    heads = model.config.get_text_config().num_attention_heads
+    return cache.fixed_steps(completions.lengths, completions.is_running, heads)
 
 
 def _logits(model: PreTrainedModel | DecodingCopy, hidden: Tensor) -> Tensor:
@@ -57,12 +65,11 @@ def _logits(model: PreTrainedModel | DecodingCopy, hidden: Tensor) -> Tensor:
 class EagerSteps:
     """Runs the model's own layers from Python for every token. The plain twin of `RecordedSteps`."""
 
-    def __init__(self, model: PreTrainedModel, completions: Completions, cache: GroupCache) -> None:
+    def __init__(self, model: PreTrainedModel, completions: Completions, cache: DecoderCache) -> None:
         self._model, self._completions, self._cache = model, completions, cache
 
     def step(self) -> Tensor:
-        self._cache.advance()
-        return _step(self._model, self._cache.attend, self._completions)
+        return _step(self._model, self._cache.eager_steps(), self._completions)
 
     def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
         if len(unfinished) < len(self._completions):
@@ -73,7 +80,7 @@ class EagerSteps:
 class RecordedSteps:
     """Records a step for each bucket, and replays it. A bucket ends when the batch halves or the cache doubles."""
 
-    def __init__(self, copy: DecodingCopy, record: Recorder, completions: Completions, cache: GroupCache) -> None:
+    def __init__(self, copy: DecodingCopy, record: Recorder, completions: Completions, cache: DecoderCache) -> None:
         self._copy, self._record, self._completions, self._cache = copy, record, completions, cache
         self._device = completions.lengths.device.type
         self._replay: Step | None = None
@@ -85,8 +92,7 @@ class RecordedSteps:
         if self._replay is not None and not has_moved:
             return self._replay()
         self._replay = None  # frees the last bucket's memory for this one
-        heads = self._copy.config.get_text_config().num_attention_heads
-        self._static = StaticCache(self._cache, self._completions.lengths, heads)  # a graph keeps no tensor alive
+        self._static = _fixed_steps(self._copy, self._cache, self._completions)  # a graph keeps no tensor alive
         with torch.autocast(self._device, enabled=False):
             logits, self._replay = self._record(self._static_step)
         return logits
@@ -99,9 +105,8 @@ class RecordedSteps:
             self._replay = None
 
     def _static_step(self) -> Tensor:
-        self._static.advance()
         with rotating_by_matrix(self._copy.get_decoder()):
-            return _step(self._copy, self._static.attend, self._completions)
+            return _step(self._copy, self._static, self._completions)
 
 
 class RecordedTurnSteps(RecordedSteps):
@@ -114,20 +119,17 @@ class RecordedTurnSteps(RecordedSteps):
         if has_moved:
             self._replay = None
         elif self._replay is not None:
-            self._static.mask_unwritten()
+            self._static.follow_lengths()
 
 
 class EagerTurnSteps(EagerSteps):
     """The same on the model's own layers."""
 
-    _static: StaticCache | None = None
+    _static: DecoderSteps | None = None
 
     def step(self) -> Tensor:
-        heads, lengths = self._model.config.get_text_config().num_attention_heads, self._completions.lengths
-        self._static = static = self._static or StaticCache(self._cache, lengths, heads)
-        static.advance()
-        attend = torch.autocast(lengths.device.type, enabled=False)(static.attend)
-        return _step(self._model, attend, self._completions)
+        self._static = self._static or _fixed_steps(self._model, self._cache, self._completions)
+        return _step(self._model, self._static, self._completions)
 
     def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
         if len(unfinished) < len(self._completions):

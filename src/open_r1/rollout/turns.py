@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
@@ -37,6 +38,7 @@ class _Slot:
     episode: Episode | None  # None fills a group up
     last_position: Tensor  # of the token before the current turn
     is_writing: bool = True
+    ran_on: bool = False  # steps have read past the end of its last turn, which was cut
 
     @property
     def is_over(self) -> bool:
@@ -120,6 +122,7 @@ class TurnDecoder:
                 continue
             episode.end_turn(turn(), entropies=self._completions.entropies(place, span))
             self._completions.is_running[place] = slot.is_writing = False
+            slot.ran_on = episode.length < length
             started += [episode.response] if episode.response else []
         wait(started, _SECONDS_FOR_QUICK_TOOLS)
         return max(lengths)
@@ -146,15 +149,26 @@ class TurnDecoder:
         by_history: dict[Any, Extension] = {}
         for place, episode in observed.items():
             slot, (turn, observation) = self._slots[place], episode.last_exchange
-            within = pad(path.family.positions(self.model, observation) + 1, (1, 0))
-            positions, start = slot.last_position + len(turn) + within, episode.length - len(observation)
-            extension = Extension([], len(episode.prompt), start, turn[-1], self._embedded(observation), positions)
+            unread, start = self._unread(slot, episode), episode.length - len(observation)
+            within = path.family.positions(self.model, observation) + 1
+            before = torch.arange(1 - len(unread), 1).expand(*within.shape[:-1], -1)
+            positions = slot.last_position + len(turn) + torch.cat([before, within], dim=-1)
+            shown = self._embedded(observation)
+            extension = Extension([], len(episode.prompt), start - len(unread), unread, shown, positions)
             by_history.setdefault((episode.prompt, *episode.segments), extension).places.append(place)
             slot.last_position, slot.is_writing = positions[..., -1:], True
             self._completions.resume(place, start, observation.token_ids, positions[..., -1], episode.turn_limit)
         extensions = list(by_history.values())
-        for run in runs_within([len(one.observation) for one in extensions], self.sampler.max_tokens_per_pass):
+        for run in runs_within([len(one.token_ids) for one in extensions], self.sampler.max_tokens_per_pass):
             prefill_observations(self.model, path, self._cache, extensions[run])
+
+    def _unread(self, slot: _Slot, episode: Episode) -> Sequence[int]:
+        """The tokens before an observation that the cache lacks. A recurrent state that ran on reads its turn again."""
+        turn = episode.last_exchange[0]
+        if self._cache.can_go_back or not slot.ran_on:
+            return turn[-1:]
+        earlier = [part for part in episode.segments[-3:-2] if isinstance(part, Observation)]
+        return [*(int(observation.token_ids[-1]) for observation in earlier), *turn]
 
     @functools.cached_property
     def _embedded(self) -> Callable[[Observation], Observation]:

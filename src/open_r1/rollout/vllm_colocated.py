@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import set_zero3_state
 
 from open_r1.errors import UsageError, first_line
-from open_r1.modeling.shapes import key_width
+from open_r1.layers.stack import LayerStack
 from open_r1.processes import Processes
 from open_r1.rollout.drawing import own_randomness
 from open_r1.rollout.vllm_folder import named_by_content, write_model_folder
@@ -64,9 +64,9 @@ def engine_arguments(
         # As in the trainer: a GPU resizes to slightly other pixels.
         arguments |= {"mm_processor_device": "cpu", "mm_device_do_normalize": False}
     if device.type == "cpu":  # where a share of the memory would be a share of the whole machine's
-        text = config.get_text_config()
-        for_each_token = 2 * text.num_hidden_layers * key_width(text) * settings.dtype.itemsize
-        cache = max(64 << 20, for_each_token * sequences * (settings.context_length + 128))
+        size = settings.dtype.itemsize
+        _, for_a_sequence = LayerStack.of(config).cache_bytes(0, settings.context_length + 128, size, size)
+        cache = max(64 << 20, for_a_sequence * sequences)
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache}
     return arguments | dict(settings.options)
 

@@ -12,9 +12,15 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from open_r1.rollout.layers import FusedLinear, FusedPart, NormByLength, is_rms_norm
+from open_r1.layers.delta_hook import install_delta_nets
+from open_r1.rollout.layers import FusedLinear, FusedPart, NormByLength, NormInFp32, is_rms_norm, is_zero_centered_norm
 
-WITH_ONE_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+WITH_ONE_INPUT = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
+_DECAY_RATES = ("A_log", "dt_bias")  # a delta net's, which autocast too leaves in fp32
 
 
 def compute_dtype(model: PreTrainedModel) -> torch.dtype:
@@ -34,6 +40,7 @@ class DecodingCopy(nn.Module):
             self._decoder = _copy(model.get_decoder(), dtype)
             self._head = _copy(model.get_output_embeddings(), torch.float32 if fp32_head else dtype)
         self.config = model.config
+        install_delta_nets(self._decoder)
         for module in self._decoder.modules():
             # Dynamic RoPE reads the positions back to see whether they pass this limit, below which it is plain RoPE.
             if getattr(module, "rope_type", None) == "dynamic" and max_position < module.original_max_seq_len:
@@ -56,6 +63,9 @@ def _copy(module: Any, dtype: torch.dtype) -> Any:
         return _fused([module], dtype)
     if is_rms_norm(module) and module.weight.is_cpu and dtype == torch.float32:
         return NormByLength(module.weight.detach(), module.variance_epsilon)
+    if is_zero_centered_norm(module):
+        weight = 1 + module.weight.detach().float()
+        return (NormByLength if weight.is_cpu and dtype == torch.float32 else NormInFp32)(weight, module.eps)
     if is_rms_norm(module):
         norm = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
         norm.weight = nn.Parameter(module.weight.detach().to(dtype), requires_grad=False)
@@ -64,7 +74,8 @@ def _copy(module: Any, dtype: torch.dtype) -> Any:
     copy = _without_contents(module)
     is_table = isinstance(module, nn.Embedding)  # casting the rows that it gives is cheaper than casting it
     for name, parameter in module.named_parameters(recurse=False):
-        weight = parameter.detach().to(dtype if parameter.is_floating_point() and not is_table else parameter.dtype)
+        is_cast = parameter.is_floating_point() and not is_table and name not in _DECAY_RATES
+        weight = parameter.detach().to(dtype if is_cast else parameter.dtype)
         copy.register_parameter(name, nn.Parameter(weight, requires_grad=False))
     if is_table:
         copy.register_forward_hook(lambda module, inputs, rows: rows.to(dtype))

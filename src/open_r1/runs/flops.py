@@ -1,6 +1,7 @@
 """The arithmetic that a pass needs, and what a device can do: the two sides of MFU."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from open_r1.layers.stack import LayerStack
 from open_r1.modeling.prompt import Group, Prompt, observations_of
-from open_r1.modeling.shapes import PROJECTOR_NAMES, TowerShape, head_size
+from open_r1.modeling.shapes import PROJECTOR_NAMES, TowerShape, experts_for_a_token
 from open_r1.sharing.tree import prefix_tree
 
 # Dense 16-bit TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
@@ -65,21 +67,24 @@ class _Cost:
 
 
 class FlopCounter:
-    """Counts the FLOPs of linear layers and attention. Recomputation is left out."""
+    """Counts the FLOPs of linear layers, attention and delta nets. Recomputation is left out."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         text = model.config.get_text_config()
         decoder, head = list(model.get_decoder().modules()), model.get_output_embeddings()
         language = {id(module) for module in (*decoder, *head.modules())}
         others = {name: module for name, module in model.named_modules() if id(module) not in language}
+        others = {name: module for name, module in others.items() if "audio" not in name}
         on_tokens = {name for name in others if any(word in name for word in PROJECTOR_NAMES)}
         self._decoder, self._head = _Cost.of(decoder), _Cost.of(list(head.modules()))
         if experts := getattr(text, "num_experts", 0):  # a token meets only the experts that it is routed to
             stacks = [p for module in decoder for p in module.parameters(recurse=False) if len(_shape(p)) == 3]
-            self._decoder += _Cost.of_weights(stacks, text.num_experts_per_tok / experts)
+            self._decoder += _Cost.of_weights(stacks, experts_for_a_token(text) / experts)
         self._projector = _Cost.of([others[name] for name in on_tokens])
+        if (gemma := others.get("model.multi_modal_projector")) is not None:  # Gemma 3's matrix is no layer
+            self._projector += _Cost.of_weights(list(gemma.parameters(recurse=False)))
         self._tower = _Cost.of([module for name, module in others.items() if name not in on_tokens])
-        self._for_each_key = 4 * text.num_hidden_layers * text.num_attention_heads * head_size(text)
+        self._kinds = Counter(LayerStack.of(model.config).kinds)
         self._config = model.config
 
     def prompt_flops(self, prompt: Prompt, backward: bool) -> int:
@@ -93,8 +98,8 @@ class FlopCounter:
         return sum(self._decoder_flops(part.added, prefix + part.shared, backward) for part in tree) + head + vision
 
     def _decoder_flops(self, tokens: int, earlier: int, backward: bool) -> int:
-        keys = tokens * earlier + tokens * (tokens + 1) // 2
-        return self._decoder.flops(tokens, backward) + self._for_each_key * keys * (3 if backward else 1)
+        mixing = sum(layers * kind.flops(tokens, earlier) for kind, layers in self._kinds.items())
+        return self._decoder.flops(tokens, backward) + mixing * (3 if backward else 1)
 
     def vision_flops(self, prompt: Prompt, backward: bool) -> int:
         if not prompt.image_inputs or prompt.image_features is not None:

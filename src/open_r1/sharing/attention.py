@@ -1,6 +1,7 @@
 """Attention over a packed sequence, and how it gets into a transformers model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +21,10 @@ from open_r1.sharing.packing import PackedSequence, Plan
 from open_r1.sharing.tower import embedded, install_deepstack, joined, tower_features
 from open_r1.sharing.transfers import to_device
 
-# (layer, query, key, value, scale, dropout) -> output. Inputs are (batch, heads, tokens, head size), after the
-# rotary embedding; the output is (batch, tokens, heads, head size).
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]
+# (layer, its inputs…) -> output. Attention's inputs are a query, a key, a value, the scale and the dropout. The first
+# three are (batch, heads, tokens, head size), after the rotary embedding, and its output is (batch, tokens, heads,
+# head size). A gated delta net has `DeltaInputs`.
+Attend = Callable[..., Tensor]
 
 _NAME = "shared_prompt"
 # Not cuDNN's: it builds a graph for every new shape, and unpadded segments rarely repeat one.
@@ -31,11 +33,13 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
     """One SDPA call for each segment, so that no mask spans the sequence."""
-    if query.is_cuda and not can_use_flash_attention(SDPAParams(query, key, value, None, dropout, False, True)):
-        # In fp32, or before Ampere. The other fused kernel takes no grouped heads, and SDPA would run unfused.
+    unmasked = SDPAParams(query, key, value, None, dropout, False, True) if query.is_cuda else None
+    if unmasked is not None and (plan.window or not can_use_flash_attention(unmasked)):
+        # In fp32, before Ampere, or under a window's mask.
+        # The other fused kernel takes no grouped heads, and SDPA would run unfused.
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
     keys, values = (plan.gather(x, 2).split(plan.key_lengths, dim=2) for x in (key, value))
-    mask = _causal if plan.is_causal else lambda query, key: {}
+    mask = partial(_mask, plan)
     with sdpa_kernel(SDPA_BACKENDS):
         outputs = [
             scaled_dot_product_attention(q, k, v, **mask(q, k), dropout_p=dropout, scale=scale, enable_gqa=True)
@@ -44,9 +48,14 @@ def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: 
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def _causal(query: Tensor, key: Tensor) -> dict[str, Any]:
-    """A causal mask in which the last query sees the last key. `is_causal` alone pairs up the first ones."""
+def _mask(plan: Plan, query: Tensor, key: Tensor) -> dict[str, Any]:
+    """A segment's mask, in which the last query meets the last key. `is_causal` alone pairs up the first ones."""
     queries, keys = query.size(2), key.size(2)
+    if plan.window and keys > plan.window:
+        recent = query.new_ones(queries, keys, dtype=torch.bool).triu(keys - queries - plan.window + 1)
+        return {"attn_mask": recent.tril(keys - queries) if plan.is_causal else recent}
+    if not plan.is_causal:
+        return {}
     if queries == keys:
         return {"is_causal": True}
     if query.is_cuda:  # reaches the fused kernels without a mask in memory
@@ -72,6 +81,7 @@ def flash_segments(
         dropout_p=dropout,
         softmax_scale=scale,
         causal=plan.is_causal,
+        window_size=(plan.window - 1, plan.max_lengths[1]) if plan.window else (-1, -1),
     ).unsqueeze(0)
 
 
@@ -100,7 +110,19 @@ def run_decoder(model: PreTrainedModel, attend: Attend, positions: Tensor, **inp
     positions = to_device(positions, model.get_input_embeddings().weight.device)
     # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
     no_mask = positions.new_empty((1, 1, 0, 0), dtype=torch.bool)
-    return model.get_decoder()(**inputs, position_ids=positions, attention_mask=no_mask, use_cache=False, attend=attend)
+    missed = set(range(model.config.get_text_config().num_hidden_layers))
+
+    def counted(layer: int, *given: Any) -> Tensor:
+        missed.discard(layer)
+        return attend(layer, *given)
+
+    decoder = model.get_decoder()
+    output = decoder(**inputs, position_ids=positions, attention_mask=no_mask, use_cache=False, attend=counted)
+    if missed:  # it would have run along the packed sequence, from one completion into the next
+        raise RuntimeError(
+            f"Layer {min(missed)} mixes tokens in a way that cannot be shared. Use --share_prompt false."
+        )
+    return output
 
 
 def _attention(
@@ -116,6 +138,8 @@ def _attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     # Under autocast the rotary embedding leaves queries and keys in fp32, which fused kernels do not take.
     query, key = query.to(value.dtype), key.to(value.dtype)
+    if options.get("s_aux") is not None:
+        raise RuntimeError("The model's attention has sinks, which a packed sequence lacks. Use --share_prompt false.")
     layer: Any = module.layer_idx
     return attend(layer, query, key, value, options.get("scaling"), options.get("dropout", 0.0)), None
 

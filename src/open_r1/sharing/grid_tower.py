@@ -1,4 +1,4 @@
-"""Qwen's vision towers, with one attention call for each block and no wait for the device.
+"""Qwen's and GLM's vision towers, with one attention call for each block and no wait for the device.
 
 By themselves they read the grid and the segments' lengths back from the device, in every block, and call SDPA once
 for each frame or window. Here all that follows from the grid is computed on the host, and passed in.
@@ -6,7 +6,7 @@ for each frame or window. Here all that follows from the grid is computed on the
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -100,6 +100,14 @@ def patches_by_matmul(tower: Any) -> Iterator[None]:
             if type(module) is nn.Conv3d and module.groups == 1 and module.padding == (0, 0, 0):
                 stack.enter_context(replaced_forward(module, partial(_convolve, module, module.forward)))
         yield
+
+
+def positions_on_device(tower: Any, device: torch.device) -> AbstractContextManager[None]:
+    """Copy the grid to the device for GLM's position embedding, which indexes it there."""
+    if (embedding := getattr(tower, "embeddings", None)) is None:
+        return nullcontext()
+    forward = embedding.forward
+    return replaced_forward(embedding, lambda *inputs: forward(*(to_device(tensor, device) for tensor in inputs)))
 
 
 def _convolve(conv: nn.Conv3d, forward: Callable[[Tensor], Tensor], patches: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ class Plan:
     key_index: Tensor | None
     is_causal: bool = True
     device: torch.device = _CPU  # of the offsets, where there is no index to go by
+    window: int | None = None  # a query sees at most `window` − 1 keys before its own
 
     @classmethod
     def bidirectional(cls, lengths: list[int]) -> "Plan":

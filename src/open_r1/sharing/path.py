@@ -13,6 +13,8 @@ from torch import nn
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from open_r1.errors import UsageError
+from open_r1.layers.delta_hook import install_delta_nets
+from open_r1.layers.stack import DELTA_NET, unknown_layers
 from open_r1.modeling.families import FAMILIES, Family, family_of, unlisted_part
 from open_r1.modeling.prompt import Group, Prompt
 from open_r1.modeling.transformers_patches import patch_positions_after_videos
@@ -62,12 +64,10 @@ def shared_path(config: PreTrainedConfig, attention: str | None = None, is_verif
 def sharing_obstacle(config: PreTrainedConfig) -> str | None:
     """What rules a packed sequence out, even where a short comparison would not show it."""
     text = config.get_text_config()
-    layer_types = set(getattr(text, "layer_types", None) or ())
-    if "sliding_attention" in layer_types or (not layer_types and getattr(text, "sliding_window", None)):
-        return "the model has sliding-window layers"
-    if others := sorted(layer_types - {"full_attention"}):
-        return f"the model has {' and '.join(others)} layers, and a packed sequence needs full attention"
-    if unlisted_part(config) is None:
+    if layers := unknown_layers(config):
+        return f"the model has {layers}, which a packed sequence cannot have"
+    # A model with delta nets would fail the checks below, although its other layers are plain attention.
+    if unlisted_part(config) is None or DELTA_NET in (getattr(text, "layer_types", None) or ()):
         return None
     for kind in filter(None, (MODEL_MAPPING.get(type(part), None) for part in (config, text))):
         kind = kind[0] if isinstance(kind, tuple) else kind
@@ -85,6 +85,7 @@ def prepare_model(model: PreTrainedModel, path: SharedPath | None) -> None:
     """
     if path is not None:
         install_attention(model)
+        install_delta_nets(model.get_decoder())
         if path.family.has_grid_tower:
             install_grid_attention(model.base_model.visual, path.kernel)
     patch_positions_after_videos(model)

@@ -1,6 +1,7 @@
 """Scoring groups of completions: the one entry for the policy, the reference, a critic and a reward model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,9 @@ from torch import Size, Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from open_r1.layers.interface import Tree
+from open_r1.layers.stack import LayerStack, TreePass
+from open_r1.modeling.families import token_kinds
 from open_r1.modeling.prompt import Group, Prompt, hashable
 from open_r1.sharing.attention import Attend, run_row
 from open_r1.sharing.head import HeadSettings, token_scores
@@ -64,7 +68,7 @@ def score(
             return _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean(), routing=torch.cat(routing))
         distinct, known = [group.distinct() for group in groups], prefilled or {}
         row, completions = pack(model, path.family, path.with_filler(distinct), known), _completions(distinct)
-        attend = _attending(model, path, row, [known[group.prompt] for group in groups if group.prompt in known])
+        attend = _attending(model, path, row, [(g.prompt, known[g.prompt]) for g in groups if g.prompt in known])
         output = run_row(model, path.family, row, attend, **_ROUTING if router_loss else {})
         hidden = output.last_hidden_state.squeeze(0)
         hidden = hidden.index_select(0, to_device(_predicting(row, completions), hidden.device))
@@ -156,17 +160,19 @@ def final_values(values: Tensor, lengths: Sequence[int]) -> Tensor:
 
 
 def _attending(
-    model: PreTrainedModel, path: SharedPath, row: PackedSequence, prefilled: Sequence[Sequence[Tensor]] = ()
+    model: PreTrainedModel,
+    path: SharedPath,
+    row: PackedSequence,
+    prefilled: Sequence[tuple[Prompt, Sequence[Tensor]]] = (),
 ) -> Attend:
-    plan = row.plan.to(model.get_input_embeddings().weight.device)
+    stack = LayerStack.of(model.config)
+    tree = Tree(row.plan, token_kinds(model.config, row.token_ids) > 0, [len(prompt) - 1 for prompt, _ in prefilled])
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        if prefilled:
-            prefixes = [layers[layer][:, :, :-1] for layers in prefilled]
-            key, value = torch.cat([torch.cat([key, value]), *prefixes], dim=2).split(1)
-        return path.kernel(plan, query, key, value, *options)
+    def prefix(states: Sequence[Tensor], layer: int) -> Tensor:
+        return stack.kinds[layer].without_last_token(states[layer])
 
-    return attend
+    pasts = [partial(prefix, states) for _, states in prefilled]
+    return TreePass(stack, tree, path.kernel, model.get_input_embeddings().weight.device, pasts)
 
 
 def _completions(groups: Sequence[Group]) -> list[Sequence[int]]:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from open_r1.modeling.families import Family, TowerInputs, family_of, token_kinds
-from open_r1.sharing.grid_tower import grid_keywords, patches_by_matmul
+from open_r1.sharing.grid_tower import grid_keywords, patches_by_matmul, positions_on_device
 from open_r1.sharing.head import replaced_forward
 from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.transfers import to_device
@@ -49,6 +49,7 @@ def tower_features(model: PreTrainedModel, inputs: TowerInputs) -> Tensor:
         if family.has_grid_tower:
             inputs |= grid_keywords(backbone.visual, inputs["image_grid_thw"].cpu(), device)
             stack.enter_context(patches_by_matmul(backbone.visual))
+            stack.enter_context(positions_on_device(backbone.visual, device))
         stack.enter_context(lean_mlps(model))
         # As a call of the backbone, whose own weights ZeRO-3 gathers in a hook: LLaVA-OneVision's line break is one.
         stack.enter_context(replaced_forward(backbone, features))
@@ -61,14 +62,20 @@ def _by_token(features: Tensor | Sequence[Tensor]) -> Tensor:
 
 def embedded(model: PreTrainedModel, token_ids: Tensor, features: Tensor | None) -> dict[str, Any]:
     """The decoder's inputs for a batch of one, with the features in place of the placeholders."""
-    embeddings = model.get_input_embeddings()
+    embeddings, text = model.get_input_embeddings(), model.config.get_text_config()
     device = embeddings.weight.device
-    states = embeddings(to_device(token_ids, device).unsqueeze(0))
-    if features is None:
-        return {"inputs_embeds": states}
     is_visual = token_kinds(model.config, token_ids) > 0  # on the host, which then knows how many there are
+    # A placeholder may lie outside the vocabulary, and Gemma 4 gives an image the padding's inputs to each layer.
+    has_layer_inputs = bool(getattr(text, "hidden_size_per_layer_input", 0))
+    token_ids = token_ids.masked_fill(is_visual, text.pad_token_id if has_layer_inputs else 0)
+    token_ids = to_device(token_ids, device).unsqueeze(0)
+    inputs: dict[str, Any] = {"inputs_embeds": (states := embeddings(token_ids))}
+    if has_layer_inputs:
+        inputs["per_layer_inputs"] = model.get_decoder().get_per_layer_inputs(token_ids, None)
+    if features is None:
+        return inputs
     places, (first, *later) = to_device(is_visual.nonzero()[:, 0], device), to_device(features, device).to(states.dtype)
-    inputs: dict[str, Any] = {"inputs_embeds": states.index_copy(1, places, first.unsqueeze(0))}
+    inputs["inputs_embeds"] = states.index_copy(1, places, first.unsqueeze(0))
     if later:
         takes_places = "_deepstack_process" in vars(model.get_decoder())
         inputs["visual_pos_masks"] = places if takes_places else to_device(is_visual.unsqueeze(0), device)

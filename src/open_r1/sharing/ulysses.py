@@ -24,6 +24,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.errors import UsageError
+from open_r1.layers.stack import LayerStack
 from open_r1.modeling.families import Family, TowerInputs, token_kinds
 from open_r1.sharing.attention import Attend, run_decoder
 from open_r1.sharing.mlp import lean_mlps
@@ -35,6 +36,11 @@ Item = TypeVar("Item")
 
 
 def check_ulysses_size(size: int, config: PreTrainedConfig, processes: int) -> None:
+    if size > 1 and LayerStack.of(config).has_delta_nets:
+        raise UsageError(
+            f"--ulysses_size cannot be honoured: {config.model_type} has gated delta nets, whose state runs from "
+            "token to token. Leave it out, and bound the memory with --max_tokens_per_pass."
+        )
     heads = config.get_text_config().num_attention_heads
     if size < 1 or heads % size or processes % size:
         common = math.gcd(heads, processes)

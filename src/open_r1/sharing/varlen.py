@@ -2,7 +2,9 @@
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ class Case(NamedTuple):
     head_size: int
     heads_per_key: int = 1
     is_causal: bool = True
+    has_window: bool = False
 
 
 _verdicts: dict[Case, bool] = {}
@@ -38,7 +41,8 @@ def varlen_segments(
     plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
 ) -> Tensor:
     """One call of `varlen_attn` where it can run, and `sdpa_segments` elsewhere."""
-    case = Case(query.device, query.dtype, query.size(3), query.size(1) // key.size(1), plan.is_causal)
+    sizes = query.size(3), query.size(1) // key.size(1)
+    case = Case(query.device, query.dtype, *sizes, plan.is_causal, plan.window is not None)
     if dropout or not varlen_works(case):
         return sdpa_segments(plan, query, key, value, scale, dropout)
     return _varlen(plan, query, key, value, scale)
@@ -68,6 +72,7 @@ def _varlen(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float 
     # Flash attention aligns a window to the bottom right, as suffixes need, and drops one that spans all keys.
     # Without a window, torch would take cuDNN on an H100, which builds a graph for every new shape.
     window = (-1, 0) if plan.is_causal else (max_key, max_key)
+    window = (plan.window - 1, window[1]) if plan.window else window
     output = varlen_attn(
         query,
         plan.gather(key, 0),
@@ -84,9 +89,9 @@ def _varlen(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float 
     return output.unsqueeze(0)
 
 
-def _fault(case: Case) -> str | None:
-    """Compare the kernel's output and gradients with SDPA's, in fp32 on the CPU, and say what is wrong."""
-    # This may run inside a pass: without a gradient, under autocast, or in a layer whose checkpoint counts saves.
+@contextmanager
+def outside_any_pass() -> Iterator[None]:
+    """For a check that may run without a gradient, under autocast, or in a layer whose checkpoint counts saves."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -94,8 +99,15 @@ def _fault(case: Case) -> str | None:
         torch.autocast("cpu", enabled=False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
-        # Segments on both sides of the kernel's block of 128 tokens.
-        plan = plan_sequence([(141, [1, 30]), (4, [133])])[0] if case.is_causal else Plan.bidirectional([140, 4, 64])
+        yield
+
+
+def _fault(case: Case) -> str | None:
+    """Compare the kernel's output and gradients with SDPA's, in fp32 on the CPU, and say what is wrong."""
+    with outside_any_pass():
+        # Segments on both sides of the kernel's block of 128 tokens, and a window in which one key more would show.
+        plan = plan_sequence([(141, [1, 30]), (4, [133])])[0]
+        plan = replace(plan, is_causal=case.is_causal, window=5 if case.has_window else None)
         generator, heads = torch.Generator().manual_seed(0), 2 * case.heads_per_key
         shapes = [(1, count, sum(plan.query_lengths), case.head_size) for count in (heads, 2, 2, heads)]
         tensors = [torch.randn(shape, generator=generator).to(case.dtype) for shape in shapes]

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from open_r1.data.chats import Template
 from open_r1.engines.engine import Engine
+from open_r1.layers.attention import Attention
+from open_r1.layers.stack import LayerStack
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.parameters import count_parameters
@@ -87,13 +89,14 @@ def _kernel(trainer: Any, path: SharedPath) -> str:
     args, config = trainer.args, trainer.model.config
     dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else trainer.model.dtype
     device, text = torch.device(args.device.type, args.device.index or 0), config.get_text_config()
-    heads = text.num_attention_heads
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    decoder = Case(device, dtype, head_size, heads // (getattr(text, "num_key_value_heads", None) or heads))
+    kinds = [kind for kind in LayerStack.of(config).by_kind() if isinstance(kind, Attention)]
+    cases = [Case(device, dtype, one.head_size, one.heads // one.key_heads, True, bool(one.window)) for one in kinds]
     dropout = getattr(text, "attention_dropout", 0)
-    if path.kernel is not varlen_segments or dropout or not varlen_works(decoder):
+    if path.kernel is not varlen_segments or dropout or not any(map(varlen_works, cases)):
         return "SDPA"
     name = "torch's variable-length flash attention"
+    if on_sdpa := [case.head_size for case in cases if not varlen_works(case)]:
+        name += f", heads of {on_sdpa[0]} on SDPA"
     if path.family.has_grid_tower:
         vision = config.vision_config
         width = getattr(vision, "embed_dim", vision.hidden_size)  # Qwen2-VL's `hidden_size` is its output's

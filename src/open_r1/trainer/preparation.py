@@ -16,13 +16,14 @@ from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
 from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.loading import load_config, load_processor, reads_images, usable_attention
+from open_r1.modeling.loading import attention_for, load_config, load_processor, reads_images, usable_attention
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
 from open_r1.modeling.transformers_patches import import_model_code, patch_router_setting, patch_transposing_under_zero3
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path
 from open_r1.sharing.ulysses import check_ulysses_size
 from open_r1.trainer.config import PromptOptions
+from open_r1.trainer.reuse import is_reentrant
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def set_up_model(
         check_lora_targets(peft, config)
         requested = attention or init_kwargs.get("attn_implementation")
         is_half = args.bf16 or args.fp16 or dtype != torch.float32
-        attention = usable_attention(requested, args.device, half_precision=is_half)
+        attention = attention_for(config, usable_attention(requested, args.device, half_precision=is_half))
+        init_kwargs.pop("attn_implementation", None)
         init_kwargs |= {"attn_implementation": attention} if attention else {}
         init_kwargs["dtype"] = dtype or "auto"
         if engine.fsdp:  # mapped from the file as they are, to be cast once they are sharded
@@ -65,7 +67,7 @@ def set_up_model(
         config = model.config
         if attention not in (None, config._attn_implementation):
             raise UsageError("`attn_implementation` cannot change a model that is already loaded. Pass its name.")
-        attention = config._attn_implementation
+        attention = attention_for(config, config._attn_implementation)
         for parameter in model.parameters() if dtype != given else ():
             parameter.data = parameter.data.to(dtype)
 
@@ -78,6 +80,11 @@ def set_up_model(
         raise UsageError(f"--freeze_vision cannot be honoured: {config.model_type} has no vision tower. Leave it out.")
     limits = options.min_pixels, options.max_pixels
     encoder = PromptEncoder(processor, config, *limits, args.chat_template_kwargs, VideoSettings.of(options))
+    if is_reentrant(args) and getattr(config.get_text_config(), "num_kv_shared_layers", 0):
+        raise UsageError(
+            f"use_reentrant checkpointing cannot be honoured: later layers of {config.model_type} reuse earlier ones' "
+            "keys, whose gradient it would drop. Leave it out of --gradient_checkpointing_kwargs."
+        )
     path = _choose_path(config, args, options, attention)
     if options.ulysses_size != 1:
         check_ulysses_size(options.ulysses_size, config, args.world_size)

@@ -3,16 +3,20 @@
 import importlib.util
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_peft_model
 
 from open_r1.data.replies import replies_of
+from open_r1.data.textfiles import read_mapping
 from open_r1.engines.devices import refuse_unusable_gpu
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, default_lora_targets
 from open_r1.modeling.screening import Screen
 from open_r1.processes import Processes
+from open_r1.runs.checkpoints import checkpoint_to_resume
 from open_r1.sharing.ulysses import SequenceParallelGroup
 from open_r1.tools.interaction import Interaction
 from open_r1.trainer import reuse
@@ -20,6 +24,7 @@ from open_r1.trainer.checks import check_arguments
 from open_r1.trainer.config import CommonOptions, PromptOptions, data_seed
 from open_r1.trainer.identity import Identity
 from open_r1.trainer.preparation import for_mixed_rows, set_up_model
+from open_r1.trainer.resuming import finished_run
 from open_r1.trainer.rows import RowStore
 
 logger = logging.getLogger(__name__)
@@ -52,6 +57,8 @@ class Run:
         self.quantization = trl_arguments.get("quantization_config")
         self._check()
         self.setup = set_up_model(model, processor, args, options, attention, self.peft_config)
+        if not is_adapted and getattr(self.peft_config, "target_modules", None) == DEFAULT_LORA_TARGETS:
+            self._fit_default_targets()
         self.processes = Processes(args.process_index, args.world_size)
         self.identity = Identity(self, run_settings, is_loaded=not isinstance(model, str))
         size = options.ulysses_size
@@ -71,6 +78,17 @@ class Run:
             raise UsageError("`peft_config` cannot be a prompt-learning method: its tokens would not be scored.")
         if args.ddp_find_unused_parameters is None:  # with reentrant checkpointing, it marks parameters ready twice
             args.ddp_find_unused_parameters = not reuse.is_reentrant(args)
+
+    def _fit_default_targets(self) -> None:
+        """Adapt the layers that this model has, unless the run continues an adapter that has only the usual ones."""
+        args, config = self.args, self.setup.config
+        if (targets := default_lora_targets(config)) == DEFAULT_LORA_TARGETS:
+            return
+        resumed = finished_run(args) and args.output_dir
+        resumed = resumed or checkpoint_to_resume(args.resume_from_checkpoint, args.output_dir)
+        saved = Path(resumed, "adapter_config.json") if resumed else None
+        if not (saved and saved.is_file() and read_mapping(saved).get("target_modules") == DEFAULT_LORA_TARGETS):
+            self.peft_config.target_modules = targets  # type: ignore[union-attr]
 
     def admit_rows(self, train: Any, evaluation: Any, **screening: Any) -> tuple[Any, Any]:
         """Check every row, and return datasets of handles for TRL. `screening` are further fields of `Screen`."""

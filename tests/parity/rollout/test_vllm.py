@@ -27,6 +27,7 @@ from tests.support import data, plain
 from tests.support.checkpoints import TEXT_FAMILIES, VIDEO_FAMILIES, load
 from tests.support.encoding import encoder_for
 from tests.support.launching import SMALL_RUN, case, environment_with, free_port, run, train_under
+from tests.support.published import PUBLISHED
 from tests.support.training import metrics, rollouts
 from tests.support.videos import write_mixed_rows
 
@@ -82,6 +83,7 @@ def test_the_dropped_share_is_over_all_ranks_and_passes(checkpoint, rows, tmp_pa
         case("single", "qwen2_5_vl", "--use_peft --lora_dropout=0 --temperature=0.7 --learning_rate=0.01"),
         case("single", "qwen3_vl", "--do_eval --eval_dataset_name=ROWS"),
         *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision", "qwen3")),
+        *(case("single", family, "") for family in PUBLISHED),
         case("ddp", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
@@ -117,6 +119,7 @@ def test_vllm_sees_the_same_frames_at_the_same_times(checkpoint, tmp_path, famil
         case("single", "qwen2_vl", "--do_eval --eval_dataset_name=ROWS"),
         case("single", "qwen3_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
         *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision")),
+        *(case("single", family, "") for family in ("qwen3_5", "gemma3", "gemma4", "glm4v")),
         case("zero3", "qwen2_5_vl", ""),
     ],
 )

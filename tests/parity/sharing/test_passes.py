@@ -119,7 +119,8 @@ def test_a_split_group_computes_its_prompt_once(checkpoint, tmp_path, family, ch
     (gradients,) = train(trainer)
 
     prompt, *pieces = [tokens for with_gradient, tokens in rows if with_gradient]
-    assert prompt == rollouts(tmp_path)[0]["prompt_tokens"] and sum(pieces) == 16 * 6 and max(pieces) <= 30
+    assert prompt == rollouts(tmp_path)[0]["prompt_tokens"] and sum(pieces) == 16 * 6
+    assert max(pieces) <= max(30, 60 - prompt)
     model, processor = load(checkpoint(family))
     plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
     unread = {name: torch.zeros_like(own) for name, own in model.named_parameters() if own.grad is None}

@@ -11,7 +11,7 @@ from open_r1.sharing.packing import plan_trees
 from open_r1.sharing.scoring import score
 from open_r1.sharing.tree import added_observations, added_tokens, prefix_tree
 from tests.support import plain
-from tests.support.checkpoints import SHARED_FAMILIES, load
+from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES, load
 from tests.support.training import record_calls, vision_tower
 from tests.support.turns import Pictures, Player, trajectory_log_probs
 
@@ -36,7 +36,7 @@ def groups_of(episodes):
 
 
 @pytest.mark.parametrize("share", [True, False])
-@pytest.mark.parametrize("family", [*SHARED_FAMILIES, "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, *EXPERT_FAMILIES])
 def test_log_probs_and_gradients_are_those_of_each_trajectory_alone(checkpoint, family, share):
     player, episodes = played(checkpoint(family))
     scores = score(player.model.train(), groups_of(episodes), player.path if share else None, HeadSettings())

@@ -11,9 +11,12 @@ from tests.support import data, fake_gpu_kernels, plain
 from tests.support.checkpoints import TEXT_FAMILIES
 from tests.support.decoding import FAMILIES
 from tests.support.fake_gpu import fake_gpu
+from tests.support.published import PUBLISHED
 from tests.support.scoring import Scored
 
 LAYERS = 2  # of each tiny decoder, and of each tower
+# Delta nets make none, and a layer whose images attend both ways makes one more for those.
+DECODER_CALLS = {"qwen3_5": 1, "qwen3_5_moe": 1, "gemma3": 4, "gemma4": 4, "gemma4-moe": 3}
 ON_SDPA = "Using one SDPA call for each segment"
 
 
@@ -27,7 +30,7 @@ def backpropagate(scored, device="cuda", bf16=True):
     scored.model.zero_grad()
     with torch.autocast(device, torch.bfloat16, enabled=bf16):
         first = scored.groups[0].prompt
-        prefilled = {first: prefill(scored.model, [first], scored.path)[0].layers}
+        prefilled = {first: prefill(scored.model, [first], scored.path)[0].layers} if scored.path else None
         log_probs = score(scored.model, scored.groups, scored.path, HeadSettings(), prefilled=prefilled).log_probs
     (log_probs.sum(dim=1) * torch.linspace(-1, 2, len(log_probs)).to(device)).sum().backward()
     return log_probs.detach().cpu(), {name: own.cpu() for name, own in plain.gradients(scored.model).items()}
@@ -42,18 +45,24 @@ def test_every_family_scores_in_bf16_with_one_attention_call_for_each_layer(chec
     is_text = family in TEXT_FAMILIES
     scored = Scored(checkpoint(family), sizes=[[]] * 3 if is_text else data.MIXED_SIZES)
     expected_log_probs, expected_gradients = backpropagate(scored, "cpu", bf16=False)
+    limits = [0.03, 0.1]
+    if family in PUBLISHED:  # some are so sharp that transformers' own 16 bits go further
+        plainly = backpropagate(Scored(checkpoint(family), share=False), "cpu")
+        errors = (plainly[0] - expected_log_probs).abs().mean(), plain.overall_error(plainly[1], expected_gradients)
+        limits = [max(limit, 1.5 * error) for limit, error in zip(limits, errors, strict=True)]
     with fake_gpu() as gpu:
         scored.model.to("cuda")
         log_probs, gradients = backpropagate(scored)
         gpu.reset()
         with torch.autocast("cuda", torch.bfloat16):
             loss = scored.score().log_probs.sum()
-        assert attention_calls(gpu) == LAYERS * (1 if is_text else 2) and gpu.calls["_varlen_attn"] >= LAYERS
+        in_decoder = DECODER_CALLS.get(family, LAYERS)
+        assert attention_calls(gpu) == in_decoder + LAYERS * (not is_text) and gpu.calls["_varlen_attn"] >= in_decoder
         loss.backward()
         assert gpu.waits <= 3, gpu.waited_at
     assert ON_SDPA not in caplog.text
-    assert (log_probs - expected_log_probs).abs().mean() < 0.03
-    assert plain.overall_error(gradients, expected_gradients) < 0.1
+    assert (log_probs - expected_log_probs).abs().mean() < limits[0]
+    assert plain.overall_error(gradients, expected_gradients) < limits[1]
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -17,9 +17,10 @@ from open_r1.sharing.packing import pack
 from open_r1.trainer import DPOConfig, DPOTrainer, RewardTrainer, SFTConfig, SFTTrainer
 from open_r1.trainer.dpo_trainer import LOSS_TYPES
 from tests.support import data, plain, replies
-from tests.support.checkpoints import QWEN_TEMPLATE_TO_THE_END, SHARED_FAMILIES, load
+from tests.support.checkpoints import SHARED_FAMILIES, load
 from tests.support.launching import small_run
 from tests.support.replies import COMMANDS
+from tests.support.tokenizers import QWEN_TEMPLATE_TO_THE_END
 from tests.support.training import metrics, perturb, record_calls, rollouts, train, vision_tower
 
 TRAINERS = {kind.command: kind for kind in (SFTTrainer, DPOTrainer, RewardTrainer)}

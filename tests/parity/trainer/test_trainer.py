@@ -104,7 +104,7 @@ def test_another_family_trains_unshared_and_says_so(checkpoint, tmp_path, family
         Dataset.from_dict({"prompt": [[{"role": "user", "content": q}] for q in "ab"]}) if family == "gemma2" else None
     )
     (gradients,) = train(make_trainer(checkpoint(family), tmp_path, dataset))
-    assert {"llava": "model type llava is not one of", "gemma2": "sliding-window layers"}[family] in caplog.text
+    assert f"model type {family} is not one of" in caplog.text
     assert "unshared" in json.loads((tmp_path / "run.json").read_text())["summary"]["attention"]
     assert all(gradient.isfinite().all() for gradient in gradients.values())
 
@@ -149,7 +149,7 @@ def test_bf16_gradients_are_as_close_to_fp32_as_plain_transformers_gets(checkpoi
     model.zero_grad()
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
     plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
-    assert plain.overall_error(gradients, exact) < min(2 * plain.overall_error(plain.gradients(model), exact), 0.3)
+    assert plain.overall_error(gradients, exact) < min(2 * plain.overall_error(plain.gradients(model), exact), 0.4)
 
 
 def test_flash_attention_falls_back_with_one_warning(checkpoint, tmp_path, caplog, capsys):

@@ -1,29 +1,27 @@
 """Models outside the family table, and layers that a packed sequence cannot have."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import transformers as tf
 
 from open_r1.cli import main
 from open_r1.errors import UsageError
+from open_r1.layers import stack
 from open_r1.modeling.loading import load_config
 from open_r1.sharing.path import shared_path
 from tests.support import data, plain
 from tests.support.checkpoints import TEXT_FAMILIES, load
 from tests.support.training import make_trainer, metrics, rollouts, train
 
-WINDOWED = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 1}
-
 
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (lambda: tf.Qwen2Config(**WINDOWED), "sliding-window"),
-        (lambda: tf.Qwen2VLConfig(text_config=WINDOWED), "sliding-window"),
-        (lambda: tf.InternVLConfig(text_config={"model_type": "gpt_oss"}), "sliding-window"),
-        (tf.MistralConfig, "sliding-window"),
-        (tf.Qwen3_5Config, "linear_attention layers"),
+        (tf.Gemma2Config, "cap their attention scores"),
+        (lambda: tf.Gemma3Config(text_config={"use_bidirectional_attention": True}), "text attends both ways"),
+        (tf.MiniMaxConfig, "linear_attention layers"),
         (tf.Llama4TextConfig, "chunked_attention layers"),
         (tf.FalconH1Config, "layers"),
         (tf.MambaConfig, "layers"),
@@ -59,7 +57,11 @@ def test_a_step_shares_prompts_and_is_plain_transformers(checkpoint, tmp_path, f
         ("llava", 0, "Pass --sharing_verified"),
         ("granite", 0, "Pass --sharing_verified"),
         ("qwen3_vl", 0, "It is on by default"),
-        ("gemma2", 1, "cannot share prompts: the model has sliding-window layers"),
+        ("gemma2", 0, "Pass --sharing_verified"),
+        ("mistral", 0, "Pass --sharing_verified"),
+        ("qwen3_next", 0, "Pass --sharing_verified"),
+        ("gemma3", 0, "It is on by default"),
+        ("gemma2-capped", 1, "cannot share prompts: the model has layers that cap their attention scores"),
     ],
 )
 def test_verify_sharing_gives_a_verdict(checkpoint, capsys, family, status, verdict):
@@ -74,6 +76,14 @@ def test_verify_sharing_finds_state_that_runs_along_the_sequence(checkpoint, cap
         kind, "forward", lambda self, hidden, forward=kind.forward: forward(self, hidden.cumsum(dim=1) / 50)
     )
     assert main(["verify-sharing", "--model_name_or_path", checkpoint("granite")]) == 1
+    assert capsys.readouterr().out.count("DIFFERS") == 3
+
+
+@pytest.mark.parametrize("error", [-1, 1])
+def test_verify_sharing_reaches_past_a_window_that_its_other_prompts_fit_in(checkpoint, capsys, monkeypatch, error):
+    kind = stack._kind
+    monkeypatch.setattr(stack, "_kind", lambda *given: replace(kind(*given), window=kind(*given).window + error))
+    assert main(["verify-sharing", "--model_name_or_path", checkpoint("mistral")]) == 1
     assert capsys.readouterr().out.count("DIFFERS") == 3
 
 

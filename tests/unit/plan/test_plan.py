@@ -8,7 +8,7 @@ from benchmarks.models import qwen2_5_vl
 from open_r1.cli import main
 from open_r1.modeling.checkpoint import find_checkpoint
 from tests.support import data
-from tests.support.checkpoints import SHARED_FAMILIES
+from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES
 
 BILLIONS = 8.292166656
 
@@ -95,7 +95,7 @@ def test_the_text_names_every_part_and_says_that_gpu_figures_are_estimates(check
     assert "It fits in 2 × 24 GiB" in out and "GPU figures are estimates" in out
 
 
-@pytest.mark.parametrize("family", [*SHARED_FAMILIES, "qwen3_vl_moe", "llama", "gemma2", "llava"])
+@pytest.mark.parametrize("family", [*SHARED_FAMILIES, *EXPERT_FAMILIES, "llama", "gemma2", "llava"])
 def test_prompts_are_measured_on_the_data(checkpoint, tmp_path, capsys, family):
     sizes = [[]] * 2 if family in ("llama", "gemma2") else data.MIXED_SIZES
     given = [f"--dataset_name={data.write_r1v_file(tmp_path, sizes)}", "--question_template={question}", "--json"]

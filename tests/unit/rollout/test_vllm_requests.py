@@ -11,6 +11,7 @@ import torch
 
 from open_r1.cli import main
 from open_r1.errors import UsageError
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.rl.corrections import dropped_tokens
 from open_r1.rollout.settings import SamplingSettings
 from open_r1.rollout.vllm_colocated import EngineSettings, engine_arguments, load_all
@@ -22,6 +23,7 @@ from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
 from tests.support.encoding import encoder_for
 from tests.support.launching import free_port
+from tests.support.published import PUBLISHED
 from tests.support.training import (
     SMALL_RUN,
     make_trainer,
@@ -41,11 +43,8 @@ def test_a_request_holds_a_whole_group_and_each_image_once_unexpanded(checkpoint
     encoder, row = encoder_for(checkpoint(family), max_pixels=5000), data.rows()[2]
     prompt = encoder.encode(row["prompt"], row["images"])
     request = build_request(prompt, SETTINGS, count=8, seed=5)
-    assert (
-        request.token_ids.count(encoder.placeholder_ids[0])
-        == len(request.engine_prompt["multi_modal_data"]["image"])
-        == 2
-    )
+    mark = encoder.tokenizer.boi_token_id if family == "gemma3" else encoder.placeholder_ids[0]
+    assert request.token_ids.count(mark) == len(request.engine_prompt["multi_modal_data"]["image"]) == 2
     again = encoder.processor(
         text=[encoder.tokenizer.decode(request.token_ids)],
         images=[request.images],
@@ -87,7 +86,8 @@ def test_a_server_must_give_each_image_the_trainers_token_count():
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
 def test_each_weight_goes_once_under_its_plain_name_and_the_base_is_untouched(checkpoint, tmp_path, family):
-    options = {"peft_config": peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)}
+    targets = DEFAULT_LORA_TARGETS if family in PUBLISHED else ["q_proj", "down_proj"]
+    options = {"peft_config": peft.LoraConfig(target_modules=targets, init_lora_weights=False)}
     flags = {"model_init_kwargs": {"dtype": "bfloat16"}}
     trainer = make_trainer(checkpoint(family), tmp_path, trainer_options=options, **flags)
     before = {name: value.clone() for name, value in trainer.model.state_dict().items()}

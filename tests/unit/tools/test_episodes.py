@@ -19,7 +19,8 @@ from open_r1.modeling.tool_format import ToolFormat
 from open_r1.sharing.history import with_history
 from open_r1.tools import ToolContext, zoom
 from tests.support import data, plain
-from tests.support.checkpoints import SHARED_FAMILIES, qwen_processor
+from tests.support.checkpoints import SHARED_FAMILIES
+from tests.support.tokenizers import qwen_processor
 from tests.support.turns import Player, call, replay
 
 PROCESSOR = qwen_processor()

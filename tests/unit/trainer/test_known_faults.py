@@ -206,7 +206,9 @@ def test_max_pixels_bounds_what_the_vision_tower_gets(checkpoint, tmp_path, fami
         max_steps=2,
         per_device_train_batch_size=1,
     )
-    values_per_pixel = (6 if "qwen" in family else 3) * (1 if share else 4)  # colours, two frames, copies
+    values_per_pixel = (6 if family.startswith(("qwen", "glm")) else 3) * (
+        1 if share else 4
+    )  # colours, two frames, copies
     areas = [
         record_calls(
             vision_tower(model), lambda args, kwargs: (args or [kwargs["pixel_values"]])[0].numel() / values_per_pixel
@@ -215,7 +217,7 @@ def test_max_pixels_bounds_what_the_vision_tower_gets(checkpoint, tmp_path, fami
     ]
     train(trainer)
     assert [len(calls) for calls in areas] == [2 if share else 4, 2]
-    assert all(2000 < area <= 6000 for calls in areas for area in calls)
+    assert all(1000 < area <= 6000 if family == "gemma3" else 2000 < area <= 6000 for calls in areas for area in calls)
 
 
 def test_the_class_comes_from_the_config(checkpoint, tmp_path):
@@ -225,17 +227,17 @@ def test_the_class_comes_from_the_config(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
 def test_saved_models_load_whole_in_plain_transformers(checkpoint, tmp_path, family):
-    max_pixels = 300 if family in ("idefics3", "smolvlm") else 4000
-    trainer = make_trainer(
-        checkpoint(family), tmp_path, max_pixels=max_pixels, save_strategy="steps", learning_rate=1e-2
-    )
+    limit = {"max_pixels": 300 if family in ("idefics3", "smolvlm") else 4000}
+    limit = {"min_pixels": 4000} if family == "gemma4" else limit  # whose tiny checkpoint has the least budget
+    trainer = make_trainer(checkpoint(family), tmp_path, save_strategy="steps", learning_rate=1e-2, **limit)
     train(trainer)
     trainer.save_model()
     (row,) = data.rows([[(400, 300)]])
     expected = plain.prompt_inputs(trainer.processing_class, row)
     unbounded = plain.prompt_inputs(load(checkpoint(family))[1], row)["input_ids"].numel()
-    assert expected["input_ids"].numel() < unbounded or family == "llava_onevision"  # whose images we shrink ourselves
-    assert len(find_checkpoint(str(tmp_path)).encoder().encode(row["prompt"], row["images"])) < unbounded
+    ours = len(find_checkpoint(str(tmp_path)).encoder().encode(row["prompt"], row["images"]))
+    assert expected["input_ids"].numel() == ours or family == "llava_onevision"  # whose images we shrink ourselves
+    assert {"gemma3": ours == unbounded, "gemma4": ours > unbounded}.get(family, ours < unbounded)
     for folder in (tmp_path, tmp_path / "checkpoint-1"):
         model, processor = load(folder)
         assert "shared_prompt" not in (folder / "config.json").read_text()

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from open_r1.cli import main
+from open_r1.layers.attention import Attention
 from open_r1.modeling.prompt import Group
 from open_r1.runs.flops import FlopCounter
 from open_r1.sharing.head import HeadSettings
@@ -37,7 +38,8 @@ def grpo(checkpoint, tmp_path):
 def test_an_adapter_covers_the_language_model_and_merges(checkpoint, grpo, tmp_path, family, flags):
     assert grpo("--model_name_or_path", checkpoint(family), "--use_peft", "--max_pixels=5000", *flags) == 0
     adapter = load_file(tmp_path / "run" / "adapter_model.safetensors")
-    assert sum("lora_B" in name and bool(weight.any()) for name, weight in adapter.items()) == 2 * 7
+    adapted_layers = {"qwen3_5": 2 * 6 + 7, "gemma4": 2 * 7 + 2 * 5, "glm4v": 2 * 6}.get(family, 2 * 7)
+    assert sum("lora_B" in name and bool(weight.any()) for name, weight in adapter.items()) == adapted_layers
     assert not any("vis" in name or "connector" in name for name in adapter)
 
     merge = ["merge", "--model_name_or_path", str(tmp_path / "run"), "--output_dir", str(tmp_path / "merged")]
@@ -158,7 +160,7 @@ def test_the_flops_behind_mfu_are_those_that_torch_counts(checkpoint, family):
     prepare_model(model, path := shared_path(model.config))
     group = Group(encoder_for(checkpoint(family)).encode(row["prompt"], row["images"]), [[1, 2, 3], [4]])
     counter = FlopCounter(model)
-    counter._for_each_key, counter._tower_attention = 0, lambda *_: 0  # torch does not count it on every device
+    counter._kinds, counter._tower_attention = {}, lambda *_: 0  # torch does not count it on every device
     with FlopCounterMode(display=False) as counted, torch.no_grad():
         score(model, [group], path, HeadSettings())
     by_operation = counted.get_flop_counts()["Global"]
@@ -168,7 +170,13 @@ def test_the_flops_behind_mfu_are_those_that_torch_counts(checkpoint, family):
     assert forward == pytest.approx(linear, rel=0.02 if family == "internvl" else 0.01) and both == 3 * forward
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("window", [None, 1, 4, 9, 100])
+def test_attentions_flops_are_those_of_the_keys_that_each_token_sees(window):
+    seen = sum(min(place + 1, window or 100) for place in range(6, 6 + 7))
+    assert Attention(heads=3, key_heads=1, head_size=5, window=window).flops(7, earlier=6) == 2 * 2 * 3 * 5 * seen
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3", "qwen3_5", "gemma3", "glm4v"])
 def test_the_towers_attention_is_counted_too(checkpoint, family):
     model, row = load(checkpoint(family), attn_implementation="eager")[0], data.rows()[2]
     prompt = encoder_for(checkpoint(family)).encode(row["prompt"], row["images"])
