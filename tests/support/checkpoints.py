@@ -222,6 +222,8 @@ def load_with_random_head(folder):
     model.lm_head = torch.nn.Linear(model.lm_head.in_features, 1, bias=False)
     torch.nn.init.normal_(model.lm_head.weight, std=0.1, generator=torch.Generator().manual_seed(2))
     model.config.tie_word_embeddings = False
+    if model.config.model_type == "gemma4":
+        model.config.text_config.final_logit_softcapping = None
     return model, processor
 
 

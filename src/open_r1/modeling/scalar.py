@@ -55,6 +55,8 @@ def give_scalar_head(model: PreTrainedModel) -> PreTrainedModel:
     nn.init.zeros_(head.weight)
     model.set_output_embeddings(head)
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if getattr(text := model.config.get_text_config(), "final_logit_softcapping", None):  # Gemma's would cap a value
+        text.final_logit_softcapping = None
     model.config.num_labels, model.all_tied_weights_keys, model.has_scalar_head = 1, {}, True
     return model
 
