@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers.utils import is_flash_attn_2_available
 
+from open_r1.layers import delta_kernels
 from open_r1.rollout import cache, steps
 from tests.support import data, plain
 from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, tokens
@@ -50,11 +51,17 @@ def test_cuda_graphs_give_eager_steps_tokens_through_several_buckets(checkpoint,
     add_adapter(policy.model).to("cuda")
     recorded, eager = (policy.sample(policy.sampler(mode, max_new_tokens=40, top_p=0.9)) for mode in ("auto", "eager"))
     assert tokens(recorded) == tokens(eager)
-    assert FELL_BACK not in caplog.text or family == "qwen3_vl_moe"  # in fp32, torch's grouped product waits
+    assert FELL_BACK not in caplog.text or family.endswith("moe")  # in fp32, torch's grouped product waits
     caplog.clear()
     with torch.autocast("cuda", torch.bfloat16):
         policy.sample(policy.sampler("auto"))
     assert FELL_BACK not in caplog.text
+
+
+def test_flas_kernel_agrees_with_the_torch_form():
+    pytest.importorskip("fla")
+    shape = delta_kernels.DeltaShape(key_heads=16, value_heads=32, key_size=128, value_size=128, kernel_size=4)
+    assert delta_kernels._fault(shape, torch.device("cuda"), torch.bfloat16) is None
 
 
 def test_cuda_graphs_follow_the_weights_through_updates(checkpoint, tmp_path, capsys):

@@ -148,7 +148,7 @@ def _fault(shape: DeltaShape, device: torch.device, dtype: torch.dtype) -> str |
         def with_gradients(rule: Callable[..., tuple[Tensor, Tensor]], *given: Tensor) -> list[Tensor]:
             inputs = [tensor.detach().requires_grad_() for tensor in given]
             results = rule(shape, lengths, *inputs)
-            gradients = torch.autograd.grad(sum(result.float().square().mean() for result in results), inputs)
+            gradients = torch.autograd.grad([result.float().square().mean() for result in results], inputs)
             return [tensor.detach().cpu().float() for tensor in (*results, *gradients)]
 
         try:

@@ -146,7 +146,7 @@ class ToolFormat:
 def after_calls(messages: Chat, last_argument: str) -> tuple[dict[str, Any], Chat]:
     """A reply that calls for each of the results, and the messages with those calls' ids."""
     linked = [message | {"tool_call_id": str(place)} for place, message in enumerate(messages)]
-    calls = [
+    calls: list[dict[str, Any]] = [
         {"type": "function", "id": one["tool_call_id"], "function": {"name": one["name"], "arguments": {}}}
         for one in linked
         if one["role"] == "tool"

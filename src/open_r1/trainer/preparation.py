@@ -80,7 +80,7 @@ def set_up_model(
         raise UsageError(f"--freeze_vision cannot be honoured: {config.model_type} has no vision tower. Leave it out.")
     limits = options.min_pixels, options.max_pixels
     encoder = PromptEncoder(processor, config, *limits, args.chat_template_kwargs, VideoSettings.of(options))
-    if is_reentrant(args) and getattr(config.get_text_config(), "num_kv_shared_layers", 0):
+    if getattr(config.get_text_config(), "num_kv_shared_layers", 0) and is_reentrant(args):
         raise UsageError(
             f"use_reentrant checkpointing cannot be honoured: later layers of {config.model_type} reuse earlier ones' "
             "keys, whose gradient it would drop. Leave it out of --gradient_checkpointing_kwargs."

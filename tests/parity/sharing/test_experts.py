@@ -15,8 +15,9 @@ from tests.support.training import make_trainer, metrics, train
 MOE = "qwen3_vl_moe"
 
 
-def test_a_shared_prompt_weighs_as_much_as_its_copies_do_in_transformers_own_loss(checkpoint):
-    shared, unshared = (Scored(checkpoint(MOE), share) for share in (True, False))
+@pytest.mark.parametrize("family", [MOE, "qwen3_5_moe"])
+def test_a_shared_prompt_weighs_as_much_as_its_copies_do_in_transformers_own_loss(checkpoint, family):
+    shared, unshared = (Scored(checkpoint(family), share) for share in (True, False))
     groups = [Group(own.prompt, [*own.completions, own.completions[0]]) for own in shared.groups]  # with repeats
     loss = score(shared.model, groups, shared.path, HeadSettings(), router_loss=True).router_loss
     losses = [score(unshared.model, [own], None, HeadSettings(), router_loss=True).router_loss for own in groups]
