@@ -23,7 +23,7 @@ from open_r1.errors import is_out_of_memory
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
 from open_r1.trainer import DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
-from tests.support.tokenizers import qwen_token_ids
+from tests.support.processors import qwen_token_ids
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from trl.chat_template_utils import qwen3_template
 
 from open_r1.tools.episode import Episode
 from tests.support.data import picture
-from tests.support.tokenizers import QWEN_TEMPLATE
+from tests.support.processors import QWEN_TEMPLATE
 
 CROP_SIZE = (112, 112)
 # Each is one token. There are so many that two completions seldom get the same crop.

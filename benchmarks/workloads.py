@@ -12,8 +12,8 @@ from benchmarks.models import QUARTERS, QWEN_VOCABULARY, deep_and_narrow, qwen2_
 from benchmarks.tools import CALLS, teach_tools
 from open_r1.modeling.checkpoint import find_checkpoint
 from tests.support.data import chat, picture
+from tests.support.processors import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.published import PUBLISHED
-from tests.support.tokenizers import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.videos import write_clip
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -8,8 +8,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from tests.support.published import PUBLISHED
-from tests.support.tokenizers import (
+from tests.support.processors import (
     QWEN_TEMPLATE,
     QWEN_TOKENS,
     byte_tokenizer,
@@ -17,6 +16,7 @@ from tests.support.tokenizers import (
     qwen_processor,
     qwen_token_ids,
 )
+from tests.support.published import PUBLISHED
 
 # Those of the family table. Each list's members go through the tests that apply to them.
 VIDEO_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]

@@ -6,7 +6,7 @@ past the tokenizer's, and a tied head where the small model has one. Heads of 32
 
 import transformers as tf
 
-from tests.support.tokenizers import byte_tokenizer, parts_template, qwen_processor, qwen_token_ids
+from tests.support.processors import byte_tokenizer, parts_template, qwen_processor, qwen_token_ids
 
 WINDOW = 12  # shorter than every prompt, and than Gemma's images
 

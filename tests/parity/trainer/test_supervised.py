@@ -19,8 +19,8 @@ from open_r1.trainer.dpo_trainer import LOSS_TYPES
 from tests.support import data, plain, replies
 from tests.support.checkpoints import SHARED_FAMILIES, load
 from tests.support.launching import small_run
+from tests.support.processors import QWEN_TEMPLATE_TO_THE_END
 from tests.support.replies import COMMANDS
-from tests.support.tokenizers import QWEN_TEMPLATE_TO_THE_END
 from tests.support.training import metrics, perturb, record_calls, rollouts, train, vision_tower
 
 TRAINERS = {kind.command: kind for kind in (SFTTrainer, DPOTrainer, RewardTrainer)}

@@ -20,7 +20,7 @@ from open_r1.sharing.history import with_history
 from open_r1.tools import ToolContext, zoom
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES
-from tests.support.tokenizers import qwen_processor
+from tests.support.processors import qwen_processor
 from tests.support.turns import Player, call, replay
 
 PROCESSOR = qwen_processor()
