@@ -198,6 +198,9 @@ def save_checkpoint(family, folder, wide=False):
                 parameter.normal_(std=parameter[0].numel() ** -0.5 * 1.5)
             else:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
+        for name, buffer in model.named_buffers():  # Gemma 4's, which its checkpoints hold
+            if name.endswith(("layer_scalar", "std_scale", "std_bias")):
+                buffer.add_(torch.rand_like(buffer) * 0.2)
     # Many end tokens, so that completions come out in uneven lengths.
     end_of_turn = getattr(processor, "tokenizer", processor).eos_token_id
     declared = published.get("eos_token_id", []) if family in PUBLISHED else []

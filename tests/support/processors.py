@@ -33,12 +33,11 @@ QWEN_TEMPLATE_TO_THE_END = QWEN_TEMPLATE.replace(
 )
 
 
-def byte_tokenizer(special_tokens, vocab_size=256, merges=(), **roles):
-    """A token for each byte, fillers up to `vocab_size`, `merges` of line breaks, and then the special tokens."""
+def byte_tokenizer(special_tokens, vocab_size=256, **roles):
+    """One token for each byte, then fillers up to `vocab_size`, then the special tokens."""
     entries = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{i}" for i in range(vocab_size - 256)]
-    entries += (merged := [run.replace("\n", "Ċ") for run in merges])
-    backend = Tokenizer(models.BPE({entry: i for i, entry in enumerate(entries)}, [(run[:-1], "Ċ") for run in merged]))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not merges)
+    backend = Tokenizer(models.BPE({entry: i for i, entry in enumerate(entries)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(special_tokens)
     return tf.PreTrainedTokenizerFast(

@@ -23,17 +23,15 @@ QWEN3_5_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}"
     "{% if not enable_thinking | default(BY_DEFAULT) %}{{ '\n</think>\n\n' }}{% endif %}{% endif %}"
 )
-# It has no system turn, and insists that the others alternate.
+# It has no system turn, reads only the first part of a system message, and insists that the others alternate.
 GEMMA3_TEMPLATE = (
     "<bos>{% set turns = messages | rejectattr('role', 'eq', 'system') | list %}{% for m in turns %}"
     "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Turns must alternate.') }}{% endif %}"
     "<start_of_turn>{{ loop.cycle('user\n', 'model\n') }}"
-    "{% for m in messages if m.role == 'system' and turns[0] is sameas outer %}"
-    + parts_template("")
-    + "{{ '\n\n' }}{% endfor %}"
+    "{% if loop.first and messages[0].role == 'system' %}{{ messages[0].content[0].text + '\n\n' }}{% endif %}"
     + parts_template("<start_of_image>")
     + "<end_of_turn>{{ '\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"
-).replace("<start_of_turn>{{ loop", "{% set outer = m %}<start_of_turn>{{ loop")
+)
 # Thinking is asked for in the system turn, and written in a channel of its own.
 GEMMA4_TEMPLATE = (
     "<bos>{% if enable_thinking | default(false) %}{{ '<|turn>system\n<|think|>\n<turn|>\n' }}{% endif %}"
@@ -41,11 +39,11 @@ GEMMA4_TEMPLATE = (
     + parts_template("<|image|>")
     + "<turn|>{{ '\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|turn>model\n' }}{% endif %}"
 )
-# No token ends a turn: the model stops by opening the user's.
+# No token ends a turn: the model stops by opening the user's. Only the user's content can be a list of parts.
 GLM_TEMPLATE = (
-    "[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>{{ '\n' }}"
+    "[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>{{ '\n' }}{% if m.role == 'user' %}"
     + parts_template("<|begin_of_image|><|image|><|end_of_image|>")
-    + "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\n' }}"
+    + "{% else %}{{ m.content }}{% endif %}{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\n' }}"
     "{% if not enable_thinking | default(true) %}{{ '<think></think>\n' }}{% endif %}{% endif %}"
 )
 
@@ -100,7 +98,8 @@ def _qwen3_5(family, head_size):
 def _gemma3(family, head_size):
     roles = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     marks = ["<pad>", "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>", *roles.values()]
-    tokenizer = byte_tokenizer(marks, merges=["\n\n", "\n\n\n"], bos_token="<bos>", extra_special_tokens=roles)
+    tokenizer = byte_tokenizer(marks, bos_token="<bos>", extra_special_tokens=roles)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     images = tf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
     text = _text(tokenizer, head_size, model_type="gemma3_text", num_hidden_layers=2, query_pre_attn_scalar=head_size)
     text |= {"sliding_window": WINDOW, "sliding_window_pattern": 2, "rope_theta": 1000.0, "rope_local_base_freq": 100.0}
@@ -129,6 +128,7 @@ def _gemma4(family, head_size):
     text |= {"final_logit_softcapping": 5.0, "pad_token_id": tokenizer.pad_token_id, "tie_word_embeddings": True}
     vision = {"hidden_size": 2 * head_size, "head_dim": head_size, "num_attention_heads": 2, "num_key_value_heads": 2}
     vision |= {"intermediate_size": 24, "num_hidden_layers": 2, "patch_size": 2, "position_embedding_size": 256}
+    vision["default_output_length"] = 70
     audio, layers = None, ["sliding_attention", "full_attention"]
     if family == "gemma4":
         layers *= 2

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from open_r1.data.videos import Clip, ClipShape, VideoSettings, VideoSource
 from open_r1.errors import UsageError
 from open_r1.modeling.literals import Literals
 from open_r1.modeling.loading import context_length
+from open_r1.modeling.marks import as_tags, mark_ids, open_thinking, with_marks
 from open_r1.modeling.prompt import LazyUnprocessed, Prompt, Unprocessed
 from open_r1.modeling.sizing import PatchGridSizing, resized, sizing_for, within_aspect
 from open_r1.modeling.tool_format import ToolFormat
@@ -27,6 +28,7 @@ _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 _ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
 _ONE_VIDEO: Chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "."}]}]
 _READ_VIDEO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_PRINTED_PARTS = "[{'type': 'text', 'text': "
 _AS_THEY_ARE = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for our own frames
 
 
@@ -190,24 +192,29 @@ class PromptEncoder:
 
     def opened_thinking(self, prompt: Chat | str) -> str:
         """The `<think>` that the prompt ends on, as a thinking model's does. It belongs to the reply."""
-        ending = prompt if isinstance(prompt, str) else self._turn.opening
-        return ending[ending.rindex("<think>") :] if ending.rstrip().endswith("<think>") else ""
+        return open_thinking(prompt if isinstance(prompt, str) else self._turn.opening)
 
     def skips_thinking(self, prompt: Chat | str) -> bool:
-        """Whether the chat template writes an empty `<think>` block, as Qwen3.5's and GLM's do with thinking off."""
-        return not isinstance(prompt, str) and self._turn.opening.rstrip().endswith("</think>")
+        """Whether the chat template writes an empty `<think>` block, as some do with thinking off."""
+        return not isinstance(prompt, str) and as_tags(self._turn.opening).rstrip().endswith("</think>")
 
-    def encode_reply(self, prompt: Chat | str, reply: str) -> list[int]:
-        """The tokens that the model would sample to give this reply, through its end token."""
+    def encode_reply(self, prompt: Chat | str, reply: str, is_thinking: bool = False) -> list[int]:
+        """The tokens that the model would sample to give this reply, through its end token.
+
+        `is_thinking` says that a tool's result, and not the prompt, has opened the reply's `<think>`.
+        """
         if isinstance(prompt, str):
             return [*self.literals.as_text(reply), self.tokenizer.eos_token_id]
         turn, reply = self._turn, reply.strip()
-        if self.opened_thinking(prompt):
+        if is_thinking or self.opened_thinking(prompt):
             reply = reply.removeprefix("<think>").lstrip()
-        reply = turn.space + reply
+        reply, thinks = turn.space + reply, bool(self._chat_template_kwargs.get("enable_thinking"))
+        reply, *marked = with_marks(reply, thinks) if mark_ids(self.tokenizer) else [reply]
         # After the prompt's ending, since some tokenizers spell the first word of a text differently.
         before, joined = self._opening_ids, self.literals.as_text(turn.opening + reply)
         ids = joined[len(before) :] if joined[: len(before)] == before else self.literals.as_text(reply)
+        for mark, text in zip(marked[::2], marked[1::2], strict=True):
+            ids += [self.tokenizer.convert_tokens_to_ids(mark), *self.literals.as_text(text)]
         return [*ids, self.tokenizer.eos_token_id if turn.end is None else turn.end]
 
     @functools.cached_property
@@ -240,14 +247,25 @@ class PromptEncoder:
 
     def apply_template(self, chat: Chat, add_generation_prompt: bool) -> str:
         chat, options = (chat, {}) if self.tools is None else self.tools.described_in(chat)
-        # A processor's template loops over parts, and a tokenizer's joins strings.
-        chat = [
-            {**message, "content": as_parts(message["content"]) if self.takes_images else "".join(texts([message]))}
-            for message in chat
-        ]
-        return self.processor.apply_chat_template(
-            chat, tokenize=False, add_generation_prompt=add_generation_prompt, **self._chat_template_kwargs | options
-        )
+        options = self._chat_template_kwargs | options | {"add_generation_prompt": add_generation_prompt}
+
+        def rendered(as_strings: Container[str]) -> str:
+            messages = [self._for_template(message, message["role"] in as_strings) for message in chat]
+            return self.processor.apply_chat_template(messages, tokenize=False, **options)
+
+        # GLM's template and Gemma 4's first ones take parts from the user alone, and would print the others' lists.
+        text = rendered(())
+        is_printed = text.count(_PRINTED_PARTS) > sum(said.count(_PRINTED_PARTS) for said in texts(chat))
+        return rendered(("system", "assistant")) if is_printed else text
+
+    def _for_template(self, message: Mapping[str, Any], as_string: bool) -> dict[str, Any]:
+        """A processor's template loops over parts, and a tokenizer's joins strings."""
+        parts, text = as_parts(message["content"]), "".join(texts([dict(message)]))
+        is_text = all(part["type"] == "text" for part in parts)
+        if not self.takes_images or (as_string and is_text):
+            return {**message, "content": text}
+        # Gemma 3's reads only the first part of a system message.
+        return {**message, "content": as_parts(text) if is_text and message["role"] == "system" else parts}
 
     def text_length(self, prompt: Chat | str) -> int:
         text, add_special_tokens = self._render(prompt)

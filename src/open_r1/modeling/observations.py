@@ -13,19 +13,21 @@ from open_r1.data.example import Chat
 from open_r1.data.turns import Turn
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.marks import RESULT_START, open_thinking
 from open_r1.modeling.prompt import Observation, Segment, Transcript
 from open_r1.modeling.tool_format import after_calls
 
 _REPLY = "REPLY"
+_OPENING_TOKENS = 16
 _ASKED, _SAID = {"role": "user", "content": "ASK"}, {"role": "assistant", "content": _REPLY}
 
 
-def encode_observation(encoder: PromptEncoder, results: Sequence[Turn], closes_turn: bool) -> Observation:
-    """With `closes_turn`, it starts with the end token that the model did not write."""
+def encode_observation(encoder: PromptEncoder, results: Sequence[Turn], end: int | None) -> Observation:
+    """`end` is the token with which the model ended its turn. If there is none, this starts with the template's."""
     assert encoder.tools is not None
     observer = encoder.for_observations
     messages = encoder.tools.messages(results, observer.literals.broken)
-    follows_calls = messages[0]["role"] == "tool" and encoder.tools.shows_results_only_after_calls
+    follows_calls = _follows_calls(encoder, results)
     reply: dict[str, Any] = _SAID
     if follows_calls:
         reply, messages = after_calls(messages, last_argument=_REPLY)
@@ -34,17 +36,33 @@ def encode_observation(encoder: PromptEncoder, results: Sequence[Turn], closes_t
         raise UsageError("The chat template leaves earlier replies out of a prompt, so it cannot take several turns.")
     if follows_calls and (end_of_call := observer.literals.control_token.search(text)):
         text = text[end_of_call.end() :]
-    if not closes_turn and (end := observer.literals.control_token.match(text.lstrip())):
-        text = text.lstrip()[end.end() :]
+    first = observer.literals.control_token.match(text.lstrip())
+    if first and end is not None and (not follows_calls or end == observer.tokenizer.convert_tokens_to_ids(first[0])):
+        text = text.lstrip()[first.end() :]
     return Observation.of(observer.encode_rendered(text, False, [image for turn in results for image in turn.images]))
+
+
+def _follows_calls(encoder: PromptEncoder, results: Sequence[Turn]) -> bool:
+    """Whether the results stand inside the turn that called for them."""
+    assert encoder.tools is not None
+    return results[0].role == "tool" and encoder.tools.is_the_templates and encoder.tools.shows_results_only_after_calls
+
+
+def opened_by(observation: Observation, tokenizer: Any) -> str:
+    """The `<think>` that the template opens after a result. It belongs to the next turn."""
+    return open_thinking(tokenizer.decode(observation.token_ids[-_OPENING_TOKENS:]))
 
 
 def encode_trace(encoder: PromptEncoder, prompt: Chat, turns: Sequence[Turn]) -> Transcript:
     """The turns after a prompt, as the model would have sampled and seen them. The last must be its own."""
     segments: list[Segment] = []
+    reply, is_thinking = [encoder.tokenizer.eos_token_id], False
     for is_the_models, run in itertools.groupby(turns, lambda turn: turn.role == "assistant"):
         if is_the_models:
-            segments.append(encoder.encode_reply(prompt, "\n".join(turn.text for turn in run)))
-        else:
-            segments.append(replace(encode_observation(encoder, list(run), closes_turn=False), unprocessed=None))
+            segments.append(reply := encoder.encode_reply(prompt, "\n".join(turn.text for turn in run), is_thinking))
+            continue
+        if _follows_calls(encoder, results := list(run)):
+            reply[-1] = encoder.tokenizer.convert_tokens_to_ids(RESULT_START)
+        segments.append(observation := replace(encode_observation(encoder, results, reply[-1]), unprocessed=None))
+        is_thinking = bool(opened_by(observation, encoder.tokenizer))
     return Transcript.of(segments)

@@ -12,9 +12,9 @@ from open_r1.data.images import load_image
 from open_r1.data.turns import Turn
 from open_r1.data.videos import Clip
 from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.marks import decode_reply
 from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import Prompt
-from open_r1.modeling.thinking import decode_reply
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ from transformers import ProcessorMixin
 
 from open_r1.data.chats import Chat, as_parts
 from open_r1.data.turns import CALL_BLOCK, CALL_END, CALL_START, Turn
+from open_r1.modeling.marks import as_tags, mark_ids
 
 _CALL_FORM = f'{CALL_START}{{"name": NAME, "arguments": {{...}}}}{CALL_END}'
 _THINKING = re.compile(r"<think>.*?(?:</think>|\Z)", re.S)
@@ -27,6 +28,10 @@ class Call(NamedTuple):
     name: str
     arguments: Mapping[str, Any]
     flaw: str | None = None  # why it cannot be read
+
+
+_OTHER_FORMS = ("call:", "<function")  # Gemma 4's and Qwen3.5's
+_UNREADABLE = Call("unknown", {}, "The call cannot be read. Check its name, brackets and quotes.")
 
 
 class ToolFormat:
@@ -88,14 +93,17 @@ class ToolFormat:
             message = parse_response(self._parser, [*tokens, *end], prefix=list(before), tools=self.schemas)
             if found := message.get("tool_calls"):
                 return [_call(call.get("function")) for call in found]
-        return list(map(_read, blocks))
+        # A template's own form may be another than JSON, and then no advice on JSON would help.
+        is_json = [not self.is_the_templates or not block.lstrip().startswith(_OTHER_FORMS) for block in blocks]
+        return [_read(block) if as_json else _UNREADABLE for block, as_json in zip(blocks, is_json, strict=True)]
 
     def _outside_thinking(self, tokens: Sequence[int], opening: str) -> str:
         """The text, with its thinking dotted out: a call that the model only thinks about is none."""
         return _THINKING.sub(lambda thinking: "." * len(thinking[0]), opening + self._written(tokens))[len(opening) :]
 
     def _written(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        text = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return as_tags(text) if mark_ids(self._tokenizer) else text
 
     # Results
 

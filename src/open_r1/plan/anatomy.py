@@ -33,7 +33,7 @@ class Anatomy:
     width: int
     query_width: int
     key_width: int
-    mlp_width: int  # that one token meets
+    mlp_width: int  # that one token meets, as a mean over the layers
     heads: int
     vocabulary: int
     has_experts: bool
@@ -69,9 +69,8 @@ class Anatomy:
         config, text, decoder = model.config, layer_config(model.config.get_text_config(), 0), model.get_decoder()
         lora_targets = lora_targets or default_lora_targets(config)
         vision = vision_parameters(model) if reads_images(config) else {}
-        embeddings = {
-            id(module.weight): module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings())
-        }
+        tables = [module for module in decoder.modules() if isinstance(module, nn.Embedding)]  # Gemma 4 has two
+        embeddings = {id(module.weight): module.weight for module in (*tables, model.get_output_embeddings())}
         linears = {
             name: module
             for name, module in model.named_modules()
@@ -84,6 +83,8 @@ class Anatomy:
         # Qwen3.5 has a shared expert beside the routed ones, and Gemma 4 its usual MLP.
         has_mlp = not experts or getattr(text, "enable_moe_block", False)
         dense = text.intermediate_size if has_mlp else getattr(text, "shared_expert_intermediate_size", 0)
+        if getattr(text, "use_double_wide_mlp", False):  # in the layers that reuse keys
+            dense += dense * text.num_kv_shared_layers // text.num_hidden_layers
         return cls(
             parameters=model.num_parameters(),
             in_vision=sum(parameter.numel() for parameter in vision.values()),

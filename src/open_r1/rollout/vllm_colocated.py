@@ -87,6 +87,11 @@ class ColocatedVLLM:
         processes: Processes,
         weight_files: Sequence[Path] = (),
     ) -> None:
+        if config.model_type == "gemma4" and not weight_files:
+            raise UsageError(
+                "--use_vllm needs Gemma 4 as unquantized safetensors, from which vLLM reads the scales that are no "
+                "parameters. Use such a checkpoint, with --load_in_4bit if need be."
+            )
         import vllm
         import vllm.envs
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from open_r1.data.turns import Turn
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.families import Family
-from open_r1.modeling.observations import encode_observation
+from open_r1.modeling.marks import decode_reply
+from open_r1.modeling.observations import encode_observation, opened_by
 from open_r1.modeling.prompt import Observation, Prompt, Segment, Transcript
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.tool_format import ToolFormat
@@ -68,29 +69,32 @@ class Episode:
         assert isinstance(observation, Observation) and not isinstance(turn, Observation)
         return turn, observation
 
+    @property
+    def _opening(self) -> str:
+        """Of the turn that is being written: any `<think>` that the template has opened."""
+        return opened_by(self.last_exchange[1], self.encoder.tokenizer) if self.segments else self.row.opening
+
     def runs_past_a_call(self, tail: Sequence[int], whole_turn: Callable[[], Sequence[int]]) -> bool:
         if not self.format.may_run_past_a_call(tail):
             return False
-        return self.format.end_of_calls(whole_turn(), self.row.opening) is not None
+        return self.format.end_of_calls(whole_turn(), self._opening) is not None
 
     def end_turn(self, tokens: Sequence[int], log_probs: Sequence[float] = (), entropies: Sequence[float] = ()) -> None:
         """Take a sampled turn, less any result that the model made up for its call, and start on the answer."""
         written, end = (tokens[:-1], tokens[-1:]) if tokens[-1] in self.limits.end_tokens else (tokens, ())
-        if (kept := self.format.end_of_calls(written, self.row.opening)) is not None:
+        if (kept := self.format.end_of_calls(written, self._opening)) is not None:
             written, end = written[:kept], ()
         before = self.segments[-1] if self.segments else self.prompt
         assert isinstance(before, Prompt)
-        calls = (
-            self.format.calls(written, end, before.token_ids.tolist(), self.row.opening) if self.format.schemas else []
-        )
-        text = self.row.reply_text(self.encoder.tokenizer, written)
+        calls = self.format.calls(written, end, before.token_ids.tolist(), self._opening) if self.format.schemas else []
+        text = self._opening + decode_reply(self.encoder.tokenizer, written)
         read = tuple({"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw)
         self.turns.append(Turn("assistant", (text,), tool_calls=read))
         self.segments.append(turn := (*written, *end))
         self.log_probs += log_probs[: len(turn)]
         self.entropies += entropies[: len(turn)]
 
-        self._is_closed, self.is_cut_off = bool(end), not end and kept is None
+        self._end, self.is_cut_off = end[0] if end else None, not end and kept is None
         self._is_last = len(self.segments) == 2 * self.limits.turns - 1
         is_full = self.length >= self.limits.tokens
         self.response = self.environment.respond(text, calls, self._is_last or is_full)
@@ -108,7 +112,7 @@ class Episode:
             return False
         room = self.limits.tokens - self.length
         may_fit = sum(len(turn.text) for turn in results) < room * _MOST_CHARACTERS_IN_A_TOKEN
-        if may_fit and len(observation := encode_observation(self.encoder, results, not self._is_closed)) < room:
+        if may_fit and len(observation := encode_observation(self.encoder, results, self._end)) < room:
             self.segments.append(prepare(observation))
             self.turns += results
             self.is_over = False

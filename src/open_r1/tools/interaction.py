@@ -88,7 +88,7 @@ class Interaction:
         schemas = {name: [tool.schema for tool in tools.values()] for name, tools in self._tools.items()}
         self._formats = {name: ToolFormat(encoder.processor, own) for name, own in schemas.items()}
         encoder.tools = max(self._formats.values(), key=lambda one: len(str(one.schemas)))  # rows are measured by it
-        encode_observation(encoder, [Turn("user" if self._stepping else "tool", (".",))], closes_turn=False)
+        encode_observation(encoder, [Turn("user" if self._stepping else "tool", (".",))], end=None)
 
     def _described(self, functions: Sequence[Callable[..., Any]]) -> dict[str, Tool]:
         coordinates = "in pixels" if self._writes_pixels else "from 0 to 1000 across and down"

@@ -74,7 +74,8 @@ class Grading:
         if not any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
             return [{"role": "assistant", "content": text}]
         message = parse_response(tokenizer, trajectory.token_ids, prefix=row.prompt.token_ids.tolist())
-        return [message | {"content": text} if row.opening or "reasoning_content" in message else message]
+        has_thinking = row.opening or message.keys() & {"reasoning_content", "thinking"}
+        return [message | {"content": text} if has_thinking else message]
 
     def rewards_per_func(
         self,

@@ -19,6 +19,7 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import attention_for, load_config, load_processor, reads_images, usable_attention
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
+from open_r1.modeling.shapes import experts_for_a_token
 from open_r1.modeling.transformers_patches import import_model_code, patch_router_setting, patch_transposing_under_zero3
 from open_r1.sharing.path import SharedPath, prepare_model, shared_path
 from open_r1.sharing.ulysses import check_ulysses_size
@@ -73,7 +74,8 @@ def set_up_model(
 
     patch_router_setting(config)
     if args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
-        raise UsageError(f"--router_aux_loss_coef cannot be honoured: {config.model_type} is not a mixture of experts.")
+        lack = "has no router loss" if experts_for_a_token(config.get_text_config()) else "is not a mixture of experts"
+        raise UsageError(f"--router_aux_loss_coef cannot be honoured: {config.model_type} {lack}.")
     if processor is None:
         processor = load_processor(model if isinstance(model, str) else config.name_or_path, config, **hub_options)
     if options.freeze_vision and not reads_images(config):

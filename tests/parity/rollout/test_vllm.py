@@ -35,6 +35,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 SIZES = [[(84, 56)], [], [(56, 112), (300, 200)], [(2000, 30)]]
 THREE_STEPS = ["--use_vllm=true", "--max_steps=3", "--learning_rate=1e-3", "--max_pixels=9000", "--bf16=false"]
+IN_16_BITS = ("qwen3_5", "qwen3_5_moe")  # vLLM's delta nets take nothing else
 ON_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1", "EXTRA_PATH": "tests/support/vllm_on_cpu"}
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
 HERE = ON_GPU if torch.cuda.is_available() else ON_CPU
@@ -83,7 +84,7 @@ def test_the_dropped_share_is_over_all_ranks_and_passes(checkpoint, rows, tmp_pa
         case("single", "qwen2_5_vl", "--use_peft --lora_dropout=0 --temperature=0.7 --learning_rate=0.01"),
         case("single", "qwen3_vl", "--do_eval --eval_dataset_name=ROWS"),
         *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision", "qwen3")),
-        *(case("single", family, "") for family in PUBLISHED),
+        *(case("single", family, "") for family in PUBLISHED if family not in IN_16_BITS),
         case("ddp", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
@@ -105,7 +106,21 @@ def test_vllm_follows_the_policy(checkpoint, tmp_path, engine, family, flags):
     assert len({str(record["completion_ids"]) for record in rollouts(tmp_path / "run")}) > 20
 
 
-@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+@pytest.mark.parametrize(("family", "rows"), [("qwen3_5", "videos"), ("qwen3_5", "turns"), ("qwen3_5_moe", "images")])
+def test_vllm_follows_a_policy_with_delta_nets(checkpoint, caller, tmp_path, family, rows):
+    """The policy moves far more than the gap, so stale weights would show."""
+    given, folder = [*THREE_STEPS, "--bf16=true", "--per_device_train_batch_size=4"], checkpoint(family, wide=True)
+    file = write_mixed_rows(tmp_path / "data")[0] if rows == "videos" else write_rows(tmp_path)
+    if rows == "turns":
+        folder = caller(family, wide=True)
+        given += ["--tools=zoom", "--max_turns=3", "--max_turn_length=8", "--max_completion_length=500"]
+    train_under("single", folder, file, tmp_path / "run", *given, **HERE)
+    logs = metrics(tmp_path / "run")
+    print([(log["vllm/logprob_gap"], log["kl"]) for log in logs])
+    assert all(log["vllm/logprob_gap"] < 0.05 for log in logs) and logs[2]["kl"] > 0.1
+
+
+@pytest.mark.parametrize("family", [family for family in VIDEO_FAMILIES if family not in IN_16_BITS])
 def test_vllm_sees_the_same_frames_at_the_same_times(checkpoint, tmp_path, family):
     given = [*THREE_STEPS, "--max_steps=2", "--per_device_train_batch_size=4", "--max_frames=10"]  # 1.2 s apart
     rows = write_mixed_rows(tmp_path / "data")[0]
@@ -119,7 +134,7 @@ def test_vllm_sees_the_same_frames_at_the_same_times(checkpoint, tmp_path, famil
         case("single", "qwen2_vl", "--do_eval --eval_dataset_name=ROWS"),
         case("single", "qwen3_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
         *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision")),
-        *(case("single", family, "") for family in ("qwen3_5", "gemma3", "gemma4", "glm4v")),
+        *(case("single", family, "") for family in ("gemma3", "gemma4", "glm4v")),
         case("zero3", "qwen2_5_vl", ""),
     ],
 )

@@ -1,6 +1,8 @@
 """What is particular to Qwen3.5's, Gemma's and GLM-V's checkpoints: templates, image sizes, adapters and refusals."""
 
+import copy
 import json
+from unittest import mock
 
 import peft
 import pytest
@@ -11,9 +13,11 @@ from open_r1.errors import UsageError
 from open_r1.modeling import adapters
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_config
+from open_r1.modeling.marks import decode_reply
+from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import all_token_ids
-from open_r1.modeling.thinking import decode_reply
 from open_r1.rewards import accuracy_reward, format_reward
+from open_r1.rollout.settings import SamplingSettings
 from tests.support import data
 from tests.support.encoding import encoder_for
 from tests.support.published import PUBLISHED
@@ -98,6 +102,62 @@ def test_tools_work_in_the_published_templates(checkpoint, family, template, wri
     episode.end_turn(player.tokenizer.encode(written, add_special_tokens=False))
     assert episode.observe() and episode.errors == 0 and player.shown(episode) == written + read
     assert episode.turns[1].images == [player.data[0]["images"][0].crop((0, 0, 42, 28))]
+
+
+@pytest.mark.parametrize(
+    ("family", "template"), [("glm4v", None), ("gemma3", None), ("gemma3", "gemma3"), ("gemma4", "gemma4_v2")]
+)
+def test_a_system_prompt_and_the_tools_reach_the_model_as_text(checkpoint, family, template):
+    template = template and getattr(templates, f"{template}_chat_template")
+    player = Player(checkpoint(family), template=template, tools=["zoom"])
+    shown = player.encoder.shown(player.encoder.encode([{"role": "system", "content": "Be\nbrief."}, *QUESTION]))
+    assert "Be\nbrief." in shown and "zoom" in shown and "'text'" not in shown
+
+
+def test_gemma_4s_turns_think_after_a_result_and_are_trained_on_as_they_were_sampled(checkpoint):
+    player = Player(checkpoint("gemma4"), template=templates.gemma4_v10_chat_template, tools=["zoom"], tokens=900)
+    assert player.encoder.skips_thinking(QUESTION)
+    player = Player(
+        checkpoint("gemma4"),
+        template=templates.gemma4_v10_chat_template,
+        tools=["zoom"],
+        tokens=900,
+        pixels={"chat_template_kwargs": {"enable_thinking": True}},
+    )
+    (episode,) = player.interaction.begin(player.rows[:1], player.settings)
+    call = '<|tool_call>call:zoom{bbox_2d:[0,0,500,500],label:<|"|>it<|"|>}<tool_call|><|tool_response>'
+    for turn in (f"<|channel>thought\nHm.<channel|>{call}", "Or 4?<channel|><answer>3</answer><turn|>"):
+        episode.end_turn(player.tokenizer.encode(turn, add_special_tokens=False))
+        episode.observe()
+    assert episode.errors == 0 and episode.turns[-1].text == "<think>\nOr 4?</think><answer>3</answer>"
+    assert encode_trace(player.encoder, player.data[0]["prompt"], episode.turns) == episode.transcript
+
+
+@pytest.mark.parametrize("field", ["thinking", "reasoning_content"])
+def test_training_rewards_get_gemma_4s_thinking_whatever_its_tokenizer_calls_it(checkpoint, tmp_path, field):
+    seen = []
+
+    def reward(completions, **columns):
+        seen.extend(format_reward(completions))
+        return [0.0] * len(completions)
+
+    trainer = make_trainer(checkpoint("gemma4"), tmp_path, rewards=reward)
+    schema = copy.deepcopy(templates.gemma4_template)
+    schema["fields"][field] = schema["fields"].pop("reasoning_content")
+    trainer._tokenizer.response_template = schema
+    ids = trainer._tokenizer.encode(
+        "<|channel>thought\nHm<channel|><answer>3</answer><turn|>", add_special_tokens=False
+    )
+    with mock.patch.object(SamplingSettings, "through_end_token", lambda self, drawn: ids):
+        train(trainer)
+    assert set(seen) == {1}
+
+
+def test_a_call_of_gemma_4_that_cannot_be_read_gets_an_error(checkpoint):
+    player = Player(checkpoint("gemma4"), template=templates.gemma4_v5_chat_template, tools=["zoom"], tokens=900)
+    (episode,) = player.replay(["<|tool_call>call:zoom{bbox_2d:[1,}<tool_call|>", "done"])
+    assert episode.errors == 1 and "<|tool_response>response:" in (shown := player.shown(episode))
+    assert "cannot be read" in shown
 
 
 def test_gemma_4_reads_the_result_of_every_call_and_an_error_too(checkpoint):
