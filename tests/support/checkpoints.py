@@ -58,7 +58,7 @@ def _qwen(family):
         vision |= {"patch_size": 16, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
         if family == "qwen3_vl_moe":
             kind = tf.Qwen3VLMoeConfig
-            text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+            text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
     tied = family == "qwen2_vl"  # as in the 2B model
     config = kind(
         text_config=text, vision_config=vision, tie_word_embeddings=tied, **qwen_token_ids(processor.tokenizer)
@@ -173,6 +173,8 @@ def _widen(config):
     text.hidden_size, text.head_dim = 128, 32
     if "mrope_section" in text.rope_parameters:
         text.rope_parameters["mrope_section"] = [8, 4, 4]
+    if hasattr(text, "moe_intermediate_size"):
+        text.moe_intermediate_size = 64
     if config.model_type == "qwen2_vl":
         vision.embed_dim, vision.hidden_size = 64, 128
     elif vision is not None:

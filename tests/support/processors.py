@@ -33,9 +33,9 @@ QWEN_TEMPLATE_TO_THE_END = QWEN_TEMPLATE.replace(
 )
 
 
-def byte_tokenizer(special_tokens, vocab_size=256, **roles):
-    """One token for each byte, then fillers up to `vocab_size`, then the special tokens."""
-    entries = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{i}" for i in range(vocab_size - 256)]
+def byte_tokenizer(special_tokens, vocab_size=256, first=(), **roles):
+    """Any tokens that come `first`, one for each byte, then fillers up to `vocab_size`, then the special tokens."""
+    entries = [*first] + sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{i}" for i in range(vocab_size - 256)]
     backend = Tokenizer(models.BPE({entry: i for i, entry in enumerate(entries)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

@@ -69,8 +69,8 @@ def _qwen3_5(family, head_size):
         linear_conv_kernel_dim=4,
         linear_num_key_heads=2,
         linear_num_value_heads=4,
-        linear_key_head_dim=head_size,
-        linear_value_head_dim=head_size if head_size >= 32 else 6,
+        linear_key_head_dim=128 if head_size >= 32 else 8,  # the only size that vLLM takes on a CPU
+        linear_value_head_dim=128 if head_size >= 32 else 6,
         mamba_ssm_dtype="float32",
         mlp_only_layers=[],
         mtp_num_hidden_layers=1,
@@ -119,7 +119,7 @@ def _gemma4(family, head_size):
     pairs = [mark for name in ("turn", "channel", "tool", "tool_call", "tool_response") for mark in _marks(name)]
     marks = ["<pad>", "<bos>", "<eos>", "<|think|>", '<|"|>', *pairs, *roles.values()]
     named = {f"{role}_token": token for role, token in roles.items()}
-    tokenizer = byte_tokenizer(marks, bos_token="<bos>", extra_special_tokens=named)
+    tokenizer = byte_tokenizer(marks, first=["<pad>"], bos_token="<bos>", extra_special_tokens=named)  # as vLLM assumes
     sizes = {"patch_size": 2, "max_soft_tokens": 70}
     parts = tf.Gemma4AudioFeatureExtractor(), tf.Gemma4ImageProcessor(**sizes), tokenizer
     processor = tf.Gemma4Processor(*parts, tf.Gemma4VideoProcessor(**sizes), GEMMA4_TEMPLATE, image_seq_length=70)

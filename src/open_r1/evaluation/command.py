@@ -158,7 +158,8 @@ def _plan(flags: argparse.Namespace, processes: Processes) -> list[Job]:
             check_signatures(task_rewards.functions, reward_column_names(rows, interaction))
             _refuse_unloaded_rewards(checkpoint, rows, flags)
             if flags.use_vllm:
-                check_image_count(checkpoint.config.model_type, rows.most_images)
+                tool_images = interaction.max_images if interaction else 0
+                check_image_count(checkpoint.config.model_type, rows.most_images + tool_images)
             parts = [model_label] * (len(models) > 1)
             parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
             folder = Path(flags.output_dir, "-".join(parts).replace("/", "-"))

@@ -71,6 +71,10 @@ class LayerStack:
     def has_delta_nets(self) -> bool:
         return any(isinstance(kind, GatedDeltaNet) for kind in self.kinds)
 
+    @property
+    def has_two_way_images(self) -> bool:
+        return any(isinstance(kind, Attention) and kind.two_way_images for kind in self.kinds)
+
     def by_kind(self) -> dict[LayerKind, list[int]]:
         """The layers that have a state of their own."""
         layers: dict[LayerKind, list[int]] = {}

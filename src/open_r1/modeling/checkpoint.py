@@ -16,6 +16,7 @@ from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import (
     check_weight_files,
+    load_bare_config,
     load_config,
     load_model,
     load_processor,
@@ -149,6 +150,8 @@ def files_for_vllm(name: str, revision: str | None = None) -> list[Path]:
     """A model's safetensors, if it has any that vLLM can read."""
     patterns = ["model*.safetensors", "model.safetensors.index.json"]
     if not Path(name).is_dir() and not model_file(name, "config.json"):
+        return []
+    if load_bare_config(name, revision=revision).model_type == "qwen3_vl_moe":  # whose files come in two layouts
         return []
     folder = name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=patterns)
     files = [file for pattern in patterns for file in Path(folder).glob(pattern)]

@@ -1,6 +1,7 @@
 """vLLM inside each of our own processes."""
 
 import dataclasses
+import logging
 import os
 import random
 import socket
@@ -22,7 +23,9 @@ from open_r1.processes import Processes
 from open_r1.rollout.drawing import own_randomness
 from open_r1.rollout.vllm_folder import named_by_content, write_model_folder
 from open_r1.rollout.vllm_requests import Request, Response, Weights, in_dtype
-from open_r1.rollout.vllm_weights import load_all
+from open_r1.rollout.vllm_weights import load_all, repacking_experts
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,9 @@ class ColocatedVLLM:
         import vllm
         import vllm.envs
 
+        if device.type == "cpu" and settings.most_images and LayerStack.of(config).has_two_way_images:
+            logger.warning("On a CPU, vLLM lets an image's tokens attend one way only, unlike this model.")
+
         self._settings = settings
         self._is_tied = config.tie_word_embeddings or getattr(config.get_text_config(), "tie_word_embeddings", False)
         self._draft = tempfile.TemporaryDirectory(prefix="open-r1-vllm-")
@@ -147,7 +153,8 @@ class ColocatedVLLM:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["weights"])
         (model,) = self.llm.apply_model(lambda model: model)  # it is in this process
-        load_all(model, in_dtype(weights, self._settings.dtype), self._is_tied)
+        with repacking_experts(model, self.llm.llm_engine.model_config):
+            load_all(model, in_dtype(weights, self._settings.dtype), self._is_tied)
         if self._is_asleep:
             self.llm.wake_up(tags=["kv_cache"])
             self._is_asleep = False

@@ -180,8 +180,8 @@ def log_probs_mode(settings: SamplingSettings) -> str:
 def check_image_count(model_type: str, most_images: int) -> None:
     if model_type == "llava_onevision" and most_images > 1:
         raise UsageError(
-            "--use_vllm cannot take rows with several images for LLaVA-OneVision: it cuts each into tiles, where the "
-            "model's own processor gives each one tile. Leave it out."
+            "--use_vllm cannot take several images for LLaVA-OneVision, in a row or from tools: it cuts them into "
+            "other tiles than the model's own processor does. Leave it out."
         )
 
 

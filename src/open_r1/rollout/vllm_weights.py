@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,10 +21,14 @@ def load_all(model: Any, weights: Weights, is_tied: bool) -> None:
     # vLLM keeps SigLIP and CLIP one level deeper, and leaves out what follows the layer that gives the features.
     if is_nested := hasattr(getattr(model, "vision_tower", None), "vision_model"):
         spare += ("model.vision_tower.",)
+    # It expects Qwen3-VL's experts as they were published, and transformers holds them transposed.
+    transposes = any(getattr(module, "is_fused_checkpoint_transposed", False) for module in model.modules())
     watcher = _ReadWatcher()
 
     def offered() -> Iterator[tuple[str, Tensor]]:
         for name, weight in weights():
+            if transposes and ".experts." in name:
+                weight = weight.mT
             if not name.startswith(spare):
                 watcher.unread[id(weight)] = name, weight
             if is_nested:
@@ -39,6 +44,19 @@ def load_all(model: Any, weights: Weights, is_tied: bool) -> None:
         raise RuntimeError(f"vLLM has no place for the weight {', '.join(unplaced[:5])}.")
     if unfilled := sorted({name for name, _ in model.named_parameters()} - filled):
         raise RuntimeError(f"No weight reached vLLM's {', '.join(unfilled[:5])}.")
+
+
+@contextmanager
+def repacking_experts(model: Any, model_config: Any) -> Iterator[None]:
+    """Let vLLM lay new experts out as its kernel needs them. Some kernels would read a plain copy as noise."""
+    from vllm.model_executor.model_loader import reload
+
+    experts = [module for module in model.modules() if "w13_weight" in dict(module.named_parameters(recurse=False))]
+    for module in experts:
+        reload.initialize_layerwise_reload(module)
+    yield
+    for module in experts:
+        reload.finalize_layerwise_reload(module, model_config)
 
 
 class _ReadWatcher(TorchFunctionMode):

@@ -64,7 +64,8 @@ class VLLMRolloutSampler(RolloutSampler):
                 f"--vllm_max_model_length is {self._context_length}, and the longest prompt with its completion needs "
                 f"{needed}. Leave it out, or lower --max_prompt_length."
             )
-        check_image_count(setup.config.model_type, max(rows.most_images for rows in self._run.rows.screened))
+        tool_images = run.interaction.max_images if run.interaction else 0
+        check_image_count(setup.config.model_type, max(rows.most_images for rows in run.rows.screened) + tool_images)
         require_vllm()
         if args.vllm_mode == "server":
             if hasattr(setup.config, "vision_config") and not setup.encoder.image_limits():
@@ -72,7 +73,11 @@ class VLLMRolloutSampler(RolloutSampler):
             if setup.config.model_type.startswith("qwen3") and any(
                 rows.most_videos for rows in self._run.rows.screened
             ):
-                raise UsageError("--vllm_mode server cannot place Qwen3-VL's frames between their times. Use colocate.")
+                raise UsageError(
+                    "--vllm_mode server cannot place this model's frames between their times. Use colocate."
+                )
+            if setup.config.model_type == "qwen3_vl_moe":
+                raise UsageError("--vllm_mode server would take Qwen3-VL's experts transposed. Use colocate.")
             wait_for_server(url := server_url(args), args.vllm_server_timeout)
             limits = setup.encoder.image_limits()
             self._server = ServedVLLM(url, args.vllm_group_port, self._run.processes, setup.config, limits)

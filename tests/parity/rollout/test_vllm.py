@@ -36,13 +36,15 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 SIZES = [[(84, 56)], [], [(56, 112), (300, 200)], [(2000, 30)]]
 THREE_STEPS = ["--use_vllm=true", "--max_steps=3", "--learning_rate=1e-3", "--max_pixels=9000", "--bf16=false"]
 IN_16_BITS = ("qwen3_5", "qwen3_5_moe")  # vLLM's delta nets take nothing else
+TWO_WAY = ("gemma3", "gemma4-moe")  # whose images vLLM reads one way on a CPU
 ON_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1", "EXTRA_PATH": "tests/support/vllm_on_cpu"}
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
 HERE = ON_GPU if torch.cuda.is_available() else ON_CPU
 
 
 def write_rows(folder, family="qwen2_vl"):
-    most_images = 0 if family in TEXT_FAMILIES else 1 if family == "llava_onevision" else 2
+    is_blind = family in TEXT_FAMILIES or (family in TWO_WAY and HERE is ON_CPU)
+    most_images = 0 if is_blind else 1 if family == "llava_onevision" else 2
     return data.write_r1v_file(folder / "data", [own[::-1][:most_images] for own in SIZES])
 
 
@@ -83,7 +85,10 @@ def test_the_dropped_share_is_over_all_ranks_and_passes(checkpoint, rows, tmp_pa
         case("single", "qwen2_vl", "--vllm_device=cuda:7 --top_k=20 --top_p=0.9"),
         case("single", "qwen2_5_vl", "--use_peft --lora_dropout=0 --temperature=0.7 --learning_rate=0.01"),
         case("single", "qwen3_vl", "--do_eval --eval_dataset_name=ROWS"),
-        *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision", "qwen3")),
+        *(
+            case("single", family, "")
+            for family in ("idefics3", "internvl", "llava_onevision", "qwen3", "qwen3_vl_moe")
+        ),
         *(case("single", family, "") for family in PUBLISHED if family not in IN_16_BITS),
         case("ddp", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", ""),
@@ -116,8 +121,7 @@ def test_vllm_follows_a_policy_with_delta_nets(checkpoint, caller, tmp_path, fam
         given += ["--tools=zoom", "--max_turns=3", "--max_turn_length=8", "--max_completion_length=500"]
     train_under("single", folder, file, tmp_path / "run", *given, **HERE)
     logs = metrics(tmp_path / "run")
-    print([(log["vllm/logprob_gap"], log["kl"]) for log in logs])
-    assert all(log["vllm/logprob_gap"] < 0.05 for log in logs) and logs[2]["kl"] > 0.1
+    assert all(log["vllm/logprob_gap"] < 0.05 for log in logs) and logs[2]["kl"] > 0.2
 
 
 @pytest.mark.parametrize("family", [family for family in VIDEO_FAMILIES if family not in IN_16_BITS])
@@ -133,8 +137,7 @@ def test_vllm_sees_the_same_frames_at_the_same_times(checkpoint, tmp_path, famil
     [
         case("single", "qwen2_vl", "--do_eval --eval_dataset_name=ROWS"),
         case("single", "qwen3_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
-        *(case("single", family, "") for family in ("idefics3", "internvl", "llava_onevision")),
-        *(case("single", family, "") for family in ("gemma3", "gemma4", "glm4v")),
+        *(case("single", family, "") for family in ("idefics3", "internvl", "gemma4", "glm4v")),
         case("zero3", "qwen2_5_vl", ""),
     ],
 )
