@@ -88,6 +88,7 @@ class FusedLinear(nn.Module):
         rows = hidden.flatten(0, -2).to(self._weight.dtype)
         if self._weight.dim() == 3:
             output = torch.bmm(rows.expand(len(self._weight), -1, -1), self._weight).transpose(0, 1).flatten(1)
+            output = output[:, : sum(self._sizes)].contiguous()  # without what fills the last block
             output = output if self._bias is None else output.add_(self._bias)
         else:
             output = torch.mm(rows, self._weight) if self._bias is None else torch.addmm(self._bias, rows, self._weight)
@@ -102,8 +103,10 @@ class FusedLinear(nn.Module):
 
 def _for_few_rows(weight: Tensor) -> Tensor:
     """The transposed weight, as a CPU reads it fastest: a large one as (blocks, inputs, outputs of a block)."""
-    if weight.dtype != torch.float32 or weight.numel() < _MIN_BLOCKED_WEIGHTS or len(weight) % _BLOCK_OUTPUTS:
+    if weight.dtype != torch.float32 or weight.numel() < _MIN_BLOCKED_WEIGHTS:
         return weight.T.contiguous()
+    if gap := -len(weight) % _BLOCK_OUTPUTS:
+        weight = nn.functional.pad(weight, (0, 0, 0, gap))
     return weight.unflatten(0, (-1, _BLOCK_OUTPUTS)).mT.contiguous()
 
 
