@@ -117,7 +117,7 @@ def test_the_gpu_commands_checks_pass_on_a_cpu(capsys):
 
 
 def test_the_gpu_commands_checks_can_fail(capsys, monkeypatch):
-    monkeypatch.setattr("open_r1.sharing.attention._causal", lambda query, key: {"is_causal": True})
+    monkeypatch.setattr("open_r1.sharing.attention._mask", lambda plan, query, key: {"is_causal": plan.is_causal})
     monkeypatch.setattr("open_r1.sharing.attention.SDPA_BACKENDS", [SDPBackend.MATH])
     assert not gpu.run(small_config(), torch.device("cpu"), {}, steps=1)
     assert capsys.readouterr().out.count("FAILED") == 9

@@ -3,14 +3,19 @@
 This is the plain twin of `turns.py`, and the way for vLLM, whose prefix cache keeps the history, and for any model.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from open_r1.modeling.prompt import Prompt
 from open_r1.sharing.history import with_history
-from open_r1.tools.episode import Episode
+
+if TYPE_CHECKING:  # so that sampling needs only torch and transformers
+    from open_r1.tools.episode import Episode
 
 Written = tuple[Sequence[int], Sequence[float]]  # a turn's tokens, and the engine's log-probs if it gives any
-Write = Callable[[Sequence[Episode], Sequence[Prompt]], Sequence[Written]]
+Write = Callable[[Sequence["Episode"], Sequence[Prompt]], Sequence[Written]]
 
 
 def play_in_rounds(episodes: Sequence[Episode], write: Write, gather: Callable[[int], Sequence[int]]) -> None:

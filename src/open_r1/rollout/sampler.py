@@ -1,10 +1,13 @@
 """The one entry for sampling, in training and in evaluation."""
 
+from __future__ import annotations
+
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -25,7 +28,9 @@ from open_r1.sharing.head import project, replaced_forward
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS, runs_within
 from open_r1.sharing.path import Result, SharedPath, evaluating, run_in_forward
 from open_r1.sharing.prefill import Prefill, prefill
-from open_r1.tools.episode import Episode
+
+if TYPE_CHECKING:  # so that sampling needs only torch and transformers
+    from open_r1.tools.episode import Episode
 
 
 @dataclass(frozen=True)

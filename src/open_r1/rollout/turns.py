@@ -4,6 +4,8 @@ A completion whose turn ends keeps its slot while its tools run, and the others 
 then computed into the cache, and it joins the next step, whichever turn the others are at.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
@@ -24,10 +26,10 @@ from open_r1.rollout.steps import EagerTurnSteps, RecordedTurnSteps, start_decod
 from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.passes import runs_within
 from open_r1.sharing.prefill import Prefill
-from open_r1.tools.episode import Episode
 
 if TYPE_CHECKING:
     from open_r1.rollout.sampler import Sampler
+    from open_r1.tools.episode import Episode
 
 _TAIL = 48  # of a running turn: enough to hold a call's closing tag and what was written since the last look
 _SECONDS_FOR_QUICK_TOOLS = 0.005  # waited once, so that calls that were made together are computed together
@@ -47,7 +49,7 @@ class _Slot:
 
 @dataclass
 class TurnDecoder:
-    sampler: "Sampler"
+    sampler: Sampler
     model: PreTrainedModel
     features: FeatureCache | None = None  # a frozen tower's, which training uses too
     _seen: dict[Observation, Observation] = field(default_factory=dict)  # each with its features

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode
-from torchvision.transforms.v2.functional import pil_to_tensor, resize, to_pil_image
 
 from open_r1.modeling.families import Family, TowerInputs
 from open_r1.modeling.prompt import LazyUnprocessed, Observation, Prompt, Segment, Unprocessed
@@ -51,8 +49,12 @@ def _is_sized(given: Unprocessed) -> bool:
     return given.options.get("images_kwargs", given.options) == _AS_SIZED
 
 
-def _sized(part: Prompt, given: Unprocessed) -> list[Image.Image]:
+def _sized(part: Prompt, given: Unprocessed) -> list[Any]:
     """Its images as Qwen's processor has resized them."""
+    # Here, so that scoring and sampling need only torch and transformers.
+    from torchvision.transforms.v2 import InterpolationMode
+    from torchvision.transforms.v2.functional import pil_to_tensor, resize, to_pil_image
+
     if not given.images:
         return []
     patch = math.isqrt(part.image_inputs["pixel_values"].size(1) // (3 * 2))  # of three colours and two frames

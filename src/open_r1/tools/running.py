@@ -80,7 +80,7 @@ class Failures:
         if (source, type(error)) not in self._logged:
             self._logged.add((source, type(error)))
             logger.warning(
-                f"{source} gave the model an error: {describe_failure(error):.300}. "
+                f"{source} gave the model an error: {whole_characters(describe_failure(error)):.300}. "
                 "More of this kind are only counted, in tools/failure_frequency."
             )
         message = str({"error": (str(error) or type(error).__name__)[:_LONGEST_ERROR]})

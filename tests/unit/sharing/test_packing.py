@@ -66,11 +66,12 @@ def test_sdpa_matches_a_dense_mask(shapes):
 
 
 def varlen_as_documented(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, window_size
 ):
     """flash-attn has no CPU kernel. This follows its documentation; test_gpu.py runs the real one."""
     assert causal and dropout_p == 0 and cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
     assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
+    assert window_size == (-1, -1)
     outputs = []
     for (a, b), (c, d) in zip(itertools.pairwise(cu_seqlens_q), itertools.pairwise(cu_seqlens_k), strict=True):
         bottom_right = torch.ones(b - a, d - c, dtype=torch.bool).tril(int((d - c) - (b - a)))
