@@ -14,6 +14,7 @@ import transformers
 
 from tests.support.checkpoints import save_checkpoint, save_reward_model
 from tests.support.jobs import Job, write_rows
+from tests.support.published import PUBLISHED
 from tests.support.turns import save_caller
 
 os.environ.update(WANDB_MODE="disabled", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
@@ -22,6 +23,19 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 accelerate.utils.imports._is_package_available = functools.cache(accelerate.utils.imports._is_package_available)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+# In CI, the published layouts meet these modules' tests and one whole step. Their other cases are slow ones.
+WITH_EVERY_LAYOUT = ("kinds", "published_layouts", "prefix_tree", "turns", "encoding", "families", "fake_gpu", "plan")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        family = getattr(item, "callspec", None) and item.callspec.params.get("family")
+        is_sample = "written_out_by_hand" in item.name or item.path.stem.endswith(WITH_EVERY_LAYOUT)
+        if family in PUBLISHED and not is_sample:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -25,7 +25,7 @@ TURNS = [f"--environment={__name__}:Uneven", "--max_turns=3", "--max_turn_length
 @pytest.mark.parametrize(
     ("engine", "flags"),
     [
-        case("zero3", "--decoding=graph", slow=False),
+        case("zero3", "--decoding=graph"),
         case("ddp", "--max_tokens_per_pass=100"),
         case("ddp", "--ulysses_size=2"),
         case("zero2", ""),

@@ -16,7 +16,9 @@ from tests.support.fake_gpu import fake_gpu
 from tests.support.launching import run
 
 
-@pytest.mark.parametrize(("changes", "computations"), [({}, 24), ({"group_size": 2, "is_dpo": True}, 4)])
+@pytest.mark.parametrize(
+    ("changes", "computations"), [pytest.param({}, 24, marks=pytest.mark.slow), ({"group_size": 2, "is_dpo": True}, 4)]
+)
 def test_all_sides_take_the_same_steps(tmp_path, changes, computations):
     save_model(tmp_path, workload := Workload((84, 56), 2, **changes))
     trl, unshared, ours = runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES]

@@ -192,12 +192,13 @@ def save_checkpoint(family, folder, wide=False):
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     # At its usual initialisation a tiny model is nearly uniform, and wrong positions or pixels would not show.
+    scale = 1.0 if family == "qwen3_5_moe" else 1.5  # at 1.5, its gradients' rounding would reach 1e-4
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # a slow decay, so that a prompt's state still counts late in a completion
                 parameter.uniform_(-5, -3)
             elif parameter.dim() > 1:
-                parameter.normal_(std=parameter[0].numel() ** -0.5 * 1.5)
+                parameter.normal_(std=parameter[0].numel() ** -0.5 * scale)
             else:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
         for name, buffer in model.named_buffers():  # Gemma 4's, which its checkpoints hold

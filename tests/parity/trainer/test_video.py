@@ -52,7 +52,7 @@ def test_a_step_on_text_images_and_clips_is_plain_transformers(checkpoint, tmp_p
     model, processor = load(checkpoint(family))
     vision_tower(model).requires_grad_("freeze_vision" not in flags)
     plain.backpropagate_advantages(model, processor, rows, rollouts(tmp_path / "run"))
-    plain.assert_same_gradients(gradients, plain.gradients(model), 2e-4 if family == "qwen3_5_moe" else 1e-4)
+    plain.assert_same_gradients(gradients, plain.gradients(model))
 
 
 def test_a_clip_is_decoded_and_encoded_once_for_its_group(checkpoint, tmp_path, monkeypatch):

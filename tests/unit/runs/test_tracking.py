@@ -27,7 +27,7 @@ def test_a_run_logs_its_table_of_images_and_resumes_as_the_same_run(job, offline
     flags += ["--hub_token=hf_secret", '--model_init_kwargs={"token": "hf_secret"}']
     monkeypatch.setattr(sys, "argv", job.arguments(*flags))
     assert job(*flags, "--max_steps=1") == job.resume(*flags, "--max_steps=2") == 0
-    ids = [folder.name.rpartition("-")[2] for folder in offline.glob("offline-run-*")]
+    ids = [file.stem.removeprefix("run-") for file in offline.glob("offline-run-*/*.wandb")]
     assert ids == [job.read()["summary"]["wandb"]["id"]] * 2
 
     table = json.loads(next(offline.glob("offline-run-*/files/media/table/*.json")).read_text())
