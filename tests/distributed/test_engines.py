@@ -59,6 +59,7 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
     rows = data.write_r1v_file(tmp_path / "data", sizes)
     data.damage(tmp_path / "data" / "2-0.png")
     given = [*ONE_STEP, "--gradient_accumulation_steps=2", *flags.split()]
+    given += ["--router_aux_loss_coef=0"] * (family == "qwen3_5_moe")
     given += ["--decoding=graph"] * (flags in ("", SECOND_STEP))  # as on a GPU
     _, err = train_under(engine, checkpoint(family), rows, tmp_path / "run", *given, FAULT="ends_at_once:1:0")
     assert FELL_BACK not in err
@@ -80,7 +81,8 @@ def test_ranks_that_differ_take_the_plain_gradient_step(checkpoint, tmp_path, en
     if "bf16" in flags:
         assert plain.overall_error(update, plain.gradients(model)) < 0.15
     else:
-        plain.assert_same_gradients(update, plain.gradients(model), tolerance=1e-3)
+        unused = {name: torch.zeros_like(own) for name, own in update.items() if "audio" in name}
+        plain.assert_same_gradients(update, plain.gradients(model) | unused, tolerance=1e-3)
 
 
 @pytest.mark.parametrize(

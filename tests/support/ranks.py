@@ -63,7 +63,7 @@ class Reporting:
         """Faults go in here, since overriding one of TRL's own methods would take the step through the bridge."""
         if self.strikes("ends_at_once"):
             engine = self._sampler.engine
-            self._sampler.engine = replace(engine, settings=replace(engine.settings, eos_token_id=(*range(263),)))
+            self._sampler.engine = replace(engine, settings=replace(engine.settings, eos_token_id=(*range(512),)))
         with ExitStack() as faults:
             if self.strikes("stale_images"):
                 faults.enter_context(replaced(self._sampler.backend.llm.llm_engine, reset_encoder_cache=lambda: None))

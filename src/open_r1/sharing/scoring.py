@@ -19,7 +19,7 @@ from open_r1.sharing.packing import PackedSequence, pack
 from open_r1.sharing.path import SharedPath, run_in_forward
 from open_r1.sharing.router import group_balancing_loss, routing_by_completion, routing_by_token
 from open_r1.sharing.transfers import index_on, to_device
-from open_r1.sharing.ulysses import SequenceParallelGroup, run_share, shares_of
+from open_r1.sharing.ulysses import SequenceParallelGroup, in_order, run_share, shares_of
 from open_r1.sharing.unshared import unshared_forward
 
 _ROUTING = {"output_router_logits": True}
@@ -109,15 +109,18 @@ def score_together(
         my_places = to_device(places[is_mine] // team.size, hidden.device)
         mine = token_scores(model, hidden.index_select(0, my_places), my_tokens, head)
         # One table and one exchange, so that its backward pass runs on every rank, whichever scores a loss reads.
+        # Its rows are the scored tokens and not their places, since a fork of a prefix tree predicts several.
         scores = torch.stack(list(mine.values()), dim=1)
-        table = scores.new_zeros(len(hidden), len(mine)).index_copy(0, my_places, scores)
-        if router_loss:
-            table = torch.cat([table, routing_by_token(output.router_logits, model.config).flatten(1)], dim=1)
-        table = team.whole(table, len(share.row))
+        my_rows = to_device(is_mine.nonzero()[:, 0], hidden.device)
+        parts = [scores.new_zeros(len(places), len(mine)).index_copy(0, my_rows, scores)]
+        parts += [routing_by_token(output.router_logits, model.config)] if router_loss else []
+        table = team.exchange(torch.cat([part.flatten() for part in parts]).expand(team.size, -1))
         if team.rank != owner:
             return table[:0].sum()
-        routing = table[:, len(mine) :].unflatten(1, (2, -1)) if router_loss else None
-        predicted = table[:, : len(mine)].index_select(0, to_device(places, table.device))
+        by_rank = table.split([part.numel() for part in parts], dim=1)
+        predicted, routing = by_rank[0].sum(dim=0).view_as(parts[0]), None
+        if router_loss:
+            routing = in_order(by_rank[1].unflatten(1, parts[1].shape), len(share.row))
         flat = zip(mine, predicted.unbind(1), mine.values(), strict=True)
         return _for_each_completion(
             {name: whole if part.requires_grad else whole.detach() for name, whole, part in flat}, routing, groups

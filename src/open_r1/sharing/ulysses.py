@@ -82,7 +82,7 @@ class SequenceParallelGroup:
 
     def whole(self, part: Tensor, tokens: int) -> Tensor:
         """From every rank's (its tokens, ...) to (tokens, ...)."""
-        return _in_order(self.exchange(part.expand(self.size, *part.shape)), tokens)
+        return in_order(self.exchange(part.expand(self.size, *part.shape)), tokens)
 
     # Released names
     deal = scatter
@@ -103,8 +103,9 @@ class _Exchange(torch.autograd.Function):
         return _Exchange.apply(gradient, context.group), None
 
 
-def _in_order(parts: Tensor, tokens: int) -> Tensor:
-    return parts.transpose(0, 1).flatten(0, 1)[:tokens]  # from (ranks, a rank's tokens, ...)
+def in_order(parts: Tensor, tokens: int) -> Tensor:
+    """From (ranks, a rank's tokens, ...) to (tokens, ...)."""
+    return parts.transpose(0, 1).flatten(0, 1)[:tokens]
 
 
 def attending_together(team: SequenceParallelGroup, attend: Attend, tokens: int) -> Attend:
@@ -115,7 +116,7 @@ def attending_together(team: SequenceParallelGroup, attend: Attend, tokens: int)
             key, value = (heads.repeat_interleave(copies, dim=1) for heads in (key, value))
         # One exchange for all three. Each is (ranks, my tokens, a rank's heads, head size).
         by_rank = [heads[0].unflatten(0, (team.size, -1)).transpose(1, 2) for heads in (query, key, value)]
-        whole = _in_order(team.exchange(torch.cat(by_rank, dim=2)), tokens).transpose(0, 1).unsqueeze(0)
+        whole = in_order(team.exchange(torch.cat(by_rank, dim=2)), tokens).transpose(0, 1).unsqueeze(0)
         output = attend(layer, *whole.split([part.size(2) for part in by_rank], dim=1), *options)[0]
         scattered = pad(output, (0, 0, 0, 0, 0, -tokens % team.size)).unflatten(0, (-1, team.size)).transpose(0, 1)
         return team.exchange(scattered).transpose(0, 1).flatten(1, 2).unsqueeze(0)

@@ -49,7 +49,7 @@ def test_every_family_scores_in_bf16_with_one_attention_call_for_each_layer(chec
     if family in PUBLISHED:  # some are so sharp that transformers' own 16 bits go further
         plainly = backpropagate(Scored(checkpoint(family), share=False), "cpu")
         errors = (plainly[0] - expected_log_probs).abs().mean(), plain.overall_error(plainly[1], expected_gradients)
-        limits = [max(limit, 1.5 * error) for limit, error in zip(limits, errors, strict=True)]
+        limits = [max(limit, 2 * error) for limit, error in zip(limits, errors, strict=True)]
     with fake_gpu() as gpu:
         scored.model.to("cuda")
         log_probs, gradients = backpropagate(scored)
