@@ -15,14 +15,15 @@ import peft
 import psutil
 import torch
 import trl
+from datasets import Dataset
 from transformers import AutoProcessor, Trainer, TrainerCallback
 
 from benchmarks.tools import CALLS, calling_in_every_turn, crop
-from benchmarks.workloads import DEVICE, Workload, weights_dtype
+from benchmarks.workloads import DEVICE, TEACHER, Workload, weights_dtype
 from open_r1.errors import is_out_of_memory
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
-from open_r1.trainer import DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import DistillConfig, DistillTrainer, DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
 from tests.support.processors import qwen_token_ids
 
 
@@ -103,6 +104,7 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
     if side == "ours" and not workload.is_dpo and trainer._sampler.engine.decoding.mode != workload.decoding:
         raise RuntimeError("Recorded decoding failed, so this is not the path that was to be measured.")
     phases = {name: mean(f"seconds/{name}") for name in ("reference", "update")}
+    phases["reference"] += mean("seconds/teacher") if workload.is_distillation else 0
     phases["sampling"] = 0 if workload.is_dpo else mean("seconds/sampling")
     passes = 2 if workload.is_dpo else 3  # the reference, training and, in GRPO, sampling
     computations = (1 - mean("prompt_work_saved")) * passes * workload.group_size
@@ -146,12 +148,12 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
         return DPOTrainer(model, DPOConfig(**settings, **ours), rows)
     settings |= {
         "num_generations": workload.group_size,
-        "beta": 0.04,
-        "loss_type": "grpo",
-        "use_bias_correction_kl": False,
         "max_completion_length": workload.completion_tokens,
         "generation_kwargs": None if workload.mean_length else {"min_new_tokens": workload.completion_tokens},
     }
+    if workload.is_distillation:
+        return _distilling(side, model, workload, rows, settings, ours)
+    settings |= {"beta": 0.04, "loss_type": "grpo", "use_bias_correction_kl": False}
     adapter = peft.LoraConfig(r=16, target_modules=DEFAULT_LORA_TARGETS) if workload.lora else None
     options: dict[str, Any] = {"peft_config": adapter}
     if workload.turns > 1:
@@ -174,14 +176,31 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
     return Qwen2VLGRPOTrainer(model, [varied_reward], args, rows, **options)
 
 
+def _distilling(
+    side: str, model: str, workload: Workload, rows: Dataset, settings: dict[str, Any], ours: dict[str, Any]
+) -> Trainer:
+    settings["teacher_model_name_or_path"] = str(Path(model, TEACHER))
+    if side != "trl":
+        ours |= {"offload_ref_model": True, "offload_teacher": False}
+        return DistillTrainer(model, None, DistillConfig(**settings, **ours), rows)
+    size = settings.pop("num_generations")  # it samples once from each row, so it gets each row so many times
+    args = trl.DistillationConfig(**settings | {"per_device_train_batch_size": size}, shuffle_dataset=False)
+    repeated = rows.select([row for row in range(len(rows)) for _ in range(size)])
+    return trl.DistillationTrainer(model, args=args, train_dataset=repeated)
+
+
 def fixed_bytes(trainer: Trainer) -> int:
     trained = sum(own.nbytes for own in trainer.model.parameters() if own.requires_grad)
     return held_bytes(trainer) + 3 * trained  # a gradient and two moments
 
 
 def held_bytes(trainer: Trainer) -> int:
+    frozen = (
+        trainer.teacher.frozen.model if isinstance(trainer, DistillTrainer) else getattr(trainer, "ref_model", None)
+    )
+    models = [trainer.model, frozen, *getattr(trainer, "teacher_models", {}).values()]
     with torch.no_grad():
-        for weight in (*trainer.model.parameters(), *(trainer.ref_model or trainer.model).parameters()):
+        for weight in (weight for model in filter(None, models) for weight in model.parameters()):
             weight.sum()  # a weight that is mapped from its file takes memory only once it is read
     return psutil.Process().memory_info().rss if DEVICE.type == "cpu" else torch.cuda.memory_allocated()
 

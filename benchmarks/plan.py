@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.models import qwen2_5_vl, qwen2_vl
 from benchmarks.processes import describe_machine, launch
 from benchmarks.tables import markdown
-from benchmarks.workloads import MAIN, WORKLOADS, Workload, save_model
+from benchmarks.workloads import MAIN, TEACHER, WORKLOADS, Workload, save_model
 from open_r1.plan.command import main as plan
 from open_r1.plan.estimate import LIBRARIES
 from tests.support.data import read_jsonl, write_r1v_file
@@ -41,6 +41,9 @@ CASES = {
     "clevr, G = 24, frozen tower": Case(_CLEVR, f"{_KEEP} --num_generations=24 --freeze_vision"),
     "large, SFT on two rows": Case(MAIN["large"], f"{_KEEP} --per_device_train_batch_size=2", trainer="sft"),
     "clevr, PPO": Case(_CLEVR, f"{_KEEP} --num_generations=4", trainer="ppo"),
+    "clevr, distillation, a vocabulary of 151,936": Case(
+        replace(WORKLOADS["distill"], model="wide-vocabulary"), _KEEP, trainer="distill"
+    ),
     "Qwen3.5, large": Case(WORKLOADS["qwen3.5-large"], _KEEP),
     "Gemma 3, clevr": Case(WORKLOADS["gemma3-clevr"], _KEEP),
     "SmolVLM-256M, frozen tower": Case(Workload((480, 320), 16, model="smolvlm"), f"{_KEEP} --freeze_vision --beta=0"),
@@ -60,7 +63,8 @@ def compare(case: Case, folder: Path) -> tuple[float, float, float]:
         "--use_cpu",
     ]
     flags += ["--question_template=direct", "--max_steps=2", "--logging_steps=1", "--save_strategy=no"]
-    if case.trainer in ("grpo", "ppo"):
+    flags += [f"--teacher_model_name_or_path={folder / 'model' / TEACHER}"] * (case.trainer == "distill")
+    if case.trainer in ("grpo", "ppo", "distill"):
         flags += [f"--max_completion_length={length}", f'--generation_kwargs={{"min_new_tokens": {length}}}']
         flags += ["--reward_funcs", "benchmarks.measure:varied_reward"]
     flags += ["--per_device_train_batch_size=1", *case.flags.split()]

@@ -29,8 +29,9 @@ def launch(processes: int, arguments: Sequence[str], **variables: str) -> None:
     subprocess.run([sys.executable, *torchrun, *arguments], check=True, stdout=sys.stderr, env=os.environ | variables)
 
 
-def describe_machine() -> str:
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {torch.get_num_threads()} threads"
+def describe_machine(threads: int | None = None) -> str:
+    cpu = f"CPU, {threads or torch.get_num_threads()} threads"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else cpu
     packages = ("torch", "transformers", "trl", "flash-attn")
     versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
     return f"{device}; {', '.join(f'{name} {version}' for name, version in versions.items())}"

@@ -1,4 +1,4 @@
-"""Times whole GRPO and DPO steps beside TRL's unmodified trainers: `python -m benchmarks.step`."""
+"""Times whole steps beside TRL's unmodified trainers: `python -m benchmarks.step`."""
 
 import argparse
 import json

@@ -14,11 +14,13 @@ from open_r1.modeling.checkpoint import find_checkpoint
 from tests.support.data import chat, picture
 from tests.support.processors import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.published import PUBLISHED
+from tests.support.training import perturb
 from tests.support.videos import write_clip
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDES = ("trl", "unshared", "ours")
 VOCABULARY = 9504
+TEACHER = "teacher"  # a folder inside the model's
 _VOCABULARIES = {"small": VOCABULARY, "deep": 1024}
 # The tokenizer has one token to a byte. This makes about as many text tokens as Qwen's does of a CLEVR prompt.
 QUESTION = "How many items are there?"
@@ -36,6 +38,7 @@ class Workload:
     logit_mini_batch: int = 0
     sides: tuple[str, ...] = SIDES
     is_dpo: bool = False  # with a group of 2: a chosen and a rejected reply
+    is_distillation: bool = False  # from a second copy of the model, with other weights
     frames: int = 0  # of a video, in place of the image
     lora: bool = False
     decoding: str = "auto"
@@ -91,6 +94,7 @@ WORKLOADS = {
     "qwen3.5-large": replace(MAIN["large"], model="qwen3_5"),
     "gemma3-clevr": replace(_CLEVR, model="gemma3"),
     "dpo": replace(_CLEVR, group_size=2, is_dpo=True),
+    "distill": replace(_CLEVR, group_size=4, is_distillation=True),
     "video": Workload((308, 224), 64, frames=16, sides=SIDES[1:]),  # TRL's trainer takes no video
 }
 
@@ -119,6 +123,10 @@ def save_model(folder: Path, workload: Workload) -> None:
             model.generation_config.eos_token_id = list(range(256, 256 + vocabulary // workload.mean_length))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if workload.is_distillation:
+        perturb(model, scale=0.5)
+        for part in (model, processor):
+            part.save_pretrained(folder / TEACHER)
 
 
 def _quarter_of(family: str) -> tuple[Any, Any]:

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from tests.support.checkpoints import save_checkpoint, save_reward_model
+from tests.support.distillation import save_teacher
 from tests.support.jobs import Job, write_rows
 from tests.support.published import PUBLISHED
 from tests.support.turns import save_caller
@@ -75,6 +76,12 @@ def reward_model(checkpoint, tmp_path_factory):
     return functools.cache(
         lambda family="qwen2_vl": save_reward_model(checkpoint(family), tmp_path_factory.mktemp("rm"))
     )
+
+
+@pytest.fixture(scope="session")
+def teacher(checkpoint, tmp_path_factory):
+    """The folder of a larger model with a family's tiny checkpoint's tokenizer."""
+    return functools.cache(lambda family="qwen2_vl": save_teacher(checkpoint(family), tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ COMMANDS = {
     "dpo": ("open_r1.dpo", "train on chosen and rejected answers, with DPO"),
     "reward-model": ("open_r1.reward_model", "train a reward model on chosen and rejected answers"),
     "ppo": ("open_r1.ppo", "train with PPO"),
+    "distill": ("open_r1.distill", "train on a teacher's scores of the model's own samples"),
     "sft-data": ("open_r1.sft_data", "turn a run's correct rollouts into data for sft"),
     "compare": ("open_r1.evaluation.compare", "compare evaluations with a paired test"),
     "regrade": ("open_r1.evaluation.regrade", "grade saved predictions again"),

@@ -69,10 +69,11 @@ def test_the_recipes_for_other_families_share_prompts(checkpoint, tmp_path, reci
 
 @pytest.mark.slow
 @needs_deepspeed
-@pytest.mark.parametrize("recipe", ["sft_clevr", "dpo", "reward_model", "ppo_clevr"])
-def test_the_other_trainers_recipes_run(checkpoint, tmp_path, recipe):
+@pytest.mark.parametrize("recipe", ["sft_clevr", "dpo", "reward_model", "ppo_clevr", "distill_clevr"])
+def test_the_other_trainers_recipes_run(checkpoint, teacher, tmp_path, recipe):
     rows = replies.write_rows(tmp_path / "data", data.MIXED_SIZES * 4)
     given = {"MODEL": checkpoint(), "DATASET": rows, "NPROC_PER_NODE": "2", "OUTPUT_DIR": str(tmp_path / "a run")}
+    given["TEACHER"] = teacher()
     _, err = run(["bash", f"run_scripts/{recipe}.sh", "--max_steps=1"], MASTER_PORT=free_port(), **given)
     assert "ZeRO-3, bf16" in err and [record["step"] for record in metrics(tmp_path / "a run")] == [1]
 

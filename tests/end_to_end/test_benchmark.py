@@ -17,7 +17,12 @@ from tests.support.launching import run
 
 
 @pytest.mark.parametrize(
-    ("changes", "computations"), [pytest.param({}, 24, marks=pytest.mark.slow), ({"group_size": 2, "is_dpo": True}, 4)]
+    ("changes", "computations"),
+    [
+        pytest.param({}, 24, marks=pytest.mark.slow),
+        pytest.param({"group_size": 4, "is_distillation": True}, 12, marks=pytest.mark.slow),
+        ({"group_size": 2, "is_dpo": True}, 4),
+    ],
 )
 def test_all_sides_take_the_same_steps(tmp_path, changes, computations):
     save_model(tmp_path, workload := Workload((84, 56), 2, **changes))
@@ -97,11 +102,12 @@ def test_the_tables_give_medians_spreads_and_ratios_and_the_plot_draws_them(tmp_
 
 
 def test_the_learning_benchmark_trains_until_its_target(checkpoint):
-    unreachable = learning.Task(checkpoint(), target=1.1, most_steps=2, test_rows=4)
-    checks = learning.learn("dynamic", unreachable, seed=0)
-    assert [check.step for check in checks] == [1, 2] and 0 < checks[0].seconds < checks[1].seconds
-    assert "not reached" in learning.table_row("dynamic", 0, checks, unreachable.target)
-    assert len(learning.learn("trl", replace(unreachable, target=0), seed=0)) == 1
+    task = learning.Task(checkpoint(), checkpoint(), targets=[0, 1.1], train_rows=4, test_rows=4, epochs=2)
+    outcomes = {side: {0: learning.learn(side, task, seed=0)} for side in ("curriculum", "hint")}
+    for (first,), end in (vars(by_seed[0]).values() for by_seed in outcomes.values()):
+        assert (first.step, end.step) == (1, 2) and 0 < first.seconds < end.seconds
+    assert ["| over" in line for line in learning.table(outcomes, task.targets).splitlines()[2:]] == [0, 0, 1, 1]
+    assert learning.learn("trl", replace(task, targets=[0]), seed=0).end.step == 1
 
 
 def small_config():

@@ -17,7 +17,7 @@ from tests.support.runs import write_run
 from tests.support.videos import write_mixed_rows
 
 PAGES = [data.ROOT / "README.md", *sorted((data.ROOT / "docs").glob("*.md"))]
-TRAINERS = ("grpo", "sft", "dpo", "reward-model", "ppo")
+TRAINERS = ("grpo", "sft", "dpo", "reward-model", "ppo", "distill")
 FAMILY_OF = {
     "Qwen/Qwen2-VL": "qwen2_vl",
     "Qwen/Qwen2.5-VL": "qwen2_5_vl",
@@ -26,7 +26,7 @@ FAMILY_OF = {
 }
 # Of other programs, and of the trainers that users move from.
 OTHERS_FLAGS = "scale nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
-OTHERS_FLAGS += "workloads seconds save rounds sides table "
+OTHERS_FLAGS += "workloads seconds save rounds sides table max_seconds "
 OTHERS_FLAGS += "reward_method prompts"
 
 
@@ -64,7 +64,7 @@ def tiny(checkpoint, tmp_path, monkeypatch):
             flags.append(f"--model_name_or_path={model_for(named)}")
         if "--help" not in flags:
             flags += ["--max_steps=1"] * (command in TRAINERS)
-            flags += ["--max_completion_length=4"] * (command in ("grpo", "ppo", "eval"))
+            flags += ["--max_completion_length=4"] * (command in ("grpo", "ppo", "distill", "eval"))
         return flags
 
     return small

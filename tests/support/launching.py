@@ -16,7 +16,7 @@ from tests.support import data
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the deepspeed extra")
 
 SCRIPT = "tests/support/ranks.py"
-SECOND_MODELS = ("reference_sharded", "critic_sharded")
+SECOND_MODELS = ("reference_sharded", "critic_sharded", "teacher_sharded")
 SMALL_RUN = ["--num_generations=4", "--max_completion_length=6", "--logging_steps=1"]
 SMALL_RUN += ["--question_template={question}", "--reward_funcs", "tests.support.training:token_reward"]
 # With so large an epsilon, Adam's first update is the gradient itself, and shows its size.
@@ -26,7 +26,9 @@ SHARDED = "--ds3_gather_for_generation=false"
 
 
 def small_run(command):
-    return SMALL_RUN if command in ("grpo", "ppo") else ["--logging_steps=1", "--question_template={question}"]
+    return (
+        SMALL_RUN if command in ("grpo", "ppo", "distill") else ["--logging_steps=1", "--question_template={question}"]
+    )
 
 
 def case(*values, slow=True):

@@ -101,6 +101,9 @@ class Reporting:
             "sharded": sharded(self.model),
             "reference_sharded": getattr(self, "ref_model", None) and sharded(self.ref_model),
             "critic_sharded": sharded(self.critic.model) if hasattr(self, "critic") else None,
+            "teacher_sharded": (teacher := getattr(self, "teacher", None))
+            and teacher.frozen
+            and sharded(teacher.frozen.model),
             "loading_bytes": self.loading_bytes,
             "prefetching": self.prefetching,
         }

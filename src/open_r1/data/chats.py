@@ -58,7 +58,7 @@ class Template:
     @functools.cached_property
     def field_names(self) -> list[str]:
         """The columns that it names, beside the question."""
-        return [name for command, name in _FIELD.findall(self.text) if not command and name.lower() != "question"]
+        return [name for name in field_names(self.text) if name.lower() != "question"]
 
     def chat(self, question: str, media: Media) -> Chat:
         return self.ask([{"role": "user", "content": question}], media)
@@ -83,11 +83,17 @@ class Template:
         leading = ""
         while mark := _marks(media).match(question):
             question, leading = question[mark.end() :].lstrip(), leading + mark[0]
-        # Not str.format: other braces are text, as are any in a question or a column.
-        around = _QUESTION_MARK.split(self.text)
-        return leading + question.join(
-            _FIELD.sub(lambda name: name[0] if name[1] else fields.get(name[2], name[0]), text) for text in around
-        )
+        return leading + question.join(with_fields(text, fields) for text in _QUESTION_MARK.split(self.text))
+
+
+def field_names(text: str) -> list[str]:
+    """The names that stand in braces."""
+    return [name for command, name in _FIELD.findall(text) if not command]
+
+
+def with_fields(text: str, fields: Mapping[str, str]) -> str:
+    """Fill in the `{name}`s. Not with str.format: other braces are text, as are any in a value."""
+    return _FIELD.sub(lambda name: name[0] if name[1] else fields.get(name[2], name[0]), text)
 
 
 def template_text(given: str, folder: Path = Path()) -> str:

@@ -76,7 +76,7 @@ class Replies:
 
 ANSWER = Replies(read_answer, 1, answer_columns=("completion",))
 PAIR = Replies(read_pair, 2, sides=SIDES)
-REPLIES_OF = {"grpo": None, "ppo": None, "sft": ANSWER, "dpo": PAIR, "reward-model": PAIR}
+REPLIES_OF = {"grpo": None, "ppo": None, "distill": None, "sft": ANSWER, "dpo": PAIR, "reward-model": PAIR}
 EVERY_ANSWER = Replies(read_answer, 1, answer_columns=("completion",), every_turn=True)
 
 

@@ -56,16 +56,22 @@ def draw(shapes: Sequence[Shape]) -> Image.Image:
     return image.reduce(_SUPERSAMPLING)
 
 
-def write_split(folder: Path, split: str, rows: int, counts: range, seed: int, thinking: bool = False) -> None:
-    """Write `{split}.jsonl` and its images. Counts come equally often, so no constant answer does well."""
+def write_split(
+    folder: Path, split: str, rows: int, counts: range, seed: int, thinking: bool = False, guesses: bool = False
+) -> None:
+    """Write `{split}.jsonl` and its images. Counts come equally often, so no constant answer does well.
+
+    With `guesses`, the solutions are shuffled apart from the scenes, and say nothing about them.
+    """
     rng = random.Random(f"{seed}/{split}")
-    answers = [counts[row % len(counts)] for row in range(rows)]
-    rng.shuffle(answers)
+    drawn = [counts[row % len(counts)] for row in range(rows)]
+    rng.shuffle(drawn)
+    solutions = rng.sample(drawn, rows) if guesses else drawn
     (folder / "images").mkdir(parents=True, exist_ok=True)
     with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
-        for row, count in enumerate(answers):
+        for row, (shapes, count) in enumerate(zip(drawn, solutions, strict=True)):
             image = f"images/{split}-{row:05d}.png"
-            draw(lay_out(count, rng)).save(folder / image)
+            draw(lay_out(shapes, rng)).save(folder / image)
             record = {"image": image, "problem": QUESTION, "solution": str(count)}
             print(json.dumps(record | ({"thinking": f"I count {_WORDS[count - 1]}."} if thinking else {})), file=file)
 
@@ -77,12 +83,16 @@ def main(argv: Sequence[str]) -> str:
     parser.add_argument("--test_rows", type=int, default=200)
     parser.add_argument("--max_shapes", type=int, default=5, help=f"from 1 to {MOST_SHAPES}")
     parser.add_argument("--thinking", action="store_true", help="add a sentence of it to each row, for open-r1 sft")
+    parser.add_argument(
+        "--guesses", action="store_true", help="shuffle the training solutions, so that SFT teaches only their form"
+    )
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_flags(argv)
     if not 1 <= flags.max_shapes <= MOST_SHAPES:
         raise UsageError(f"--max_shapes must be from 1 to {MOST_SHAPES}, not {flags.max_shapes}.")
     if min(flags.train_rows, flags.test_rows) < 1:
         raise UsageError("--train_rows and --test_rows must be at least 1.")
-    for split, rows in (("train", flags.train_rows), ("test", flags.test_rows)):
-        write_split(flags.output_dir, split, rows, range(1, flags.max_shapes + 1), flags.seed, flags.thinking)
+    counts = range(1, flags.max_shapes + 1)
+    write_split(flags.output_dir, "train", flags.train_rows, counts, flags.seed, flags.thinking, flags.guesses)
+    write_split(flags.output_dir, "test", flags.test_rows, counts, flags.seed, flags.thinking)
     return f"Wrote {flags.train_rows} training and {flags.test_rows} test scenes to {flags.output_dir}"

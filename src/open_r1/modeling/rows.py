@@ -15,6 +15,7 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.marks import decode_reply
 from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.tool_format import ToolFormat
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class LoadedRow:
     videos: Sequence[Clip] = ()
     opening: str = ""  # of every reply, which the chat template wrote
     is_altered: bool = False  # a user's code gave it another prompt or other images than the dataset's
+    tools: ToolFormat | None = None  # that its prompt describes
 
     def reply_text(self, tokenizer: Any, token_ids: Sequence[int]) -> str:
         return self.opening + decode_reply(tokenizer, token_ids)
@@ -54,7 +56,8 @@ def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[st
         "original_image_sizes": [image.size for image in images],
         "seen_image_sizes": [encoder.seen_size(image.size) for image in images],
     }
-    return LoadedRow(example, images, prompt, columns, replies, videos, encoder.opened_thinking(example.prompt))
+    opening = encoder.opened_thinking(example.prompt)
+    return LoadedRow(example, images, prompt, columns, replies, videos, opening, tools=encoder.tools)
 
 
 def _replies(example: Example, encoder: PromptEncoder) -> list[Sequence[int]]:

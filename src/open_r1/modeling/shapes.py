@@ -66,3 +66,9 @@ class TowerShape:
         if "image_position_ids" in inputs:  # Gemma 4's are (images, patches, values)
             return [shape[1]] * shape[0]
         return [(shape[-2] // self.patch_side) * (shape[-1] // self.patch_side)] * shape[:-3].numel()
+
+
+def patch_layout(config: Any) -> tuple[Any, ...]:
+    """What two models must have in common for one to read the images that were processed for the other."""
+    patch_size = getattr(getattr(config, "vision_config", None), "patch_size", None)
+    return config.model_type, patch_size, getattr(config, "scale_factor", None)

@@ -65,7 +65,8 @@ def logits(job: Job, load: Load, backward: bool) -> float:
         return 0
     at_once = job.logit_computation_mini_batch_size * job.completion_tokens or TOKENS_AT_ONCE
     tokens = min(load.completions * job.completion_tokens / job.ulysses_size, at_once)
-    return tokens * job.model.vocabulary * 4 * (3 if backward else 2)
+    of_a_divergence = 3 if job.teacher and job.teacher.gives_logits else 0  # the teacher's log-probs, and two factors
+    return tokens * job.model.vocabulary * 4 * (3 + of_a_divergence if backward else 2)
 
 
 def key_value_cache(job: Job) -> float:

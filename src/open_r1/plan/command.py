@@ -14,10 +14,17 @@ from open_r1.plan.job import Job
 from open_r1.plan.prompts import lengths_of
 from open_r1.plan.remedies import Remedy, applied, options_that_fit
 from open_r1.plan.settings import GB, GIB, check_counts, job_of
-from open_r1.trainer import DPOConfig, GRPOConfig, PPOConfig, RewardConfig, SFTConfig
-from open_r1.trainer.arguments import RewardArguments, ScriptArguments, parse_training_flags, training_parser
+from open_r1.trainer import DistillConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, SFTConfig
+from open_r1.trainer.arguments import parse_training_flags, script_arguments_of, training_parser
 
-_CONFIGS = {"grpo": GRPOConfig, "ppo": PPOConfig, "sft": SFTConfig, "dpo": DPOConfig, "reward-model": RewardConfig}
+_CONFIGS = {
+    "grpo": GRPOConfig,
+    "ppo": PPOConfig,
+    "distill": DistillConfig,
+    "sft": SFTConfig,
+    "dpo": DPOConfig,
+    "reward-model": RewardConfig,
+}
 _MAIN_FLAGS = (
     "model_name_or_path num_gpus gpu_memory dataset_name prompt_tokens max_pixels max_completion_length deepspeed "
     "use_peft per_device_train_batch_size trainer json"
@@ -66,7 +73,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     early = first.parse_known_args(argv)[0]
     summary = read_mapping(early.config).get("summary", {}) if early.config else {}  # of a run.json
     trainer = early.trainer or summary.get("trainer", "grpo")
-    script = RewardArguments if trainer in ("grpo", "ppo") else ScriptArguments
+    script = script_arguments_of(trainer)
     about = "Estimate the memory on each device for a training command's flags. Loads no weights."
     parser = training_parser(_CONFIGS[trainer], "open-r1 plan", script, about, _MAIN_FLAGS)
     add = parser.add_argument
@@ -82,7 +89,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _table(expected: Estimate) -> list[str]:
     by_part = {part: [phase[part] for phase in expected.phases.values()] for part in PARTS}
-    by_part = {part: sizes for part, sizes in by_part.items() if part != "vLLM" or any(sizes)}
+    by_part = {part: sizes for part, sizes in by_part.items() if part not in ("teacher", "vLLM") or any(sizes)}
     by_part["total"] = [sum(phase.values()) for phase in expected.phases.values()]
     lines = [f"{'GB on a device':16}" + "".join(f"{name:>11}" for name in expected.phases)]
     return lines + [f"{part:16}" + "".join(f"{size / GB:11.2f}" for size in sizes) for part, sizes in by_part.items()]

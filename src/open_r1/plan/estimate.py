@@ -1,12 +1,23 @@
 """The bytes on one device at each of a step's high-water marks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from open_r1.plan import activations
 from open_r1.plan.activations import Load
-from open_r1.plan.job import Job
+from open_r1.plan.job import Job, Teacher
 
-PARTS = ("weights", "gradients", "optimizer", "reference", "activations", "logits", "KV cache", "vLLM", "runtime")
+PARTS = (
+    "weights",
+    "gradients",
+    "optimizer",
+    "reference",
+    "teacher",
+    "activations",
+    "logits",
+    "KV cache",
+    "vLLM",
+    "runtime",
+)
 LIBRARIES = {"cpu": 0.92e9, "gpu": 1.2e9}  # in a process; a CUDA context, NCCL and kernels' workspaces
 _ALLOCATOR_SLACK = 0.15  # of what is allocated and freed within a step
 _MAX_KEPT_BY_MALLOC = 0.3e9  # freed blocks that a CPU process does not give back
@@ -28,11 +39,13 @@ def estimate(job: Job) -> Estimate:
     """Estimate a device's memory once the optimizer has its state, so from the second step on."""
     load, models = Load.largest(job), 2 if job.trainer == "ppo" else 1  # the critic trains as the policy does
     held = {"weights": models * _weights(job), "optimizer": models * _optimizer(job), "reference": _reference(job)}
+    held["teacher"] = _teacher_weights(job)
     gradients = models * _gradients(job)
     away = {
         "weights": job.offloads_weights,
         "optimizer": job.offloads_optimizer,
         "reference": job.offloads_weights if job.shards_weights else job.offload_ref_model,
+        "teacher": job.offloads_weights if job.shards_weights else job.offload_teacher,
     }
     away = {name: is_away and not job.on_cpu for name, is_away in away.items()}
     offloaded = sum(held[name] for name in held if away[name]) + gradients * away["optimizer"]
@@ -53,6 +66,10 @@ def estimate(job: Job) -> Estimate:
             "activations": activations.without_gradient(job, load) / job.ulysses_size + prefill["activations"],
             "logits": activations.logits(job, load, backward=False),
         }
+    if job.teacher is not None:
+        always["teacher"] += _teacher_head(job, job.teacher, is_at_hand=not (away["teacher"] or job.shards_weights))
+        visiting = held["teacher"] if away["teacher"] and not job.shards_weights else 0
+        phases["teacher"] = _teaching(job, job.teacher, prefill) | {"teacher": visiting}
     # In a step's first backward pass, gradients appear only as activations are freed.
     accumulates = job.micro_batches > 1 or not load.is_whole_micro_batch or models > 1
     head = _head_gradient(job)
@@ -115,6 +132,32 @@ def _optimizer(job: Job) -> float:
 
 def _reference(job: Job) -> float:
     return _weights(job) if job.has_reference and not job.lora_rank else 0
+
+
+def _teacher_weights(job: Job) -> float:
+    if job.teacher is None or job.teacher.is_the_student:
+        return 0
+    return job.teacher.model.parameters * job.compute_bytes / (job.shard_size if job.shards_weights else 1)
+
+
+def _teacher_head(job: Job, teacher: Teacher, is_at_hand: bool) -> float:
+    """The copy of its output layer that stays on the device."""
+    if not teacher.gives_logits or (is_at_hand and not teacher.is_the_student):
+        return 0
+    size = job.weight_bytes if teacher.is_the_student else job.compute_bytes
+    return teacher.model.vocabulary * teacher.model.width * size
+
+
+def _teaching(job: Job, teacher: Teacher, prefill: Parts) -> Parts:
+    """The teacher packs all the prompts that were sampled together, and never splits a sequence between devices."""
+    own = replace(job, model=teacher.model, prompt_tokens=teacher.prompt_tokens, image_tokens=teacher.image_tokens)
+    own = replace(own, prompts=job.sampled_prompts, ulysses_size=1)
+    load = Load.largest(own)
+    return {
+        "weights": _working_weights(own, backward=False) + prefill["weights"],
+        "activations": activations.without_gradient(own, load) + prefill["activations"],
+        "logits": 0 if teacher.gives_logits else activations.logits(own, load, backward=False),
+    }
 
 
 def _working_weights(job: Job, backward: bool) -> float:

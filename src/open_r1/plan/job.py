@@ -7,6 +7,15 @@ from open_r1.rollout.decoding import records
 
 
 @dataclass(frozen=True)
+class Teacher:
+    model: Anatomy
+    prompt_tokens: int
+    image_tokens: int
+    is_the_student: bool
+    gives_logits: bool  # for the full divergence
+
+
+@dataclass(frozen=True)
 class Job:
     """A training run, as far as its memory goes. Most fields are the training flags of the same name."""
 
@@ -59,6 +68,8 @@ class Job:
 
     decoding: str = "auto"
     tool_image_tokens: int = 0  # among a completion's
+    teacher: Teacher | None = None
+    offload_teacher: bool = True
 
     @property
     def shards_weights(self) -> bool:

@@ -82,6 +82,8 @@ def _mild_remedies(job: Job) -> Iterator[Remedy]:
         yield Remedy("--reuse_prefill false", "each prompt once more", {"reuse_prefill": False})
     if job.has_reference and not job.offload_ref_model:
         yield Remedy("--offload_ref_model true", "a copy at each use", {"offload_ref_model": True})
+    if job.teacher and not job.offload_teacher:
+        yield Remedy("--offload_teacher true", "a copy at each use", {"offload_teacher": True})
     for stage in (2, 3) if _can_use_zero(job) and job.devices > 1 else ():
         if stage > job.zero_stage:
             yield _zero(stage, job.devices)

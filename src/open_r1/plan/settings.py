@@ -7,18 +7,22 @@ from typing import Any
 
 import torch
 
+from open_r1.data.replies import REPLIES_OF
 from open_r1.engines.settings import engine_config
 from open_r1.errors import UsageError
+from open_r1.modeling.loading import load_bare_config
 from open_r1.plan.anatomy import Anatomy
-from open_r1.plan.job import Job
-from open_r1.plan.prompts import Lengths
+from open_r1.plan.job import Job, Teacher
+from open_r1.plan.prompts import Lengths, lengths_of
 from open_r1.rollout.decoding import Decoding, refuse_graph
 from open_r1.sharing.path import shared_path
 from open_r1.sharing.ulysses import check_ulysses_size
+from open_r1.trainer.teacher_setup import naming_the_teachers_flags
 
 GB = 1e9
 GIB = 2**30  # in which cards are sold
 _USUAL_REPLY_TOKENS = 512
+_OF_A_TEACHER = ("model_name_or_path", "min_pixels", "max_pixels")
 _COUNTS = ("num_gpus", "gpu_memory", "prompt_tokens", "per_device_train_batch_size", "gradient_accumulation_steps")
 _COUNTS_IF_PRESENT = ("num_generations", "max_completion_length", "max_tokens_per_pass", "max_prompt_length")
 
@@ -33,7 +37,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     if flags.ulysses_size != 1:
         check_ulysses_size(flags.ulysses_size, config, devices)
 
-    samples, prompts = flags.trainer in ("grpo", "ppo"), flags.per_device_train_batch_size
+    samples, prompts = REPLIES_OF[flags.trainer] is None, flags.per_device_train_batch_size
     together = given.get("steps_per_generation") or flags.gradient_accumulation_steps * given.get("num_mini_batches", 1)
     sampled = (given.get("generation_batch_size") or 0) // devices or prompts * together
     reply = lengths.reply or max((given.get("max_length") or 0) - lengths.prompt, 0) or _USUAL_REPLY_TOKENS
@@ -59,7 +63,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         optimizer_bytes=_optimizer_bytes(optimizer),
         lora_rank=flags.lora_r * flags.use_peft,
         quantized_bits=4 * flags.load_in_4bit or 8 * flags.load_in_8bit,
-        has_reference=given.get("beta", 0) != 0,
+        has_reference=given.get("beta", 0) != 0 and flags.trainer != "distill",
         offload_ref_model=given.get("offload_ref_model", False),
         ds3_gather_for_generation=given.get("ds3_gather_for_generation", True),
         vllm_share=flags.vllm_gpu_memory_utilization if uses_vllm and flags.vllm_mode == "colocate" else 0,
@@ -76,12 +80,24 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         allows_adapter=not (flags.pure_bf16 or given.get("sync_ref_model")),
         allows_more_devices=not given.get("generation_batch_size"),
         decoding=Decoding(given.get("decoding", "auto")).mode,
+        teacher=_teacher(flags, config, model) if flags.trainer == "distill" else None,
+        offload_teacher=given.get("offload_teacher", True),
     )
     job = replace(job, tool_image_tokens=min(lengths.tool_images, job.completion_tokens))
     refuse_graph(job.decoding, shares, job.shards_weights and not job.ds3_gather_for_generation, flags.load_in_8bit)
     if obstacle := _obstacle(job, flags, optimizer):
         raise UsageError(f"Training would not start: {obstacle}.")
     return job
+
+
+def _teacher(flags: argparse.Namespace, config: Any, model: Anatomy) -> Teacher:
+    if name := flags.teacher_model_name_or_path:
+        with naming_the_teachers_flags():
+            options = {"revision": flags.teacher_model_revision, "trust_remote_code": flags.trust_remote_code}
+            model = Anatomy.of(config := load_bare_config(name, **options), None, ())
+    own = {flag: value for flag in _OF_A_TEACHER if (value := getattr(flags, f"teacher_{flag}"))}
+    lengths = lengths_of(argparse.Namespace(**vars(flags) | own), config, model.tower, flags.trainer)
+    return Teacher(model, lengths.prompt, lengths.image, not name, flags.divergence == "full")
 
 
 def _obstacle(job: Job, flags: argparse.Namespace, optimizer: str) -> str | None:

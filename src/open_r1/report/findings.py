@@ -70,8 +70,9 @@ def _no_signal(run: Run) -> Finding | None:
         return None
     evidence = f"In {share.late:.0%} of recent groups all completions got the same reward, so they teach nothing."
     advice = f"--num_generations {2 * (run.settings.get('num_generations') or 8)}"
-    if run.summary.get("trainer") != "ppo" and not run.settings.get("dynamic_sampling"):
-        advice = f"--dynamic_sampling or {advice}"
+    unused = [f"--{name}" for name in ("curriculum", "dynamic_sampling") if not run.settings.get(name)]
+    if unused and run.summary.get("trainer") != "ppo":
+        advice = f"{', '.join(unused)} or {advice}"
     if _has_mastered(run):
         evidence, advice = f"{evidence} Nearly all are solved.", f"harder rows, {advice}"
     return Finding("Most groups have no signal", evidence, f"Try {advice}.")

@@ -61,6 +61,13 @@ class GroupAdvantages:
         self.report("frac_reward_zero_std", (advantages.nanstd(compared) <= 1e-8).float().mean().item())
 
 
+class NoAdvantages:
+    """For a loss that reads none."""
+
+    def assign_advantages(self, batch: RolloutBatch) -> None:
+        batch.advantages = torch.zeros(len(batch.trajectories))
+
+
 @dataclass
 class CriticAdvantages:
     """PPO's: GAE over the critic's values, with the KL penalty in each token's reward."""

@@ -39,6 +39,8 @@ def turn_metrics(turns: Sequence[int], calls: Sequence[int], errors: Sequence[in
 
 def reward_metrics(rewards_per_func: Tensor, weights: Tensor, names: Sequence[str]) -> dict[str, float]:
     """`rewards_per_func` is (completions, functions). Functions of one name are pooled."""
+    if not names:
+        return {}
     totals = total_rewards(rewards_per_func, weights)
     metrics = {"reward": totals.nanmean(), "reward_std": nanstd(totals)}
     metrics["rewards/unscored_ratio"] = totals.isnan().float().mean()
@@ -63,6 +65,8 @@ def loss_metrics(inputs: LossInputs, loss: Loss, settings: LossSettings, process
     if terms.kl is not None and terms.ref_log_probs is not None and inputs.ref_log_probs is not None:
         wanted["kl"] = _token_mean(terms.kl, mask)
         wanted["kl/clipped_ratio"] = _token_mean(inputs.ref_log_probs != terms.ref_log_probs, mask)
+    if terms.divergences is not None:
+        wanted["divergence"] = Statistic("mean", terms.divergences, mask)
     if settings.router_aux_loss_coef:
         wanted["aux_loss"] = Statistic("mean", loss.router_loss)
     if terms.sampler_gaps is not None:

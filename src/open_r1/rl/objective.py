@@ -36,20 +36,20 @@ class Objective:
         self.entropy_bonus = EntropyBonus(self.trainer, self.processes)
 
     def __call__(self, inputs: LossInputs, scores: Scores) -> Loss:
-        settings, logged = self.settings(), dict[str, float]()
+        settings = self.settings()
         terms = self._terms(inputs, scores, settings)
-        if self.functions.loss_func is not None:
-            token_losses = self._users_loss(self.functions.loss_func, inputs, terms, settings, logged)
-        else:
-            token_losses = POLICY_LOSSES[terms.policy_loss](**vars(terms), settings=settings)
-            if terms.kl is not None:
-                token_losses = token_losses + settings.beta * terms.kl
-
+        token_losses = self.token_losses(inputs, scores, terms, settings)
         weights = losses.averaging_weights(inputs.mask, settings, self.mean_tokens(inputs)) * inputs.token_weights
         policy_loss = (torch.where(inputs.mask, token_losses, 0) * weights).sum()
         bonus = self.entropy_bonus(scores.entropies, terms.entropy_mask)
         total = policy_loss - bonus + settings.router_aux_loss_coef * scores.router_loss
-        return Loss(total / self.accumulation_steps, policy_loss, scores.router_loss, terms, logged)
+        return Loss(total / self.accumulation_steps, policy_loss, scores.router_loss, terms, terms.logged)
+
+    def token_losses(self, inputs: LossInputs, scores: Scores, terms: Terms, settings: LossSettings) -> Tensor:
+        if self.functions.loss_func is not None:
+            return self._users_loss(self.functions.loss_func, inputs, terms, settings)
+        policy_losses = POLICY_LOSSES[terms.policy_loss](**vars(terms), settings=settings)
+        return policy_losses if terms.kl is None else policy_losses + settings.beta * terms.kl
 
     def _terms(self, inputs: LossInputs, scores: Scores, settings: LossSettings) -> Terms:
         mask, log_probs, advantages = inputs.mask, scores.log_probs, inputs.advantages
@@ -82,12 +82,10 @@ class Objective:
         if (share := settings.top_entropy_quantile) < 1:
             terms.entropy_mask = corrections.high_entropy_mask(scores.entropies, mask, share, self.processes)
             correction = correction * terms.entropy_mask
-        terms.advantages = advantages * correction
+        terms.correction, terms.advantages = correction, advantages * correction
         return terms
 
-    def _users_loss(
-        self, function: UserFunction, inputs: LossInputs, terms: Terms, settings: LossSettings, logged: dict[str, float]
-    ) -> Tensor:
+    def _users_loss(self, function: UserFunction, inputs: LossInputs, terms: Terms, settings: LossSettings) -> Tensor:
         names = ("log_probs", "old_log_probs", "ref_log_probs", "advantages", "entropies")
         try:
             result = function(
@@ -95,7 +93,7 @@ class Objective:
                 **{name: getattr(settings, name) for name in ("beta", "epsilon_low", "epsilon_high")},
                 mask=inputs.mask.clone(),
                 settings=settings,
-                log_metric=lambda name, value: logged.update({name: float(torch.as_tensor(value).detach())}),
+                log_metric=lambda name, value: terms.logged.update({name: float(torch.as_tensor(value).detach())}),
             )
             if not function.checked(result, inputs.mask.shape).requires_grad and torch.is_grad_enabled():
                 raise function.failure("returned a loss that has no gradient, so nothing would be trained")

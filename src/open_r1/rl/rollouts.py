@@ -38,8 +38,8 @@ class RolloutSource:
         if not self.policy.is_training:
             return self.load(handles)
         groups = self._training_groups(self.row_choice.choose(handles))
-        if self.functions.next_rows_func is None:
-            self.run.rows.load_after([group.handle for group in groups])
+        if self.functions.next_rows_func is None:  # a curriculum keeps some of the rows that come next
+            self.run.rows.load_after(handles)
         return groups
 
     def sample_and_grade(self, groups: list[TrajectoryGroup]) -> RolloutBatch:

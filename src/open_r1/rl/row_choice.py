@@ -1,4 +1,4 @@
-"""`--next_rows_func`: a user's function chooses each batch's rows, from what earlier rows earned."""
+"""Choosing each batch's rows from what earlier rows earned: by `--curriculum`, or by a `--next_rows_func`."""
 
 import json
 import numbers
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from open_r1.rl.advantages import total_rewards
+from open_r1.rl.curriculum import Curriculum
 from open_r1.rl.functions import UserFunction, UserFunctions
 from open_r1.rl.types import TrajectoryGroup
 
@@ -29,61 +30,84 @@ class Visit(NamedTuple):
 
 
 class RowChoice:
-    """Without a function, it leaves the data loader's rows as they are and remembers nothing."""
+    """With neither, it leaves the data loader's rows as they are and remembers nothing."""
 
     def __init__(self, trainer: Any, run: "Run", functions: UserFunctions) -> None:
-        self.history: list[Visit] = []
         self._trainer = trainer
         self._run = run
         self._functions = functions
+        self._chooses = run.options.curriculum or functions.next_rows_func is not None
+        self._start_from([])
+
+    def _start_from(self, history: Sequence[Visit]) -> None:
+        self.history: list[Visit] = []
+        self._curriculum = Curriculum(self._run.options.curriculum_exploration)
+        self._add(history)
+
+    def _add(self, visits: Sequence[Visit]) -> None:
+        self.history += visits
+        for visit in visits:
+            self._curriculum.observe(visit.row, visit.rewards)
 
     def choose(self, offered: Sequence["Handle"]) -> Sequence["Handle"]:
-        """This process's part of what the function chooses on the first one."""
-        if self._functions.next_rows_func is None:
+        """This process's part of what the first one chooses."""
+        if not self._chooses:
             return offered
         rows, processes, size = self._run.rows, self._run.processes, self._trainer.num_generations
         scheduled = [index for indexes in processes.gather(rows.indexes(offered)[::size]) for index in indexes]
         with self._functions.failing_together():
-            chosen = self._chosen(self._functions.next_rows_func, scheduled) if processes.rank == 0 else []
-        count = len(scheduled) // processes.count
-        return rows.training_handles(processes.gather(chosen)[0][processes.rank * count :][:count], size)
+            chosen = self._chosen(scheduled) if processes.rank == 0 else []
+        chosen, count = processes.gather(chosen)[0], len(scheduled) // processes.count
+        if self._run.options.curriculum:
+            self._trainer._report("curriculum/skipped_ratio", len(set(scheduled) - set(chosen)) / len(scheduled))
+        return rows.training_handles(chosen[processes.rank * count :][:count], size)
 
-    def _chosen(self, function: UserFunction, scheduled: Sequence[int]) -> list[int]:
-        """The function speaks of rows by their number in the data, and we by their index among the usable ones."""
-        screened = self._run.rows.screened[0]
-        index_of = {row: index for index, row in enumerate(screened.usable)}
-        chosen = function(
-            [screened.usable[index] for index in scheduled],
-            history=tuple(self.history),
-            usable_rows=list(index_of),
-            examples=screened.examples,
-            rng=random.Random(f"{self._run.data_seed}/{self._trainer._step}"),
+    def _chosen(self, scheduled: Sequence[int]) -> list[int]:
+        """Both speak of rows by their number in the data, and the loader by their index among the usable ones."""
+        usable, function = self._run.rows.screened[0].usable, self._functions.next_rows_func
+        rows, rng = (
+            [usable[index] for index in scheduled],
+            random.Random(f"{self._run.data_seed}/{self._trainer._step}"),
         )
+        chosen = self._curriculum.choose(rows, usable, rng) if function is None else self._ask(function, rows, rng)
+        index_of = {row: index for index, row in enumerate(usable)}
+        return [index_of[row] for row in chosen]
+
+    def _ask(self, function: UserFunction, scheduled: list[int], rng: random.Random) -> Sequence[int]:
+        screened = self._run.rows.screened[0]
+        usable = set(screened.usable)
+        context = {"history": tuple(self.history), "usable_rows": list(screened.usable), "examples": screened.examples}
+        chosen = function(list(scheduled), **context, rng=rng)
         chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
         if not isinstance(chosen, Sequence) or len(chosen) != len(scheduled):
             raise function.failure(f"returned {chosen!r:.60}, and must return a list of {len(scheduled)} rows")
-        for row in (row for row in chosen if not isinstance(row, numbers.Integral) or row not in index_of):
+        for row in (row for row in chosen if not isinstance(row, numbers.Integral) or row not in usable):
             raise function.failure(f"chose {row!r:.60}, which is not one of `usable_rows`")
-        return [index_of[row] for row in chosen]
+        return chosen
 
     def remember(self, groups: Sequence[TrajectoryGroup]) -> None:
-        if self._functions.next_rows_func is None:
+        if not self._chooses:
             return
         step, weights, visits = self._trainer.state.global_step + 1, self._trainer.reward_weights, []
         for group in groups:
             rewards = total_rewards(torch.tensor([trajectory.rewards for trajectory in group.trajectories]), weights)
             visits.append(Visit(step, group.row.example.place.row, rewards.tolist()))
-        self.history += [visit for of_process in self._run.processes.gather(visits) for visit in of_process]
+        self._add([visit for of_process in self._run.processes.gather(visits) for visit in of_process])
 
     def state_now(self) -> Callable[[], None]:
         """A function that forgets the visits that come after now."""
         count = len(self.history)
-        return lambda: setattr(self, "history", self.history[:count])
+        return lambda: self._start_from(self.history[:count])
 
     def save(self, checkpoint: Path) -> None:
         if self.history and self._run.processes.rank == 0:
             (checkpoint / _FILE).write_text(json.dumps(self.history))
 
     def restore(self, checkpoint: Path) -> None:
-        file = checkpoint / _FILE
-        self.history = [Visit(*visit) for visit in json.loads(file.read_text())] if file.exists() else []
+        """What other rows earned says nothing about these, so a curriculum on other rows starts afresh."""
+        file, is_stale = (
+            checkpoint / _FILE,
+            self._run.options.curriculum and self._run.identity.resumption.has_other_rows,
+        )
+        saved = json.loads(file.read_text()) if file.exists() and not is_stale else []
+        self._start_from([Visit(*visit) for visit in saved])

@@ -91,7 +91,7 @@ class RolloutBatch:
     # update by itself, so it has one count for each, as if the whole batch were like that update.
     loss_tokens: list[float] = field(default_factory=list)
     width: int = 0  # the longest completion that was sampled with these
-    extras: dict[str, Any] = field(default_factory=dict)  # what a subclass added to TRL's batch
+    extras: dict[str, Any] = field(default_factory=dict)  # a teacher's scores, or what a subclass added
 
     @property
     def trajectories(self) -> list[Trajectory]:
@@ -187,6 +187,9 @@ class Terms:
     kl: Tensor | None = None
     sampler_gaps: Tensor | None = None  # the old log-probs minus vLLM's; NaN where either is unknown
     gamma_weights: Tensor | None = None  # VESPO's
+    correction: Tensor | float = 1.0  # the product of the weights and masks in `advantages`
+    divergences: Tensor | None = None  # from a teacher
+    logged: dict[str, float] = field(default_factory=dict)  # by a `loss_func`
 
 
 @dataclass(frozen=True)

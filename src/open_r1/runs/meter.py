@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from transformers import TrainerCallback
 
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.overrides import replaced
 from open_r1.processes import Processes
 from open_r1.runs.flops import FlopCounter
 
@@ -44,6 +45,10 @@ class StepMeter(TrainerCallback):
         yield
         self._seconds[name] += self._now() - began
         self.phase_name = "update"
+
+    def counting_for(self, other_model: FlopCounter | None) -> AbstractContextManager[None]:
+        """Count the passes inside as those of a model with other shapes."""
+        return replaced(self, _flop_counter=self._flop_counter and other_model)
 
     def ask(self, groups: Sequence[Group], backward: bool = False) -> None:
         """Add what one pass over the groups would cost if nothing were shared or skipped."""

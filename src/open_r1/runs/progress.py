@@ -15,6 +15,7 @@ _SHOWN = {
     "frac_reward_zero_std": "groups with no signal",
     "completions/mean_length": "length",
     "kl": "kl",
+    "divergence": "divergence",
     "loss": "loss",
     "value_loss": "value loss",
     "grad_norm": "grad norm",

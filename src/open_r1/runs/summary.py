@@ -41,6 +41,7 @@ class RunSummary:
     reference: str
     attention: str
     sampling: Mapping[str, Any] | None
+    teacher: str | None = None
 
     def record(self, steps: int) -> dict[str, Any]:
         return {"steps": steps, **asdict(self)}
@@ -60,6 +61,7 @@ class RunSummary:
             "steps": f"{steps:,}, each of {step}",
             "device": f"{self.processes} × {self.device}, {self.engine}, {self.precision}",
             "reference": self.reference,
+            "teacher": self.teacher,
             "attention": self.attention,
             "sampling": ", ".join(f"{name} {value}" for name, value in (self.sampling or {}).items()),
         }

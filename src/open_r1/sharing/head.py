@@ -1,6 +1,6 @@
 """From hidden states to the log-probs of chosen tokens, without ever holding all the logits."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from open_r1.modeling.prompt import Group, Prompt, hashable
 from open_r1.modeling.scalar import has_scalar_head
-from open_r1.sharing.transfers import index_on
+from open_r1.sharing.transfers import index_on, to_device
 
 TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
 _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -20,6 +21,18 @@ _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mean_logits": lambda logits, tokens: logits.mean(dim=-1),
     "log_sum_sq_probs": lambda logits, tokens: logits.softmax(dim=-1).square_().sum(dim=-1).log(),
 }
+
+
+@dataclass(frozen=True)
+class TeacherTargets:
+    """What a teacher made of some completions, and how the student's distribution is compared with that."""
+
+    scores: Mapping[tuple[Prompt, Sequence[int]], Tensor]  # by prompt and completion, each (tokens, ...)
+    # From the student's (tokens, vocabulary) log-probs, the sampled tokens and their `scores`, to (tokens,).
+    divergence: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+    def of(self, groups: Sequence[Group]) -> Tensor:
+        return torch.cat([self.scores[group.prompt, hashable(one)] for group in groups for one in group.completions])
 
 
 @dataclass(frozen=True)
@@ -31,25 +44,31 @@ class HeadSettings:
     suppressed: tuple[int, ...] = ()  # tokens whose probability `kept_log_mass` leaves out
     entropies: bool = True  # without them, they are given as 0
     statistics: tuple[str, ...] = ()  # of `_STATISTICS`: what a supervised trainer's loss reads beside the log-probs
+    teacher: TeacherTargets | None = None
 
 
 def token_scores(
-    model: PreTrainedModel, hidden: Tensor, completions: Sequence[Sequence[int]], settings: HeadSettings
+    model: PreTrainedModel,
+    hidden: Tensor,
+    completions: Sequence[Sequence[int]],
+    settings: HeadSettings,
+    teacher_scores: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """Those of `Scores`' fields that the head and the settings give, each (tokens,).
 
-    `hidden` is (tokens, width): the state that predicts each token.
+    `hidden` is (tokens, width): the state that predicts each token. `teacher_scores` are of the same tokens.
     """
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if has_scalar_head(model):
         return {"values": _values(head, hidden)}
     targets = index_on(hidden.device, [token for completion in completions for token in completion])
     suppressed = index_on(hidden.device, settings.suppressed) if settings.suppressed else None
+    by_token = [targets] if teacher_scores is None else [targets, to_device(teacher_scores, hidden.device)]
     sizes: int | list[int] = TOKENS_AT_ONCE
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
 
-    def score_mini_batch(states: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    def score_mini_batch(states: Tensor, tokens: Tensor, *teachers: Tensor) -> dict[str, Tensor]:
         # One name for each stage, so that the last stage's values are freed.
         log_probs = finish_logits(project(head, states, settings.fp32).float(), config)
         log_probs = log_probs if settings.temperature == 1 else log_probs / settings.temperature
@@ -60,12 +79,14 @@ def token_scores(
             scores["kept_log_mass"] = torch.log1p(-log_probs.detach()[:, suppressed].exp().sum(dim=-1))
         if settings.entropies:
             scores["entropies"] = entropy(log_probs if settings.entropy_gradient else log_probs.detach())
+        if settings.teacher is not None:
+            scores["divergences"] = settings.teacher.divergence(log_probs, tokens, *teachers)
         return scores
 
     def score_all(states: Tensor) -> dict[str, Tensor]:
         # Checkpointing keeps no logits: the backward pass projects each mini-batch again, one at a time.
         # It starts with the last one, whose logits may as well stay.
-        *earlier, last = zip(states.split(sizes), targets.split(sizes), strict=True)
+        *earlier, last = zip(*(part.split(sizes) for part in (states, *by_token)), strict=True)
         scores = [
             checkpoint(score_mini_batch, *mini_batch, use_reentrant=False, preserve_rng_state=False)
             for mini_batch in earlier
@@ -94,11 +115,29 @@ def entropy(log_probs: Tensor) -> Tensor:
 def project(head: Any, hidden: Tensor, fp32: bool) -> Tensor:
     if not isinstance(head, nn.Linear):  # it has an adapter
         return type(head).forward(head, hidden)
+    return linear(hidden, head.weight, head.bias, fp32)
+
+
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None, fp32: bool = False) -> Tensor:
     if not fp32:
-        return nn.functional.linear(hidden, head.weight, head.bias)
+        return nn.functional.linear(hidden, weight, bias)
     with torch.autocast(hidden.device.type, enabled=False):
-        bias = None if head.bias is None else head.bias.float()
-        return nn.functional.linear(hidden.float(), head.weight.float(), bias)
+        return nn.functional.linear(hidden.float(), weight.float(), None if bias is None else bias.float())
+
+
+def output_layer(model: PreTrainedModel, hidden: Tensor, copies: bool) -> dict[str, Tensor]:
+    """The head's whole weight and bias. Take `copies` where an engine would shard them again, or training move them."""
+    head, found = model.get_output_embeddings(), {}
+
+    def read(states: Tensor) -> Tensor:
+        for name in ("weight", "bias"):
+            if (tensor := getattr(head, name)) is not None:
+                found[name] = tensor.detach().clone() if copies else tensor.detach()
+        return states
+
+    with replaced_forward(head, read):  # ZeRO-3 gathers them only for a call of the module
+        head(hidden)
+    return found
 
 
 def finish_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:

@@ -26,7 +26,7 @@ _ROUTING = {"output_router_logits": True}
 
 
 class Scores(NamedTuple):
-    """All but the last two are (completions, longest completion), and 0 after a completion's end or if not computed."""
+    """All but the router's are (completions, longest completion), and 0 past a completion's end or if not computed."""
 
     log_probs: Tensor
     entropies: Tensor
@@ -37,6 +37,7 @@ class Scores(NamedTuple):
     log_sum_sq_probs: Tensor
     router_loss: Tensor  # a mixture of experts' load-balancing loss
     routing: Tensor = torch.zeros(0, 0)  # (completions, 2 × experts), from which that loss is computed
+    divergences: Tensor = torch.zeros(0, 0)  # from `HeadSettings.teacher`
 
     @classmethod
     def blank(cls, like: Tensor) -> "Scores":
@@ -64,18 +65,49 @@ def score(
     def computation(model: PreTrainedModel) -> Scores:
         if path is None:
             states, losses, routing = zip(*(unshared_forward(model, g, router_loss) for g in groups), strict=True)
-            flat = token_scores(model, torch.cat(states), _completions(groups), head)
+            flat = token_scores(model, torch.cat(states), _completions(groups), head, _teacher_scores(head, groups))
             return _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean(), routing=torch.cat(routing))
-        distinct, known = [group.distinct() for group in groups], prefilled or {}
-        row, completions = pack(model, path.family, path.with_filler(distinct), known), _completions(distinct)
-        attend = _attending(model, path, row, [(g.prompt, known[g.prompt]) for g in groups if g.prompt in known])
-        output = run_row(model, path.family, row, attend, **_ROUTING if router_loss else {})
-        hidden = output.last_hidden_state.squeeze(0)
-        hidden = hidden.index_select(0, to_device(_predicting(row, completions), hidden.device))
-        by_token = routing_by_token(output.router_logits, model.config) if router_loss else None
-        return _for_each_completion(token_scores(model, hidden, completions, head), by_token, groups)
+        distinct = [group.distinct() for group in groups]
+        hidden, routing = _shared_forward(model, distinct, path, prefilled or {}, router_loss)
+        flat = token_scores(model, hidden, _completions(distinct), head, _teacher_scores(head, distinct))
+        return _for_each_completion(flat, routing, groups)
 
     return _with_one_output(wrapped, computation)
+
+
+def read_states(
+    wrapped: nn.Module,
+    groups: Sequence[Group],
+    path: SharedPath | None,
+    read: Callable[[PreTrainedModel, Tensor, Sequence[Sequence[int]]], Tensor],
+) -> list[Tensor]:
+    """For each completion, on the CPU: what `read` makes of the (tokens, width) states that predict its tokens."""
+    distinct = [group.distinct() for group in groups]
+    completions = _completions(distinct)
+
+    def computation(model: PreTrainedModel) -> Tensor:
+        if path is None:
+            return read(model, torch.cat([unshared_forward(model, g, False)[0] for g in distinct]), completions)
+        return read(model, _shared_forward(model, distinct, path, {}, False)[0], completions)
+
+    parts = run_in_forward(wrapped, computation).cpu().split(list(map(len, completions)))
+    return [parts[place] for place in _places_among_distinct(groups)]
+
+
+def _shared_forward(
+    model: PreTrainedModel,
+    groups: Sequence[Group],
+    path: SharedPath,
+    prefilled: Mapping[Prompt, Sequence[Tensor]],
+    with_routing: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The state that predicts each completion token, and each packed token's routing."""
+    row = pack(model, path.family, path.with_filler(groups), prefilled)
+    attend = _attending(model, path, row, [(g.prompt, prefilled[g.prompt]) for g in groups if g.prompt in prefilled])
+    output = run_row(model, path.family, row, attend, **_ROUTING if with_routing else {})
+    hidden = output.last_hidden_state.squeeze(0)
+    hidden = hidden.index_select(0, to_device(_predicting(row, _completions(groups)), hidden.device))
+    return hidden, routing_by_token(output.router_logits, model.config) if with_routing else None
 
 
 def score_together(
@@ -98,8 +130,9 @@ def score_together(
             distinct = [group.distinct() for group in groups]
             whole = pack(model, path.family, path.with_filler(distinct))
             written = list(map(list, _completions(distinct)))  # without the pixels of their observations
-            shares = [(share, written) for share in shares_of(whole, path.family, team.size)]
-        share, completions = team.scatter(shares, owner)
+            teachers = _teacher_scores(head, distinct)
+            shares = [(share, written, teachers) for share in shares_of(whole, path.family, team.size)]
+        share, completions, teachers = team.scatter(shares, owner)
         output = run_share(model, team, share, _attending(model, path, share.row), **_ROUTING if router_loss else {})
 
         hidden, places = output.last_hidden_state[0], _predicting(share.row, completions)
@@ -107,7 +140,8 @@ def score_together(
         keeps = iter(is_mine.tolist())
         my_tokens = [[token for token in completion if next(keeps)] for completion in completions]
         my_places = to_device(places[is_mine] // team.size, hidden.device)
-        mine = token_scores(model, hidden.index_select(0, my_places), my_tokens, head)
+        my_teachers = None if teachers is None else teachers[is_mine]
+        mine = token_scores(model, hidden.index_select(0, my_places), my_tokens, head, my_teachers)
         # One table and one exchange, so that its backward pass runs on every rank, whichever scores a loss reads.
         # Its rows are the scored tokens and not their places, since a fork of a prefix tree predicts several.
         scores = torch.stack(list(mine.values()), dim=1)
@@ -182,6 +216,16 @@ def _completions(groups: Sequence[Group]) -> list[Sequence[int]]:
     return [completion for group in groups for completion in group.completions]
 
 
+def _teacher_scores(head: HeadSettings, groups: Sequence[Group]) -> Tensor | None:
+    return None if head.teacher is None else head.teacher.of(groups)
+
+
+def _places_among_distinct(groups: Sequence[Group]) -> list[int]:
+    places: dict[tuple[int, Sequence[int]], int] = {}
+    keys = [(index, hashable(completion)) for index, group in enumerate(groups) for completion in group.completions]
+    return [places.setdefault(key, len(places)) for key in keys]
+
+
 def _predicting(row: PackedSequence, completions: Sequence[Sequence[int]]) -> Tensor:
     return row.branch_index[: sum(map(len, completions))]  # a filler's place is last
 
@@ -201,9 +245,7 @@ def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], rows: Any = sli
 
 def _for_each_completion(flat: Mapping[str, Tensor], routing: Tensor | None, groups: Sequence[Group]) -> Scores:
     """From the scores of the distinct completions' tokens."""
-    places: dict[tuple[int, Sequence[int]], int] = {}
-    keys = [(index, hashable(completion)) for index, group in enumerate(groups) for completion in group.completions]
-    scores = _padded(flat, [group.distinct() for group in groups], [places.setdefault(k, len(places)) for k in keys])
+    scores = _padded(flat, [group.distinct() for group in groups], _places_among_distinct(groups))
     if routing is None:
         return scores
     routing = routing_by_completion(routing, groups)

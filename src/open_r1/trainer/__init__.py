@@ -1,6 +1,8 @@
 """The subclasses of TRL's trainers. Nothing outside this package and the entry scripts imports TRL."""
 
 from open_r1.trainer.config import GRPOConfig
+from open_r1.trainer.distill_config import DistillConfig
+from open_r1.trainer.distill_trainer import DistillTrainer, DistillVLLMTrainer
 from open_r1.trainer.dpo_trainer import DPOConfig, DPOTrainer
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
 from open_r1.trainer.ppo_config import PPOConfig
@@ -12,6 +14,9 @@ from open_r1.trainer.vllm_trainer import Qwen2VLGRPOVLLMTrainer
 __all__ = [
     "DPOConfig",
     "DPOTrainer",
+    "DistillConfig",
+    "DistillTrainer",
+    "DistillVLLMTrainer",
     "GRPOConfig",
     "PPOConfig",
     "PPOTrainer",

@@ -72,6 +72,15 @@ class RewardArguments(ScriptArguments):
 
 
 @dataclass
+class DistillArguments(RewardArguments):
+    reward_funcs: list[str] = field(default_factory=list, metadata={"help": f"Default: none. {REWARD_FUNCS_HELP}"})
+
+
+def script_arguments_of(command: str) -> type[ScriptArguments]:
+    return DistillArguments if command == "distill" else ScriptArguments if REPLIES_OF[command] else RewardArguments
+
+
+@dataclass
 class ModelArguments(trl.ModelConfig):
     def peft_config(self) -> Any:
         config = trl.get_peft_config(self)
@@ -115,10 +124,10 @@ class Arguments:
     @property
     def models_read(self) -> dict[str, Sequence[str]]:
         """By flag, the names that may be models' folders."""
-        critic = getattr(self.training, "critic_model_name_or_path", None)
+        others = ("critic_model_name_or_path", "teacher_model_name_or_path")
         return {
             "--model_name_or_path": [self.model.model_name_or_path],
-            "--critic_model_name_or_path": [critic] if critic else [],
+            **{f"--{name}": [model] for name in others if (model := getattr(self.training, name, None))},
             "--reward_funcs": getattr(self.script, "reward_funcs", []),
         }
 
@@ -136,7 +145,7 @@ def training_parser(config_class: Any, prog: str, script_class: type, about: str
     parser = _Parser(main_flags, dataclass_types=kinds, prog=prog, description=about)
     for action in parser._actions:
         action.help = _IN_SHORT.get(action.dest, action.help)
-    add_peer_flags(parser, samples=script_class is RewardArguments)
+    add_peer_flags(parser, samples=issubclass(script_class, RewardArguments))
     return parser
 
 
@@ -144,8 +153,7 @@ def parse_arguments(
     argv: Sequence[str], trainer_class: Any, about: str, own_flags: str, counts_completions: bool = False
 ) -> Arguments:
     """`own_flags` are those that this trainer's help leads with, beside every trainer's."""
-    samples = REPLIES_OF[trainer_class.command] is None
-    kinds = [RewardArguments if samples else ScriptArguments, ModelArguments, trainer_class.config_class]
+    kinds = [script_arguments_of(trainer_class.command), ModelArguments, trainer_class.config_class]
     main_flags = _MAIN_FLAGS.format(own_flags)
     parser = training_parser(kinds[2], f"open-r1 {trainer_class.command}", kinds[0], about, main_flags)
     if counts_completions:

@@ -72,7 +72,10 @@ class Blueprint:
         turns = rollout_checks.turn_options(args, options, request.keywords)
         factories = request.keywords["environment_factory"]
         rollout_checks.check_rollout_arguments(
-            args, options, len(rewards), may_lack_rewards=bool(factories or turns.environment)
+            args,
+            options,
+            len(rewards),
+            may_lack_rewards=bool(factories or turns.environment) or not trainer._needs_rewards,
         )
 
         self.interruptions = Interruptions(Processes(args.process_index, args.world_size))
@@ -96,7 +99,7 @@ class Blueprint:
         if run.interaction and options.score_original_images:
             raise UsageError("--score_original_images cannot be honoured: tools would have seen the other images.")
         own_rewards = run.interaction.rewards if run.interaction else []
-        if not (rewards or own_rewards):
+        if trainer._needs_rewards and not (rewards or own_rewards):
             raise UsageError("--reward_funcs is empty, and no environment has a `get_reward`.")
         weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own_rewards)]
         evaluation = request.eval_dataset
@@ -104,7 +107,8 @@ class Blueprint:
         tasks = [task for rows in datasets if isinstance(rows, Examples) for task in rows.task_settings]
         task_rewards = TaskRewards([*rewards, *own_rewards], weights, tasks, args.max_completion_length, options)
         self.grading = Grading(trainer, task_rewards, self.interruptions, options.reward_timeout)
-        self.rewards, self.reward_weights = map(list, zip(*task_rewards.terms, strict=True))
+        self.rewards = [term.reward for term in task_rewards.terms]
+        self.reward_weights = [term.weight for term in task_rewards.terms]
         rollout_checks.check_whole_groups(args, list(filter(is_function, self.rewards)))
 
         sampling = requested_sampling(args, run.setup.encoder)

@@ -26,6 +26,21 @@ from open_r1.tools.options import TurnOptions
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
 _RESOLVED = ("steps_per_generation", "gradient_accumulation_steps", "num_iterations")
 _OTHER_COUNTS = ("steps_per_generation", "num_generations_eval", "num_ppo_epochs", "num_mini_batches")
+# The settings that only GRPO's comparison within a group reads.
+OF_GROUP_ADVANTAGES = (
+    "scale_rewards",
+    "multi_objective_aggregation",
+    "importance_sampling_level",
+    "off_policy_mask_threshold",
+    "dynamic_sampling",
+    "curriculum",
+    "sapo_temperature_neg",
+    "sapo_temperature_pos",
+    "vespo_k_pos",
+    "vespo_k_neg",
+    "vespo_lambda_pos",
+    "vespo_lambda_neg",
+)
 _FUNCTION = "FILE.py:function or module:function. See docs/algorithm.md."
 
 
@@ -108,6 +123,9 @@ class PromptOptions(CommonOptions):
     judge_retries: int = same_flag(JudgeOptions, "judge_retries")
     judge_after_rules: bool = same_flag(JudgeOptions, "judge_after_rules")
 
+    curriculum: bool = flag(False, "Skip most visits to rows whose last groups had no signal, as in GRESO.")
+    curriculum_exploration: float = flag(0.25, "The chance that a row is still sampled after one such group.")
+
 
 @dataclass
 class GRPOConfig(PromptOptions, trl.GRPOConfig):
@@ -149,7 +167,13 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
                 count.given = self._given[name]
 
     def _run_trls_checks(self) -> None:
-        super().__post_init__()
+        if self.num_generations > 1:
+            return super().__post_init__()
+        # TRL insists on groups of two or more, so it checks a config whose groups are twice the size.
+        sizes = {name: size for name in ("num_generations", *_BATCH_SIZES) if (size := getattr(self, name)) is not None}
+        with replaced(self, **{name: 2 * size for name, size in sizes.items()}):
+            super().__post_init__()
+        self.generation_batch_size = self.per_device_train_batch_size * self.world_size * self.steps_per_generation
 
     def to_dict(self) -> dict[str, Any]:
         """What wandb shows: batch sizes as they were given."""
@@ -161,6 +185,9 @@ class GRPOConfig(PromptOptions, trl.GRPOConfig):
                 f"--num_generations {self.num_generations} cannot work: GRPO compares the completions of one prompt "
                 "with each other. Use 2 or more; 8 is usual."
             )
+        self._check_generation_batch()
+
+    def _check_generation_batch(self) -> None:
         at_once = self.per_device_train_batch_size * int(os.environ.get("WORLD_SIZE", "1"))
         if self.generation_batch_size is not None and self.generation_batch_size % at_once:
             raise UsageError(
@@ -179,6 +206,11 @@ def older_names_allowed() -> Iterator[None]:
 
 def completions_in_a_step(args: Any) -> int:
     return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def kl_weight(args: Any) -> float:
+    """The weight of the reference model in the loss. It is `beta`, except in distillation."""
+    return getattr(args, "kl_weight", getattr(args, "beta", 0.0))
 
 
 def data_seed(args: Any) -> int:

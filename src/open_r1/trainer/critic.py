@@ -18,6 +18,7 @@ from open_r1.errors import UsageError
 from open_r1.modeling.loading import load_config, load_processor
 from open_r1.modeling.prompt import Group, Transcript
 from open_r1.modeling.scalar import training_the_head
+from open_r1.modeling.shapes import patch_layout
 from open_r1.modeling.transformers_patches import import_model_code
 from open_r1.overrides import replaced
 from open_r1.rl.gae import clipped_value_losses
@@ -39,16 +40,11 @@ def critic_config(name: str | None, setup: ModelSetup) -> PreTrainedConfig:
         processor = load_processor(name, config)
     except UsageError as error:
         raise UsageError(str(error).replace("--model_name_or_path", "--critic_model_name_or_path")) from error
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if _inputs_of(config, tokenizer) != _inputs_of(setup.config, setup.encoder.tokenizer):
+    vocabulary = getattr(processor, "tokenizer", processor).get_vocab()
+    if patch_layout(config) != patch_layout(setup.config) or vocabulary != setup.encoder.tokenizer.get_vocab():
         raise UsageError(f"--critic_model_name_or_path {name} must have the policy's family, tokenizer and patch size.")
     import_model_code(config)
     return config
-
-
-def _inputs_of(config: PreTrainedConfig, tokenizer: Any) -> tuple[Any, ...]:
-    patch_size = getattr(getattr(config, "vision_config", None), "patch_size", None)
-    return config.model_type, patch_size, getattr(config, "scale_factor", None), tokenizer.get_vocab()
 
 
 class Critic:

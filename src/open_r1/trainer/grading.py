@@ -88,6 +88,8 @@ class Grading:
         """(completions of all processes, terms), with NaN where a term does not apply."""
         trainer, count = self._trainer, len(completions)
         names, rewards = trainer.reward_func_names, trainer.reward_funcs
+        if not rewards:
+            return torch.zeros(count * trainer.accelerator.num_processes, 0)
         examples = [columns.get(_EXAMPLE) for columns in inputs]
         places = [self.tasks.places(example.settings if example else NO_TASK) for example in examples]
         applies = {

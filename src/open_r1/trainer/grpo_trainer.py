@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from open_r1.errors import is_out_of_space
 from open_r1.overrides import replaced
+from open_r1.rewards.builtin import accuracy_reward
 from open_r1.rewards.guards import distinct
 from open_r1.rl.objective import MAX_KL_LOG_RATIO as MAX_KL_LOG_RATIO
 from open_r1.rl.step import Step
@@ -27,7 +28,7 @@ from open_r1.tools.interaction import Factories
 from open_r1.trainer.assembly import Blueprint, Request
 from open_r1.trainer.base import BaseTrainer
 from open_r1.trainer.batches import Batch
-from open_r1.trainer.config import GRPOConfig, completions_in_a_step
+from open_r1.trainer.config import GRPOConfig, completions_in_a_step, kl_weight
 from open_r1.trainer.describe import describe_run
 from open_r1.trainer.rows import EpochSampler, Handle, Rows, as_loader_handles
 from open_r1.trainer.samplers import LocalSampler, RolloutSampler
@@ -49,6 +50,7 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
     config_class: Any = GRPOConfig
     _phases: tuple[str, ...] = ("loading", "sampling", "rewards", "reference")
     _sampler_class: type[RolloutSampler] = LocalSampler
+    _needs_rewards = True
     reward_func_names: list[str]
     _current_train_step_time: float
 
@@ -108,15 +110,19 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
         # The head, vLLM and a reference that is a second model are ours to set up, so TRL is told of none of them.
         ours = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False}
-        beta, processor = 0.0 if self._run.peft_config is None else args.beta, self._run.setup.encoder.processor
-        with replaced(args, **ours, beta=beta, reward_weights=blueprint.reward_weights):
-            super().__init__(model, list(blueprint.rewards), args, *blueprint.handles, processor, **trl_arguments)
-        self.beta, self.reward_func_names = args.beta, distinct(self.reward_func_names)
+        beta, processor = 0.0 if self._run.peft_config is None else kl_weight(args), self._run.setup.encoder.processor
+        rewards = list(blueprint.rewards) or [accuracy_reward]  # TRL insists on one, and distillation needs none
+        with replaced(args, **ours, beta=beta, reward_weights=blueprint.reward_weights or None):
+            super().__init__(model, rewards, args, *blueprint.handles, processor, **trl_arguments)
+        if not blueprint.rewards:
+            self.reward_funcs, self.reward_func_names, self.reward_processing_classes = [], [], []
+            self.reward_weights = torch.zeros(0)
+        self.beta, self.reward_func_names = kl_weight(args), distinct(self.reward_func_names)
         head = HeadSettings(
             args.temperature, self._run.options.logit_computation_mini_batch_size, args.cast_lm_head_to_fp32
         )
         self.data_collator = as_loader_handles
-        self._adopt_model(head, with_reference=args.beta != 0)
+        self._adopt_model(head, with_reference=self.beta != 0)
 
         generation = self.model.generation_config
         self.eos_token_ids = list(dict.fromkeys([*generation.eos_token_id, *blueprint.sampling.eos_token_id]))

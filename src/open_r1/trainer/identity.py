@@ -13,9 +13,9 @@ from open_r1.runs.history import changed_settings
 from open_r1.runs.recorder import Resumption
 from open_r1.runs.secrets import without_secrets
 from open_r1.trainer import resuming
-from open_r1.trainer.config import given_settings
+from open_r1.trainer.config import given_settings, kl_weight
 from open_r1.trainer.origin import Origin, resumed_origin
-from open_r1.trainer.preparation import hub_options_in
+from open_r1.trainer.preparation import hub_options_in, teacher_hub_options
 from open_r1.trainer.reference import is_saved_in
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ class Identity:
         if run.command == "ppo":
             critic = run.args.critic_model_name_or_path
             self._other_models["the critic's first weights"] = critic and self._look_up(critic).weights
+        if teacher := getattr(run.args, "teacher_model_name_or_path", None):
+            options = teacher_hub_options(run.args)
+            self._other_models["the teacher's weights"] = Origin.of(teacher, run.processes, options).weights
         self._checked: object = None
 
     def settle_order(self, order: Mapping[str, Any]) -> None:
@@ -61,7 +64,7 @@ class Identity:
         resuming.check_settings(checkpoint, then, changed, args)
         if self._adapter:
             self._check_adapter(checkpoint, saved, self._adapter)
-        is_base, is_reference = bool(self._adapter), getattr(args, "beta", 0) != 0 and not is_saved_in(checkpoint)
+        is_base, is_reference = bool(self._adapter), kl_weight(args) != 0 and not is_saved_in(checkpoint)
         self.origin = resumed_origin(self._given_model, checkpoint, saved, is_base, is_reference, self._look_up)
 
         rows = {"was": saved.get("order", {}).get(resuming.ROWS), "now": layout["order"].get(resuming.ROWS)}

@@ -6,6 +6,7 @@ from typing import Any
 
 from open_r1.engines.engine import Engine
 from open_r1.errors import UsageError, first_line, is_out_of_memory
+from open_r1.trainer.config import kl_weight
 
 
 @contextmanager
@@ -57,9 +58,11 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         "--fsdp_config fsdp2_offload: keep weights and optimizer in CPU memory": engine.fsdp,
         "--offload_ref_model true": given.get("offload_ref_model") is False
         and not (uses_peft or engine.shards_weights),
+        "--offload_teacher true": given.get("offload_teacher") is False and not engine.shards_weights,
+        "--divergence sampled: no logits of the teacher's": given.get("divergence") == "full" and args.beta == 1,
         "--freeze_vision": not (args.freeze_vision or uses_peft),
         "--use_peft --dtype bfloat16: train an adapter, with no second model as the reference": not uses_peft,
         "--load_in_4bit": uses_peft and not engine.shards_weights,
-        "--beta 0: no reference model": samples and args.beta != 0 and not uses_peft,
+        "--beta 0: no reference model": samples and kl_weight(args) != 0 and not uses_peft,
     }
     return [line for line, applies in candidates.items() if applies]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from open_r1.engines import zero3
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.rl.types import RolloutBatch
+from open_r1.rl.types import RolloutBatch, Trajectory
 from open_r1.rollout.drawing import own_randomness
 from open_r1.sharing.passes import Pass
 from open_r1.sharing.scoring import Scores
@@ -70,7 +70,7 @@ def _all_together(scorer: Scorer, learner: Learner, passes: Sequence[Pass], know
     device = known.log_probs.device
     with own_randomness(device), zero3.trace_set_aside(learner.model):  # dropout will draw the same masks again
         constants = scorer.without_gradient(known, getattr(learner.model, "module", learner.model), passes, True)
-    names = ("log_probs", "values", "routing", *["entropies"] * scorer.head.entropy_gradient)
+    names = ("log_probs", "values", "routing", "divergences", *["entropies"] * scorer.head.entropy_gradient)
     leaves = {name: getattr(constants, name).clone().requires_grad_() for name in names}
 
     def backward(loss: Tensor) -> None:
@@ -87,19 +87,21 @@ def _all_together(scorer: Scorer, learner: Learner, passes: Sequence[Pass], know
 def plan_passes(
     scorer: Scorer, batch: RolloutBatch, wanted: Sequence[bool] | None = None, reads_masked: bool = False
 ) -> list[Pass]:
-    """Pack the `wanted` completions of a batch, each prompt's together wherever they stand in it.
-
-    One that is masked out whole keeps a single token, so that a backward pass has a graph, unless `reads_masked`.
-    """
+    """Pack the `wanted` completions of a batch, each prompt's together wherever they stand in it."""
     places: dict[Prompt, list[int]] = {}
     for place, trajectory in enumerate(trajectories := batch.trajectories):
         places.setdefault(trajectory.prompt, []).append(place)
-    tokens = [one.transcript if reads_masked or one.mask.any() else one.token_ids[:1] for one in trajectories]
+    tokens = [one.transcript if reads_masked else scored_tokens(one) for one in trajectories]
     groups = [Group(prompt, [tokens[place] for place in of_prompt]) for prompt, of_prompt in places.items()]
     order = [place for of_prompt in places.values() for place in of_prompt]
     scorer.meter.ask(groups, backward=torch.is_grad_enabled())
     passes = scorer.plan(groups, wanted and [wanted[place] for place in order])
     return [replace(one_pass, rows=[order[row] for row in one_pass.rows]) for one_pass in passes]
+
+
+def scored_tokens(trajectory: Trajectory) -> Sequence[int]:
+    """A completion that is masked out whole keeps a single token, so that a backward pass has a graph."""
+    return trajectory.transcript if trajectory.mask.any() else trajectory.token_ids[:1]
 
 
 def blank_scores(batch: RolloutBatch, device: torch.device) -> Scores:

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from open_r1.overrides import replaced
 from open_r1.rl.types import RolloutBatch, Trajectory
 from open_r1.runs.meter import StepMeter
 from open_r1.sharing.features import FeatureCache, Shown
-from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.head import HeadSettings, TeacherTargets
 from open_r1.sharing.transfers import to_device
 from open_r1.trainer import reuse
 from open_r1.trainer.config import PromptOptions
@@ -94,6 +94,10 @@ class Policy:
         prefills, self.prefills = self.prefills, {}
         scores = blank_scores(batch, self.device)._replace(**known)
         return packs(self.scorer, self.learner(model), passes, scores, is_separable, prefills)
+
+    def compared_with(self, teacher: TeacherTargets) -> AbstractContextManager[None]:
+        """Scores have their `divergences` inside."""
+        return replaced(self, scorer=replace(self.scorer, head=replace(self.scorer.head, teacher=teacher)))
 
     def learner(self, model: nn.Module) -> Learner:
         trainer, accelerator = self._trainer, self._trainer.accelerator

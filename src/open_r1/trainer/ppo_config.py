@@ -4,26 +4,10 @@ from dataclasses import dataclass, field
 
 from open_r1.errors import UsageError
 from open_r1.flags import flag
-from open_r1.overrides import replaced
 from open_r1.trainer.checks import Ranges, Unsupported, check_ranges, refuse_unsupported
-from open_r1.trainer.config import GRPOConfig
+from open_r1.trainer.config import OF_GROUP_ADVANTAGES, GRPOConfig
 
-_OF_GRPO = (
-    "loss_type",
-    "scale_rewards",
-    "multi_objective_aggregation",
-    "importance_sampling_level",
-    "use_bias_correction_kl",
-    "off_policy_mask_threshold",
-    "dynamic_sampling",
-    "num_generations_eval",
-    "sapo_temperature_neg",
-    "sapo_temperature_pos",
-    "vespo_k_pos",
-    "vespo_k_neg",
-    "vespo_lambda_pos",
-    "vespo_lambda_neg",
-)
+_OF_GRPO = (*OF_GROUP_ADVANTAGES, "loss_type", "use_bias_correction_kl", "num_generations_eval")
 _UNSUPPORTED: Unsupported = {
     "num_iterations": ((1,), "PPO calls it --num_ppo_epochs"),
     "steps_per_generation": ((None,), "--num_mini_batches sets the size of a batch of rollouts"),
@@ -82,11 +66,7 @@ class PPOConfig(GRPOConfig):
         self.gradient_accumulation_steps = self.steps_per_generation * self.num_ppo_epochs
 
     def _run_trls_checks(self) -> None:
-        # TRL insists on groups of two or more, so it checks a config whose groups are twice the size.
-        sizes = ("num_generations", "per_device_train_batch_size", "per_device_eval_batch_size")
-        with replaced(self, **{name: 2 * getattr(self, name) for name in sizes}):
-            super()._run_trls_checks()
-        self.generation_batch_size = self.per_device_train_batch_size * self.world_size * self.steps_per_generation
+        super()._run_trls_checks()
         if self.fp16 and self.deepspeed_plugin is None:
             raise UsageError("--fp16 needs DeepSpeed in PPO, for the critic's loss scale. Use --bf16.")
         if self.deepspeed_plugin and "scheduler" in self.deepspeed_plugin.deepspeed_config:

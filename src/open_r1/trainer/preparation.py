@@ -101,6 +101,11 @@ def hub_options_in(init_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: init_kwargs[name] for name in ("revision", "token", "cache_dir") if name in init_kwargs}
 
 
+def teacher_hub_options(args: Any) -> dict[str, Any]:
+    shared = hub_options_in(args.model_init_kwargs or {}) | {"revision": args.teacher_model_revision}
+    return shared | hub_options_in(args.teacher_model_init_kwargs or {})
+
+
 def _training_dtype(given: Any, args: Any, options: PromptOptions, has_master_weights: bool) -> torch.dtype | None:
     dtype = None if given in ("auto", None) else getattr(torch, given) if isinstance(given, str) else given
     if options.pure_bf16:

@@ -36,6 +36,7 @@ _RANGES: Ranges = {
     "repetition_penalty": (lambda value: value > 0, "above 0"),
     "max_completion_length": (lambda value: value is None or value >= 1, "at least 1"),
     "num_iterations": (lambda value: value >= 1, "at least 1"),
+    "curriculum_exploration": (lambda value: 0 < value < 1, "between 0 and 1"),
     "dynamic_sampling_rounds": (lambda value: value >= 1, "at least 1"),
 }
 
@@ -53,6 +54,8 @@ def check_rollout_arguments(
         raise UsageError(f"--reward_weights has {len(args.reward_weights)} values for {reward_count} --reward_funcs.")
     if options.dynamic_sampling_rounds != PromptOptions.dynamic_sampling_rounds and not options.dynamic_sampling:
         raise UsageError("--dynamic_sampling_rounds has no effect without --dynamic_sampling.")
+    if options.curriculum_exploration != PromptOptions.curriculum_exploration and not options.curriculum:
+        raise UsageError("--curriculum_exploration has no effect without --curriculum.")
 
 
 def check_functions(args: trl.GRPOConfig, options: PromptOptions, functions: UserFunctions, uses_vllm: bool) -> None:
@@ -75,6 +78,8 @@ def check_functions(args: trl.GRPOConfig, options: PromptOptions, functions: Use
         raise UsageError(
             "--score_original_images cannot be honoured with vLLM, whose log-probs would be of other images."
         )
+    if options.curriculum and functions.next_rows_func is not None:
+        raise UsageError("--curriculum and --next_rows_func both choose each batch's rows. Leave one out.")
     for function in filter(None, (functions.images_func, functions.next_rows_func)):
         if args.generation_batch_size // args.world_size % args.num_generations:
             raise UsageError(f"--{function.flag} needs each group on one process. Use open_r1.trainer.GRPOConfig.")

@@ -116,7 +116,8 @@ class RolloutLog:
         tasks, verdicts = self.grading.tasks, []
         for trajectory in trajectories_of(groups):
             example = trajectory.row.example
-            rewards = tasks.of(example.settings)
+            if not (rewards := tasks.of(example.settings)):
+                continue
             value = trajectory.rewards[tasks.places(example.settings)[rewards.index(deciding_reward(rewards))]]
             if example.task is not None and not math.isnan(value):
                 verdicts.append((example.task, float(value >= CORRECT_THRESHOLD)))

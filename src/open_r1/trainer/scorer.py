@@ -24,6 +24,8 @@ from open_r1.sharing.ulysses import SequenceParallelGroup
 
 Prefills = dict[Prompt, Prefill]
 
+_READ_BY_A_LOSS = ("log_probs", "values", "divergences")  # every loss reads at least one
+
 
 @dataclass(frozen=True)
 class Learner:
@@ -94,7 +96,7 @@ class Scorer:
         with self.autocast():
             new = self._score(model, passes, prefills, reduces)
         if isinstance(new, Tensor):
-            return scores._replace(log_probs=scores.log_probs + new, values=scores.values + new)
+            return scores._replace(**{name: getattr(scores, name) + new for name in _READ_BY_A_LOSS})
         rows = index_on(scores.log_probs.device, passes[0].rows)
 
         def joined(known: Tensor, part: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -114,7 +114,7 @@ class _BridgedSource(RolloutSource):
 
 class Bridge(Step):
     def __init__(self, trainer: Any, step: Step) -> None:
-        super().__init__(**vars(step))
+        super().__init__(**{part.name: getattr(step, part.name) for part in fields(Step)})
         self.rollouts = self._source = _BridgedSource(**vars(step.rollouts))
         refuse_unreached_overrides(trainer)
         self.overridden = {name for name in (*_OF_THE_LOSS, *_OF_ROLLOUTS) if is_overridden(trainer, name)}

@@ -281,6 +281,13 @@ def test_a_server_follows_the_policy(checkpoint, rows, tmp_path):
         recipe("grpo_vllm_server", model, rows, tmp_path / "run", SERVER_PORT=port, CUDA_VISIBLE_DEVICES=first)
 
 
+def test_a_student_samples_with_vllm(checkpoint, rows, tmp_path):
+    given = [*THREE_STEPS, "--teacher_hint=It is {solution}.", "--divergence=sampled"]
+    train_under("single", checkpoint(wide=True), rows, tmp_path / "run", *given, COMMAND="distill", **HERE)
+    logs = metrics(tmp_path / "run")
+    assert len(logs) == 3 and all(log["vllm/logprob_gap"] < 1e-4 and log["grad_norm"] > 0 for log in logs)
+
+
 def test_ppo_samples_with_vllm(checkpoint, rows, tmp_path):
     given = [*THREE_STEPS, "--per_device_train_batch_size=2", "--num_mini_batches=2"]
     train_under("single", checkpoint(wide=True), rows, tmp_path / "run", *given, COMMAND="ppo", **HERE)

@@ -28,3 +28,13 @@ def test_scenes_are_seeded_balanced_and_held_out(tmp_path):
     images = draw("a")
     assert images == draw("b") and len(set(images)) == 20
     assert set(Counter(row["solution"] for row in read_jsonl(tmp_path / "a" / "test.jsonl")).values()) == {2}
+
+
+def test_guesses_keep_the_form_and_say_nothing_about_the_scenes(tmp_path):
+    for name, flags in {"true": [], "guessed": ["--guesses"]}.items():
+        assert main(["scenes", f"--output_dir={tmp_path / name}", "--train_rows=100", "--test_rows=5", *flags]) == 0
+    true, guessed = (
+        [row["solution"] for row in read_jsonl(tmp_path / name / "train.jsonl")] for name in ("true", "guessed")
+    )
+    assert sorted(true) == sorted(guessed) and sum(map(str.__eq__, true, guessed)) < 35
+    assert read_jsonl(tmp_path / "true/test.jsonl") == read_jsonl(tmp_path / "guessed/test.jsonl")

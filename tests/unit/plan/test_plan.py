@@ -143,3 +143,18 @@ def test_a_runs_own_settings_give_its_number_of_trained_parameters(checkpoint, t
 def test_a_mistake_is_named(checkpoint, capsys, flags, message):
     assert main(["plan", f"--model_name_or_path={checkpoint()}", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_teacher_takes_room_while_it_scores_and_leaves_its_head(plan, tmp_path):
+    qwen2_5_vl("32B").save_pretrained(tmp_path / "32b")
+    flags, weights, head = f"--trainer distill --teacher_model_name_or_path={tmp_path}/32b", 66.905, 1.557
+
+    def of_the_teacher(more):
+        phases = plan(f"{flags} --num_gpus 4 {more}")["phases"]
+        assert "reference" not in phases
+        return pytest.approx([phases[name]["teacher"] for name in ("teacher", "update")], abs=0.01)
+
+    assert of_the_teacher("") == [weights + head, head]
+    assert of_the_teacher("--divergence sampled") == [weights, 0]
+    assert of_the_teacher("--offload_teacher false") == [weights, weights]
+    assert of_the_teacher("--deepspeed zero3") == [weights / 4 + head] * 2

@@ -1,0 +1,61 @@
+"""On-policy distillation: GRPO's step, with the teacher of `teacher.py` and the loss of `rl/distillation.py`."""
+
+from dataclasses import fields, replace
+
+from open_r1.errors import UsageError
+from open_r1.rl.distillation import DistillationObjective, DistillationStep
+from open_r1.rl.estimators import NoAdvantages
+from open_r1.rl.step import Step
+from open_r1.runs.summary import RunSummary
+from open_r1.trainer.assembly import Blueprint, Request
+from open_r1.trainer.distill_config import DistillConfig
+from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
+from open_r1.trainer.teacher import Teacher
+from open_r1.trainer.teacher_setup import set_up_teacher
+from open_r1.trainer.vllm_trainer import VLLMRolloutSampler
+
+
+class DistillTrainer(Qwen2VLGRPOTrainer):
+    """Takes the arguments of `Qwen2VLGRPOTrainer`, with a `DistillConfig`. It needs no `reward_funcs`."""
+
+    command = "distill"
+    config_class = DistillConfig
+    _name = "on-policy distillation"
+    _tag_names = ["trl", "distillation"]  # noqa: RUF012
+    _paper = {"title": "On-Policy Distillation of Language Models", "id": "2306.13649"}  # noqa: RUF012
+    _phases = ("loading", "sampling", "rewards", "reference", "teacher")
+
+    def _check(self, request: Request) -> Blueprint:
+        if not isinstance(request.args, DistillConfig):
+            raise UsageError("`args` must be an open_r1.trainer.DistillConfig.")
+        self._needs_rewards = request.args.grpo_weight > 0
+        for name in ("advantage_func", "loss_func", "token_advantage_func") if not self._needs_rewards else ():
+            if request.keywords[name]:
+                raise UsageError(f"`{name}` cannot be honoured: it belongs to GRPO's loss, and `grpo_weight` is 0.")
+        blueprint = super()._check(request)
+        self._teacher_setup = set_up_teacher(blueprint.run)
+        return blueprint
+
+    def _build_step(self) -> Step:
+        step = super()._build_step()
+        self.teacher = Teacher(self, self._run, self._policy, self._teacher_setup)
+        objective = DistillationObjective(**{f.name: getattr(step.objective, f.name) for f in fields(step.objective)})
+        estimator = step.estimator if self._needs_rewards else NoAdvantages()
+        return DistillationStep(**vars(step) | {"objective": objective, "estimator": estimator}, teacher=self.teacher)
+
+    def _choose_step(self) -> None:
+        super()._choose_step()
+        for name in sorted(self._bridge.overridden):
+            raise UsageError(
+                f"`{name}` is overridden, and distillation never calls it. Use --token_weight_func, or subclass "
+                "`DistillationObjective`."
+            )
+
+    def _summary(self) -> RunSummary:
+        return replace(super()._summary(), teacher=self.teacher.describe())
+
+
+class DistillVLLMTrainer(DistillTrainer):
+    """Distillation with vLLM as the student's rollout back end."""
+
+    _sampler_class = VLLMRolloutSampler

@@ -1,0 +1,105 @@
+"""All that is settled about a teacher before any weights load."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from open_r1.data.hints import Hint
+from open_r1.errors import UsageError
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.loading import attention_for, load_config, load_processor
+from open_r1.modeling.scalar import refuse_reward_model
+from open_r1.modeling.shapes import patch_layout
+from open_r1.modeling.transformers_patches import import_model_code
+from open_r1.sharing.path import shared_path
+from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, hub_options_in, teacher_hub_options
+from open_r1.trainer.run import Run
+
+
+def set_up_teacher(run: Run) -> ModelSetup:
+    """Load the teacher's config and processor, and refuse a teacher that could not score the student's completions."""
+    args, name, rows = run.args, run.args.teacher_model_name_or_path, run.rows.screened[0]
+    if args.teacher_hint:
+        Hint(args.teacher_hint).check(rows.examples[row] for row in rows.usable)
+    with naming_the_teachers_flags():
+        setup = _second_model(name, run) if name else _student_itself(run)
+    if run.setup.path is not None and run.setup.path.filler is not None:
+        setup = for_mixed_rows(replace(setup, path=setup.path and replace(setup.path, filler=None)), args)
+    return setup
+
+
+def _student_itself(run: Run) -> ModelSetup:
+    args, student = run.args, run.setup
+    processor = copy.deepcopy(student.encoder.processor)  # the student's is in use on the loading thread
+    if args.teacher_min_pixels is not None or args.teacher_max_pixels is not None:  # that one has its limits
+        options = hub_options_in(student.init_kwargs or {}) | {"trust_remote_code": args.trust_remote_code}
+        processor = load_processor(student.config.name_or_path, student.config, **options)
+    return replace(student, encoder=_encoder(processor, student.config, run))
+
+
+def _second_model(name: str, run: Run) -> ModelSetup:
+    args, student, given = run.args, run.setup, run.args.teacher_model_init_kwargs or {}
+    hub_options = teacher_hub_options(args)
+    hub_options["trust_remote_code"] = given.get("trust_remote_code", args.trust_remote_code)
+    config = load_config(name, **hub_options)
+    refuse_reward_model(name)
+    encoder = _encoder(load_processor(name, config, **hub_options), config, run)
+    _check_vocabulary(name, encoder.tokenizer.get_vocab(), student.encoder.tokenizer.get_vocab())
+    _check_media(name, encoder, config, run)
+    import_model_code(config)
+
+    # It never trains, so it needs no fp32 master weights.
+    dtype = given.get("dtype") or (torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else student.dtype)
+    dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    attention = attention_for(config, given.get("attn_implementation", student.attention))
+    init_kwargs = given | hub_options | {"dtype": "auto" if run.engine.fsdp else dtype or "auto"}
+    path = student.path and shared_path(config, attention, run.options.sharing_verified)
+    return ModelSetup(config, encoder, path, attention, init_kwargs, dtype)
+
+
+def _encoder(processor: Any, config: PreTrainedConfig, run: Run) -> PromptEncoder:
+    args, student = run.args, run.setup.encoder
+    if hasattr(processor, "tokenizer") == student.takes_images:
+        # The completions continue the student's prompt. The teacher's template might open a <think> that they lack.
+        processor.chat_template = student.processor.chat_template
+    return PromptEncoder(
+        processor, config, *args.teacher_pixel_limits(run.options), args.chat_template_kwargs, student.video
+    )
+
+
+def _check_vocabulary(name: str, teachers: dict[str, int], students: dict[str, int]) -> None:
+    if teachers != students:
+        token = min({token for token, _ in teachers.items() ^ students.items()})
+        raise UsageError(
+            f"--teacher_model_name_or_path {name} has another vocabulary than the student: {len(teachers):,} tokens "
+            f"against {len(students):,}, and {token!r} is {teachers.get(token, 'missing')} in the teacher's and "
+            f"{students.get(token, 'missing')} in the student's. Choose a teacher with the same tokenizer, or train on "
+            "its answers with open-r1 sft."
+        )
+
+
+def _check_media(name: str, encoder: PromptEncoder, config: PreTrainedConfig, run: Run) -> None:
+    images, videos = (max(getattr(rows, kind) for rows in run.rows.screened) for kind in ("most_images", "most_videos"))
+    try:
+        encoder.check([], [(1, 1)] * images, [None] * videos)
+    except UsageError as error:
+        raise UsageError(f"--teacher_model_name_or_path {name} cannot read a row of the data: {error}.") from error
+    if run.interaction and run.interaction.max_images and patch_layout(config) != patch_layout(run.setup.config):
+        raise UsageError(
+            f"--teacher_model_name_or_path {name} must have the student's family and patch size, since it is given "
+            "the tools' images as the student saw them."
+        )
+
+
+@contextmanager
+def naming_the_teachers_flags() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(re.sub("--(model_name_or_path|m(ax|in)_pixels)", r"--teacher_\1", str(error))) from error
