@@ -53,8 +53,8 @@ GRPO_SIDES: dict[str, dict[str, Any]] = {
     "curriculum": {"curriculum": True},
 }
 DISTILLATION_SIDES: dict[str, dict[str, Any]] = {
-    "hint": {"teacher_hint": "The answer is {solution}."},
-    "teacher": {"teacher_max_pixels": 4 * MAX_PIXELS},
+    "hint": {"teacher_hint": "The answer is {solution}.", "beta": 0.0, "num_generations": 2},
+    "teacher": {"teacher_max_pixels": 4 * MAX_PIXELS, "beta": 0.0, "num_generations": 2},
 }
 SIDES = (*GRPO_SIDES, *DISTILLATION_SIDES)
 CHECK_EVERY = 5  # steps, once the first target is reached; before that, every step
@@ -159,7 +159,7 @@ def learn(side: str, task: Task, seed: int) -> Outcome:
 def _configured(side: str, task: Task, settings: dict[str, Any]) -> tuple[Any, Any]:
     settings["per_device_train_batch_size"] = PROMPTS_IN_A_STEP
     if side in DISTILLATION_SIDES:
-        settings["teacher_model_name_or_path"] = task.teacher if side == "teacher" else None
+        settings["teacher_model_name_or_path"] = task.teacher if side == "teacher" else task.model
         return DistillTrainer, DistillConfig(**settings | {"max_pixels": MAX_PIXELS} | DISTILLATION_SIDES[side])
     settings |= {"beta": 0.0, "loss_type": "grpo"} | GRPO_SIDES[side]
     if side != "trl":

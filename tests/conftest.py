@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+from open_r1.cli import main
 from tests.support.checkpoints import save_checkpoint, save_reward_model
 from tests.support.distillation import save_teacher
 from tests.support.jobs import Job, write_rows
@@ -103,3 +104,15 @@ def no_weights_load(checkpoint, monkeypatch):
 @pytest.fixture
 def job(checkpoint, tmp_path):
     return Job(Path(checkpoint()), write_rows(tmp_path / "data"), tmp_path / "run")
+
+
+@pytest.fixture
+def generate(capsys):
+    """Runs `open-r1 generate`, and gives what it printed or, with a `status`, its error."""
+
+    def printed(model, *flags, status=0):
+        capsys.readouterr()
+        assert main(["generate", f"--model_name_or_path={model}", *map(str, flags)]) == status
+        return capsys.readouterr()[bool(status)].removesuffix("\n")
+
+    return printed

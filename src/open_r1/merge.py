@@ -1,6 +1,7 @@
 """`open-r1 merge`: fold a LoRA adapter into its base model."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -9,9 +10,11 @@ from open_r1.errors import UsageError
 from open_r1.flags import Parser
 from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.scalar import has_scalar_head, mark_as_reward_model
+from open_r1.modeling.scalar import has_scalar_head, is_reward_model, mark_as_reward_model
 from open_r1.runs import final_model
 from open_r1.runs.folder import RunFolder
+from open_r1.runs.model_card import ModelCard
+from open_r1.runs.provenance import training_of_model
 from open_r1.runs.weights import weights_digest
 
 
@@ -37,9 +40,24 @@ def main(argv: Sequence[str]) -> str:
             raise UsageError(f"--output_dir {flags.output_dir} already holds a model or a run. Choose another folder.")
         draft = final_model.new_draft(folder.path)
         _write_merged(adapter, encoder, getattr(torch, flags.dtype), draft)
+        _card_of_merged(adapter, encoder).write(draft, flags.output_dir)
         folder.make_room_for(draft)
-        final_model.publish(draft, {"weights": weights_digest(draft), "merged_from": adapter.weights()})
+        training = training_of_model(Path(adapter.name), weights := adapter.weights())
+        about = {"weights": weights_digest(draft), "merged_from": weights}
+        final_model.publish(draft, about | ({"training": asdict(training)} if training else {}))
     return f"Merged {adapter.name} into {adapter.base}. The model is in {flags.output_dir}"
+
+
+def _card_of_merged(adapter: Checkpoint, encoder: PromptEncoder) -> ModelCard:
+    """The adapter's card or, if it was saved without one, what its files say."""
+    card = ModelCard.saved_in(Path(adapter.name)) or ModelCard(
+        base_model=str(adapter.base),
+        prompt=asdict(adapter.trained_with),
+        takes_images=encoder.takes_images,
+        end_tokens=encoder.end_token_ids(adapter.generation_config()),
+        is_reward_model=is_reward_model(adapter.name),
+    )
+    return replace(card, base_model=str(adapter.base), adapter="merged")
 
 
 def _write_merged(adapter: Checkpoint, encoder: PromptEncoder, dtype: torch.dtype, folder: Path) -> None:

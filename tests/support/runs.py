@@ -3,6 +3,7 @@
 import json
 import random
 
+from open_r1.evaluation import results
 from tests.support import data
 
 HEALTHY = {
@@ -55,4 +56,46 @@ def write_run(folder, steps=20, rows=5, groups=1, group_size=4, images=5, text=l
                 record |= {"completion_ids": [151_000] * (len(completion) // 4), "advantage": is_right - 0.5}
                 record["rewards"] = {"accuracy_reward": float(is_right), "format_reward": 1.0}
                 print(json.dumps(record), file=file)
+    return folder
+
+
+def with_metric(run, name, values):
+    logs = data.read_jsonl(run / "metrics.jsonl")
+    data.write_jsonl(run / "metrics.jsonl", [log | {name: value} for log, value in zip(logs, values, strict=True)])
+    return run
+
+
+def write_evaluation(folder, correct, total=10, tasks=(), **settings):
+    """The first `correct` rows are right."""
+    graded = {
+        "solution": "3",
+        "completion": "3",
+        "answer": "3",
+        "well_formed": True,
+        "cut_off": False,
+        "stopped": False,
+    }
+    predictions = [
+        graded
+        | {"row": row, "correct": row < correct, "rewards": {"accuracy_reward": float(row < correct)}}
+        | ({"task": tasks[row % len(tasks)]} if tasks else {})
+        for row in range(total)
+    ]
+    results.save(folder, predictions, {"sources": ["/data/test.jsonl"], "question_template": "think"} | settings)
+    return folder
+
+
+def write_scored_run(folder, correct_by_step, **settings):
+    """A run with an evaluation of each of those steps' weights, in eval/."""
+    write_run(folder, images=0, **{"format_version": 2, "output_dir": str(folder)} | settings)
+    about = json.loads((folder / "run.json").read_text())
+    about["summary"]["origin"] = {"name": "org/base", "weights": "start"}
+    (folder / "run.json").write_text(json.dumps(about))
+    digests = {step: f"{folder.name}-{step}" for step in correct_by_step}
+    data.write_jsonl(folder / "weights.jsonl", [{"step": step, "weights": own} for step, own in digests.items()])
+    for step, correct in correct_by_step.items():
+        model = f"{folder}/checkpoint-{step}"
+        write_evaluation(
+            folder / "eval" / f"checkpoint-{step}", correct, model_name_or_path=model, weights=digests[step]
+        )
     return folder

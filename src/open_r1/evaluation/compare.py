@@ -1,19 +1,25 @@
 """`open-r1 compare`: evaluations of the same rows in one table, each tested against the first."""
 
+import logging
 import os
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from open_r1.errors import UsageError
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import Prediction
-from open_r1.evaluation.stats import mcnemar_p, wilson_interval
+from open_r1.evaluation.stats import mcnemar_p
+from open_r1.evaluation.table import FORMATS, TASK_MEAN, Line, as_markdown, format_of, mean_of_seeds, save
 from open_r1.flags import Parser
 from open_r1.rewards.solutions import solution_text
+from open_r1.runs.provenance import Training, by_seed, common_name, training_of_evaluation
 
-_HEADER = ["", "accuracy", "95% interval", "format failures", "cut off", "change", "gained", "lost", "p"]
+logger = logging.getLogger(__name__)
+
+SPREAD_NOTE = "± is the sample standard deviation over seeds, in points."
 _HOW_IT_WAS_ASKED = (
     "question_template",
     "system_prompt",
@@ -36,12 +42,25 @@ _HOW_IT_WAS_ASKED = (
 
 def main(argv: Sequence[str]) -> str:
     parser = Parser(prog="open-r1 compare", description="Compare evaluations of the same rows with the first one.")
-    parser.add_argument("folders", nargs="+", type=Path, help="folders that open-r1 eval wrote")
-    folders = parser.parse_flags(argv).folders
-    if len(folders) < 2:
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, help="folders that open-r1 eval wrote. Seeds of one run are averaged")
+    add("--format", choices=list(FORMATS), help="default: as --output ends, or markdown")
+    add("--output", type=Path, help="a .md, .csv or .tex file to write the table to, as well as printing it")
+    add("--hide_seeds", action="store_true", help="give only the mean and spread of seeds, without a line for each")
+    flags = parser.parse_flags(argv)
+    if len(folders := flags.folders) < 2:
         raise UsageError("Name two or more folders that open-r1 eval wrote.")
+    style = flags.format or (format_of(flags.output, "--output") if flags.output else "markdown")
     predictions, settings = zip(*map(results.load, folders), strict=True)
-    return table(list(zip(short_names(folders), predictions, strict=True)), settings)
+    trainings = list(map(training_of_evaluation, settings, folders))
+    evaluations = list(zip(short_names(folders), predictions, strict=True))
+    lines, notes = compared(evaluations, settings, trainings, flags.hide_seeds)
+    for note in notes if style == "csv" else ():
+        logger.warning(note)
+    text = FORMATS[style](lines, notes)
+    if flags.output:
+        save(flags.output, f"{text}\n", "--output")
+    return text
 
 
 def short_names(paths: Sequence[str | Path]) -> list[str]:
@@ -53,60 +72,96 @@ def short_names(paths: Sequence[str | Path]) -> list[str]:
     return [f"{path_parts[-1]}-{number}" for number, path_parts in enumerate(parts, start=1)]
 
 
-def table(evaluations: Sequence[tuple[str, Sequence[Prediction]]], settings: Sequence[Mapping[str, Any]] = ()) -> str:
-    """A markdown table. The test is McNemar's exact one, on the rows where the two differ.
+def table(
+    evaluations: Sequence[tuple[str, Sequence[Prediction]]],
+    settings: Sequence[Mapping[str, Any]] = (),
+    unnoted: Sequence[str] = (),
+) -> str:
+    """`compared`, as Markdown."""
+    trainings = [Training.of_record(asked.get("training")) for asked in settings]
+    return as_markdown(*compared(evaluations, settings, trainings, unnoted=unnoted))
 
-    With each evaluation's `settings`, a note under it names those that were not asked as the first was.
+
+def compared(
+    evaluations: Sequence[tuple[str, Sequence[Prediction]]],
+    settings: Sequence[Mapping[str, Any]],
+    trainings: Sequence[Training | None],
+    hides_seeds: bool = False,
+    unnoted: Sequence[str] = (),
+) -> tuple[list[Line], list[str]]:
+    """A table's lines, and notes on those that were not asked as the first was.
+
+    The test is McNemar's exact one, on the rows where the two differ.
     """
     judged = [(label, _by_row(label, predictions)) for label, predictions in evaluations]
-    (first_label, first), lines = judged[0], [_HEADER, ["---"] * len(_HEADER)]
-    tasks = {name: [p["row"] for p in in_task] for name, in_task in results.by_task(first.values()).items()}
+    first_label, first = judged[0]
     for label, by_row in judged:
         _check_same_rows(first_label, first, label, by_row)
-        lines.append(_line(label, list(by_row), by_row, first))
-        if len(tasks) > 1:
-            lines += [_line(f"{label}: {name}", rows, by_row, first) for name, rows in tasks.items()]
-            mean, change = _task_mean(tasks, by_row), _task_mean(tasks, by_row) - _task_mean(tasks, first)
-            cells = [f"{mean:.1%}", "", "", "", "" if by_row is first else f"{100 * change:+.1f}", "", "", ""]
-            lines.append([_cell(f"{label}: mean over tasks"), *cells])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)
+    groups = by_seed(
+        range(len(judged)),
+        lambda place: trainings[place] if trainings else None,
+        lambda one, other: not differences(settings[one], settings[other]),
+    )
+    lines: list[Line] = []
+    baseline: list[Line] = []  # the first group's mean, or the first evaluation
+    for places in groups:
+        each = [_lines(*judged[place], first) for place in places]
+        if len(places) == 1:
+            baseline = baseline or each[0]
+            lines += _against(each[0], baseline) if hides_seeds and baseline[0].seeds else each[0]
+            continue
+        means = mean_of_seeds(common_name([judged[place][0] for place in places]), each)
+        lines += _against(means, baseline) if baseline else means
+        lines += [] if hides_seeds else [line for of_seed in each for line in of_seed]
+        baseline = baseline or means
     notes = [
-        f"{label} was not asked as {first_label} was: {'; '.join(differences)}."
+        f"{label} was not asked as {first_label} was: {'; '.join(found)}."
         for (label, _), asked in zip(judged, settings, strict=False)
-        if (differences := _differences(asked, settings[0]))
+        if (found := differences(asked, settings[0], unnoted))
     ]
-    return "\n\n".join([text, *notes])
+    if len(groups[0]) > 1 and not hides_seeds:
+        notes.insert(0, f"A mean is compared with the first mean, and a single evaluation with {first_label}.")
+    return lines, [*[SPREAD_NOTE] * any(line.seeds for line in lines), *notes]
 
 
-def _line(
-    label: str, rows: Sequence[int], by_row: Mapping[int, Prediction], first: Mapping[int, Prediction]
-) -> list[str]:
-    correct = sum(by_row[row]["correct"] for row in rows)
-    low, high = wilson_interval(correct, len(rows))
-    cells = [_cell(label), f"{correct / len(rows):.1%} ({correct}/{len(rows)})", f"{low:.1%} to {high:.1%}"]
-    cut_off = sum(bool(by_row[row].get("cut_off")) for row in rows)
-    ill_formed = sum(results.is_format_failure(by_row[row]) for row in rows)
-    gained = sum(by_row[row]["correct"] and not first[row]["correct"] for row in rows)
-    lost = sum(first[row]["correct"] and not by_row[row]["correct"] for row in rows)
-    change = [f"{100 * (gained - lost) / len(rows):+.1f}", str(gained), str(lost), f"{mcnemar_p(gained, lost):.2g}"]
-    return [*cells, str(ill_formed), str(cut_off), *([""] * 4 if by_row is first else change)]
+def _against(lines: Sequence[Line], baseline: Sequence[Line]) -> list[Line]:
+    """With the change alone. A paired test needs two single evaluations."""
+    return [
+        replace(line, change=line.accuracy - first.accuracy, gained=None, lost=None, p=None)
+        for line, first in zip(lines, baseline, strict=True)
+    ]
 
 
-def _cell(text: str) -> str:
-    return " ".join(text.split()).replace("|", "\\|")
+def _lines(label: str, by_row: Mapping[int, Prediction], first: Mapping[int, Prediction]) -> list[Line]:
+    """The whole evaluation's line and, if it has several tasks, theirs and their mean's."""
+
+    def line(task: str | None, rows: Sequence[int]) -> Line:
+        correct = sum(by_row[row]["correct"] for row in rows)
+        ill_formed = sum(results.is_format_failure(by_row[row]) for row in rows)
+        cut_off = sum(bool(by_row[row].get("cut_off")) for row in rows)
+        alone = Line(label, correct / len(rows), task, correct, len(rows), ill_formed, cut_off)
+        if by_row is first:
+            return alone
+        gained = sum(by_row[row]["correct"] and not first[row]["correct"] for row in rows)
+        lost = sum(first[row]["correct"] and not by_row[row]["correct"] for row in rows)
+        return replace(alone, change=(gained - lost) / len(rows), gained=gained, lost=lost, p=mcnemar_p(gained, lost))
+
+    whole = line(None, list(by_row))
+    tasks = [line(name, [p["row"] for p in in_task]) for name, in_task in results.by_task(first.values()).items()]
+    if len(tasks) < 2:
+        return [whole]
+    change = None if by_row is first else statistics.fmean(task.change or 0 for task in tasks)
+    return [whole, *tasks, Line(label, statistics.fmean(task.accuracy for task in tasks), TASK_MEAN, change=change)]
 
 
-def _task_mean(tasks: Mapping[str, Sequence[int]], by_row: Mapping[int, Prediction]) -> float:
-    return statistics.fmean(statistics.fmean(by_row[row]["correct"] for row in rows) for rows in tasks.values())
+def differences(other: Mapping[str, Any], first: Mapping[str, Any], apart_from: Sequence[str] = ()) -> list[str]:
+    """How two evaluations were not asked alike."""
 
-
-def _differences(other: Mapping[str, Any], first: Mapping[str, Any]) -> list[str]:
     def value(settings: Mapping[str, Any], name: str) -> str:
         given = settings.get(name) or ("think" if name == "question_template" else None)
         return "unset" if given is None else repr(given)
 
-    known = [name for name in _HOW_IT_WAS_ASKED if name in other and name in first]
+    known = [name for name in _HOW_IT_WAS_ASKED if name in other and name in first and name not in apart_from]
     return [
         f"{name} is {value(other, name):.80}, not {value(first, name):.80}"
         for name in known

@@ -1,8 +1,9 @@
-"""The flags of `open-r1 eval`."""
+"""The flags of `open-r1 eval`, most of which `open-r1 generate` has too."""
 
 import argparse
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers.hf_argparser import string_to_bool
@@ -22,11 +23,13 @@ from open_r1.rollout.decoding import DECODING_HELP, DECODINGS
 from open_r1.rollout.vllm_requests import require_vllm
 from open_r1.tools.options import add_turn_flags
 
+TEMPLATE_HELP = f"{', '.join(PRESETS)}, text that contains {{question}}, or a .txt file"
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 _MAIN_FLAGS = (
-    "model_name_or_path dataset_name output_dir dataset_split question_template max_completion_length max_pixels "
-    "reward_funcs num_generations batch_size dtype use_vllm"
+    "model_name_or_path dataset_name output_dir all_checkpoints dataset_split question_template "
+    "max_completion_length max_pixels reward_funcs num_generations batch_size dtype use_vllm"
 )
+_SWITCH: dict[str, Any] = {"type": string_to_bool, "nargs": "?", "const": True}
 _LEAST = {"batch_size": 1, "max_completion_length": 1, "num_generations": 0, "top_k": 0}
 
 
@@ -36,14 +39,32 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model_name_or_path", nargs="+", required=True, help="models or LoRA adapters; several are compared")
-    add("--base_model_name_or_path", help="for an adapter whose base model has moved")
+    add("--all_checkpoints", **_SWITCH, default=False, help="score every checkpoint of a run's folder, into one curve")
     add("--output_dir", required=True, help="where results.json and predictions.jsonl go")
+    about = f"{TEMPLATE_HELP}; several are compared. Default: the checkpoint's, or think"
+    add("--question_template", nargs="+", help=about)
+    add(
+        "--reward_funcs",
+        nargs="+",
+        help=f"the first decides what is correct; default: accuracy. {REWARD_FUNCS_HELP}",
+    )
+    add("--reward_timeout", type=float, help=TIMEOUT_HELP)
+    add_judge_flags(parser)
+    add(
+        "--correct_threshold",
+        type=float,
+        default=CORRECT_THRESHOLD,
+        help="what the first reward must pay for a correct answer",
+    )
+    return parse_with_answering_flags(parser, argv)
+
+
+def parse_with_answering_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+    """Add the flags that `eval` and `generate` share, parse, and refuse what cannot work."""
+    add = parser.add_argument
+    add("--base_model_name_or_path", help="for an adapter whose base model has moved")
     parser.add_fields(DataOptions, without=("question_template", "system_prompt"))
     add("--dataset_split", "--dataset_test_split", help="default: test, validation or train, the first that exists")
-    templates = f"{', '.join(PRESETS)}, text that contains {{question}}, or a .txt file"
-    add(
-        "--question_template", nargs="+", help=f"{templates}; several are compared. Default: the checkpoint's, or think"
-    )
     add("--system_prompt", help='default: the checkpoint\'s; "" for none')
     add(
         "--chat_template_kwargs",
@@ -58,24 +79,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--max_prompt_length", type=int, help="skip and report rows with more prompt tokens")
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
     add(
-        "--reward_funcs",
-        nargs="+",
-        help=f"the first decides what is correct; default: accuracy. {REWARD_FUNCS_HELP}",
-    )
-    add("--reward_timeout", type=float, help=TIMEOUT_HELP)
-    add_judge_flags(parser)
-    add(
-        "--correct_threshold",
-        type=float,
-        default=CORRECT_THRESHOLD,
-        help="what the first reward must pay for a correct answer",
-    )
-    add(
         "--num_generations",
         "--num_samples",
         type=int,
         default=0,
-        help="samples of each row, for pass@k and majority vote",
+        help="samples of each row, beside its greedy answer; eval gives their pass@k and majority vote",
     )
     for name, default in _SAMPLING_DEFAULTS.items():
         add(f"--{name}", type=type(default), default=default, help="for those samples")
@@ -93,9 +101,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add("--attn_implementation")
     add("--decoding", choices=DECODINGS, default="auto", help=DECODING_HELP)
-    add("--share_prompt", type=string_to_bool, nargs="?", const=True, default=True, help="false uses `generate`")
-    add("--sharing_verified", type=string_to_bool, nargs="?", const=True, default=False, help="see verify-sharing")
-    add("--use_vllm", type=string_to_bool, nargs="?", const=True, default=False, help="sample with vLLM")
+    add("--share_prompt", **_SWITCH, default=True, help="false uses `generate`")
+    add("--sharing_verified", **_SWITCH, default=False, help="see verify-sharing")
+    add("--use_vllm", **_SWITCH, default=False, help="sample with vLLM")
     add("--vllm_gpu_memory_utilization", type=float, default=0.8)
     add("--vllm_engine_kwargs", type=json.loads, help="other arguments of vllm.LLM, as a JSON object")
     flags = parser.parse_flags(argv)
@@ -117,8 +125,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if getattr(flags, name) is not None and getattr(flags, name) < least:
             raise UsageError(f"--{name} must be at least {least}, not {getattr(flags, name)}.")
     if not (flags.temperature > 0 and 0 < flags.top_p <= 1):
-        raise UsageError("--temperature must be above 0, and --top_p above 0 and at most 1. Accuracy is always greedy.")
+        raise UsageError(
+            "--temperature must be above 0, and --top_p above 0 and at most 1. The first answer is greedy."
+        )
     for name, default in _SAMPLING_DEFAULTS.items():
         if getattr(flags, name) != default and not flags.num_generations:
-            raise UsageError(f"--{name} applies to samples, and accuracy is greedy. Add --num_generations 8, say.")
+            raise UsageError(
+                f"--{name} applies to samples, and the first answer is greedy. Add --num_generations 8, say."
+            )
     return flags

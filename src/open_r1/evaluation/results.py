@@ -20,6 +20,17 @@ from open_r1.runs.files import FORMAT_VERSION, package_versions, settings_of, wr
 Results = dict[str, Any]
 
 _NO_TASK = "(no task)"
+_SHOWN_SETTINGS = (
+    "system_prompt",
+    "chat_template_kwargs",
+    "max_completion_length",
+    "min_pixels",
+    "max_pixels",
+    "max_prompt_length",
+    "tools",
+    "environment",
+    "reward_funcs",
+)
 
 
 def tally(predictions: Sequence[Prediction]) -> Results:
@@ -128,6 +139,21 @@ def describe(results: Results) -> str:
     means = {name: mean for name, mean in results["rewards"].items() if name != "accuracy_reward" and mean is not None}
     lines += [f"mean {name} {mean:.4g}" for name, mean in means.items()]
     return "\n".join(lines)
+
+
+def data_in_words(results: Mapping[str, Any]) -> str:
+    """The scored files, each with its folder, since many are called test.jsonl."""
+    sources = results.get("sources")
+    return ", ".join("/".join(Path(str(source)).parts[-2:]) for source in sources) if isinstance(sources, list) else ""
+
+
+def asked_in_words(results: Mapping[str, Any]) -> str:
+    """The template and the limits that an evaluation was made with."""
+    parts = [f"template {results.get('question_template') or 'think'}"]
+    for name in _SHOWN_SETTINGS:
+        if (value := results.get(name)) and value != ["accuracy"]:
+            parts.append(f"{name} {' '.join(map(str, value)) if isinstance(value, list) else value}")
+    return "; ".join(parts)
 
 
 def _accuracy(predictions: Sequence[Prediction]) -> Results:

@@ -2,18 +2,21 @@
 "use strict";
 
 const GROUPS_AT_ONCE = 10;
-const runs = JSON.parse(document.getElementById("data").textContent);
-const form = document.getElementById("filters");
+const FILTERS = ["firstStep", "lastStep", "least", "most", "text", "question", "row"];
+const runs = JSON.parse(byId("data").textContent);
+const form = byId("filters");
 const field = (name) => form.elements[name];
-const byId = (id) => document.getElementById(id);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-let run, waiting;
+const noFilters = Object.fromEntries(FILTERS.map((name) => [name, ""]));
+let run, waiting, searches, shownState;
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children.filter((child) => child !== null));
-  return made;
+// A pattern that finds the text as it is written, in any case. Null if there is none.
+function search(text) {
+  return text ? new RegExp(`(${text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu") : null;
+}
+
+function marked(text, pattern) {
+  return pattern ? text.split(pattern).map((part, place) => (place % 2 ? element("mark", "", part) : part)) : [text];
 }
 
 function tableRow(tag, cells) {
@@ -22,12 +25,7 @@ function tableRow(tag, cells) {
 
 function rowLink(row, label) {
   const link = element("button", "link", label);
-  link.onclick = () => {
-    clear();
-    field("row").value = row;
-    filter();
-    byId("rollouts").scrollIntoView();
-  };
+  link.onclick = () => view.go({ ...noFilters, row, at: "filters" });
   return link;
 }
 
@@ -38,11 +36,11 @@ function rewardOf(completion, name) {
 function showTurn({ role, kind, text, crops }) {
   const pictures = crops.map((place) => Object.assign(new Image(), { src: run.crops[place], alt: `A picture from ${role}` }));
   const label = kind === "written" ? null : element("span", "quiet", role);
-  return element("div", `turn ${kind}`, label, ...pictures, text ? element("div", "text", text) : null);
+  return element("div", `turn ${kind}`, label, ...pictures, text ? element("div", "text", ...marked(text, searches.text)) : null);
 }
 
-function allText(completion) {
-  return [...(completion.turns ?? []), completion].map(({ text }) => text).join("\n");
+function hasText(completion) {
+  return !searches.text || [...(completion.turns ?? []), completion].some(({ text }) => searches.text.test(text));
 }
 
 function showGroup({ group, matches }) {
@@ -53,7 +51,7 @@ function showGroup({ group, matches }) {
     element("b", "", `Step ${group.step}`), " · ", rowLink(group.row, `follow row ${group.row}`),
     element("div", "pictures", ...pictures),
     row.missing && element("p", "quiet", `No picture: ${row.missing}`),
-    element("p", "question", row.question),
+    element("p", "question", ...marked(row.question, searches.question)),
     row.solution === null ? null : element("p", "", element("span", "quiet", "Solution "), element("b", "solution", row.solution)),
   );
   const names = ["completion", "answer", ...run.rewards.map((name) => name.replace(/_reward$/, "")), "advantage"];
@@ -62,7 +60,7 @@ function showGroup({ group, matches }) {
     const verdict = deciding === null ? "" : deciding >= run.solvedAt ? "good" : "bad";
     const advantage = completion.advantage;
     const line = tableRow("td", [
-      ["", element("div", "", ...(completion.turns ?? []).map(showTurn), element("div", "text", completion.text))],
+      ["", element("div", "", ...(completion.turns ?? []).map(showTurn), element("div", "text", ...marked(completion.text, searches.text)))],
       [`answer ${verdict}`, completion.answer ?? element("span", "quiet", "none")],
       ...completion.rewards.map((value) => ["tight", value === null ? "–" : String(+value.toPrecision(3))]),
       ["tight", advantage === null ? "left out" : (advantage > 0 ? "+" : "") + advantage.toFixed(2)],
@@ -72,6 +70,16 @@ function showGroup({ group, matches }) {
   });
   const table = element("table", "", tableRow("th", names.map((name) => ["", name])), ...lines);
   return element("article", "card group", prompt, table);
+}
+
+function showRow(number) {
+  const row = run.rows[number];
+  if (!row) return element("div", "card", `Row ${number} is not in this page.`);
+  const groups = run.groups.filter((group) => group.row === number);
+  const tried = `Row ${number} was tried ${counted(row.tries, "time")}, in ${counted(row.groups, "group")}`;
+  const held = groups.length < row.groups ? ` This page holds ${groups.length} of those groups.` : "";
+  const title = element("b", "", `${tried}${row.neverSolved ? ", and never solved" : ""}.${held}`);
+  return element("div", "card", title, ...(groups.length > 1 && run.rewards.length ? showHistory(groups) : []));
 }
 
 function showHistory(groups) {
@@ -88,37 +96,52 @@ function showHistory(groups) {
     return bar;
   });
   const ends = [0, groups.length - 1].map((place) => `${means[place].toFixed(2)} at step ${groups[place].step}`);
-  const title = element("b", "", `Row ${groups[0].row}: mean ${name}, from ${ends[0]} to ${ends[1]}`);
-  return element("div", "card", title, element("div", "bars", ...bars));
+  return [element("p", "", `Mean ${name}, from ${ends[0]} to ${ends[1]}`), element("div", "bars", ...bars)];
 }
 
 function showMore() {
-  byId("groups").append(...waiting.splice(0, GROUPS_AT_ONCE).map(showGroup));
+  const groups = waiting.splice(0, GROUPS_AT_ONCE).map(showGroup);
+  byId("groups").append(...groups);
   byId("more").hidden = !waiting.length;
+  // A long text scrolls in its box, and its first match must not be out of sight.
+  for (const mark of groups.flatMap((group) => [...group.querySelectorAll("mark:first-of-type")])) {
+    mark.parentElement.scrollTop = mark.offsetTop - 60;
+  }
 }
 
-function filter() {
-  const number = (name, otherwise) => (field(name).value === "" ? otherwise : Number(field(name).value));
+function filter(state) {
+  const number = (name, otherwise) => (Number.isFinite(parseFloat(state[name])) ? parseFloat(state[name]) : otherwise);
   const [firstStep, lastStep, row] = [number("firstStep", -Infinity), number("lastStep", Infinity), number("row", null)];
   const [least, most] = [number("least", -Infinity), number("most", Infinity)];
-  const text = field("text").value.toLowerCase();
+  searches = { text: search(state.text), question: search(state.question) };
   const hasReward = (completion) => {
     const value = rewardOf(completion, field("reward").value);
     return value === null ? least === -Infinity && most === Infinity : least <= value && value <= most;
   };
-  const inRange = run.groups.filter((group) => firstStep <= group.step && group.step <= lastStep && (row ?? group.row) === group.row);
-  waiting = inRange
-    .map((group) => {
-      const isAsked = run.rows[group.row].question.toLowerCase().includes(text);
-      return { group, matches: group.completions.map((completion) => hasReward(completion) && (isAsked || allText(completion).toLowerCase().includes(text))) };
-    })
+  const inSteps = run.groups.filter(({ step }) => firstStep <= step && step <= lastStep);
+  waiting = inSteps
+    .filter((group) => (row ?? group.row) === group.row && (searches.question?.test(run.rows[group.row].question) ?? true))
+    .map((group) => ({ group, matches: group.completions.map((completion) => hasReward(completion) && hasText(completion)) }))
     .filter(({ matches }) => matches.includes(true));
   if (row === null) waiting.reverse();
+  const matches = waiting.flatMap(({ matches }) => matches);
+  const count = matches.filter(Boolean).length;
+  const faded = count < matches.length ? ` The ${counted(matches.length - count, "other")} in these groups are faded.` : "";
   const order = row === null ? "newest first" : "oldest first";
-  byId("count").textContent = `${counted(waiting.length, "group")}, ${order}. Completions that a filter leaves out are faded.`;
-  byId("history").replaceChildren(...(row !== null && inRange.length > 1 ? [showHistory(inRange)] : []));
+  byId("count").replaceChildren(`${counted(count, "completion")} in ${counted(waiting.length, "group")}, ${order}.${faded}`);
+  if (!inSteps.length && run.groups.length) byId("count").append(" This page has no rollouts of these steps. ", nearestStep(firstStep, lastStep));
+  byId("history").replaceChildren(...(row === null ? [] : [showRow(row)]));
   byId("groups").replaceChildren();
   showMore();
+}
+
+// A step may reuse an earlier one's rollouts, and a long run's page holds only a sample.
+function nearestStep(firstStep, lastStep) {
+  const distance = ({ step }) => Math.max(firstStep - step, step - lastStep);
+  const { step } = run.groups.reduce((best, group) => (distance(group) < distance(best) ? group : best));
+  const link = element("button", "link", `Go to step ${step}.`);
+  link.onclick = () => view.go({ firstStep: step, lastStep: step, at: "filters" });
+  return link;
 }
 
 function showNeverSolved() {
@@ -135,22 +158,34 @@ function showNeverSolved() {
   panel.querySelector("table").replaceChildren(tableRow("th", ["row", "question", "solution", "tries"].map((name) => ["", name])), ...lines);
 }
 
-function clear() {
-  for (const input of form.querySelectorAll("input")) input.value = "";
+function showRollouts(state) {
+  const described = JSON.stringify(["run", "reward", ...FILTERS].map((name) => state[name]));
+  if (described === shownState) return;
+  shownState = described;
+  const chosen = runs.find(({ name }) => name === state.run) ?? runs[0];
+  if (chosen !== run) {
+    run = chosen;
+    field("reward").replaceChildren(...run.rewards.map((name) => new Option(name, name)));
+    field("reward").parentElement.hidden = !run.rewards.length;
+    byId("sampled").replaceChildren(...run.notes.map((note) => element("p", "", note)));
+    showNeverSolved();
+  }
+  field("run").selectedIndex = runs.indexOf(run);
+  field("reward").value = run.rewards.includes(state.reward) ? state.reward : (run.deciding[0] ?? run.rewards[0]);
+  // A number that is still being typed, such as "1e", reads as empty and must stay.
+  for (const name of FILTERS) if (field(name).value !== (state[name] ?? "")) field(name).value = state[name] ?? "";
+  filter(state);
 }
 
-function chooseRun() {
-  run = runs[field("run").selectedIndex];
-  field("reward").replaceChildren(...run.rewards.map((name) => new Option(name, name, false, name === run.deciding[0])));
-  byId("sampled").replaceChildren(...run.notes.map((note) => element("p", "", note)));
-  showNeverSolved();
-  filter();
+// What a click on a curve does.
+function openStep(name, firstStep, lastStep) {
+  if (runs.some((one) => one.name === name)) view.go({ ...noFilters, run: name, firstStep, lastStep, at: "filters" });
 }
 
-field("run").append(...runs.map(({ name }) => new Option(name)));
+field("run").append(...runs.map(({ name }) => new Option(name, name)));
 field("run").parentElement.hidden = runs.length < 2;
-form.oninput = (event) => (event.target === field("run") ? chooseRun() : filter());
+form.oninput = ({ target }) => view.set({ [target.name]: target.value, at: "filters" });
 form.onsubmit = (event) => event.preventDefault();
-byId("clear").onclick = () => (clear(), filter());
+byId("clear").onclick = () => view.go(noFilters);
 byId("more").onclick = showMore;
-chooseRun();
+view.listeners.push(showRollouts);

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from open_r1.errors import UsageError
 from open_r1.evaluation.compare import short_names
+from open_r1.evaluation.table import FORMATS, format_of, save
 from open_r1.flags import Parser
 from open_r1.report.evaluations import find_evaluations
-from open_r1.report.findings import findings_of
+from open_r1.report.findings import findings_of, too_short_to_judge
 from open_r1.report.page import render
 from open_r1.report.pictures import Pictures
 from open_r1.report.reading import read_run
+from open_r1.report.scores import rows_of
 from open_r1.report.selection import select
-from open_r1.runs.files import write_text
 from open_r1.runs.folder import RunFolder
 
 MOST_RUNS = 10  # each needs a colour of its own
@@ -30,6 +31,7 @@ def main(argv: Sequence[str]) -> str:
         default=[],
         help="folders of open-r1 eval, beyond those in or beside a run",
     )
+    add("--table", type=Path, help="a .md, .csv or .tex file to write the table of evaluations to")
     add("--dataset_name", help="the runs' data, if it has moved")
     add("--image_folder", help="the runs' images, if they have moved")
     flags = parser.parse_flags(argv)
@@ -39,14 +41,15 @@ def main(argv: Sequence[str]) -> str:
 
     runs = list(map(read_run, folders, short_names([folder.resolve() for folder in folders])))
     evaluations = find_evaluations(runs, flags.evaluations)
+    if flags.table:
+        if not evaluations:
+            raise UsageError("--table has no evaluation to list. Run open-r1 eval, or name some with --evaluations.")
+        text = FORMATS[format_of(flags.table, "--table")]([row.line for row in rows_of(evaluations, runs)])
+        save(flags.table, f"{text}\n", "--table")
     share = 1 / (sum(bool(run.groups) for run in runs) or 1)
     selections = [select(run, Pictures(run, flags.dataset_name, flags.image_folder, share), share) for run in runs]
     output = flags.output or RunFolder(folders[0]).report
-    try:
-        write_text(output, render(runs, selections, evaluations))
-    except OSError as error:
-        raise UsageError(
-            f"{output} cannot be written: {error.strerror}. Choose another place with --output."
-        ) from error
+    save(output, render(runs, selections, evaluations), "--output")
     found = [f"{run.name}: {finding.title}. {finding.advice}" for run in runs for finding in findings_of(run)]
+    found += [f"{run.name}: {reason}" for run in runs if (reason := too_short_to_judge(run))]
     return "\n".join([*found, f"The report is in {output}"])

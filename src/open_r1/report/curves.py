@@ -1,8 +1,8 @@
-"""The report's plots, as SVG."""
+"""The report's curves as still SVG, for viewers that run no scripts, such as a notebook's preview."""
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import matplotlib
@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
+from open_r1.report.charts import Chart, Series, charts_of
 from open_r1.report.reading import Run
 
 RUN_COLOURS = (
@@ -25,16 +26,18 @@ RUN_COLOURS = (
     "#65a30d",
     "#b91c1c",
 )
+# Lengths of dashes and gaps. With a mark of its own, they tell a run apart where colour does not.
+RUN_DASHES = ((), (6, 4), (2, 3), (9, 3, 2, 3), (12, 5), (4, 6), (1, 5), (6, 3, 1, 3, 1, 3), (3, 2), (14, 3, 4, 3))
 PHASE_COLOURS = {
     "loading": "#cbd5e1",
     "sampling": "#38bdf8",
     "rewards": "#fbbf24",
     "reference": "#a78bfa",
+    "teacher": "#34d399",
     "critic": "#f472b6",
     "update": "#334155",
 }
 _MAX_POINTS = 300
-_MAX_TASKS = 12
 _SMOOTHED_FROM = 20  # points
 _STYLE = {
     "svg.fonttype": "none",
@@ -55,39 +58,6 @@ _STYLE = {
 
 
 @dataclass(frozen=True)
-class _Panel:
-    metric: str
-    title: str
-    hint: str = ""
-    is_share: bool = False
-
-
-_PANELS = (
-    _Panel("eval_accuracy", "Validation accuracy", "held-out rows", is_share=True),
-    _Panel("eval_loss", "Validation loss", "held-out rows"),
-    _Panel("mean_token_accuracy", "Token accuracy", is_share=True),
-    _Panel("rewards/accuracies", "Pairs ranked right", is_share=True),
-    _Panel("accuracy", "Pairs ranked right", is_share=True),
-    _Panel("rewards/margins", "Reward margin"),
-    _Panel("frac_reward_zero_std", "Groups with no signal", "equal rewards teach nothing", is_share=True),
-    _Panel("entropy", "Entropy", "nats for each token"),
-    _Panel("completions/mean_length", "Completion length", "tokens"),
-    _Panel("completions/clipped_ratio", "Cut off", "at the length limit", is_share=True),
-    _Panel("tools/use_ratio", "Tool use", "completions with at least one call", is_share=True),
-    _Panel("eval_tool_use_ratio", "Validation tool use", "held-out rows", is_share=True),
-    _Panel("tools/call_frequency", "Tool calls", "for each completion"),
-    _Panel("tools/failure_frequency", "Tool errors", "the share of calls", is_share=True),
-    _Panel("kl", "KL", "from the reference"),
-    _Panel("loss", "Loss"),
-    _Panel("value_loss", "Value loss"),
-    _Panel("grad_norm", "Gradient norm", "before clipping"),
-    _Panel("learning_rate", "Learning rate"),
-    _Panel("vllm/logprob_gap", "vLLM's log-prob gap"),
-    _Panel("vllm/dropped_ratio", "Tokens dropped", "the share, by vLLM's importance correction"),
-)
-
-
-@dataclass(frozen=True)
 class Plot:
     title: str
     hint: str
@@ -96,77 +66,45 @@ class Plot:
 
 
 def plots(runs: Sequence[Run]) -> list[Plot]:
-    names = dict.fromkeys(name for run in runs for name in run.reward_names)
-    rewards = [_Panel(f"rewards/{name}/mean", name, "mean") for name in names]
-    if len(rewards) != 1:
-        rewards.insert(0, _Panel("reward", "Reward", "the weighted sum"))
-    rewards += _task_panels(runs)
+    return [plot(chart, runs) for chart in charts_of(runs)]
+
+
+def plot(chart: Chart, runs: Sequence[Run]) -> Plot:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        curves = [_curve(runs, panel) for panel in (*rewards, *_PANELS) if any(r.series(panel.metric)[0] for r in runs)]
-        return curves + list(_time_plots(runs))
+        axes = _axes(runs)
+        if chart.kind == "stacked":
+            legend = _stack(axes, chart.series)
+            return Plot(chart.title, chart.hint, _svg(axes), legend)
+        for series in chart.series:
+            _line(axes, series, is_smoothed=chart.kind == "smoothed")
+        if chart.is_share:
+            axes.set_ylim(-0.03, 1.03)
+            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        elif axes.dataLim.height < chart.min_span:
+            axes.set_ylim(axes.dataLim.y0 - chart.min_span / 2, axes.dataLim.y1 + chart.min_span / 2)
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 4) + 0:g}"))
+        return Plot(chart.title, chart.hint, _svg(axes))
 
 
-def _task_panels(runs: Sequence[Run]) -> list[_Panel]:
-    logged = {name for run in runs for record in run.metrics for name in record}
-    tasks = sorted(
-        {found[1] for name in logged if (found := re.fullmatch("(?:eval_)?tasks/(.*)/accuracy", name, re.S))}
-    )
-    shown = "" if len(tasks) <= _MAX_TASKS else f", of which the first {_MAX_TASKS} follow"
-    return [
-        panel
-        for prefix, where in (("", "in training"), ("eval_", "held out"))
-        for panel in (
-            _Panel(
-                f"{prefix}task_mean_accuracy", "Mean accuracy over tasks", f"{where}; {len(tasks)} tasks{shown}", True
-            ),
-            *(
-                _Panel(f"{prefix}tasks/{task}/accuracy", task, f"accuracy {where}, with its 95% interval", True)
-                for task in tasks[:_MAX_TASKS]
-            ),
-        )
-        if len(tasks) > 1
-    ]
+def _line(axes: Axes, series: Series, is_smoothed: bool) -> None:
+    steps, values, colour = _binned(series.steps), _binned(series.values), RUN_COLOURS[series.run]
+    style = {"color": colour, "linewidth": 1.8, "linestyle": (0, [length / 2 for length in RUN_DASHES[series.run]])}
+    if series.low:
+        axes.fill_between(steps, _binned(series.low), _binned(series.high), color=colour, alpha=0.12, linewidth=1)
+    if is_smoothed and len(steps) >= _SMOOTHED_FROM:
+        axes.plot(steps, values, color=colour, linewidth=0.9, alpha=0.25)
+        values = _smoothed(values)
+    axes.plot(steps, values, marker="o" * (len(steps) < _SMOOTHED_FROM), markersize=3.5, **style)  # type: ignore[arg-type]
 
 
-def _curve(runs: Sequence[Run], panel: _Panel) -> Plot:
-    axes = _axes(runs)
-    for run, colour in zip(runs, RUN_COLOURS, strict=False):
-        logged_at, logged = run.series(panel.metric)
-        steps, values = _binned(logged_at), _binned(logged)
-        low, high = (run.series(f"{panel.metric}_{end}")[1] for end in ("low", "high"))
-        if len(low) == len(high) == len(logged) > 0:
-            axes.fill_between(steps, _binned(low), _binned(high), color=colour, alpha=0.12, linewidth=1)
-        if len(steps) < _SMOOTHED_FROM or panel.metric.startswith(("eval_", "learning_rate")):
-            axes.plot(steps, values, color=colour, linewidth=1.8, marker="o" if len(steps) < 20 else "", markersize=3.5)
-        else:
-            axes.plot(steps, values, color=colour, linewidth=0.9, alpha=0.25)
-            axes.plot(steps, _smoothed(values), color=colour, linewidth=1.8)
-    if panel.is_share:
-        axes.set_ylim(-0.03, 1.03)
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    elif panel.metric == "loss" and axes.dataLim.height < 1e-5:  # GRPO's without a KL term is 0 but for rounding
-        axes.set_ylim(axes.dataLim.y0 - 0.01, axes.dataLim.y0 + 0.01)
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 4) + 0:g}"))
-    hint = "GRPO's starts at 0" if panel.metric == "loss" and any(run.groups for run in runs) else panel.hint
-    return Plot(panel.title, hint, _svg(axes))
-
-
-def _time_plots(runs: Sequence[Run]) -> Iterator[Plot]:
-    for run in runs:
-        steps = run.series("seconds/step")[0]
-        phases = {name: run.series(f"seconds/{name}")[1] for name in PHASE_COLOURS}
-        phases = {name: values for name, values in phases.items() if len(values) == len(steps) and sum(values) > 0}
-        if not phases:
-            continue
-        axes, total = _axes([run]), sum(map(sum, phases.values()))
-        edges = [steps[0] - 0.5, steps[0] + 0.5] if len(steps) == 1 else _binned(steps)
-        heights = [np.resize(_binned(values), len(edges)) for values in phases.values()]
-        axes.stackplot(edges, *heights, colors=[PHASE_COLOURS[name] for name in phases], linewidth=0)
-        shares = {name: sum(values) / total for name, values in phases.items()}
-        legend = [(f"{name} {share:.0%}", PHASE_COLOURS[name]) for name, share in shares.items() if share >= 0.005]
-        yield Plot(
-            "Where a step's time went", f"{run.name}, seconds" if len(runs) > 1 else "seconds", _svg(axes), legend
-        )
+def _stack(axes: Axes, phases: Sequence[Series]) -> list[tuple[str, str]]:
+    """Draw the phases of a step, and return their legend."""
+    steps, seconds = phases[0].steps, {str(one.phase): np.array(one.values) for one in phases}
+    edges = [steps[0] - 0.5, steps[0] + 0.5] if len(steps) == 1 else _binned(steps)
+    heights = [np.resize(_binned(one.values), len(edges)) for one in phases]
+    axes.stackplot(edges, *heights, colors=[PHASE_COLOURS[name] for name in seconds], linewidth=0)
+    shares = {name: values.sum() / sum(map(np.sum, seconds.values())) for name, values in seconds.items()}
+    return [(f"{name} {share:.0%}", PHASE_COLOURS[name]) for name, share in shares.items() if share >= 0.005]
 
 
 def _axes(runs: Sequence[Run]) -> Axes:
@@ -179,10 +117,11 @@ def _axes(runs: Sequence[Run]) -> Axes:
     return axes
 
 
-def _binned(values: Sequence[float]) -> np.ndarray:
-    if len(values) <= _MAX_POINTS:
-        return np.array(values)
-    return np.array([part.mean() for part in np.array_split(np.array(values, dtype=float), _MAX_POINTS)])
+def _binned(values: Sequence[float | None]) -> np.ndarray:
+    numbers = np.array(values, dtype=float)
+    if len(numbers) <= _MAX_POINTS:
+        return numbers
+    return np.array([part.mean() for part in np.array_split(numbers, _MAX_POINTS)])
 
 
 def _smoothed(values: np.ndarray) -> np.ndarray:

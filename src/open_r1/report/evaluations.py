@@ -1,25 +1,40 @@
-"""The evaluations that belong to a run."""
+"""The evaluations that belong to a run. They are known by the weights' digest, wherever the folders have moved."""
 
 import math
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from open_r1.data.textfiles import read_mapping
 from open_r1.errors import UsageError
+from open_r1.evaluation.compare import differences
+from open_r1.evaluation.results import data_in_words
 from open_r1.evaluation.stats import wilson_interval
 from open_r1.report.reading import Run
 from open_r1.runs.files import Record, settings_of
 from open_r1.runs.folder import RunFolder
+from open_r1.runs.provenance import Training, step_by_path
 from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 
 
 @dataclass(frozen=True)
 class Evaluation:
     label: str
-    run: int | None  # the place of the run whose model was scored
+    run: int | None  # the place of the run whose model was scored; None for a baseline
     results: Record
+    step: int | None = None  # of that run
+    start_of: tuple[int, ...] = ()  # the runs that started from a baseline's model
+
+    @property
+    def is_validation(self) -> bool:
+        return "step" in self.results
+
+    def is_like(self, other: "Evaluation") -> bool:
+        """Whether both are of the same data, asked in the same way."""
+        is_alike = _data(self.results) == _data(other.results) and self.is_validation == other.is_validation
+        return is_alike and not differences(self.results, other.results)
 
     @property
     def accuracy(self) -> float:
@@ -42,41 +57,77 @@ class Evaluation:
 
 
 def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluation]:
-    """Find each run's evaluations.
+    """Find each run's evaluations, with the baselines first and then by step.
 
-    They are those in its folder, its first and last validation, those of its model beside it, and their baselines.
+    They are those in its folder, its first and last validation, those of its weights beside it, and those of its
+    starting model on the same data.
     """
     found: dict[Path, Evaluation] = {}
-    for place, run in enumerate(runs):
+    for run in runs:
         folder = run.folder.resolve()
-        beside = _readable([*_results_in(folder.parent, depth=2)], notes=[])  # others' files are not ours to judge
-        of_run = {file: record for file, record in beside.items() if _scored_model_in(record, folder)}
-        sources = [record.get("sources") for record in of_run.values()]
-        for file, record in beside.items():
-            if _scored_the_start(record, run) and record.get("sources") in sources and not file.is_relative_to(folder):
-                found.setdefault(file, Evaluation(_label(file, folder), None, record))
         validations = RunFolder(folder).validation
         steps = sorted(map(_step, validations.glob("step-*")))
         ends = steps[:1] + steps[-1:]
         inside = [f for f in _results_in(folder, depth=3) if f.parent.parent != validations or _step(f.parent) in ends]
-        for file, record in (_readable(inside, run.notes) | of_run).items():
-            model = _scored_model_in(record, folder)
-            if _scored_the_run(file, record, run):
-                found[file] = Evaluation(_label(file, folder) + _earlier_step(record, run), place, record)
-            elif _scored_the_start(record, run) or _has_the_scored_weights(model, file, record):
-                found.setdefault(file, Evaluation(_label(file, folder), None, record))
+        # Others' files are not ours to judge.
+        beside = _readable([f for f in _results_in(folder.parent, depth=3) if not f.is_relative_to(folder)], notes=[])
+        beside = {file: record for file, record in beside.items() if "step" not in record}
+        own = _readable(inside, run.notes)
+        own |= {
+            f: record for f, record in beside.items() if _names(record, run) or record.get("weights") in run.weights
+        }
+        data = [_data(record)[0] for record in own.values()]
+        own |= {
+            f: record for f, record in beside.items() if _scored_the_start(record, run) and _data(record)[0] in data
+        }
+        for file, record in own.items():
+            evaluation = _attributed(file, record, _label(file, folder), runs)
+            if evaluation.run is None and not evaluation.start_of and _is_outdated(file, record, run):
+                run.notes.append(f"{evaluation.label} is left out: it scored other weights than this run's.")
             else:
-                run.notes.append(f"{_label(file, folder)} is left out: it scored other weights than this run's.")
+                found.setdefault(file, evaluation)
     for folder in named:
         problems: list[str] = []
         if not (results := _readable(_results_in(folder.resolve(), depth=1), problems)) or problems:
             raise UsageError(f"--evaluations: {problems[0] if problems else f'{folder} holds no results.json.'}")
         for file, record in results.items():
-            found.setdefault(file, Evaluation(_label(file, folder.resolve()), None, record))
-    return sorted(
-        found.values(),
-        key=lambda evaluation: (evaluation.run is not None, evaluation.run, evaluation.results.get("step", math.inf)),
+            found.setdefault(file, _attributed(file, record, _label(file, folder.resolve()), runs))
+    return sorted(found.values(), key=_order)
+
+
+def _order(one: Evaluation) -> tuple[object, ...]:
+    numbered = [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", one.label)]
+    return (
+        -1 if one.run is None else one.run,
+        math.inf if one.step is None else one.step,
+        not one.is_validation,
+        numbered,
     )
+
+
+def _attributed(file: Path, results: Record, label: str, runs: Sequence[Run]) -> Evaluation:
+    """As one run's, or else as a baseline. Equal weights go to the run whose folder was named or holds the file."""
+    holders = [place for place, run in enumerate(runs) if _scored_the_run(file, results, run)]
+    if not holders:
+        start_of = tuple(place for place, run in enumerate(runs) if _scored_the_start(results, run))
+        return Evaluation(label, None, results, start_of=start_of)
+    place = max(holders, key=lambda i: (_names(results, runs[i]), file.is_relative_to(runs[i].folder.resolve())))
+    run, training = runs[place], Training.of_record(results.get("training"))
+    step = results.get("step", training.step if training else run.weights.get(results.get("weights") or ""))
+    step = step_by_path(str(results.get("model_name_or_path")), run.about) if step is None else step
+    evaluation = Evaluation(label, place, results, step if isinstance(step, int) else None)
+    # The run's final model may since have been replaced, and a folder's name need not say which it was.
+    is_earlier = evaluation.step is not None and step < max([run.steps_done, *run.weights.values()])
+    return (
+        replace(evaluation, label=f"{label} (step {step})")
+        if is_earlier and not label.endswith(f"-{step}")
+        else evaluation
+    )
+
+
+def _data(results: Record) -> tuple[str, object]:
+    """What was scored, in a form that a move does not change."""
+    return data_in_words(results), results.get("total")
 
 
 def _results_in(folder: Path, depth: int) -> list[Path]:
@@ -103,34 +154,43 @@ def _is_graded(results: object) -> bool:
     return isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total > 0
 
 
-def _scored_model_in(results: Record, folder: Path) -> Path | None:
-    """The scored model's folder, if it lies in `folder`.
+def _scored_model_in(results: Record, run: Run) -> Path | None:
+    """The scored model's folder, if it lies in the run's or did before that was moved.
 
     A relative name started wherever the command did, which was some folder above.
     """
-    name = results.get("model_name_or_path")
-    if not isinstance(name, str) or "step" in results:  # validation, which its own run lists
+    name, folder, first = results.get("model_name_or_path"), run.folder.resolve(), run.settings.get("output_dir")
+    if not isinstance(name, str):
         return None
-    models = (Path(os.path.normpath(start / name)) for start in folder.parents)
+    models = [Path(os.path.normpath(start / name)) for start in folder.parents]
+    if isinstance(first, str) and Path(name).is_relative_to(first) and not Path(first).exists():
+        models.append(folder / Path(name).relative_to(first))
     return next((model for model in models if model.is_relative_to(folder)), None)
+
+
+def _names(results: Record, run: Run) -> bool:
+    """Whether the scored model was named by a path in the run's folder."""
+    is_as_recorded = step_by_path(str(results.get("model_name_or_path")), run.about) is not None
+    return _scored_model_in(results, run) is not None or (is_as_recorded and not results.get("weights"))
 
 
 def _scored_the_run(file: Path, results: Record, run: Run) -> bool:
     folder, weights = run.folder.resolve(), results.get("weights")
-    if file.parent.parent == RunFolder(folder).validation or weights in run.weights:
+    if "step" in results:
+        return file.parent.parent == RunFolder(folder).validation
+    if _scored_the_start(results, run) and not _names(results, run):
+        return False
+    if weights in run.weights:
         return True
     if weights is None and run.is_version_1:  # neither says more than a path
-        return True
-    model = _scored_model_in(results, folder)
-    if model is None:  # the folder may have moved since
-        return not _scored_the_start(results, run) and _has_the_scored_weights(folder, file, results)
-    return RunFolder(folder).holds(model) and _has_the_scored_weights(model, file, results)
+        return _names(results, run)
+    model = _scored_model_in(results, run) or (folder if file.is_relative_to(folder) and weights else None)
+    return model is not None and RunFolder(folder).holds(model) and _has_the_scored_weights(model, file, results)
 
 
-def _earlier_step(results: Record, run: Run) -> str:
-    """For the label, if the run went on after these weights. Its final model may since have been replaced."""
-    step = run.weights.get(results.get("weights") or "")
-    return "" if step is None or step >= max(run.steps_done, *run.weights.values()) else f" (step {step})"
+def _is_outdated(file: Path, results: Record, run: Run) -> bool:
+    """Whether it scored a model in the run's folder that is no longer there, such as an overwritten run's."""
+    return _names(results, run) and not _has_the_scored_weights(_scored_model_in(results, run), file, results)
 
 
 def _scored_the_start(results: Record, run: Run) -> bool:

@@ -1,13 +1,18 @@
 """What has gone wrong in a run, in plain words. docs/runs.md lists the thresholds."""
 
+import itertools
+import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from open_r1.report.reading import Run
+from open_r1.report.reading import Run, is_number
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_vllm_gap
 
 FEWEST_STEPS_FOR_A_TREND = 5  # logged ones
+_MAX_WINDOW = 10  # logged steps, so that a long run's last few are not averaged away
+_WATCHED = ("loss", "grad_norm", "reward", "entropy", "kl")
 _MASTERED = 0.9  # of the deciding reward
 _UNUSED = 0.05  # of the completions, that call a tool
 
@@ -28,8 +33,94 @@ class _Ends(NamedTuple):
 
 
 def findings_of(run: Run) -> list[Finding]:
-    checks = (_collapsed_entropy, _no_signal, _cut_off, _format_only, _collapsed_tool_use, _failing_tools)
-    return [finding for check in (*checks, _vllm_drift, _vllm_drops, _skipped_updates) if (finding := check(run))]
+    failures = (_not_numbers, _collapsed_reward, _exploded_entropy, _exploded_gradient, _collapsed_entropy)
+    waste = (_no_signal, _cut_off, _format_only, _collapsed_tool_use, _failing_tools, _vllm_drift, _vllm_drops)
+    return [finding for check in (*failures, *waste, _skipped_updates) if (finding := check(run))]
+
+
+def too_short_to_judge(run: Run) -> str | None:
+    logged = sum("loss" in record for record in run.metrics)
+    if logged >= FEWEST_STEPS_FOR_A_TREND:
+        return None
+    return f"Too few steps are logged to judge the run: {logged}, where a trend needs {FEWEST_STEPS_FOR_A_TREND}."
+
+
+def _running_means(values: Sequence[float]) -> list[float]:
+    """Over each stretch of a fifth of the values. Empty if they are too few for a trend."""
+    if len(values) < FEWEST_STEPS_FOR_A_TREND:
+        return []
+    size = _window(values)
+    return [statistics.fmean(values[end - size : end]) for end in range(size, len(values) + 1)]
+
+
+def _window(values: Sequence[float]) -> int:
+    return min(max(len(values) // 5, 2), _MAX_WINDOW)
+
+
+def _lower_rate(run: Run) -> str:
+    return f"--learning_rate {(run.settings.get('learning_rate') or 1e-6) / 2:g}"
+
+
+def _not_numbers(run: Run) -> Finding | None:
+    """A single one is the finding about skipped updates, or under --fp16 the loss scaler's doing."""
+    first_steps = {}
+    for name in _WATCHED:
+        logged = [record for record in run.metrics if name in record]
+        steps = [record["step"] for record in logged if not is_number(record[name])]
+        is_frequent = len(steps) > len(logged) / 10 and not (name == "grad_norm" and run.settings.get("fp16"))
+        if steps and (is_frequent or steps[-1] == logged[-1]["step"]):
+            first_steps[name] = steps[0]
+    if not first_steps:
+        return None
+    evidence = ", ".join(f"{name} from step {step}" for name, step in first_steps.items())
+    advice = f"Try {_lower_rate(run)} from a checkpoint before that."
+    if first_steps.keys() == {"reward"}:
+        advice = "See why no reward function scored those completions."
+    return Finding("Metrics turned to null", f"They were logged as NaN or as infinite: {evidence}.", advice)
+
+
+def _collapsed_reward(run: Run) -> Finding | None:
+    for name, metric in ((run.deciding_reward, f"rewards/{run.deciding_reward}/mean"), ("The reward", "reward")):
+        steps, values = run.series(metric)
+        if not (means := _running_means(values)):
+            continue
+        best, late = max(means), means[-1]
+        # One batch's reward differs from the next one's by chance, and the best stretch is a lucky one.
+        noise = statistics.median(abs(a - b) for a, b in itertools.pairwise(values)) / math.sqrt(_window(values))
+        if best > 0 and late <= best / 2 and best - late > max(5 * noise, 0.05):
+            peak = steps[means.index(best) + _window(values) - 1]
+            return Finding(
+                "The reward collapsed",
+                f"{name} fell from {best:.2g} around step {peak} to {late:.2g}.",
+                f"Read the latest rollouts, and try {_lower_rate(run)} from a checkpoint before the fall.",
+            )
+    return None
+
+
+def _exploded_entropy(run: Run) -> Finding | None:
+    means = _running_means(run.series("entropy")[1])
+    if not means or means[-1] < max(3 * min(means), min(means) + 0.5):
+        return None
+    return Finding(
+        "Entropy exploded",
+        f"It rose from {min(means):.2g} to {means[-1]:.2g}: the model's answers are turning into noise.",
+        f"Try {_lower_rate(run)}{' and a lower --entropy_coef' * bool(run.settings.get('entropy_coef'))}.",
+    )
+
+
+def _exploded_gradient(run: Run) -> Finding | None:
+    norms = [norm for norm in run.series("grad_norm")[1] if norm > 0]  # a step with no signal has none
+    if len(norms) < FEWEST_STEPS_FOR_A_TREND:
+        return None
+    size = max(_window(norms), 3)
+    usual, late = statistics.median(norms[:size]), statistics.median(norms[-size:])
+    if late <= 10 * usual and max(norms[size:]) <= 100 * usual:
+        return None
+    return Finding(
+        "The gradient exploded",
+        f"Its norm was {usual:.2g} at first, reached {max(norms):.2g}, and is now {late:.2g}.",
+        f"Try {_lower_rate(run)}{'' if run.settings.get('max_grad_norm', 1) else ' and --max_grad_norm 1'}.",
+    )
 
 
 def _ends(run: Run, metric: str) -> _Ends | None:
@@ -59,8 +150,7 @@ def _collapsed_entropy(run: Run) -> Finding | None:
     return Finding(
         "Entropy collapsed",
         f"It fell from {entropy.early:.2g} to {entropy.late:.2g}: the model has stopped trying other answers.",
-        f"Try --learning_rate {(run.settings.get('learning_rate') or 1e-6) / 2:g}, --epsilon_high 0.28 or "
-        "--entropy_coef 0.001.",
+        f"Try {_lower_rate(run)}, --epsilon_high 0.28 or --entropy_coef 0.001.",
     )
 
 

@@ -2,44 +2,76 @@
 
 import datetime
 import json
+import math
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import jinja2
 
-from open_r1.report.curves import RUN_COLOURS, plots
+from open_r1.evaluation.table import FORMAT_OF_SUFFIX, FORMATS, Line
+from open_r1.report.charts import Chart, Series, charts_of
+from open_r1.report.curves import PHASE_COLOURS, RUN_COLOURS, RUN_DASHES, plot
 from open_r1.report.evaluations import Evaluation
-from open_r1.report.findings import FEWEST_STEPS_FOR_A_TREND, findings_of
-from open_r1.report.reading import Run
+from open_r1.report.findings import findings_of, too_short_to_judge
+from open_r1.report.reading import Run, seed_groups
+from open_r1.report.scores import rows_of
 from open_r1.report.selection import Selection, script_json
+from open_r1.runs.provenance import NAMING_SETTINGS, Training, common_name
 
-_MAIN_SETTINGS = ("dataset_name", "learning_rate", "beta", "loss_type", "num_generations", "max_completion_length")
-_NOT_COMPARED = ("output_dir", "run_name", "resume_from_checkpoint", "local_rank")
+MAX_POINTS = 1_000_000  # of all the curves in a page, which is about 13 MB
+_MAIN_SETTINGS = (
+    "model_name_or_path",
+    "teacher_model_name_or_path",
+    "dataset_name",
+    "question_template",
+    "reward_funcs",
+    "reward_weights",
+    "learning_rate",
+    "beta",
+    "loss_type",
+    "num_generations",
+    "max_completion_length",
+    "seed",
+)
+_FORMAT_NAMES = {"markdown": "Markdown", "csv": "CSV", "latex": "LaTeX"}
+
+
+class Setting(NamedTuple):
+    name: str
+    values: list[str | None]  # by run
+    differs: bool
 
 
 def render(runs: Sequence[Run], selections: Sequence[Selection], evaluations: Sequence[Evaluation]) -> str:
-    files = resources.files("open_r1.report")
-    texts = {name: (files / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", "browser.js")}
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(texts["page.html"])
-    browsed = [
-        selection.data | {"notes": selection.notes}
-        for run, selection in zip(runs, selections, strict=True)
-        if run.groups
-    ]
+    def text_of(name: str) -> str:
+        return (resources.files("open_r1.report") / name).read_text(encoding="utf-8")
+
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(text_of("page.html"))
+    browsed = [one.data | {"notes": one.notes} for run, one in zip(runs, selections, strict=True) if run.groups]
+    charts, rows, settings = charts_of(runs, evaluations), rows_of(evaluations, runs), _settings(runs)
+    seeds = {place: places for places in seed_groups(runs) for place in places}
+    stride = math.ceil(sum(len(one.steps) for chart in charts for one in (*chart.series, *chart.means)) / MAX_POINTS)
+    main = [one for one in settings if one.differs or (one.name in _MAIN_SETTINGS and any(one.values))]
     return template.render(
-        runs=[_card(run, colour) for run, colour in zip(runs, RUN_COLOURS, strict=False)],
-        plots=plots(runs),
-        evaluations=evaluations,
-        settings=_settings(runs),
+        runs=[_card(run, RUN_COLOURS[place], len(seeds[place])) for place, run in enumerate(runs)],
+        plots=[plot(chart, runs) for chart in charts],
+        charts=script_json(_chart_data(charts, runs, seeds, stride)).decode(),
+        stride=stride,
+        has_seeds=any(chart.means for chart in charts),
+        evaluations=rows,
+        downloads=_downloads([row.line for row in rows]) if rows else [],
+        main_settings=main,
+        other_settings=sorted(one for one in settings if one not in main),
         rollouts=script_json(browsed).decode() if browsed else None,
-        style=texts["page.css"],
-        script=texts["browser.js"],
+        style=text_of("page.css"),
+        scripts=map(text_of, ["view.js", *["charts.js"] * bool(charts), *["browser.js"] * bool(browsed)]),
         written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
 
 
-def _card(run: Run, colour: str) -> dict[str, Any]:
+def _card(run: Run, colour: str, seeds: int) -> dict[str, Any]:
     summary, planned = run.summary, run.summary.get("steps")
     facts = [
         str(summary.get("trainer", "")).upper(),
@@ -47,26 +79,61 @@ def _card(run: Run, colour: str) -> dict[str, Any]:
         f"step {run.steps_done:,}" + (f" of {planned:,}" if isinstance(planned, int) else ""),
         summary.get("completions_per_step") and run.groups and f"{summary['completions_per_step']} completions a step",
         summary.get("device") and f"{summary.get('processes')} × {summary['device']}, {summary.get('precision')}",
+        seeds > 1 and f"seed {Training.of_run(run.about, None).seed}, one of {seeds} seeds",
     ]
     return {
         "name": run.name,
         "colour": colour,
         "facts": [fact for fact in facts if fact],
         "findings": findings_of(run),
-        "is_short": len(run.series("loss")[0]) < FEWEST_STEPS_FOR_A_TREND,
+        "too_short": too_short_to_judge(run),
         "notes": run.notes,
     }
 
 
-def _settings(runs: Sequence[Run]) -> list[tuple[str, list[str], bool]]:
-    """The main settings, and all that differ between the runs."""
-    lines = []
-    for name in dict.fromkeys([*_MAIN_SETTINGS, *(name for run in runs for name in run.settings)]):
-        values = [run.settings.get(name) for run in runs]
-        differs = any(value != values[0] for value in values) and name not in _NOT_COMPARED
-        if differs or (name in _MAIN_SETTINGS and values[0] is not None):
-            shown = [
-                "" if value is None else value if isinstance(value, str) else json.dumps(value) for value in values
-            ]
-            lines.append((name, [text[:500] for text in shown], differs))
-    return lines
+def _chart_data(charts: Sequence[Chart], runs: Sequence[Run], seeds: dict[int, list[int]], stride: int) -> Any:
+    """What charts.js reads. With a `stride`, a long curve keeps its last point and every so many before it."""
+
+    def compact(series: Series) -> dict[str, Any]:
+        kept = slice((len(series.steps) - 1) % stride, None, stride) if len(series.steps) > 1000 else slice(None)
+        numbers = {name: getattr(series, name)[kept] for name in ("values", "low", "high")}
+        rounded = {name: [value and float(f"{value:.6g}") for value in values] for name, values in numbers.items()}
+        return vars(series) | rounded | {"steps": series.steps[kept]}
+
+    styles = [
+        {"name": run.name, "colour": RUN_COLOURS[place], "dashes": RUN_DASHES[place], "seeds": seeds[place]}
+        | {"nameOfSeeds": f"{common_name([runs[other].name for other in seeds[place]])} ({len(seeds[place])} seeds)"}
+        for place, run in enumerate(runs)
+    ]
+    return {
+        "charts": [
+            vars(c) | {"series": list(map(compact, c.series)), "means": list(map(compact, c.means))} for c in charts
+        ],
+        "runs": styles,
+        "phaseColours": PHASE_COLOURS,
+        "lastStep": max([1, *(one.steps[-1] for chart in charts for one in chart.series)]),
+    }
+
+
+def _downloads(lines: Sequence[Line]) -> list[tuple[str, str, str]]:
+    """For each format: its name, a file's name, and the table as an address."""
+    return [
+        (
+            _FORMAT_NAMES[name],
+            f"table{suffix}",
+            "data:text/plain;charset=utf-8," + quote(FORMATS[name](lines) + "\n", "", errors="replace"),
+        )
+        for suffix, name in FORMAT_OF_SUFFIX.items()
+    ]
+
+
+def _settings(runs: Sequence[Run]) -> list[Setting]:
+    """Every setting, the main ones first. A run from Python has no flag for its rewards, and its records name them."""
+    by_run = [({"reward_funcs": run.reward_names} if run.reward_names else {}) | run.settings for run in runs]
+    settings = []
+    for name in dict.fromkeys([*_MAIN_SETTINGS, *(name for given in by_run for name in given)]):
+        values = [given.get(name) for given in by_run]
+        if any(name in given for given in by_run):
+            shown = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+            settings.append(Setting(name, shown, any(v != values[0] for v in values) and name not in NAMING_SETTINGS))
+    return settings

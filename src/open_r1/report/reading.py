@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from open_r1.rewards.lookup import ABOUT_FORM
 from open_r1.runs.files import Record, settings_of
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import describe_changes
+from open_r1.runs.provenance import Training, by_seed
 
 SOLVED_AT = 0.5  # of the deciding reward, as in `open-r1 eval`
 _IDS = b'"completion_ids":'
@@ -41,6 +42,7 @@ class Run:
     groups: list[GroupIndex] = field(default_factory=list)
     reward_names: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what changed on the way, and what could not be read
+    about: Record = field(default_factory=dict)  # all of run.json
 
     def series(self, metric: str) -> tuple[list[int], list[float]]:
         points = [(record["step"], record[metric]) for record in self.metrics if is_number(record.get(metric))]
@@ -70,6 +72,7 @@ def read_run(folder: Path, name: str) -> Run:
     if files.run.is_file():
         content = read_mapping(files.run)
         run.settings, run.summary = settings_of(content, files.run), content.get("summary") or {}
+        run.about = content
         run.is_version_1 = content.get("format_version", 1) == 1
         run.notes += [f"After step {c['step']}: {describe_changes(c['settings'])}." for c in content.get("changes", ())]
     run.weights = {r.get("weights", ""): r["step"] for _, r in _records(files.weights, run.notes, _has_whole("step"))}
@@ -95,6 +98,11 @@ def read_run(folder: Path, name: str) -> Run:
     for file in sorted(files.prompts.parent.glob("*.jsonl")):
         run.prompts |= {record["row"]: record for _, record in _records(file, run.notes, _has_whole("row"))}
     return run
+
+
+def seed_groups(runs: Sequence[Run]) -> list[list[int]]:
+    """The runs' places, with those that differ only in their seed together."""
+    return by_seed(range(len(runs)), lambda place: Training.of_run(runs[place].about, step=None))
 
 
 def completions_of(group: GroupIndex) -> list[Record]:

@@ -43,6 +43,7 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
     bytes_for_a_row, completions_for_a_row = for_a_row
 
     rows: dict[int, Any] = {}
+    never_solved = set(unsolved)
     groups: list[dict[str, Any]] = []
     crops: list[str] = []
     for row in _in_order_of_interest(run, list(by_row), unsolved):
@@ -58,7 +59,7 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
             if size > bytes_for_a_row or count >= completions_for_a_row:
                 break
         described = _listing(run, row, by_row[row], _LONGEST_TEXT) | {"pictures": pictures.of(prompt)}
-        described["missing"] = pictures.missing.get(row)
+        described |= {"missing": pictures.missing.get(row), "neverSolved": row in never_solved}
         if (room := room - size - len(script_json(described))) < 0:
             break
         rows[row], completions_left = described, completions_left - count
@@ -114,6 +115,7 @@ def _listing(run: Run, row: int, groups: Sequence[GroupIndex], longest: int = 16
         "question": _shortened(str(prompt.get("question", "(not recorded)")), longest),
         "solution": None if solution is None else _shortened(solution_text(solution) or as_text(solution), longest),
         "tries": sum(len(group.lines) for group in groups),
+        "groups": len(groups),
     }
 
 

@@ -64,7 +64,7 @@ _SIGNATURES = {
     "rollouts/train.jsonl": rb'\A\{"step": ?\d+, ?"row":',
     "skipped_rows.jsonl": rb'\A\{("step": ?\d+, ?)?"row": ?\d+, ?"source":',
     "report.html": "· open-r1</title>".encode(),
-    "README.md": rb"\n(- generated_from_trainer|library_name: peft)\n",
+    "README.md": rb"\n(- generated_from_trainer|library_name: peft)\r?\n",
 }
 _OF_ONE_STEP = re.compile(
     r"validation/step-(\d+).*/(results\.json|predictions\.jsonl|tool_images/.*)|completions/\w+_(\d+)\.parquet"
@@ -199,10 +199,14 @@ class RunFolder:
     def make_room_for(self, draft: Path) -> None:
         """Set aside the files that a draft of the final model would replace, unless they are the run's."""
         ours = {*self._model_files(), *[self.model_card] * self.is_the_runs(self.model_card)}
-        if not self.is_the_runs(self.model_card):
-            (draft / self.model_card.name).unlink(missing_ok=True)
+        self.keep_users_card(draft)
         replaced = [self.path / file.name for file in draft.iterdir() if (self.path / file.name).is_file()]
         self._set_aside({*replaced, *final_model.by_usual_names(self.path)} - ours, "replaced")
+
+    def keep_users_card(self, draft: Path) -> None:
+        """Drop a draft's model card if it would replace a README.md that no trainer wrote."""
+        if not self.is_the_runs(self.model_card):
+            (draft / self.model_card.name).unlink(missing_ok=True)
 
     def set_rollouts_aside(self, step: int) -> None:
         """For a run that goes on with other data, in which the same row numbers mean other rows."""

@@ -1,10 +1,9 @@
 """transformers' hooks, each handed to the part that does its work. All of our trainers have this one base."""
 
 import functools
-import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,13 @@ from open_r1.engines.hyperparameters import Hyperparameters
 from open_r1.engines.pickles import weights_only
 from open_r1.overrides import replaced
 from open_r1.runs import checkpoints, tracking
-from open_r1.runs.files import write_text
 from open_r1.runs.lock import locked
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
 from open_r1.runs.secrets import secrets_unpicklable, without_secrets
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.head import HeadSettings
+from open_r1.trainer.card import card_of
 from open_r1.trainer.config import CommonOptions, options_of
 from open_r1.trainer.describe import make_meter, prompt_settings
 from open_r1.trainer.policy import Policy, bare_model
@@ -230,8 +229,12 @@ class BaseTrainer(transformers.Trainer):
 
         self._checkpoints.save(Path(self._get_output_dir(trial)), write, self._describe_draft)
 
-    def _describe_draft(self, draft: Path, is_the_runs: bool = True) -> dict[str, Any]:
-        return {**self._recorder.describe_weights(self.state, draft, is_the_runs), **self._manifest()}
+    def _describe_draft(self, draft: Path, folder: Path | None = None, is_the_runs: bool = True) -> dict[str, Any]:
+        """Write the card of a model that goes to `folder`, or of a checkpoint, and return its manifest."""
+        card = card_of(self, is_final=folder is not None)
+        card.write(draft, str(folder or Path(self.args.output_dir, draft.name)))
+        weights = self._recorder.describe_weights(self.state, draft, is_the_runs)
+        return {**weights, **self._manifest(), "card": asdict(card)}
 
     def _manifest(self) -> dict[str, Any]:
         return self._run.identity.record()
@@ -252,7 +255,7 @@ class BaseTrainer(transformers.Trainer):
             self._interruptions.catching_sigterm() as is_outermost,
             locked(folder, self.command, nests=True) if is_writing else nullcontext(),
         ):
-            describe = functools.partial(self._describe_draft, is_the_runs=is_the_runs)
+            describe = functools.partial(self._describe_draft, folder=folder, is_the_runs=is_the_runs)
             self._checkpoints.save_model(folder, is_the_runs, self._write_model, describe)
         if not self.is_in_train:
             self._recorder.folder.raise_failure()
@@ -272,13 +275,15 @@ class BaseTrainer(transformers.Trainer):
     def _save_beside_weights(self, folder: Path) -> None:
         self._prompt_settings.save(folder)
 
-    def create_model_card(self, *args: Any, **options: Any) -> None:
-        """TRL writes one at every checkpoint, over any README.md. This leaves a user's, and is atomic."""
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None, **_: Any
+    ) -> None:
+        """Write the card of the run's folder, unless its README.md is a user's. A checkpoint gets one of its own."""
         folder = self._recorder.folder
-        if self.is_world_process_zero() and folder.is_the_runs(folder.model_card):
-            with tempfile.TemporaryDirectory() as drafts, replaced(self.args, output_dir=drafts):
-                super().create_model_card(*args, **options)
-                write_text(folder.model_card, Path(drafts, "README.md").read_text(encoding="utf-8"))
+        if self.is_world_process_zero() and self._checkpoints.drafts is None and folder.is_the_runs(folder.model_card):
+            card = card_of(self, is_final=True)
+            card = replace(card, data=[dataset_name] if isinstance(dataset_name, str) else dataset_name or card.data)
+            card.write(folder.path, self.args.output_dir, model_name, [tags] if isinstance(tags, str) else tags or ())
 
     # Resuming
 

@@ -83,6 +83,8 @@ def check_arguments(args: Any, options: PromptOptions, uses_peft: bool) -> None:
     if args.use_liger_kernel:
         require("liger_kernel", "--use_liger_kernel")
     _check_optimizer(args, options, uses_peft)
+    if "tensorboard" in args.report_to and "tensorboard" not in get_available_reporting_integrations():
+        raise UsageError('--report_to tensorboard needs its extra. Install it with: pip install ".[tensorboard]"')
     for name in args.report_to:
         if name not in (installed := get_available_reporting_integrations()):
             raise UsageError(f"--report_to {name} is unknown or not installed. Use {', '.join(installed)} or none.")

@@ -72,4 +72,5 @@ def _train(given: Arguments, trainer_class: Any, folder: RunFolder) -> tuple[Any
             trainer.save_model()  # first, because --bf16_full_eval rounds the weights in place
         if training.do_eval and training.eval_strategy == "no" and eval_rows is not None:
             trainer.evaluate()
+            trainer.create_model_card()  # now with its score
     return trainer, f"Trained for {trainer.state.global_step} steps."

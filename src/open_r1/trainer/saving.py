@@ -1,7 +1,6 @@
 """Saving a checkpoint or the final model, whole or not at all."""
 
 import functools
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,14 +56,12 @@ class CheckpointWriter:
         draft, accelerator = final_model.new_draft(folder), self._trainer.accelerator
         is_collective = Engine.of(self._trainer.args).zero_stage == 3  # otherwise a caller may save from one process
         with self._drafting(draft, "the model", is_collective):
-            if self._trainer.args.should_save and (card := folder / "README.md").is_file():
-                draft.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(card, draft / card.name)  # peft adds to the card that it finds
             write(draft)
             if is_collective:
                 accelerator.wait_for_everyone()
             if self._trainer.args.should_save:
                 about = describe(draft)
+                RunFolder(folder).keep_users_card(draft)
                 if is_the_runs:
                     RunFolder(folder).make_room_for(draft)
                 final_model.publish(draft, about)

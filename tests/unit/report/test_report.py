@@ -1,6 +1,7 @@
 """`open-r1 report`: what it finds, what it survives and what it samples. test_report_page.py opens it in a browser."""
 
 import json
+import random
 import re
 import shutil
 
@@ -14,7 +15,7 @@ from open_r1.report.findings import findings_of
 from open_r1.report.reading import completions_of, read_run
 from tests.support import data
 from tests.support.launching import SMALL_RUN
-from tests.support.runs import write_run
+from tests.support.runs import with_metric, write_run
 from tests.support.videos import write_mixed_rows
 
 
@@ -44,6 +45,11 @@ def browsed(page):
         ({"tools/use_ratio": (0.02, 0.0)}, "The tools are not used", "cold start"),
         ({"tools/use_ratio": (0.9, 0.5), "tools/failure_frequency": (0.6, 0.1)}, None, None),
         ({"tools/failure_frequency": (0.1, 0.4)}, "Many tool calls fail", "--tool_timeout"),
+        ({"rewards/accuracy_reward/mean": (0.7, 0), "rewards/format_reward/mean": (1, 1)}, "The reward coll", "latest"),
+        ({"reward": (1.5, 0)}, "The reward collapsed", "--learning_rate 5e-07"),
+        ({"entropy": (0.5, 8)}, "Entropy exploded", "--learning_rate 5e-07"),
+        ({"entropy": (0.02, 0.2)}, None, None),
+        ({"grad_norm": (2, 8)}, None, None),
         ({"skipped_update_ratio": (0, 0.1)}, "Some updates were skipped", "--learning_rate"),
     ],
     ids=str,
@@ -51,6 +57,34 @@ def browsed(page):
 def test_each_fault_is_found_alone_and_a_healthy_run_shows_none(tmp_path, trends, title, advice):
     found = findings_of(read_run(write_run(tmp_path, trends=trends, images=0), "run"))
     assert [own.title.startswith(title) and advice in own.advice for own in found] == [True] * bool(title)
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "title"),
+    [
+        ("grad_norm", [0, 2, 0, 0, 3] * 4, None),
+        ("grad_norm", [1] * 17 + [30, 40, 90], "The gradient exploded"),
+        ("grad_norm", [1] * 10 + [1e4] + [1] * 9, "The gradient exploded"),
+        ("grad_norm", [1] * 10 + [None] + [1] * 9, None),
+        ("loss", [0] * 19 + [None], "Metrics turned to null"),
+        ("entropy", [None] * 20, "Metrics turned to null"),
+        ("reward", [1] * 16 + [0] * 4, "The reward collapsed"),
+    ],
+)
+def test_a_sudden_fault_is_found(tmp_path, metric, values, title):
+    run = with_metric(write_run(tmp_path, images=0), metric, values)
+    assert [finding.title for finding in findings_of(read_run(run, "run"))] == [title] * bool(title)
+
+
+def test_noise_is_no_collapse(tmp_path):
+    """Four prompts to a step, each solved or not, at a steady accuracy."""
+    run, rng = read_run(write_run(tmp_path, steps=50, images=0), "run"), random.Random(0)
+    alarms = 0
+    for accuracy in [0.3, 0.6] * 100:
+        for record in run.metrics:
+            record["reward"] = sum(rng.random() < accuracy for _ in range(4)) / 4
+        alarms += bool(findings_of(run))
+    assert alarms <= 2
 
 
 def test_half_a_line_a_damaged_one_and_a_moved_image_are_said_and_survived(tmp_path):
@@ -107,9 +141,8 @@ def test_a_real_run_with_embedded_images_validation_and_evaluations(checkpoint, 
     labels = re.findall("<td><b>(.*?)</b>", page)
     assert labels == ["before", "run/validation/step-1", "run/validation/step-2", "run/test"]
     low, high = json.loads((tmp_path / "before" / "results.json").read_text())["interval"]
-    assert f"{low:.1%} to {high:.1%}" in page and "<b>other</b>" in report(
-        tmp_path / "run", "--evaluations", tmp_path / "other"
-    )
+    assert f"{low:.1%} to {high:.1%}" in page
+    assert "<b>other</b>" in report(tmp_path / "run", "--evaluations", tmp_path / "other")
     for title in ("token_reward", "Validation accuracy", "Loss", "KL", "Entropy", "Learning rate", "Completion length"):
         assert f"<b>{title}</b>" in page
     assert "Groups with no signal" in page and "time went" in page and "://" not in page

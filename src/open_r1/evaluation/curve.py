@@ -1,0 +1,60 @@
+"""`open-r1 eval --all_checkpoints`: a run's checkpoints in order, and the curve of their scores."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from open_r1.errors import UsageError
+from open_r1.evaluation.compare import short_names
+from open_r1.evaluation.results import Results
+from open_r1.evaluation.table import Line, as_csv
+from open_r1.runs import checkpoints, final_model
+from open_r1.runs.files import write_text
+from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+
+logger = logging.getLogger(__name__)
+
+
+def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, str]:
+    """The models by their labels. An only model has an empty one."""
+    saved = {name: _checkpoints_in(Path(name)) for name in names}
+    if not all_checkpoints:
+        for name in (name for name in names if saved[name] and not _has_weights(Path(name))):
+            raise UsageError(f"{name} has no final model yet. Name {saved[name][-1]}, or add --all_checkpoints.")
+        return dict(zip(short_names(names) if len(names) > 1 else [""], names, strict=True))
+    if not any(saved.values()):
+        raise UsageError(f"--all_checkpoints: {' and '.join(names)} holds no checkpoint-N. Train with --save_steps.")
+    models: dict[str, str] = {}
+    has_several_runs = sum(map(bool, saved.values())) > 1
+    for label, name in zip(short_names(names), names, strict=True):
+        if not saved[name]:  # such as a baseline
+            models[label] = name
+            continue
+        prefix = f"{label}/" * has_several_runs
+        models |= {prefix + folder.name: str(folder) for folder in saved[name]}
+        step = final_model.manifest(Path(name)).get("step")
+        if _has_weights(Path(name)) and step not in map(checkpoints.step_of, saved[name]):
+            models[f"{prefix}final"] = name
+    return models
+
+
+def save_curve(folder: Path, labels: Sequence[str], scored: Sequence[Results]) -> None:
+    lines = []
+    for label, results in ((label, results) for label, results in zip(labels, scored, strict=True) if results["total"]):
+        name = Path(results["model_name_or_path"]).name
+        step = name.removeprefix("checkpoint-") if name.startswith("checkpoint-") else None
+        step = step or (results["training"] or {}).get("step", "")
+        counts = {key: results[key] for key in ("correct", "total", "format_failures", "cut_off")}
+        lines.append(replace(Line(label, results["accuracy"], about={"step": str(step)}), **counts))
+    if lines:
+        write_text(folder / "curve.csv", f"{as_csv(lines)}\n")
+        logger.info(f"The curve is in {folder / 'curve.csv'}, and open-r1 report draws it.")
+
+
+def _checkpoints_in(folder: Path) -> list[Path]:
+    return [found for found in reversed(checkpoints.after(-1, folder)) if _has_weights(found)]
+
+
+def _has_weights(folder: Path) -> bool:
+    return bool(files_named(folder, MODEL_WEIGHTS, ADAPTER_WEIGHTS))

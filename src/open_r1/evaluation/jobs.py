@@ -1,0 +1,167 @@
+"""What `eval` and `generate` settle before any weights load: each checkpoint, how it is asked, and its rows."""
+
+import argparse
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from open_r1.data.chats import PRESETS, Template
+from open_r1.data.examples import Examples
+from open_r1.data.sources import Source
+from open_r1.data.tasks import NO_TASK, Task, read_tasks
+from open_r1.data.videos import VideoSettings
+from open_r1.errors import UsageError
+from open_r1.evaluation.predictions import Grader
+from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
+from open_r1.modeling.encoding import PromptEncoder
+from open_r1.modeling.families import unlisted_part
+from open_r1.modeling.rows import LoadedRow, load_row
+from open_r1.modeling.scalar import refuse_reward_model
+from open_r1.modeling.screening import Screen, ScreenedRows
+from open_r1.processes import Processes
+from open_r1.rewards.calling import RewardCaller
+from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.lookup import find_rewards, is_built_in, needs_solution
+from open_r1.rewards.tasks import TaskRewards
+from open_r1.rollout.decoding import refuse_graph
+from open_r1.rollout.vllm_requests import check_image_count
+from open_r1.sharing.path import sharing_obstacle
+from open_r1.tools.functions import BUILT_IN
+from open_r1.tools.interaction import Interaction, interaction_of, reward_column_names
+from open_r1.tools.options import NO_TOOLS, TurnOptions
+
+SPLITS = ("test", "validation", "val", "valid", "train")  # the first that the data has is read
+
+
+@dataclass(frozen=True)
+class Job:
+    """One checkpoint, asked in one way."""
+
+    label: str
+    folder: Path
+    checkpoint: Checkpoint
+    template: Template
+    encoder: PromptEncoder
+    rows: ScreenedRows
+    grader: Grader
+    max_completion_length: int
+    interaction: Interaction | None = None
+
+    @property
+    def tool_images(self) -> int:
+        return self.interaction.max_images if self.interaction else 0
+
+    def load(self, row: int) -> LoadedRow:
+        return load_row(self.rows.examples[row], self.encoder, self.rows.column_names)
+
+
+def plan_jobs(
+    flags: argparse.Namespace,
+    sources: Sequence[Source],
+    models: Mapping[str, str],
+    processes: Processes,
+    grades: bool = True,
+) -> list[Job]:
+    """A job for each model and template. `models` are by their labels, and an empty label writes to --output_dir."""
+    templates, jobs = list(dict.fromkeys(flags.question_template or [None])), []
+    decoded_sizes: dict[int, list[tuple[int, int]]] = {}
+    for model_label, model in models.items():
+        checkpoint = _checkpoint(model, flags)
+        video = VideoSettings.of(flags, checkpoint.trained_with)
+        encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels, video)
+        interaction = interaction_of(_turn_options(checkpoint, flags), encoder, checkpoint.config)
+        length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
+        rewards = find_rewards(flags.reward_funcs or ["accuracy"], length, flags) if grades else []
+        rewards += interaction.rewards if interaction and grades else []
+        screen = Screen(
+            encoder,
+            flags.max_prompt_length,
+            max_bad_rows=flags.max_bad_rows,
+            decodes_images=True,
+            measures_prompts=flags.use_vllm or flags.batch_size is None,
+            video=encoder.video,
+            decoded_sizes=decoded_sizes,
+        )
+        for number, given in enumerate(templates, start=1):
+            template = checkpoint.trained_with.template(given, flags.system_prompt)
+            tasks, trained = read_tasks(flags.tasks), _trained_tasks(checkpoint, given, flags)
+            tasks = trained | {name: task.over(trained.get(name, NO_TASK)) for name, task in tasks.items()}
+            examples = Examples(sources, template, needs_solution(rewards), tasks=tasks)
+            examples.task_names -= trained.keys()  # a benchmark need not have them all
+            if grades:
+                task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
+                rows = replace(screen, rewards=task_rewards).admit(examples, processes)
+                check_signatures(task_rewards.functions, reward_column_names(rows, interaction))
+                _refuse_unloaded_rewards(checkpoint, rows, flags)
+                call = RewardCaller(flags.reward_timeout)
+                grader = Grader(rewards, flags.correct_threshold, None, task_rewards, call)
+            else:
+                rows, grader = screen.admit(examples, processes), Grader(())
+            parts = [model_label] * bool(model_label)
+            parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
+            folder = Path(flags.output_dir or "", "-".join(parts).replace("/", "-"))
+            jobs.append(Job(", ".join(parts), folder, checkpoint, template, encoder, rows, grader, length, interaction))
+            if flags.use_vllm:
+                check_image_count(checkpoint.config.model_type, rows.most_images + jobs[-1].tool_images)
+    if flags.base_model_name_or_path and not any(job.checkpoint.base for job in jobs):
+        raise UsageError("--base_model_name_or_path goes with a LoRA adapter, and --model_name_or_path names none.")
+    return jobs
+
+
+def refuse_to_replace(sources: Sequence[Source], files: Iterable[Path]) -> None:
+    written = set(map(Path.resolve, files))
+    for source in (source for source in sources if Path(source.name).resolve() in written):
+        raise UsageError(f"{source.name} is the data, and the results would replace it. Choose another --output_dir.")
+
+
+def _checkpoint(model: str, flags: argparse.Namespace) -> Checkpoint:
+    refuse_reward_model(model)
+    checkpoint = find_checkpoint(model, flags.base_model_name_or_path)
+    if (given := flags.chat_template_kwargs) is not None:
+        checkpoint = replace(checkpoint, trained_with=replace(checkpoint.trained_with, chat_template_kwargs=given))
+    is_known = flags.sharing_verified or not unlisted_part(checkpoint.config)
+    refuse_graph(flags.decoding, is_shared=flags.share_prompt and is_known and not sharing_obstacle(checkpoint.config))
+    return checkpoint
+
+
+def _turn_options(checkpoint: Checkpoint, flags: argparse.Namespace) -> TurnOptions:
+    """As the checkpoint was trained, except for what flags say. Its file chooses no code to run."""
+    trained = TurnOptions.of(checkpoint.trained_with)
+    if NO_TOOLS in (flags.environment, *(flags.tools or ())):
+        return TurnOptions.of(flags)
+    if flags.tools or flags.environment:
+        return TurnOptions.of(flags, replace(trained, tools=None, environment=None))
+    if trained.environment or not set(trained.tools or ()) <= BUILT_IN.keys():
+        name, code = ("--environment", [trained.environment]) if trained.environment else ("--tools", trained.tools)
+        raise UsageError(
+            f"{checkpoint.name} was trained with {name} {' '.join(code or ())}. "
+            f"Pass {name} to load that code, or {name} {NO_TOOLS} to score single turns."
+        )
+    return TurnOptions.of(flags, trained)
+
+
+def _trained_tasks(checkpoint: Checkpoint, template: str | None, flags: argparse.Namespace) -> dict[str, Task]:
+    """The tasks as the checkpoint was trained on them, except for what flags say. Its file chooses no code to run."""
+    tasks = {}
+    for name, saved in (checkpoint.trained_with.tasks or {}).items():
+        rewards = tuple(saved.get("reward_funcs", ()))
+        tasks[name] = Task(
+            saved.get("question_template") if template is None else None,
+            saved.get("system_prompt") if flags.system_prompt is None else None,
+            rewards if rewards and not flags.reward_funcs and all(map(is_built_in, rewards)) else None,
+        )
+    return tasks
+
+
+def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: ScreenedRows, flags: argparse.Namespace) -> None:
+    for name, saved in (checkpoint.trained_with.tasks or {}).items() if not flags.reward_funcs else ():
+        if saved.get("reward_funcs") and name in rows.tasks and not rows.tasks[name].reward_funcs:
+            raise UsageError(
+                f"The task {name} was trained with {' '.join(saved['reward_funcs'])}. "
+                "Name its rewards with --tasks, or those of all rows with --reward_funcs."
+            )
+
+
+def _unweighted(task: Task) -> Task:
+    """The task without its reward weights, since an evaluation reports each reward by itself."""
+    return replace(task, reward_weights=None)

@@ -1,0 +1,133 @@
+"""Loading a job's model and answering its rows, over however many processes were launched."""
+
+import argparse
+import datetime
+import itertools
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
+
+import torch
+from tqdm import tqdm
+
+from open_r1.engines.devices import refuse_unusable_gpu
+from open_r1.engines.failures import failing_together
+from open_r1.evaluation.answering import Answerer
+from open_r1.evaluation.batching import CPU_BATCH_SIZE, gpu_batch_size
+from open_r1.evaluation.jobs import Job
+from open_r1.evaluation.predictions import AnsweredRow, Prediction
+from open_r1.evaluation.progress import SavedProgress
+from open_r1.evaluation.samplers import Loaded, with_transformers, with_vllm
+from open_r1.modeling.loading import usable_attention
+from open_r1.modeling.rows import LoadedRow
+from open_r1.processes import ONE_PROCESS, Processes
+from open_r1.rollout.sampler import Sampler
+from open_r1.rollout.settings import SamplingSettings
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def launched_processes() -> Iterator[tuple[Processes, torch.device]]:
+    refuse_unusable_gpu()
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield ONE_PROCESS, device
+        return
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+        torch.accelerator.set_device_index(device.index)
+    # Only Python objects are exchanged, and one process may finish long before another.
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(days=1))
+    with failing_together():
+        yield Processes(torch.distributed.get_rank(), torch.distributed.get_world_size()), device
+    torch.distributed.destroy_process_group()
+
+
+def attention_of(flags: argparse.Namespace, device: torch.device) -> str | None:
+    if flags.dtype != "float32":
+        logger.warning(f"With --dtype {flags.dtype}, rounding can change a close answer with --batch_size.")
+    return usable_attention(flags.attn_implementation, device, half_precision=flags.dtype != "float32")
+
+
+def loading(
+    jobs: Sequence[Job], flags: argparse.Namespace, attention: str | None, device: torch.device, processes: Processes
+) -> AbstractContextManager[Loaded]:
+    """The model of jobs that have one checkpoint."""
+    first = jobs[0]
+    if not flags.use_vllm:
+        return with_transformers(first.checkpoint, flags, attention, device)
+    rows, length = [job.rows for job in jobs], first.max_completion_length
+    if first.interaction is not None:
+        length += first.interaction.room_for_reset(length, max(own.longest_prompt for own in rows))
+    return with_vllm(first.checkpoint, first.encoder, rows, length, flags, device, processes, first.tool_images)
+
+
+class Answering:
+    """One job's way through its rows. With an --output_dir, answers wait there until `finish`."""
+
+    def __init__(self, job: Job, loaded: Loaded, flags: argparse.Namespace, processes: Processes) -> None:
+        self._job, self._model, self._processes = job, loaded.model, processes
+        sampling = SamplingSettings(
+            job.max_completion_length,
+            job.encoder.end_token_ids(loaded.generation_config),
+            job.encoder.placeholder_ids,
+            temperature=flags.temperature,
+            top_k=flags.top_k,
+            top_p=flags.top_p,
+        )
+        tokenizer, interaction = job.encoder.tokenizer, job.interaction
+        self._answerer = Answerer(loaded.sampler(sampling), tokenizer, flags.num_generations, flags.seed, interaction)
+        deciding = [job.checkpoint.fingerprint(), asdict(sampling), flags.dtype, flags.use_vllm]
+        deciding += [flags.num_generations, flags.seed, *([interaction.options] if interaction else [])]
+        self._saved = SavedProgress(job.folder, deciding) if flags.output_dir else None
+        if self._saved:
+            logger.info(f"Picking up an interrupted command, which had answered {len(self._saved)} rows.")
+        self.batch_size = flags.batch_size or self._fitting_batch_size()
+
+    def records(self, title: str, of_batch: Callable[[Sequence[AnsweredRow]], list[Prediction]]) -> list[Prediction]:
+        """The record of each row, from all processes, in row order."""
+        usable, size, processes = self._job.rows.usable, self.batch_size, self._processes
+        # For one batch size, the batches are the same however many processes share them.
+        batches = processes.share([usable[start : start + size] for start in range(0, len(usable), size)])
+        mine: list[Prediction] = []
+        title += f" (1 of {processes.count} processes)" if processes.count > 1 else ""
+        is_quiet = processes.rank > 0 or len(usable) == 1
+        with tqdm(total=sum(map(len, batches)), desc=title, unit="row", disable=is_quiet) as bar:
+            for batch in batches:
+                mine += of_batch(self._answered(list(map(self._job.load, batch))))
+                bar.update(len(batch))
+        return sorted(itertools.chain(*processes.gather(mine)), key=lambda record: record["row"])
+
+    def finish(self) -> None:
+        if self._saved is not None:
+            self._saved.remove()
+
+    def _answered(self, rows: Sequence[LoadedRow]) -> list[AnsweredRow]:
+        answerer, model, saved = self._answerer, self._model, self._saved
+        if saved is None:
+            return list(map(answerer.with_replies, rows, answerer.replies(model, rows)))
+        if answerer.interaction is None:
+            if (tokens := saved.find(rows)) is None:
+                saved.add(rows, tokens := answerer.generate(model, rows))
+            return list(map(answerer.answered, rows, tokens))
+        if (replies := saved.find_turns(rows)) is None:
+            replies = answerer.replies(model, rows)
+            if not answerer.interaction.has_instances:  # rewards may read those, and they cannot be saved
+                saved.add_turns(rows, replies)
+        return list(map(answerer.with_replies, rows, replies))
+
+    def _fitting_batch_size(self) -> int:
+        """A batch size that fits in memory. It is the same in every process, whose GPUs may differ."""
+        job, sampler = self._job, self._answerer.sampler
+        if not (isinstance(sampler, Sampler) and sampler.shares_prompts):
+            return CPU_BATCH_SIZE  # `generate` takes all of a batch's images through the tower at once
+        memory = min(self._processes.gather(torch.cuda.mem_get_info(self._model.device)[1]))
+        rows = math.ceil(len(job.rows.usable) / self._processes.count)
+        lengths = job.rows.longest_prompt, job.max_completion_length
+        size = gpu_batch_size(self._model, memory, rows, *lengths, group_size=max(self._answerer.samples, 1))
+        logger.info(f"Taking {size} rows at once. --batch_size sets another number.")
+        return size

@@ -1,0 +1,58 @@
+"""The report's table of evaluations."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from open_r1.evaluation.results import asked_in_words, data_in_words
+from open_r1.evaluation.table import TASK_MEAN, Line, mean_of_seeds
+from open_r1.report.evaluations import Evaluation
+from open_r1.report.reading import Run
+from open_r1.runs.provenance import Training, by_seed, common_name
+
+
+class Row(NamedTuple):
+    line: Line
+    run: int | None  # None for a baseline
+
+
+def rows_of(evaluations: Sequence[Evaluation], runs: Sequence[Run]) -> list[Row]:
+    """Each evaluation with its tasks. Those of runs that differ only in their seed stand under their mean."""
+
+    def training(one: Evaluation) -> Training | None:
+        if one.run is None or one.step is None:
+            return Training.of_record(one.results.get("training"))
+        return Training.of_run(runs[one.run].about, one.step)
+
+    def are_alike(one: Evaluation, other: Evaluation) -> bool:
+        return one.is_like(other) and [task.label for task in one.tasks] == [task.label for task in other.tasks]
+
+    rows = []
+    for group in by_seed(evaluations, training, are_alike):
+        each = list(map(_lines, group))
+        if len(group) > 1:
+            means = mean_of_seeds(common_name([one.label for one in group]), each)
+            rows += [Row(line, group[0].run) for line in means]
+        rows += [Row(line, one.run) for one, lines in zip(group, each, strict=True) for line in lines]
+    return rows
+
+
+def _lines(whole: Evaluation) -> list[Line]:
+    results, skipped = whole.results, whole.results.get("skipped_rows")
+    model = Path(str(results.get("model_name_or_path", "")))
+    about = {
+        "model": "/".join(model.parts[-2:]) + ("" if whole.step is None else f", step {whole.step}"),
+        "data": data_in_words(results),
+        "template and limits": asked_in_words(results),
+        "not scored": str((results.get("unscored") or 0) + (len(skipped) if isinstance(skipped, list) else 0)),
+    }
+    counts = (results.get(name) for name in ("correct", "total", "format_failures", "cut_off"))
+    lines, blank = [Line(whole.label, whole.accuracy, None, *counts, about=about)], dict.fromkeys(about, "")
+    for task in whole.tasks:
+        lines.append(
+            Line(whole.label, task.accuracy, task.label, task.results["correct"], task.results["total"], about=blank)
+        )
+    if whole.tasks:
+        lines.append(Line(whole.label, statistics.fmean(task.accuracy for task in whole.tasks), TASK_MEAN, about=blank))
+    return lines

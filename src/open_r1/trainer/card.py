@@ -1,0 +1,91 @@
+"""The facts for a model card, from a trainer."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from open_r1.data.chats import texts
+from open_r1.data.example import BadRow
+from open_r1.modeling.screening import ScreenedRows
+from open_r1.runs.model_card import ModelCard
+
+_METHODS = {
+    "grpo": "GRPO",
+    "ppo": "PPO",
+    "distill": "on-policy distillation",
+    "sft": "supervised fine-tuning",
+    "dpo": "DPO",
+    "reward-model": "the Bradley-Terry loss",
+}
+_SETTINGS = ("learning_rate", "num_generations", "beta", "loss_type", "divergence", "teacher_hint", "seed")
+_SCORES = {  # by metric: its name and its format
+    "accuracy": ("accuracy", ".1%"),
+    "reward": ("reward", ".3g"),
+    "mean_token_accuracy": ("token accuracy", ".1%"),
+    "rewards/accuracies": ("pairs ranked right", ".1%"),
+    "divergence": ("divergence", ".3g"),
+}
+_MAX_EXAMPLE_LENGTH = 1000  # characters
+_ROWS_TRIED = 50
+
+
+def card_of(trainer: Any, is_final: bool) -> ModelCard:
+    run, args, state = trainer._run, trainer.args, trainer.state
+    rows, settings = run.rows.screened[0], run.identity.settings
+    has_the_best = is_final and args.load_best_model_at_end and not trainer.is_in_train
+    step = state.best_global_step if has_the_best and state.best_global_step is not None else state.global_step
+    names, weights = getattr(trainer, "reward_func_names", ()), getattr(trainer, "reward_weights", ())
+    given = settings.get("dataset_name") if not settings.get("data_file_paths") else None
+    teacher = settings.get("teacher_model_name_or_path") or "the student itself"
+    return ModelCard(
+        base_model=run.identity.origin.name or "a model that was never saved",
+        prompt=asdict(trainer._prompt_settings),
+        takes_images=run.setup.encoder.takes_images,
+        end_tokens=list(trainer.model.generation_config.eos_token_id),
+        is_reward_model=run.command == "reward-model",
+        adapter="adapter" if run.peft_config is not None else None,
+        method=_METHODS[run.command],
+        step=step,
+        teacher=teacher if run.command == "distill" else None,
+        data=[given] if given else [source.name for source in rows.examples.sources],
+        rows=len(rows.usable),
+        tasks=sorted(rows.tasks),
+        rewards=dict(zip(names, map(float, weights), strict=False)),
+        settings={name: settings[name] for name in _SETTINGS if settings.get(name) is not None},
+        example=next(_short_prompts(rows), None),
+        scores=list(_scores(state.log_history, step, is_pairwise=run.command == "reward-model")),
+        hub_name=trainer.hub_model_id if is_final else None,
+    )
+
+
+def _short_prompts(rows: ScreenedRows) -> Iterator[Any]:
+    """Prompts that a snippet can hold: no video, and at most one image."""
+    for row in itertools.islice(rows.usable, _ROWS_TRIED):
+        try:
+            example = rows.examples[row]
+        except BadRow:  # training has reported it, and a checkpoint must be saved all the same
+            continue
+        prompt = example.prompt
+        length = len(prompt if isinstance(prompt, str) else "".join(texts(prompt)))
+        if length <= _MAX_EXAMPLE_LENGTH and not example.videos and len(example.images) <= 1:
+            yield prompt
+
+
+def _scores(history: list[dict[str, Any]], step: int, is_pairwise: bool) -> Iterator[list[str]]:
+    """The validation of these very weights, and the last training step that was logged before them."""
+    names = _SCORES | ({"accuracy": _SCORES["rewards/accuracies"]} if is_pairwise else {})
+
+    def in_words(log: dict[str, Any], prefix: str) -> str:
+        found = {key: value for key in names if isinstance(value := log.get(prefix + key), int | float)}
+        scores = [f"{names[key][0]} {value:{names[key][1]}}" for key, value in found.items()]
+        return ", ".join(scores) or f"loss {log[f'{prefix}loss']:.3g}" if scores or f"{prefix}loss" in log else ""
+
+    for log in (log for log in history if log["step"] == step):
+        for prefix in (
+            key.removesuffix("runtime") for key in log if key.startswith("eval_") and key.endswith("runtime")
+        ):
+            if text := in_words(log, prefix):
+                yield [f"validation rows {prefix[5:-1]}".strip(), f"during training, at step {step}", text]
+    for log in [log for log in history if "loss" in log and log["step"] <= step][-1:]:
+        yield ["training batches, not held out", f"as logged at step {log['step']}", in_words(log, "")]
