@@ -14,7 +14,6 @@ from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.stats import mcnemar_p
 from open_r1.evaluation.table import FORMATS, TASK_MEAN, Line, as_markdown, format_of, mean_of_seeds, save
 from open_r1.flags import Parser
-from open_r1.rewards.solutions import solution_text
 from open_r1.runs.provenance import Training, by_seed, common_name, training_of_evaluation
 
 logger = logging.getLogger(__name__)
@@ -179,15 +178,12 @@ def _by_row(label: str, predictions: Sequence[Prediction]) -> dict[int, Predicti
 def _check_same_rows(
     first_label: str, first: Mapping[int, Prediction], label: str, by_row: Mapping[int, Prediction]
 ) -> None:
-    def identity(prediction: Prediction | None) -> object:
-        return prediction and (
-            prediction.get("question"),
-            prediction.get("image_digest"),
-            solution_text(prediction["solution"]),
-        )
-
     for row in sorted(first.keys() | by_row.keys()):
-        if identity(first.get(row)) != identity(by_row.get(row)):
+        if (
+            row not in first
+            or row not in by_row
+            or results.row_identity(first[row]) != results.row_identity(by_row[row])
+        ):
             raise UsageError(
                 f"{first_label} and {label} were not scored on the same rows (row {row} differs), "
                 "so they cannot be compared in pairs."

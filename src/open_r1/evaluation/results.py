@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from open_r1.data.tables import JsonTable
 from open_r1.data.tasks import task_name
 from open_r1.data.textfiles import read_mapping
@@ -66,6 +68,11 @@ def tally(predictions: Sequence[Prediction]) -> Results:
     return results
 
 
+def row_identity(prediction: Prediction) -> tuple[object, ...]:
+    """What must be equal for two predictions to be of the same row."""
+    return prediction.get("question"), prediction.get("image_digest"), solution_text(prediction["solution"])
+
+
 def is_format_failure(prediction: Prediction) -> bool:
     return not prediction.get("well_formed", True) and not prediction.get("cut_off")
 
@@ -79,7 +86,8 @@ def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
 
 
 def save(folder: Path, predictions: Sequence[Prediction], settings: Mapping[str, Any]) -> Results:
-    results = tally(predictions)
+    rows = [row_identity(prediction) for prediction in predictions if prediction["correct"] is not None]
+    results = tally(predictions) | {"rows_digest": xxhash.xxh3_64_hexdigest(ascii(rows).encode())}
     results |= {name: value for name, value in settings.items() if name not in results}
     (folder / "results.json").unlink(missing_ok=True)  # or a kill could leave it beside other predictions
     save_images(predictions, folder)

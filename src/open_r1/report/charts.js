@@ -141,19 +141,21 @@ function drawChart(chart, shown) {
   return svg;
 }
 
-function readingOf(series, place, chart) {
+function readingOf(series, place, chart, step) {
   const [value, low, high] = [series.values[place], series.low[place] ?? null, series.high[place] ?? null];
   const interval = series.phase || high === null ? "" : ` (${written(low, chart, 3)} to ${written(high, chart, 3)})`;
   const number = written(value, chart, 4) + (series.isMean ? ` ± ${written(high - value, chart, 2)}` : interval);
   const name = series.phase ?? (series.isMean ? styles[series.run].nameOfSeeds : styles[series.run].name);
-  return element("div", "", swatch(series), name, element("span", "number", number));
+  const when = series.steps[place] === step ? null : element("span", "quiet", `at step ${series.steps[place]}`);
+  return element("div", "", swatch(series), name, when, element("span", "number", number));
 }
 
 function makeReadable(svg, chart, lines, { x, y, step: stepAt }, shown) {
   const logged = [...new Set(lines.flatMap(({ steps }) => steps))].sort((a, b) => a - b);
   const nearest = (step) => logged.reduce((best, other) => (Math.abs(other - step) < Math.abs(best - step) ? other : best));
   const inChart = (event) => new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
-  const at = (step) => lines.map((series) => [series, series.steps.indexOf(step)]).filter(([, place]) => place >= 0);
+  // A run that logs less often gives the next step that it has, whose value covers this one.
+  const at = (step) => lines.map((series) => [series, series.steps.findIndex((own) => own >= step)]).filter(([, place]) => place >= 0);
   const cursor = svg.appendChild(shape("g", {}));
   let current = null, dragStart = null;
 
@@ -162,9 +164,9 @@ function makeReadable(svg, chart, lines, { x, y, step: stepAt }, shown) {
     const dots = at(step).filter(([series, place]) => !series.phase && series.values[place] !== null);
     cursor.replaceChildren(
       shape("path", { d: `M${x(step)} ${TOP}V${BOTTOM}`, stroke: "#94a3b8" }),
-      ...dots.map(([series, place]) => mark(series.run, x(step), y(series.values[place]))),
+      ...dots.map(([series, place]) => mark(series.run, x(series.steps[place]), y(series.values[place]))),
     );
-    tooltip.replaceChildren(element("b", "", `Step ${step}`), ...at(step).map(([series, place]) => readingOf(series, place, chart)));
+    tooltip.replaceChildren(element("b", "", `Step ${step}`), ...at(step).map(([series, place]) => readingOf(series, place, chart, step)));
     tooltip.hidden = false;
     const corner = new DOMPoint(x(step), TOP).matrixTransform(svg.getScreenCTM());
     const fitsRight = corner.x + tooltip.offsetWidth + 24 < innerWidth;
@@ -182,7 +184,8 @@ function makeReadable(svg, chart, lines, { x, y, step: stepAt }, shown) {
     const distance = ([series, place]) => Math.abs(y(series.values[place] ?? Infinity) - height);
     const [series, place] = at(step).reduce((best, other) => (distance(other) < distance(best) ? other : best));
     leave();
-    globalThis.openStep?.(styles[series.run].name, chart.kind === "exact" ? step : series.before[place] + 1, step);
+    const last = series.steps[place];
+    globalThis.openStep?.(styles[series.run].name, chart.kind === "exact" ? last : series.before[place] + 1, last);
   }
 
   svg.onpointerdown = (event) => {

@@ -33,7 +33,7 @@ class Evaluation:
 
     def is_like(self, other: "Evaluation") -> bool:
         """Whether both are of the same data, asked in the same way."""
-        is_alike = _data(self.results) == _data(other.results) and self.is_validation == other.is_validation
+        is_alike = _have_the_same_rows(self.results, other.results) and self.is_validation == other.is_validation
         return is_alike and not differences(self.results, other.results)
 
     @property
@@ -76,9 +76,12 @@ def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluat
         own |= {
             f: record for f, record in beside.items() if _names(record, run) or record.get("weights") in run.weights
         }
-        data = [_data(record)[0] for record in own.values()]
+        sources = [record.get("sources") for record in own.values()]
         own |= {
-            f: record for f, record in beside.items() if _scored_the_start(record, run) and _data(record)[0] in data
+            file: record
+            for file, record in beside.items()
+            if _scored_the_start(record, run)
+            if record.get("sources") in sources or any(_have_the_same_rows(record, other) for other in own.values())
         }
         for file, record in own.items():
             evaluation = _attributed(file, record, _label(file, folder), runs)
@@ -125,9 +128,11 @@ def _attributed(file: Path, results: Record, label: str, runs: Sequence[Run]) ->
     )
 
 
-def _data(results: Record) -> tuple[str, object]:
-    """What was scored, in a form that a move does not change."""
-    return data_in_words(results), results.get("total")
+def _have_the_same_rows(one: Record, other: Record) -> bool:
+    """Older results have no digest of their rows, and go by their files' names and their number."""
+    if "rows_digest" in one and "rows_digest" in other:
+        return one["rows_digest"] == other["rows_digest"]
+    return (data_in_words(one), one.get("total")) == (data_in_words(other), other.get("total"))
 
 
 def _results_in(folder: Path, depth: int) -> list[Path]:
