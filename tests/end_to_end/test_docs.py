@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import re
 import runpy
 import shlex
@@ -17,6 +18,7 @@ from tests.support.runs import write_run
 from tests.support.videos import write_mixed_rows
 
 PAGES = [data.ROOT / "README.md", *sorted((data.ROOT / "docs").glob("*.md"))]
+TUTORIAL = data.ROOT / "docs" / "tutorial.md"
 TRAINERS = ("grpo", "sft", "dpo", "reward-model", "ppo", "distill")
 FAMILY_OF = {
     "Qwen/Qwen2-VL": "qwen2_vl",
@@ -49,6 +51,7 @@ def tiny(checkpoint, tmp_path, monkeypatch):
     data.write_r1v_file(tmp_path, data.MIXED_SIZES * 2, lambda row: {"chosen": "yes", "rejected": "no"})
     for name in ("test", "answers", "pairs"):
         (tmp_path / f"{name}.jsonl").symlink_to("train.jsonl")
+    (tmp_path / "0.png").symlink_to("0-0.png")
     monkeypatch.chdir(tmp_path)
 
     def model_for(name):
@@ -64,7 +67,7 @@ def tiny(checkpoint, tmp_path, monkeypatch):
             flags.append(f"--model_name_or_path={model_for(named)}")
         if "--help" not in flags:
             flags += ["--max_steps=1"] * (command in TRAINERS)
-            flags += ["--max_completion_length=4"] * (command in ("grpo", "ppo", "distill", "eval"))
+            flags += ["--max_completion_length=4"] * (command in ("grpo", "ppo", "distill", "eval", "generate"))
         return flags
 
     return small
@@ -91,7 +94,7 @@ def prepare_earlier_runs(page, tiny):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if any(w[0] == "open-r1" for w in commands(p))], ids=lambda p: p.stem
+    "page", [p for p in PAGES if p != TUTORIAL and any(w[0] == "open-r1" for w in commands(p))], ids=lambda p: p.stem
 )
 def test_a_pages_commands_run_in_order(page, tiny):
     prepare_earlier_runs(page, tiny)
@@ -100,6 +103,21 @@ def test_a_pages_commands_run_in_order(page, tiny):
             assert status_of([words[0], *tiny(words[0], words[1:])]) == 0, words
         elif program == "python" and words[0].startswith("examples/"):
             runpy.run_path(words[0])["main"](Path(words[1]))
+
+
+def test_the_tutorial_ends_with_a_table_of_two_seeds(checkpoint, tmp_path, monkeypatch):
+    """Only the model is replaced."""
+    monkeypatch.chdir(tmp_path)
+    page = Path("page.md")
+    page.write_text(TUTORIAL.read_text().replace("HuggingFaceTB/SmolVLM-256M-Instruct", checkpoint()))
+    Path("tutorial.yaml").write_text(*blocks(page, "yaml"))
+    for program, *words in commands(page):
+        assert program == "open-r1" and main(words) == 0, words
+    assert data.read_jsonl("data/train.jsonl")[0].keys() == json.loads(*blocks(page, "json")).keys()
+    assert re.search(r"\(2 seeds\) & [\d.]+\\% \$\\pm\$", table := Path("table.tex").read_text())
+    assert (
+        "not asked as" not in table and "Accuracy of the checkpoints" in Path("outputs/seed1/report.html").read_text()
+    )
 
 
 @pytest.mark.slow

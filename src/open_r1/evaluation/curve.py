@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from open_r1.errors import UsageError
@@ -33,7 +32,7 @@ def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, st
             continue
         prefix = f"{label}/" * has_several_runs
         models |= {prefix + folder.name: str(folder) for folder in saved[name]}
-        step = final_model.manifest(Path(name)).get("step")
+        step = final_model.manifest(Path(name)).get("step", -1)
         if _has_weights(Path(name)) and step not in map(checkpoints.step_of, saved[name]):
             models[f"{prefix}final"] = name
     return models
@@ -46,7 +45,7 @@ def save_curve(folder: Path, labels: Sequence[str], scored: Sequence[Results]) -
         step = name.removeprefix("checkpoint-") if name.startswith("checkpoint-") else None
         step = step or (results["training"] or {}).get("step", "")
         counts = {key: results[key] for key in ("correct", "total", "format_failures", "cut_off")}
-        lines.append(replace(Line(label, results["accuracy"], about={"step": str(step)}), **counts))
+        lines.append(Line(label, results["accuracy"], **counts, about={"step": str(step)}))
     if lines:
         write_text(folder / "curve.csv", f"{as_csv(lines)}\n")
         logger.info(f"The curve is in {folder / 'curve.csv'}, and open-r1 report draws it.")

@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import itertools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,10 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from open_r1.errors import first_line
+from open_r1.sharing.kernel_checks import passes_check
 from open_r1.sharing.transfers import to_device
 from open_r1.sharing.varlen import outside_any_pass
-
-logger = logging.getLogger(__name__)
 
 CHUNK = 64  # tokens, within which the rule is a few matrix products
 _TOLERANCE = 0.05  # of the relative error. A state that is lost or transposed gives more than 0.3
@@ -129,16 +127,14 @@ _verdicts: dict[tuple[DeltaShape, torch.device, torch.dtype], bool] = {}
 
 def _fla_works(shape: DeltaShape, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `fla` is installed and agrees with the torch form. The first failure is a warning."""
-    if (case := (shape, device, dtype)) not in _verdicts:
-        fault = "is used only in 16 bits" if dtype == torch.float32 else _fault(*case)
-        if fault and all(_verdicts.values()):
-            logger.warning(f"Gated delta nets run on transformers' torch form, which is much slower: fla {fault}.")
-        _verdicts[case] = fault is None
-    return _verdicts[case]
+    warning = "Gated delta nets run on transformers' torch form, which is much slower: fla {}."
+    return passes_check((shape, device, dtype), _verdicts, lambda case: _fault(*case), warning)
 
 
 def _fault(shape: DeltaShape, device: torch.device, dtype: torch.dtype) -> str | None:
     """Compare the kernel's outputs, last states and gradients with the torch form's on the CPU."""
+    if dtype == torch.float32:
+        return "is used only in 16 bits"
     with outside_any_pass():
         lengths, generator = [1, 30, CHUNK + 9], torch.Generator().manual_seed(0)
         mixed = torch.randn(sum(lengths), shape.channels, generator=generator).to(dtype)

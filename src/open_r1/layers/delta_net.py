@@ -23,7 +23,7 @@ from open_r1.layers.delta_kernels import DeltaInputs, DeltaShape, delta_rule
 from open_r1.layers.interface import OverTree, StateAfter, Tree
 from open_r1.rollout.states import StateCache
 from open_r1.sharing.packing import Kernel
-from open_r1.sharing.transfers import index_on, to_device
+from open_r1.sharing.transfers import index_on, to_device, without_autocast
 
 _NOTHING = -1  # the place before a path's first token
 
@@ -43,7 +43,7 @@ class GatedDeltaNet:
             matrices, tails = shape.unflatten(
                 torch.cat([*(past[-1:] if len(past) else blank for past in pasts), blank])
             )
-            with torch.autocast(device.type, enabled=False):
+            with without_autocast(device):
                 mixed, in_context = convolution(inputs, tails)
                 output, finals = recurrence(shape, mixed, inputs.gates, matrices)
 

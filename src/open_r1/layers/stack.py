@@ -1,5 +1,6 @@
 """A decoder's layers by kind, as its config describes them, and a pass of all of them over a tree."""
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -109,12 +110,15 @@ class TreePass:
         kernel: Kernel,
         device: torch.device,
         pasts: Sequence[Callable[[int], Tensor]] = (),
-        spans: Sequence[slice] = (),
+        lengths: Sequence[int] = (),
     ) -> None:
-        """Each of `pasts` gives its state by a layer's number. The states that `spans` leave are kept."""
-        self._stack, self._pasts, self._spans = stack, pasts, spans
+        """Each of `pasts` gives its state by a layer's number. Runs of `lengths` tokens keep their last states."""
+        self._stack, self._pasts = stack, pasts
+        self._spans: Sequence[slice] = [
+            slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])
+        ]
         self._runs = {kind: kind.over(tree, kernel, device) for kind in stack.by_kind()}
-        self._states: list[list[Tensor]] = [[] for _ in spans]
+        self._states: list[list[Tensor]] = [[] for _ in lengths]
 
     def __call__(self, layer: int, *inputs: Any) -> Tensor:
         source = self._stack.sources[layer]
@@ -124,7 +128,7 @@ class TreePass:
         return output
 
     def take_states(self) -> list[list[Tensor]]:
-        """For each span, its state in each layer.
+        """For each of those runs, its state in each layer.
 
         Gradient checkpointing keeps this object and calls it again. It must not hold the graph that holds it.
         """

@@ -133,8 +133,8 @@ def _of_checkpoints(evaluations: Sequence[Evaluation], groups: Sequence[Sequence
             starts = [one for one in evaluations if run in one.start_of and one.is_like(alike[0])]
             points = {one.step or 0: one for one in (*starts, *(one for one in alike if one.run == run))}
             ordered = [points[step] for step in sorted(points)]
-            band = zip(*(one.interval for one in ordered), strict=True)
-            series.append(Series(run, sorted(points), [one.accuracy for one in ordered], *band))
+            low, high = zip(*(one.interval for one in ordered), strict=True)
+            series.append(Series(run, sorted(points), [one.accuracy for one in ordered], low, high))
         if any(len(set(one.steps) - {0}) > 1 for one in series):
             hint = f"on {data_in_words(alike[0].results)}, with its 95% interval"
             yield Chart("Accuracy of the checkpoints", hint, series, "exact", True, means=_means(series, groups))

@@ -120,7 +120,7 @@ def _attributed(file: Path, results: Record, label: str, runs: Sequence[Run]) ->
     step = step_by_path(str(results.get("model_name_or_path")), run.about) if step is None else step
     evaluation = Evaluation(label, place, results, step if isinstance(step, int) else None)
     # The run's final model may since have been replaced, and a folder's name need not say which it was.
-    is_earlier = evaluation.step is not None and step < max([run.steps_done, *run.weights.values()])
+    is_earlier = evaluation.step is not None and evaluation.step < max([run.steps_done, *run.weights.values()])
     return (
         replace(evaluation, label=f"{label} (step {step})")
         if is_earlier and not label.endswith(f"-{step}")

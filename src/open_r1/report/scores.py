@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from open_r1.evaluation.results import asked_in_words, data_in_words
 from open_r1.evaluation.table import TASK_MEAN, Line, mean_of_seeds
@@ -47,8 +47,8 @@ def _lines(whole: Evaluation) -> list[Line]:
         "template and limits": asked_in_words(results),
         "not scored": str((results.get("unscored") or 0) + (len(skipped) if isinstance(skipped, list) else 0)),
     }
-    counts = (results.get(name) for name in ("correct", "total", "format_failures", "cut_off"))
-    lines, blank = [Line(whole.label, whole.accuracy, None, *counts, about=about)], dict.fromkeys(about, "")
+    counts: dict[str, Any] = {name: results.get(name) for name in ("correct", "total", "format_failures", "cut_off")}
+    lines, blank = [Line(whole.label, whole.accuracy, **counts, about=about)], dict.fromkeys(about, "")
     for task in whole.tasks:
         lines.append(
             Line(whole.label, task.accuracy, task.label, task.results["correct"], task.results["total"], about=blank)

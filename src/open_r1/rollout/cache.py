@@ -2,22 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from open_r1.sharing.transfers import without_autocast
+
 # Few completions run to a generous limit, so room beyond this many tokens is taken only when they get there.
 _FIRST_CAPACITY = 256
 _SHRINK_AT = 0.7  # of the slots: often enough to skip most idle work, seldom enough for the copying not to show
 _TENSOR_CORE_MULTIPLE = 8  # of a matrix's sides, without which cuBLAS takes a slower kernel
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Turns autocast off, and costs nothing where it is off already."""
-    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 class _Views(NamedTuple):

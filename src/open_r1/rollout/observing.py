@@ -50,8 +50,7 @@ def prefill_observations(
 
     tree = Tree(plan, token_kinds(model.config, packed.token_ids) > 0, past_lengths)
     pasts = [partial(cache.past, place=one.places[0], length=one.cached) for one in extensions]
-    spans = list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(lengths)])))
-    attend = TreePass(cache.stack, tree, path.kernel, model.get_input_embeddings().weight.device, pasts, spans)
+    attend = TreePass(cache.stack, tree, path.kernel, model.get_input_embeddings().weight.device, pasts, lengths)
     run_packed(model, path.family, packed, attend)
     for one, length, states in zip(extensions, lengths, attend.take_states(), strict=True):
         for layer, place in itertools.product(set(cache.stack.sources), one.places):

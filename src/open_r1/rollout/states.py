@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from open_r1.layers.delta_kernels import DeltaInputs, DeltaShape
-from open_r1.rollout.cache import without_autocast
-from open_r1.sharing.transfers import index_on
+from open_r1.sharing.transfers import index_on, without_autocast
 
 _EPSILON = 1e-6  # under the square root that normalizes queries and keys
 

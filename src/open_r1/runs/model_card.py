@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ class ModelCard:
     def saved_in(cls, folder: Path) -> "ModelCard | None":
         for manifest in (folder / checkpoints.MANIFEST, folder / final_model.MANIFEST):
             if listed_files(manifest) is not None and (facts := read_manifest(manifest).get("card")):
-                return cls(**{f.name: facts[f.name] for f in fields(cls) if f.name in facts} | {"hub_name": None})
+                return replace(cls(**{f.name: facts[f.name] for f in fields(cls) if f.name in facts}), hub_name=None)
         return None
 
     def write(self, folder: Path, location: str, title: str | None = None, tags: Sequence[str] = ()) -> None:

@@ -5,7 +5,6 @@ and its backward pass goes on through them into the prompt and the vision tower.
 for both, and once however many passes its group is split into.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,10 +44,9 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath)
     """Compute the prompts' KV caches in one packed sequence. They share one graph, and so one backward pass."""
     # With one completion of one token, a packed group is exactly its prompt.
     packed = pack(model, path.family, path.with_filler([Group(prompt, [[0]]) for prompt in prompts]))
-    device, ends = model.get_input_embeddings().weight.device, itertools.accumulate(map(len, prompts))
+    device = model.get_input_embeddings().weight.device
     tree = Tree(packed.plan, token_kinds(model.config, packed.token_ids) > 0)
-    spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
-    attend = TreePass(LayerStack.of(model.config), tree, path.kernel, device, spans=spans)
+    attend = TreePass(LayerStack.of(model.config), tree, path.kernel, device, lengths=list(map(len, prompts)))
     hidden = run_packed(model, path.family, packed, attend).last_hidden_state[0].detach()
     return [
         Prefill(layers, hidden[last].clone(), to_device(packed.positions[..., last : last + 1], device))

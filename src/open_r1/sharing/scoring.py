@@ -68,9 +68,9 @@ def score(
             flat = token_scores(model, torch.cat(states), _completions(groups), head, _teacher_scores(head, groups))
             return _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean(), routing=torch.cat(routing))
         distinct = [group.distinct() for group in groups]
-        hidden, routing = _shared_forward(model, distinct, path, prefilled or {}, router_loss)
+        hidden, by_token = _shared_forward(model, distinct, path, prefilled or {}, router_loss)
         flat = token_scores(model, hidden, _completions(distinct), head, _teacher_scores(head, distinct))
-        return _for_each_completion(flat, routing, groups)
+        return _for_each_completion(flat, by_token, groups)
 
     return _with_one_output(wrapped, computation)
 

@@ -1,6 +1,8 @@
-"""Copying from the host to a GPU without waiting for the kernels that are queued there."""
+"""Copying from the host to a GPU, and leaving autocast, without costing the host a wait or a call."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,3 +19,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def index_on(device: torch.device, values: Sequence[int]) -> Tensor:
     """An index tensor on the device. Indexing with the list itself would wait."""
     return to_device(torch.tensor(values, dtype=torch.long), device)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Turns autocast off, and costs nothing where it is off already."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

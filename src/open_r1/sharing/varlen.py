@@ -1,7 +1,6 @@
 """All of a packed sequence's segments in one attention call, on the flash attention that is built into torch."""
 
 import inspect
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,9 +13,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 from open_r1.errors import first_line
 from open_r1.sharing.attention import sdpa_segments
+from open_r1.sharing.kernel_checks import passes_check
 from open_r1.sharing.packing import Plan, plan_sequence
-
-logger = logging.getLogger(__name__)
 
 # torch 2.11 has no such argument, and hands grouped heads to the kernel unasked.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -54,16 +52,10 @@ def varlen_works(case: Case) -> bool:
         return False
     if case.head_size % 8 or case.head_size > 256:
         return False
-    if case not in _verdicts:
-        if torch.cuda.get_device_capability(case.device) < (8, 0):
-            return False
-        fault = _fault(case)
-        if fault and all(_verdicts.values()):
-            logger.warning(
-                f"torch's variable-length attention {fault}. Using one SDPA call for each segment, which is slower."
-            )
-        _verdicts[case] = fault is None
-    return _verdicts[case]
+    if case not in _verdicts and torch.cuda.get_device_capability(case.device) < (8, 0):
+        return False
+    warning = "torch's variable-length attention {}. Using one SDPA call for each segment, which is slower."
+    return passes_check(case, _verdicts, _fault, warning)
 
 
 def _varlen(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

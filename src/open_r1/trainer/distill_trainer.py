@@ -41,7 +41,7 @@ class DistillTrainer(Qwen2VLGRPOTrainer):
         self.teacher = Teacher(self, self._run, self._policy, self._teacher_setup)
         objective = DistillationObjective(**{f.name: getattr(step.objective, f.name) for f in fields(step.objective)})
         estimator = step.estimator if self._needs_rewards else NoAdvantages()
-        return DistillationStep(**vars(step) | {"objective": objective, "estimator": estimator}, teacher=self.teacher)
+        return DistillationStep(**vars(replace(step, objective=objective, estimator=estimator)), teacher=self.teacher)
 
     def _choose_step(self) -> None:
         super()._choose_step()

@@ -51,6 +51,8 @@ class Qwen2VLGRPOTrainer(BaseTrainer, trl.GRPOTrainer):
     _phases: tuple[str, ...] = ("loading", "sampling", "rewards", "reference")
     _sampler_class: type[RolloutSampler] = LocalSampler
     _needs_rewards = True
+    reward_funcs: list[Any]
+    reward_processing_classes: list[Any]
     reward_func_names: list[str]
     _current_train_step_time: float
 

@@ -87,6 +87,7 @@ def set_up_model(
             f"use_reentrant checkpointing cannot be honoured: later layers of {config.model_type} reuse earlier ones' "
             "keys, whose gradient it would drop. Leave it out of --gradient_checkpointing_kwargs."
         )
+    _check_pad_token(config.get_text_config(), encoder.tokenizer)
     path = _choose_path(config, args, options, attention)
     if options.ulysses_size != 1:
         check_ulysses_size(options.ulysses_size, config, args.world_size)
@@ -95,6 +96,15 @@ def set_up_model(
                 "--ulysses_size splits packed sequences, and this run takes the unshared path. Leave it out."
             )
     return ModelSetup(config, encoder, path, attention, init_kwargs or None, dtype)
+
+
+def _check_pad_token(text: PreTrainedConfig, tokenizer: Any) -> None:
+    """Gemma 4 gives an image the pad token's per-layer inputs, and the trainer would change which token that is."""
+    if getattr(text, "hidden_size_per_layer_input", 0) and tokenizer.pad_token_id != text.pad_token_id:
+        raise UsageError(
+            f"--model_name_or_path has the pad token {tokenizer.pad_token_id} in its tokenizer and {text.pad_token_id} "
+            "in config.json, and this model reads images through that token. Give the tokenizer the config's."
+        )
 
 
 def hub_options_in(init_kwargs: dict[str, Any]) -> dict[str, Any]:

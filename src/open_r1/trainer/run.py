@@ -121,10 +121,15 @@ class Run:
             )
 
     @property
+    def max_images(self) -> int:
+        """In one sequence: a prompt's, and those that tools may add."""
+        in_a_prompt = max(rows.most_images for rows in self.rows.screened)
+        return in_a_prompt + (self.interaction.max_images if self.interaction else 0)
+
+    @property
     def shows_media(self) -> bool:
         """Whether the vision tower may get anything."""
-        in_rows = any(rows.most_images or rows.most_videos for rows in self.rows.screened)
-        return in_rows or bool(self.interaction and self.interaction.max_images)
+        return bool(self.max_images) or any(rows.most_videos for rows in self.rows.screened)
 
     def _keep_ranks_in_step(self) -> None:
         tower_calls = {count for rows in self.rows.screened for count in rows.tower_calls}

@@ -68,9 +68,8 @@ def _encoder(processor: Any, config: PreTrainedConfig, run: Run) -> PromptEncode
     if hasattr(processor, "tokenizer") == student.takes_images:
         # The completions continue the student's prompt. The teacher's template might open a <think> that they lack.
         processor.chat_template = student.processor.chat_template
-    return PromptEncoder(
-        processor, config, *args.teacher_pixel_limits(run.options), args.chat_template_kwargs, student.video
-    )
+    min_pixels, max_pixels = args.teacher_pixel_limits(run.options)
+    return PromptEncoder(processor, config, min_pixels, max_pixels, args.chat_template_kwargs, student.video)
 
 
 def _check_vocabulary(name: str, teachers: dict[str, int], students: dict[str, int]) -> None:

@@ -64,8 +64,7 @@ class VLLMRolloutSampler(RolloutSampler):
                 f"--vllm_max_model_length is {self._context_length}, and the longest prompt with its completion needs "
                 f"{needed}. Leave it out, or lower --max_prompt_length."
             )
-        tool_images = run.interaction.max_images if run.interaction else 0
-        check_image_count(setup.config.model_type, max(rows.most_images for rows in run.rows.screened) + tool_images)
+        check_image_count(setup.config.model_type, run.max_images)
         require_vllm()
         if args.vllm_mode == "server":
             if hasattr(setup.config, "vision_config") and not setup.encoder.image_limits():
@@ -112,12 +111,11 @@ class VLLMRolloutSampler(RolloutSampler):
             f"{args.vllm_gpu_memory_utilization:.0%} of a GPU's memory"
             + (f"; --vllm_device {ignored} sets none aside." if ignored else ".")
         )
-        tool_images = self._run.interaction.max_images if self._run.interaction else 0
         options = {"model_impl": args.vllm_model_impl, "trust_remote_code": args.trust_remote_code}
         settings = EngineSettings(
             self._compute_dtype,
             self._context_length,
-            most_images=max(rows.most_images for rows in self._run.rows.screened) + tool_images or 1,
+            most_images=self._run.max_images or 1,
             most_videos=max(rows.most_videos for rows in self._run.rows.screened),
             sequences=args.per_device_train_batch_size * args.steps_per_generation,
             log_probs_mode=self._log_probs_mode,

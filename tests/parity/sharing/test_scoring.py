@@ -96,7 +96,8 @@ def assert_a_deep_copy_runs_its_own_weights(scored, plain_model):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
         scored.model.zero_grad()
         actual.sum().backward()
-        plain.assert_same_gradients(plain.gradients(scored.model), plain.gradients(plain_model), tolerance=3e-4)
+        tolerance = 3e-4 if plain_model.config.model_type == "glm4v" else 1e-4  # its tiny checkpoint is the sharpest
+        plain.assert_same_gradients(plain.gradients(scored.model), plain.gradients(plain_model), tolerance)
     assert not plain.gradients(original)
 
 

@@ -149,7 +149,8 @@ def test_bf16_gradients_are_as_close_to_fp32_as_plain_transformers_gets(checkpoi
     model.zero_grad()
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
     plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
-    assert plain.overall_error(gradients, exact) < min(2 * plain.overall_error(plain.gradients(model), exact), 0.4)
+    cap = 0.4 if family == "glm4v" else 0.3
+    assert plain.overall_error(gradients, exact) < min(2 * plain.overall_error(plain.gradients(model), exact), cap)
 
 
 def test_flash_attention_falls_back_with_one_warning(checkpoint, tmp_path, caplog, capsys):

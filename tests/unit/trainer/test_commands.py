@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -229,3 +230,11 @@ def test_replacing_a_field_of_a_config_is_like_building_it_anew(tmp_path, kind, 
     ]
     assert [getattr(replaced, name) for name in counts] == [getattr(anew, name) for name in counts]
     assert replaced.to_dict() == anew.to_dict()
+
+
+def test_gemma_4_must_have_one_pad_token(checkpoint, job, tmp_path, no_weights_load, capsys):
+    job.model = shutil.copytree(checkpoint("gemma4"), tmp_path / "model")
+    config = json.loads((job.model / "config.json").read_text())
+    config["text_config"]["pad_token_id"] = 7
+    (job.model / "config.json").write_text(json.dumps(config))
+    assert job() == 2 and "and 7 in config.json" in capsys.readouterr().err
