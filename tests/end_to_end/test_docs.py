@@ -60,6 +60,7 @@ def tiny(checkpoint, tmp_path, monkeypatch):
 
     def small(command, flags):
         flags = [model_for(word).replace("leonardPKU/clevr_cogen_a_train", "train.jsonl") for word in flags]
+        flags = [word.replace("checkpoint-500", "checkpoint-1") for word in flags]
         if "--config" in flags:
             config = Path(flags[flags.index("--config") + 1]).read_text()
             named = re.search("model_name_or_path: (.*)", config)[1]

@@ -42,8 +42,9 @@ def main(argv: Sequence[str]) -> str:
         sources = data.sources([flags.dataset_split] if flags.dataset_split else SPLITS)
         logger.info(f"Scoring {', '.join(source.name for source in sources)}")
         jobs = plan_jobs(flags, sources, models, processes)  # whatever can be refused is, before any weights load
-        refuse_to_replace(sources, (job.folder / name for job in jobs for name in _FILES))
-        for folder in dict.fromkeys([Path(flags.output_dir), *(job.folder for job in jobs)]):
+        folders = dict.fromkeys([Path(flags.output_dir), *(job.folder for job in jobs)])
+        refuse_to_replace(sources, (folder / name for folder in folders for name in _FILES))
+        for folder in folders:
             locks.enter_context(locked(folder, "eval", processes))
         scored = []
         for _, checkpoint_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):

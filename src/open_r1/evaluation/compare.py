@@ -18,48 +18,28 @@ from open_r1.runs.provenance import Training, by_seed, common_name, training_of_
 
 logger = logging.getLogger(__name__)
 
-SPREAD_NOTE = "± is the sample standard deviation over seeds, in points."
-_HOW_IT_WAS_ASKED = (
-    "question_template",
-    "system_prompt",
-    "chat_template_kwargs",
-    "task_templates",
-    "min_pixels",
-    "max_pixels",
-    "max_completion_length",
-    "tools",
-    "environment",
-    "max_turns",
-    "max_turn_length",
-    "video_fps",
-    "max_frames",
-    "max_frame_pixels",
-    "reward_funcs",
-    "correct_threshold",
-)
-
 
 def main(argv: Sequence[str]) -> str:
     parser = Parser(prog="open-r1 compare", description="Compare evaluations of the same rows with the first one.")
     add = parser.add_argument
     add("folders", nargs="+", type=Path, help="folders that open-r1 eval wrote. Seeds of one run are averaged")
-    add("--format", choices=list(FORMATS), help="default: as --output ends, or markdown")
+    add("--format", choices=list(FORMATS), help="of what is printed. Default: that of --output, or markdown")
     add("--output", type=Path, help="a .md, .csv or .tex file to write the table to, as well as printing it")
     add("--hide_seeds", action="store_true", help="give only the mean and spread of seeds, without a line for each")
     flags = parser.parse_flags(argv)
     if len(folders := flags.folders) < 2:
         raise UsageError("Name two or more folders that open-r1 eval wrote.")
-    style = flags.format or (format_of(flags.output, "--output") if flags.output else "markdown")
+    saved_as = flags.output and format_of(flags.output, "--output")
+    style = flags.format or saved_as or "markdown"
     predictions, settings = zip(*map(results.load, folders), strict=True)
     trainings = list(map(training_of_evaluation, settings, folders))
     evaluations = list(zip(short_names(folders), predictions, strict=True))
     lines, notes = compared(evaluations, settings, trainings, flags.hide_seeds)
     for note in notes if style == "csv" else ():
         logger.warning(note)
-    text = FORMATS[style](lines, notes)
     if flags.output:
-        save(flags.output, f"{text}\n", "--output")
-    return text
+        save(flags.output, f"{FORMATS[saved_as](lines, notes)}\n", "--output")
+    return FORMATS[style](lines, notes)
 
 
 def short_names(paths: Sequence[str | Path]) -> list[str]:
@@ -120,7 +100,7 @@ def compared(
     ]
     if len(groups[0]) > 1 and not hides_seeds:
         notes.insert(0, f"A mean is compared with the first mean, and a single evaluation with {first_label}.")
-    return lines, [*[SPREAD_NOTE] * any(line.seeds for line in lines), *notes]
+    return lines, notes
 
 
 def _against(lines: Sequence[Line], baseline: Sequence[Line]) -> list[Line]:
@@ -160,7 +140,7 @@ def differences(other: Mapping[str, Any], first: Mapping[str, Any], apart_from: 
         given = settings.get(name) or ("think" if name == "question_template" else None)
         return "unset" if given is None else repr(given)
 
-    known = [name for name in _HOW_IT_WAS_ASKED if name in other and name in first and name not in apart_from]
+    known = [name for name in results.HOW_IT_WAS_ASKED if name in other and name in first and name not in apart_from]
     return [
         f"{name} is {value(other, name):.80}, not {value(first, name):.80}"
         for name in known

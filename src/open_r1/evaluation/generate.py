@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, fields
@@ -42,7 +43,9 @@ def main(argv: Sequence[str]) -> str:
         (job,) = plan_jobs(flags, sources, {"": flags.model_name_or_path}, processes, grades=False)
         if flags.task and flags.task not in {*(job.checkpoint.trained_with.tasks or ()), *job.rows.examples.task_names}:
             raise UsageError(f"--task {flags.task} has no settings of its own in this checkpoint or in --tasks.")
-        refuse_to_replace(sources, [job.folder / _FILE] if flags.output_dir else [])
+        if flags.output_dir:
+            refuse_to_replace(sources, [job.folder / _FILE])
+            _refuse_a_users_file(job.folder / _FILE)
         with locked(job.folder, "generate", processes) if flags.output_dir else nullcontext():
             with loading([job], flags, attention, device, processes) as loaded:
                 answering = Answering(job, loaded, flags, processes)
@@ -91,6 +94,14 @@ def _sources(flags: argparse.Namespace) -> list[Source]:
             raise UsageError(f"--{flag} {name} does not exist.")
     row = {"problem": flags.question, "images": flags.image, "videos": flags.video, "task": flags.task}
     return [dataset_source(Dataset.from_list([{k: v for k, v in row.items() if v is not None}]), "--question")]
+
+
+def _refuse_a_users_file(file: Path) -> None:
+    if file.is_file():
+        with file.open("rb") as opened:
+            start = opened.read(64)
+        if start and not re.match(rb'\{"row": \d+, "source":', start):
+            raise UsageError(f"{file} was not written by open-r1 generate. Move it, or choose another --output_dir.")
 
 
 def _record(row: AnsweredRow) -> Prediction:

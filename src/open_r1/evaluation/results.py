@@ -12,8 +12,9 @@ from open_r1.data.tables import JsonTable
 from open_r1.data.tasks import task_name
 from open_r1.data.textfiles import read_mapping
 from open_r1.data.turns import save_images
+from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
-from open_r1.evaluation.predictions import Prediction
+from open_r1.evaluation.predictions import CORRECT_THRESHOLD, Prediction
 from open_r1.evaluation.stats import pass_at, wilson_interval
 from open_r1.rewards.equivalence import agree
 from open_r1.rewards.solutions import read_solution, solution_text
@@ -22,17 +23,25 @@ from open_r1.runs.files import FORMAT_VERSION, package_versions, settings_of, wr
 Results = dict[str, Any]
 
 _NO_TASK = "(no task)"
-_SHOWN_SETTINGS = (
+HOW_IT_WAS_ASKED = (
+    "question_template",
     "system_prompt",
     "chat_template_kwargs",
-    "max_completion_length",
+    "task_templates",
     "min_pixels",
     "max_pixels",
-    "max_prompt_length",
+    "max_completion_length",
     "tools",
     "environment",
+    "max_turns",
+    "max_turn_length",
+    "video_fps",
+    "max_frames",
+    "max_frame_pixels",
     "reward_funcs",
+    "correct_threshold",
 )
+_USUAL = {"reward_funcs": ["accuracy"], "correct_threshold": CORRECT_THRESHOLD, **vars(VideoSettings())}
 
 
 def tally(predictions: Sequence[Prediction]) -> Results:
@@ -158,8 +167,8 @@ def data_in_words(results: Mapping[str, Any]) -> str:
 def asked_in_words(results: Mapping[str, Any]) -> str:
     """The template and the limits that an evaluation was made with."""
     parts = [f"template {results.get('question_template') or 'think'}"]
-    for name in _SHOWN_SETTINGS:
-        if (value := results.get(name)) and value != ["accuracy"]:
+    for name in (*HOW_IT_WAS_ASKED[1:], "max_prompt_length"):
+        if (value := results.get(name)) not in (None, "", {}, _USUAL.get(name)):
             parts.append(f"{name} {' '.join(map(str, value)) if isinstance(value, list) else value}")
     return "; ".join(parts)
 

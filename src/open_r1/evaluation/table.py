@@ -98,6 +98,7 @@ def save(file: Path, text: str, flag: str) -> None:
 
 def as_markdown(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
     header, *rows = _grid(lines, markdown_text)
+    notes = [note.replace("<", "\\<") for note in _with_key(notes, lines)]
     rows = [header, ["---"] * len(header), *rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n\n".join(["\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows), *notes])
@@ -108,7 +109,7 @@ def as_latex(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
     grid = _grid(lines, lambda text: "".join(_LATEX.get(sign, sign) for sign in text))
     header, *rows = (f"{' & '.join(row)} \\\\" for row in grid)
     alignment = "".join("l" if name in ("", *lines[0].about) else "r" for name in grid[0])
-    comments = [f"% {' '.join(note.split())}" for note in notes]
+    comments = [f"% {' '.join(note.split())}" for note in _with_key(notes, lines)]
     body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*comments, rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}"])
 
@@ -130,6 +131,11 @@ FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
 def markdown_text(text: str) -> str:
     """Text for one cell. An underscore inside a word needs no escape."""
     return re.sub(r"[\\|*`<\[]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _with_key(notes: Sequence[str], lines: Sequence[Line]) -> list[str]:
+    has_seeds = any(line.seeds for line in lines)
+    return [*["± is the sample standard deviation over seeds, in points."] * has_seeds, *notes]
 
 
 def _grid(lines: Sequence[Line], escape: Callable[[str], str]) -> list[list[str]]:

@@ -17,6 +17,7 @@ from open_r1.plan.prompts import Lengths, lengths_of
 from open_r1.rollout.decoding import Decoding, refuse_graph
 from open_r1.sharing.path import shared_path
 from open_r1.sharing.ulysses import check_ulysses_size
+from open_r1.trainer.distill_config import check_teaching
 from open_r1.trainer.teacher_setup import naming_the_teachers_flags
 
 GB = 1e9
@@ -91,6 +92,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
 
 
 def _teacher(flags: argparse.Namespace, config: Any, model: Anatomy) -> Teacher:
+    check_teaching(flags)
     if name := flags.teacher_model_name_or_path:
         with naming_the_teachers_flags():
             options = {"revision": flags.teacher_model_revision, "trust_remote_code": flags.trust_remote_code}

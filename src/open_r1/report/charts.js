@@ -66,7 +66,8 @@ function smoothed(values) {
 
 // The series that the view shows, cut to its steps. `before` has the step that was logged before each.
 function visible(chart, { from, to, hidden, means }) {
-  const averaged = means ? chart.means.map((series) => ({ ...series, isMean: true })) : [];
+  const isWhole = ({ run }) => !styles[run].seeds.some((seed) => hidden.includes(seed));
+  const averaged = means ? chart.means.filter(isWhole).map((series) => ({ ...series, isMean: true })) : [];
   const inAMean = averaged.flatMap(({ run }) => styles[run].seeds);
   return [...averaged, ...chart.series.filter(({ run }) => !inAMean.includes(run))]
     .filter(({ run, phase }) => phase || !hidden.includes(run))

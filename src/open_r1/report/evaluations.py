@@ -71,11 +71,9 @@ def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluat
         inside = [f for f in _results_in(folder, depth=3) if f.parent.parent != validations or _step(f.parent) in ends]
         # Others' files are not ours to judge.
         beside = _readable([f for f in _results_in(folder.parent, depth=3) if not f.is_relative_to(folder)], notes=[])
-        beside = {file: record for file, record in beside.items() if "step" not in record}
+        beside = {file: record for file, record in beside.items() if not _is_another_runs(file, record, run)}
         own = _readable(inside, run.notes)
-        own |= {
-            f: record for f, record in beside.items() if _names(record, run) or record.get("weights") in run.weights
-        }
+        own |= {f: record for f, record in beside.items() if _names(record, run) or _saved_as(record) in run.weights}
         sources = [record.get("sources") for record in own.values()]
         own |= {
             file: record
@@ -116,7 +114,9 @@ def _attributed(file: Path, results: Record, label: str, runs: Sequence[Run]) ->
         return Evaluation(label, None, results, start_of=start_of)
     place = max(holders, key=lambda i: (_names(results, runs[i]), file.is_relative_to(runs[i].folder.resolve())))
     run, training = runs[place], Training.of_record(results.get("training"))
-    step = results.get("step", training.step if training else run.weights.get(results.get("weights") or ""))
+    step = results.get(
+        "step", training.best_step or training.step if training else run.weights.get(results.get("weights") or "")
+    )
     step = step_by_path(str(results.get("model_name_or_path")), run.about) if step is None else step
     evaluation = Evaluation(label, place, results, step if isinstance(step, int) else None)
     # The run's final model may since have been replaced, and a folder's name need not say which it was.
@@ -173,6 +173,22 @@ def _scored_model_in(results: Record, run: Run) -> Path | None:
     return next((model for model in models if model.is_relative_to(folder)), None)
 
 
+def _is_another_runs(file: Path, results: Record, run: Run) -> bool:
+    """Whether it is a validation, or has only a path to go by and lies in the folder of another run."""
+    is_elsewhere = any(
+        RunFolder(folder).run.is_file()
+        for folder in file.parents[:3]
+        if not run.folder.resolve().is_relative_to(folder)
+    )
+    return "step" in results or (is_elsewhere and not results.get("weights") and not _scored_the_start(results, run))
+
+
+def _saved_as(results: Record) -> str | None:
+    """The digest of the scored weights as their run saved them. A merged model's is its adapter's."""
+    training = Training.of_record(results.get("training"))
+    return (training and training.weights) or results.get("weights")
+
+
 def _names(results: Record, run: Run) -> bool:
     """Whether the scored model was named by a path in the run's folder."""
     is_as_recorded = step_by_path(str(results.get("model_name_or_path")), run.about) is not None
@@ -185,10 +201,14 @@ def _scored_the_run(file: Path, results: Record, run: Run) -> bool:
         return file.parent.parent == RunFolder(folder).validation
     if _scored_the_start(results, run) and not _names(results, run):
         return False
-    if weights in run.weights:
+    if _saved_as(results) in run.weights:
         return True
     if weights is None and run.is_version_1:  # neither says more than a path
-        return _names(results, run)
+        tail, name = (
+            Path(str(results.get("model_name_or_path"))).parts[-2:],
+            Path(str(run.settings.get("output_dir"))).name,
+        )
+        return _names(results, run) or (file.is_relative_to(folder) and not {name, folder.name}.isdisjoint(tail))
     model = _scored_model_in(results, run) or (folder if file.is_relative_to(folder) and weights else None)
     return model is not None and RunFolder(folder).holds(model) and _has_the_scored_weights(model, file, results)
 

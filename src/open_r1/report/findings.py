@@ -84,10 +84,12 @@ def _collapsed_reward(run: Run) -> Finding | None:
         steps, values = run.series(metric)
         if not (means := _running_means(values)):
             continue
-        best, late = max(means), means[-1]
         # One batch's reward differs from the next one's by chance, and the best stretch is a lucky one.
-        noise = statistics.median(abs(a - b) for a, b in itertools.pairwise(values)) / math.sqrt(_window(values))
-        if best > 0 and late <= best / 2 and best - late > max(5 * noise, 0.05):
+        best, noise = max(means), statistics.median(abs(a - b) for a, b in itertools.pairwise(values))
+        for size in (_window(values), 2):  # the second is for a fall that has only just happened
+            late = statistics.fmean(values[-size:])
+            if best <= 0 or late > best / 2 or best - late <= max(5 * noise / math.sqrt(size), 0.05):
+                continue
             peak = steps[means.index(best) + _window(values) - 1]
             return Finding(
                 "The reward collapsed",
@@ -99,7 +101,7 @@ def _collapsed_reward(run: Run) -> Finding | None:
 
 def _exploded_entropy(run: Run) -> Finding | None:
     means = _running_means(run.series("entropy")[1])
-    if not means or means[-1] < max(3 * min(means), min(means) + 0.5):
+    if not means or means[-1] - min(means) < min(max(2 * min(means), 0.5), 2):
         return None
     return Finding(
         "Entropy exploded",

@@ -21,8 +21,8 @@ def rows_of(evaluations: Sequence[Evaluation], runs: Sequence[Run]) -> list[Row]
     """Each evaluation with its tasks. Those of runs that differ only in their seed stand under their mean."""
 
     def training(one: Evaluation) -> Training | None:
-        if one.run is None or one.step is None:
-            return Training.of_record(one.results.get("training"))
+        if (recorded := Training.of_record(one.results.get("training"))) or one.run is None or one.step is None:
+            return recorded
         return Training.of_run(runs[one.run].about, one.step)
 
     def are_alike(one: Evaluation, other: Evaluation) -> bool:

@@ -11,19 +11,22 @@ function element(tag, className, ...children) {
 }
 
 const view = {
+  hash: location.hash.slice(1),
   listeners: [], // each gets the state, and sets its own controls from it
 
   // By name. `at` is the part of the page that is in sight.
   get state() {
-    const hash = location.hash.slice(1);
+    const { hash } = this;
     return Object.fromEntries(new URLSearchParams(!hash || hash.includes("=") ? hash : { at: hash }));
   },
 
   // Change the view in place, as while typing.
   set(changes, write = history.replaceState) {
     const state = Object.entries({ ...this.state, ...changes }).filter(([, value]) => value !== "");
-    write.call(history, null, "", `#${new URLSearchParams(state)}`);
+    this.hash = String(new URLSearchParams(state));
     this.show();
+    // Last, since a page inside a notebook's frame has no address that it may write to.
+    if (location.protocol !== "about:") write.call(history, null, "", `#${this.hash}`);
   },
 
   // Go to another view, from which Back returns.
@@ -46,7 +49,7 @@ const view = {
     for (const link of nav.querySelectorAll("a")) {
       link.onclick = (event) => (event.preventDefault(), this.go({ at: link.hash.slice(1) }));
     }
-    addEventListener("hashchange", () => this.show());
+    addEventListener("hashchange", () => ((this.hash = location.hash.slice(1)), this.show()));
     this.show();
     if (performance.getEntriesByType("navigation")[0]?.type === "navigate") this.scroll(); // or the browser restores it
   },

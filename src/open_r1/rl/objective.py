@@ -72,6 +72,7 @@ class Objective:
             terms.sampler_gaps = old_log_probs - sampler_log_probs
             if settings.vllm_importance_sampling_correction:
                 correction = corrections.sampler_ratio(terms.sampler_gaps, mask, settings)[1]
+        terms.correction = correction
         if name == "vespo" and self.functions.loss_func is None:  # its one weight takes vLLM's ratio in
             log_ratio = (log_probs - old_log_probs).clamp(-20, 20) + correction.log().clamp(math.log(1e-8), 20)
             terms.gamma_weights = losses.vespo_weights(log_ratio, advantages, mask & (correction > 0), settings)
@@ -81,8 +82,8 @@ class Objective:
             correction = correction * is_kept
         if (share := settings.top_entropy_quantile) < 1:
             terms.entropy_mask = corrections.high_entropy_mask(scores.entropies, mask, share, self.processes)
-            correction = correction * terms.entropy_mask
-        terms.correction, terms.advantages = correction, advantages * correction
+            correction, terms.correction = correction * terms.entropy_mask, terms.correction * terms.entropy_mask
+        terms.advantages = advantages * correction
         return terms
 
     def _users_loss(self, function: UserFunction, inputs: LossInputs, terms: Terms, settings: LossSettings) -> Tensor:

@@ -187,7 +187,7 @@ class Terms:
     kl: Tensor | None = None
     sampler_gaps: Tensor | None = None  # the old log-probs minus vLLM's; NaN where either is unknown
     gamma_weights: Tensor | None = None  # VESPO's
-    correction: Tensor | float = 1.0  # the product of the weights and masks in `advantages`
+    correction: Tensor | float = 1.0  # vLLM's importance weights times the entropy mask, for a loss with no advantage
     divergences: Tensor | None = None  # from a teacher
     logged: dict[str, float] = field(default_factory=dict)  # by a `loss_func`
 

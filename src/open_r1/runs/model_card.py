@@ -48,6 +48,7 @@ class ModelCard:
     example: Any = None  # a row's prompt, as a chat or as plain text
     scores: Sequence[Sequence[str]] = ()  # each what it was measured on, how, and the score
     hub_name: str | None = None
+    has_videos: bool = False
 
     @classmethod
     def saved_in(cls, folder: Path) -> "ModelCard | None":

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,12 +27,17 @@ class Training:
     settings: Record
     processes: int | None = None
     changes: Sequence[Record] = field(default_factory=list)
+    # What the settings only name, or from Python do not: the trainer, the rewards, and digests of the model and rows.
+    inputs: Record = field(default_factory=dict)
+    best_step: int | None = None  # whose weights a final model has, under --load_best_model_at_end
+    weights: str | None = None  # as the run saved them, before any merge
 
     @classmethod
     def of_record(cls, record: Any) -> "Training | None":
         if not (isinstance(record, Mapping) and isinstance(record.get("settings"), Mapping)):
             return None
-        return cls(record.get("step"), record["settings"], record.get("processes"), record.get("changes") or [])
+        known = {f.name: record[f.name] for f in fields(cls) if record.get(f.name) is not None}
+        return cls(**{"step": None, **known})
 
     @classmethod
     def of_run(cls, about: Record, step: int | None) -> "Training":
@@ -40,7 +45,9 @@ class Training:
         settings, changes = settings_of(about, Path("run.json")), list(about.get("changes", ()))
         if step is not None:
             settings, changes = settings_at(step, settings, changes), [c for c in changes if c["step"] < step]
-        return cls(step, settings, (about.get("summary") or {}).get("processes"), changes)
+        summary = about.get("summary") or {}
+        older = {"trainer": summary.get("trainer"), "model": summary.get("origin", {}).get("weights")}
+        return cls(step, settings, summary.get("processes"), changes, summary.get("inputs", older))
 
     @property
     def seed(self) -> str:
@@ -48,10 +55,13 @@ class Training:
         return str(seed) if data_seed in (None, seed) else f"{seed}/{data_seed}"
 
     def differs_only_in_seed(self, other: "Training") -> bool:
-        """A setting that only one of them has came with a later release, and is passed over."""
+        """What only one of them has recorded came with a later release, and is passed over."""
         names = (self.settings.keys() & other.settings.keys()) - {*_SEEDS, *NAMING_SETTINGS}
-        is_alike = (self.step, self.processes, self.changes) == (other.step, other.processes, other.changes)
-        return is_alike and self.seed != other.seed and all(self.settings[n] == other.settings[n] for n in names)
+        pairs = [(self.settings[name], other.settings[name]) for name in names]
+        pairs += [(own, other.inputs[name]) for name, own in self.inputs.items() if own and other.inputs.get(name)]
+        pairs += [(self.step, other.step), (self.processes, other.processes), (self.changes, other.changes)]
+        pairs.append((self.best_step is None, other.best_step is None))
+        return self.seed != other.seed and all(own == theirs for own, theirs in pairs)
 
 
 def training_of_model(folder: Path, weights: str | None) -> Training | None:

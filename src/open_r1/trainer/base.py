@@ -23,7 +23,7 @@ from open_r1.runs.recorder import RunRecorder
 from open_r1.runs.secrets import secrets_unpicklable, without_secrets
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.head import HeadSettings
-from open_r1.trainer.card import card_of
+from open_r1.trainer.card import card_of, holds_best_model
 from open_r1.trainer.config import CommonOptions, options_of
 from open_r1.trainer.describe import make_meter, prompt_settings
 from open_r1.trainer.policy import Policy, bare_model
@@ -162,9 +162,15 @@ class BaseTrainer(transformers.Trainer):
             ):
                 return super().train(checkpoint, *args, **options)
 
+    def _inputs(self) -> dict[str, Any]:
+        """What must be equal, beside the settings, for two runs to differ only in their seed."""
+        run, rewards = self._run, getattr(self, "reward_func_names", None)
+        digests = {"model": run.identity.origin.weights, "rows": run.rows.screened[0].digest}
+        return {"trainer": self.command, "rewards": rewards, **digests}
+
     def _link_records(self) -> None:
         recorder = self._recorder
-        recorder.links = {"origin": asdict(self._run.identity.origin)}
+        recorder.links = {"origin": asdict(self._run.identity.origin), "inputs": self._inputs()}
         if "wandb" in self.args.report_to and self.is_world_process_zero():
             is_in_place = recorder.resumption and recorder.folder.has_checkpoint(recorder.resumption.checkpoint)
             earlier = recorder.folder.about().get("summary", {}).get("wandb") if is_in_place else None
@@ -234,7 +240,8 @@ class BaseTrainer(transformers.Trainer):
         card = card_of(self, is_final=folder is not None)
         card.write(draft, str(folder or Path(self.args.output_dir, draft.name)))
         weights = self._recorder.describe_weights(self.state, draft, is_the_runs)
-        return {**weights, **self._manifest(), "card": asdict(card)}
+        best = {"best_step": card.step} if folder and holds_best_model(self) else {}
+        return {**weights, **best, **self._manifest(), "inputs": self._inputs(), "card": asdict(card)}
 
     def _manifest(self) -> dict[str, Any]:
         return self._run.identity.record()

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from open_r1.data.chats import texts
@@ -18,7 +19,12 @@ _METHODS = {
     "dpo": "DPO",
     "reward-model": "the Bradley-Terry loss",
 }
-_SETTINGS = ("learning_rate", "num_generations", "beta", "loss_type", "divergence", "teacher_hint", "seed")
+_SETTINGS = {  # beside the learning rate and the seed
+    "grpo": ("num_generations", "beta", "loss_type"),
+    "ppo": ("num_generations", "beta"),
+    "distill": ("num_generations", "divergence", "beta", "grpo_weight", "teacher_hint", "teacher_max_pixels"),
+    "dpo": ("beta", "loss_type"),
+}
 _SCORES = {  # by metric: its name and its format
     "accuracy": ("accuracy", ".1%"),
     "reward": ("reward", ".3g"),
@@ -30,13 +36,20 @@ _MAX_EXAMPLE_LENGTH = 1000  # characters
 _ROWS_TRIED = 50
 
 
+def holds_best_model(trainer: Any) -> bool:
+    has_ended = trainer.args.load_best_model_at_end and not trainer.is_in_train
+    return has_ended and trainer.state.best_global_step is not None
+
+
 def card_of(trainer: Any, is_final: bool) -> ModelCard:
-    run, args, state = trainer._run, trainer.args, trainer.state
+    run, state = trainer._run, trainer.state
     rows, settings = run.rows.screened[0], run.identity.settings
-    has_the_best = is_final and args.load_best_model_at_end and not trainer.is_in_train
-    step = state.best_global_step if has_the_best and state.best_global_step is not None else state.global_step
+    step = state.best_global_step if is_final and holds_best_model(trainer) else state.global_step
     names, weights = getattr(trainer, "reward_func_names", ()), getattr(trainer, "reward_weights", ())
+    trains_on_rewards = settings.get("grpo_weight") != 0
+    shown = ("learning_rate", *_SETTINGS.get(run.command, ()), "seed")
     given = settings.get("dataset_name") if not settings.get("data_file_paths") else None
+    given = str(Path(given).resolve()) if given and Path(given).exists() else given  # so that it is no Hub name
     teacher = settings.get("teacher_model_name_or_path") or "the student itself"
     return ModelCard(
         base_model=run.identity.origin.name or "a model that was never saved",
@@ -51,8 +64,9 @@ def card_of(trainer: Any, is_final: bool) -> ModelCard:
         data=[given] if given else [source.name for source in rows.examples.sources],
         rows=len(rows.usable),
         tasks=sorted(rows.tasks),
-        rewards=dict(zip(names, map(float, weights), strict=False)),
-        settings={name: settings[name] for name in _SETTINGS if settings.get(name) is not None},
+        rewards=dict(zip(names, map(float, weights), strict=False)) if trains_on_rewards else {},
+        has_videos=bool(rows.most_videos),
+        settings={name: settings[name] for name in shown if settings.get(name) is not None},
         example=next(_short_prompts(rows), None),
         scores=list(_scores(state.log_history, step, is_pairwise=run.command == "reward-model")),
         hub_name=trainer.hub_model_id if is_final else None,

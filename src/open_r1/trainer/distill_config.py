@@ -71,22 +71,31 @@ class DistillConfig(GRPOConfig):
         )
 
     def _settle_counts(self) -> None:
-        check_choices(self, {"divergence": ("full", "sampled")})
-        check_ranges(self, _RANGES)
-        refuse_unsupported(self, _UNSUPPORTED)
-        if self.divergence == "sampled" and self.beta != 1:
-            raise UsageError(f"--beta {self.beta:g} needs --divergence full: a sampled token gives the reverse KL.")
-        if not self.teacher_model_name_or_path:
-            refuse_unsupported(self, _OF_A_SECOND_MODEL)
-            if not self.teacher_hint and self.teacher_pixel_limits(self) == (self.min_pixels, self.max_pixels):
-                raise UsageError(
-                    "--teacher_model_name_or_path is required, unless --teacher_hint or --teacher_max_pixels lets the "
-                    "student teach itself."
-                )
+        check_teaching(self)
         if self.grpo_weight:
             return super()._settle_counts()
         reason = "it belongs to GRPO's loss, and --grpo_weight is 0"
         refuse_unsupported(self, {name: ((getattr(DistillConfig, name),), reason) for name in _OF_THE_POLICY_LOSS})
+        check_choices(self, {"loss_type": ("dapo", "grpo", "bnpo", "dr_grpo", "luspo")})  # the others are policy losses
         self._check_generation_batch()
         if self.load_best_model_at_end and self.metric_for_best_model is None:
             self.metric_for_best_model = "loss"
+
+
+def check_teaching(flags: Any) -> None:
+    """Refuse a teacher or a divergence that cannot work. `flags` has the fields of a `DistillConfig`."""
+    check_choices(flags, {"divergence": ("full", "sampled")})
+    check_ranges(flags, _RANGES)
+    refuse_unsupported(flags, _UNSUPPORTED)
+    if flags.divergence == "sampled" and flags.beta != 1:
+        raise UsageError(f"--beta {flags.beta:g} needs --divergence full: a sampled token gives the reverse KL.")
+    if not flags.teacher_model_name_or_path:
+        refuse_unsupported(flags, _OF_A_SECOND_MODEL)
+        if not flags.teacher_hint and DistillConfig.teacher_pixel_limits(flags, flags) == (
+            flags.min_pixels,
+            flags.max_pixels,
+        ):
+            raise UsageError(
+                "--teacher_model_name_or_path is required, unless --teacher_hint or --teacher_max_pixels lets the "
+                "student teach itself."
+            )

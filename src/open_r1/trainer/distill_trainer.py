@@ -1,5 +1,6 @@
 """On-policy distillation: GRPO's step, with the teacher of `teacher.py` and the loss of `rl/distillation.py`."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 
 from open_r1.errors import UsageError
@@ -8,10 +9,12 @@ from open_r1.rl.estimators import NoAdvantages
 from open_r1.rl.step import Step
 from open_r1.runs.summary import RunSummary
 from open_r1.trainer.assembly import Blueprint, Request
+from open_r1.trainer.checks import check_metric_name
 from open_r1.trainer.distill_config import DistillConfig
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
 from open_r1.trainer.teacher import Teacher
 from open_r1.trainer.teacher_setup import set_up_teacher
+from open_r1.trainer.validation import greedy_metrics
 from open_r1.trainer.vllm_trainer import VLLMRolloutSampler
 
 
@@ -33,6 +36,8 @@ class DistillTrainer(Qwen2VLGRPOTrainer):
             if request.keywords[name]:
                 raise UsageError(f"`{name}` cannot be honoured: it belongs to GRPO's loss, and `grpo_weight` is 0.")
         blueprint = super()._check(request)
+        if not isinstance(request.eval_dataset, Mapping):  # several have their names in their metrics
+            check_metric_name(request.args, _validation_metrics(blueprint))
         self._teacher_setup = set_up_teacher(blueprint.run)
         return blueprint
 
@@ -53,6 +58,14 @@ class DistillTrainer(Qwen2VLGRPOTrainer):
 
     def _summary(self) -> RunSummary:
         return replace(super()._summary(), teacher=self.teacher.describe())
+
+
+def _validation_metrics(blueprint: Blueprint) -> list[str]:
+    rows = blueprint.run.rows.screened[-1]
+    lacking = {*["accuracy"] * ("solution" not in rows.column_names), *["reward"] * (not blueprint.rewards)}
+    return [
+        name for name in ("loss", "divergence", *greedy_metrics(blueprint.rewards, rows.tasks)) if name not in lacking
+    ]
 
 
 class DistillVLLMTrainer(DistillTrainer):

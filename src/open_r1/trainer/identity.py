@@ -37,9 +37,10 @@ class Identity:
         if run.command == "ppo":
             critic = run.args.critic_model_name_or_path
             self._other_models["the critic's first weights"] = critic and self._look_up(critic).weights
-        if teacher := getattr(run.args, "teacher_model_name_or_path", None):
-            options = teacher_hub_options(run.args)
-            self._other_models["the teacher's weights"] = Origin.of(teacher, run.processes, options).weights
+        if run.command == "distill":
+            teacher, options = run.args.teacher_model_name_or_path, teacher_hub_options(run.args)
+            weights = Origin.of(teacher, run.processes, options).weights if teacher else "the student's own"
+            self._other_models["the teacher's weights"] = weights
         self._checked: object = None
 
     def settle_order(self, order: Mapping[str, Any]) -> None:

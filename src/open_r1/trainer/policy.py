@@ -70,7 +70,8 @@ class Policy:
             is_same = self.reference is None or self.reference.has_the_policys(vision_parameters(self.bare))
             if all(self._run.processes.gather(is_same)):
                 self.features = FeatureCache(path.family, options.vision_cache_gb * 1e9, self.meter.count_images)
-        if self.features is None and options.vision_cache_gb != PromptOptions.vision_cache_gb:
+        is_used = self.features is not None or getattr(self._run.args, "teacher_model_name_or_path", None)
+        if not is_used and options.vision_cache_gb != PromptOptions.vision_cache_gb:
             logger.warning(
                 "--vision_cache_gb has no effect. It needs the shared path and a frozen vision tower that the "
                 "reference has too; and, with sharded weights, sampling on gathered ones without vLLM."

@@ -116,8 +116,17 @@ def teacher_hub_options(args: Any) -> dict[str, Any]:
     return shared | hub_options_in(args.teacher_model_init_kwargs or {})
 
 
+def dtype_named(given: Any) -> torch.dtype | None:
+    """None stands for the dtype of the weights' file."""
+    if given in ("auto", None):
+        return None
+    if not isinstance(dtype := getattr(torch, given, None) if isinstance(given, str) else given, torch.dtype):
+        raise UsageError(f"A model's dtype cannot be {given}. Use float32, bfloat16, float16 or auto.")
+    return dtype
+
+
 def _training_dtype(given: Any, args: Any, options: PromptOptions, has_master_weights: bool) -> torch.dtype | None:
-    dtype = None if given in ("auto", None) else getattr(torch, given) if isinstance(given, str) else given
+    dtype = dtype_named(given)
     if options.pure_bf16:
         return torch.bfloat16
     if dtype == torch.float32 or has_master_weights:

@@ -1,6 +1,7 @@
 """All that is settled about a teacher before any weights load."""
 
 import copy
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from open_r1.data.hints import Hint
+from open_r1.data.images import image_size
 from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import attention_for, load_config, load_processor
@@ -18,7 +20,7 @@ from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.modeling.shapes import patch_layout
 from open_r1.modeling.transformers_patches import import_model_code
 from open_r1.sharing.path import shared_path
-from open_r1.trainer.preparation import ModelSetup, for_mixed_rows, hub_options_in, teacher_hub_options
+from open_r1.trainer.preparation import ModelSetup, dtype_named, for_mixed_rows, hub_options_in, teacher_hub_options
 from open_r1.trainer.run import Run
 
 
@@ -29,6 +31,7 @@ def set_up_teacher(run: Run) -> ModelSetup:
         Hint(args.teacher_hint).check(rows.examples[row] for row in rows.usable)
     with naming_the_teachers_flags():
         setup = _second_model(name, run) if name else _student_itself(run)
+    _check_context(setup.encoder, run)
     if run.setup.path is not None and run.setup.path.filler is not None:
         setup = for_mixed_rows(replace(setup, path=setup.path and replace(setup.path, filler=None)), args)
     return setup
@@ -56,7 +59,7 @@ def _second_model(name: str, run: Run) -> ModelSetup:
 
     # It never trains, so it needs no fp32 master weights.
     dtype = given.get("dtype") or (torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else student.dtype)
-    dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    dtype = dtype_named(dtype)
     attention = attention_for(config, given.get("attn_implementation", student.attention))
     init_kwargs = given | hub_options | {"dtype": "auto" if run.engine.fsdp else dtype or "auto"}
     path = student.path and shared_path(config, attention, run.options.sharing_verified)
@@ -96,9 +99,29 @@ def _check_media(name: str, encoder: PromptEncoder, config: PreTrainedConfig, ru
         )
 
 
+def _check_context(encoder: PromptEncoder, run: Run) -> None:
+    """Rows were screened for the student. Refuse one that is too long as the teacher sees it."""
+    args, rows, context = run.args, run.rows.screened[0], encoder.context_length
+    sees_more = args.teacher_hint or args.teacher_min_pixels or args.teacher_max_pixels
+    if context is None or not (sees_more or context < (run.setup.encoder.context_length or math.inf)):
+        return
+    too_long = []
+    for example in map(rows.examples.__getitem__, run.processes.share(rows.usable)):
+        prompt = Hint(args.teacher_hint).prompt(example) if args.teacher_hint else example.prompt
+        media = list(map(image_size, example.images)), list(map(encoder.video.shape, example.videos))
+        if not encoder.surely_fits(prompt, *media) and (length := encoder.length(prompt, *media)) >= context:
+            too_long.append(f"{example.place} has {length:,} tokens")
+    if too_long := [row for share in run.processes.gather(too_long) for row in share]:
+        raise UsageError(
+            f"{len(too_long)} rows do not fit the teacher's context of {context:,} tokens: {too_long[0]} as it sees "
+            "them. Lower --teacher_max_pixels or --max_prompt_length, or shorten --teacher_hint."
+        )
+
+
 @contextmanager
 def naming_the_teachers_flags() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(re.sub("--(model_name_or_path|m(ax|in)_pixels)", r"--teacher_\1", str(error))) from error
+        message = str(error).replace(", or use --resume_from_checkpoint", "")
+        raise UsageError(re.sub("--(model_name_or_path|m(ax|in)_pixels)", r"--teacher_\1", message)) from error

@@ -57,9 +57,13 @@ def check_best_metric(
     args: trl.GRPOConfig, rewards: Sequence[Any], several_datasets: bool, tasks: Iterable[str] = ()
 ) -> None:
     if not several_datasets and not also_samples_groups(args, rewards):
-        of_tasks = [f"tasks/{task}/accuracy" for task in tasks]
-        of_rewards = [f"rewards/{name}/mean" for name in reward_names(rewards)]
-        check_metric_name(args, [*_METRICS, *of_rewards, *of_tasks, *["task_mean_accuracy"] * bool(of_tasks), "loss"])
+        check_metric_name(args, [*greedy_metrics(rewards, tasks), "loss"])
+
+
+def greedy_metrics(rewards: Sequence[Any], tasks: Iterable[str]) -> list[str]:
+    of_tasks = [f"tasks/{task}/accuracy" for task in tasks]
+    of_rewards = [f"rewards/{name}/mean" for name in reward_names(rewards)]
+    return [*_METRICS, *of_rewards, *of_tasks, *["task_mean_accuracy"] * bool(of_tasks)]
 
 
 class Validation:

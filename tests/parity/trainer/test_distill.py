@@ -218,6 +218,7 @@ def test_a_run_is_not_resumed_with_another_teacher(checkpoint, teacher, question
     assert distill(*run, "--max_steps=1", f"--teacher_model_name_or_path={teacher()}") == 0
     flags = ["--max_steps=2", "--resume_from_checkpoint=true", f"--teacher_model_name_or_path={checkpoint()}"]
     assert distill(*run, *flags) == 2 and "the teacher's weights was" in capsys.readouterr().err
+    assert distill(*run, *flags[:2], "--teacher_hint=So.") == 2 and "now the student's own" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -247,10 +248,15 @@ def teachers(checkpoint, teacher, reward_model, tmp_path):
         ("good", "--beta=0.5 --divergence=sampled", "needs --divergence full"),
         ("good", "--divergence=jsd", "Use one of full, sampled"),
         ("good", "--curriculum", "--grpo_weight is 0"),
+        ("good", "--loss_type=cispo", "--loss_type cannot be cispo"),
+        ("good", "--metric_for_best_model=accuracy", "Use loss, divergence"),
+        ("good", '--teacher_model_init_kwargs={"dtype":"bf16"}', "dtype cannot be bf16"),
+        ("good", f"--teacher_hint={'x' * 40_000}", "4 rows do not fit the teacher's context"),
         ("good", "--sync_ref_model", "no reference model"),
         ("good", "--grpo_weight=1", "--reward_funcs is empty"),
         ("good", "--grpo_weight=1 --num_generations=1", "Use 2 or more"),
     ],
+    ids=lambda value: str(value)[:50],
 )
 def test_mistakes_are_refused_before_weights_load(
     checkpoint, teachers, questions, tmp_path, capsys, request, teacher_name, flags, message

@@ -52,6 +52,7 @@ def test_it_runs_a_models_tools(caller, tmp_path, generate):
         ("--question=", "its question is empty"),
         ("--question=So? --task=charts", "has no settings of its own"),
         ("--dataset_name=answers.jsonl --output_dir=.", "is the data"),
+        ("--question=So? --output_dir=.", "was not written by open-r1 generate"),
     ],
 )
 def test_mistakes_are_refused(checkpoint, no_weights_load, tmp_path, monkeypatch, generate, flags, message):

@@ -65,14 +65,24 @@ def test_seeds_get_their_mean_and_spread(tmp_path, compare, capsys):
         {"training": trained(2, step=20)},
         {"training": trained(2, processes=2)},
         {"training": trained(2) | {"changes": [{"step": 5}]}},
+        {"training": trained(2) | {"inputs": {"rows": "others"}}},
         {"training": trained(2), "question_template": "direct"},
         {},
     ],
-    ids=["the same seed", "a later step", "more GPUs", "resumed with changes", "asked otherwise", "unknown"],
+    ids=[
+        "the same seed",
+        "a later step",
+        "more GPUs",
+        "resumed with changes",
+        "other rows",
+        "asked otherwise",
+        "unknown",
+    ],
 )
 def test_only_other_seeds_are_averaged(tmp_path, compare, other):
     lines = compare(
-        write_evaluation(tmp_path / "a", 5, training=trained(1)), write_evaluation(tmp_path / "b", 6, **other)
+        write_evaluation(tmp_path / "a", 5, training=trained(1) | {"inputs": {"rows": "these"}}),
+        write_evaluation(tmp_path / "b", 6, **other),
     )
     assert [line["seeds"] for line in lines] == ["", ""]
 

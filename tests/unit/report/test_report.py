@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from open_r1.cli import main
 from open_r1.report import selection
+from open_r1.report.evaluations import find_evaluations
 from open_r1.report.findings import findings_of
 from open_r1.report.reading import completions_of, read_run
 from tests.support import data
 from tests.support.launching import SMALL_RUN
-from tests.support.runs import with_metric, write_run
+from tests.support.runs import with_metric, write_evaluation, write_run
 from tests.support.videos import write_mixed_rows
 
 
@@ -68,6 +69,8 @@ def test_each_fault_is_found_alone_and_a_healthy_run_shows_none(tmp_path, trends
         ("grad_norm", [1] * 10 + [None] + [1] * 9, None),
         ("loss", [0] * 19 + [None], "Metrics turned to null"),
         ("entropy", [None] * 20, "Metrics turned to null"),
+        ("reward", [1] * 18 + [0] * 2, "The reward collapsed"),
+        ("entropy", [2.5] * 12 + [7] * 8, "Entropy exploded"),
         ("reward", [1] * 16 + [0] * 4, "The reward collapsed"),
     ],
 )
@@ -166,6 +169,26 @@ def test_video_rows_and_a_trainer_without_rollouts(checkpoint, tmp_path, command
         assert len(browsed(page)["rows"]["1"]["pictures"]) == 4
     else:
         assert "Token accuracy" in page and "Rollouts" not in page
+
+
+def test_version_1_evaluations_stay_with_their_own_run(tmp_path):
+    """Both runs were trained into outputs/run, and the first was then moved."""
+    for name, correct, model in (("old", 2, "/cluster/outputs/run"), ("run", 9, "outputs/run")):
+        run = write_run(tmp_path / name, images=0, output_dir="outputs/run", model_name_or_path="org/base")
+        write_evaluation(run / "eval", correct, model_name_or_path=model)
+        write_evaluation(run / "base", 1, model_name_or_path="org/base")
+    for name in ("old", "run"):
+        found = find_evaluations([read_run(tmp_path / name, name)], [])
+        assert [one.label for one in found if one.run == 0] == [f"{name}/eval"]
+
+
+def test_a_merged_best_model_is_its_runs_at_the_best_step(job, tmp_path):
+    flags = ["--eval_strategy=steps", "--eval_steps=2", f"--eval_dataset_name={job.rows}", "--load_best_model_at_end"]
+    assert job(*flags, "--metric_for_best_model=accuracy", "--use_peft") == 0  # no later step is better
+    assert main(["merge", f"--model_name_or_path={job.folder}", f"--output_dir={tmp_path}/merged"]) == 0
+    assert job.evaluate(tmp_path / "scores", tmp_path / "merged") == 0
+    (found,) = (one for one in find_evaluations([read_run(job.folder, "run")], []) if not one.is_validation)
+    assert (found.label, found.run, found.step) == ("scores (step 2)", 0, 2)
 
 
 def test_a_run_that_has_only_started(tmp_path):

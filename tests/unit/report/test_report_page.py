@@ -142,6 +142,7 @@ def test_equal_curves_both_show_and_the_legend_stays(opened, tmp_path):
         assert page.evaluate("scrollY") > 300 and is_in_view(page, "#legend [data-run='1']")
         page.uncheck("#legend [data-run='1'] input")
         assert lines.count() == 1
+        page.check("#legend [data-run='1'] input")
         page.check("[name=means]")
         page.mouse.move(*place_of(chart(page, "Entropy"), 1))
         assert " ".join(page.inner_text("#tooltip").split()) == "Step 1 a, b (2 seeds) 1 ± 0"
