@@ -42,6 +42,7 @@ def test_two_processes_take_the_plain_step(checkpoint, teacher, tmp_path, engine
 
 @pytest.mark.slow
 def test_ranks_share_one_curriculum_and_resume_it(checkpoint, tmp_path):
+    """The checkpoint is from the middle of the second epoch."""
     file = data.write_r1v_file(tmp_path / "data", [[]] * 6)
     given = ["--curriculum", "--max_steps=9", "--save_steps=4", "--reward_funcs=tests.support.training:odd_rows_reward"]
     train_under("ddp", checkpoint(), file, tmp_path / "straight", *given)

@@ -176,11 +176,15 @@ class BaseTrainer(transformers.Trainer):
             earlier = recorder.folder.about().get("summary", {}).get("wandb") if is_in_place else None
             recorder.links["wandb"] = tracking.start_wandb(self.args, earlier)
 
-    def _run_epoch(self, *args: Any, **options: Any) -> None:
-        """transformers asks whether a run is over only after a step."""
-        if self.state.global_step < self.state.max_steps:
-            return super()._run_epoch(*args, **options)
-        self.control.should_training_stop = True
+    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **options: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # transformers asks this only after a step
+            self.control.should_training_stop = True
+            return
+        # transformers sets the epoch once it has wrapped a resumed loader to skip batches. On several processes, that
+        # no longer reaches the sampler, which would give the first epoch's order.
+        if hasattr(train_dataloader, "set_epoch"):
+            train_dataloader.set_epoch(epoch)
+        super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **options)
 
     def _evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
         return {} if self._recorder.had_finished else super()._evaluate(*args, **options)

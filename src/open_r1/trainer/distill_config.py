@@ -64,12 +64,6 @@ class DistillConfig(GRPOConfig):
     def kl_weight(self) -> float:
         return 0.0
 
-    def teacher_pixel_limits(self, student: CommonOptions) -> tuple[int | None, int | None]:
-        return (
-            student.min_pixels if self.teacher_min_pixels is None else self.teacher_min_pixels,
-            student.max_pixels if self.teacher_max_pixels is None else self.teacher_max_pixels,
-        )
-
     def _settle_counts(self) -> None:
         check_teaching(self)
         if self.grpo_weight:
@@ -91,11 +85,15 @@ def check_teaching(flags: Any) -> None:
         raise UsageError(f"--beta {flags.beta:g} needs --divergence full: a sampled token gives the reverse KL.")
     if not flags.teacher_model_name_or_path:
         refuse_unsupported(flags, _OF_A_SECOND_MODEL)
-        if not flags.teacher_hint and DistillConfig.teacher_pixel_limits(flags, flags) == (
-            flags.min_pixels,
-            flags.max_pixels,
-        ):
+        if not flags.teacher_hint and teacher_pixel_limits(flags, flags) == (flags.min_pixels, flags.max_pixels):
             raise UsageError(
                 "--teacher_model_name_or_path is required, unless --teacher_hint or --teacher_max_pixels lets the "
                 "student teach itself."
             )
+
+
+def teacher_pixel_limits(flags: Any, student: CommonOptions) -> tuple[int | None, int | None]:
+    return (
+        student.min_pixels if flags.teacher_min_pixels is None else flags.teacher_min_pixels,
+        student.max_pixels if flags.teacher_max_pixels is None else flags.teacher_max_pixels,
+    )

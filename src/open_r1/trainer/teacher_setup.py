@@ -20,6 +20,7 @@ from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.modeling.shapes import patch_layout
 from open_r1.modeling.transformers_patches import import_model_code
 from open_r1.sharing.path import shared_path
+from open_r1.trainer.distill_config import teacher_pixel_limits
 from open_r1.trainer.preparation import ModelSetup, dtype_named, for_mixed_rows, hub_options_in, teacher_hub_options
 from open_r1.trainer.run import Run
 
@@ -71,7 +72,7 @@ def _encoder(processor: Any, config: PreTrainedConfig, run: Run) -> PromptEncode
     if hasattr(processor, "tokenizer") == student.takes_images:
         # The completions continue the student's prompt. The teacher's template might open a <think> that they lack.
         processor.chat_template = student.processor.chat_template
-    min_pixels, max_pixels = args.teacher_pixel_limits(run.options)
+    min_pixels, max_pixels = teacher_pixel_limits(args, run.options)
     return PromptEncoder(processor, config, min_pixels, max_pixels, args.chat_template_kwargs, student.video)
 
 
