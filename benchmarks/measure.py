@@ -179,14 +179,15 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
 def _distilling(
     side: str, model: str, workload: Workload, rows: Dataset, settings: dict[str, Any], ours: dict[str, Any]
 ) -> Trainer:
-    settings["teacher_model_name_or_path"] = str(Path(model, TEACHER))
+    teacher = str(Path(model, TEACHER))
+    settings["teacher_model_init_kwargs"] = dict(settings["model_init_kwargs"])
     if side != "trl":
-        ours |= {"offload_ref_model": True, "offload_teacher": False}
+        ours |= {"teacher_model_name_or_path": teacher, "offload_ref_model": True, "offload_teacher": False}
         return DistillTrainer(model, None, DistillConfig(**settings, **ours), rows)
     size = settings.pop("num_generations")  # it samples once from each row, so it gets each row so many times
     args = trl.DistillationConfig(**settings | {"per_device_train_batch_size": size}, shuffle_dataset=False)
     repeated = rows.select([row for row in range(len(rows)) for _ in range(size)])
-    return trl.DistillationTrainer(model, args=args, train_dataset=repeated)
+    return trl.DistillationTrainer(model, teacher, args=args, train_dataset=repeated)
 
 
 def fixed_bytes(trainer: Trainer) -> int:
