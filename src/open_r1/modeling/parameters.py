@@ -1,7 +1,9 @@
 """Which parameters train, and where they are kept."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +14,22 @@ def vision_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     """The parameters of the tower and its projector, by name."""
     language = {id(p) for part in (model.get_decoder(), model.get_output_embeddings()) for p in part.parameters()}
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in language}
+
+
+def has_the_tower_of(model: PreTrainedModel, other: PreTrainedModel) -> bool:
+    """Whether both have one tower and projector: the same settings, and the same weights in `model`'s dtype."""
+    own, theirs = vision_parameters(model), vision_parameters(other)
+    is_alike = _vision_settings(model.config.to_dict()) == _vision_settings(other.config.to_dict())
+    is_alike &= own.keys() == theirs.keys()
+    return is_alike and all(torch.equal(weight, theirs[name].to(weight)) for name, weight in own.items())
+
+
+def _vision_settings(config: dict[Any, Any]) -> dict[Any, Any]:
+    return {
+        name: _vision_settings(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if not re.fullmatch(r"text_config|use_cache|dtype|_name_or_path|\w+_token_id", str(name))
+    }
 
 
 def freeze_vision(model: PreTrainedModel) -> None:

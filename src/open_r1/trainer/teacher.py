@@ -15,6 +15,7 @@ from open_r1.data.hints import Hint
 from open_r1.engines import zero3
 from open_r1.errors import UsageError
 from open_r1.modeling.families import unlisted_part
+from open_r1.modeling.parameters import has_the_tower_of
 from open_r1.modeling.prompt import Group, hashable
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.rl.distillation import generalized_jsd, sampled_reverse_kl
@@ -55,6 +56,7 @@ class Teacher:
             raise UsageError("A student with an adapter on lm_head can teach itself only with --divergence sampled.")
         self._flop_counter = FlopCounter(bare) if unlisted_part(setup.config) is None else None
         self._own_features = None
+        self._tower_check: tuple[FeatureCache | None, bool] = None, False
         if self.frozen and setup.path:
             max_bytes = run.options.vision_cache_gb * 1e9
             self._own_features = FeatureCache(setup.path.family, max_bytes, policy.meter.count_images)
@@ -124,11 +126,11 @@ class Teacher:
                 yield self._trainer.model
 
     def _as_it_sees(self, batch: RolloutBatch, model: nn.Module) -> RolloutBatch:
-        """The batch with the teacher's own prompts, and without the features that the student's tower made."""
+        """The batch with the teacher's own prompts and image features."""
         uses_original = self._run.options.score_original_images
         shown = {one: group.row if uses_original else one.row for group in batch.groups for one in group.trajectories}
         rows = {row.prompt: row for row in shown.values()}
-        seen = dict(zip(rows, self._with_features(list(map(self._row, rows.values())), model), strict=True))
+        seen = dict(zip(rows, self._rows(list(rows.values()), model), strict=True))
         # A student whose output layer is padded further can sample a token that the teacher has no row for.
         size, in_its_place = self._setup.config.get_text_config().vocab_size, self._setup.encoder.tokenizer.eos_token_id
 
@@ -145,9 +147,23 @@ class Teacher:
         encoder = self._setup.encoder if row.tools is None else self._setup.encoder.offering(row.tools)
         return load_row(replace(row.example, prompt=prompt, images=tuple(row.images)), encoder, ())
 
-    def _with_features(self, rows: list[LoadedRow], model: nn.Module) -> list[LoadedRow]:
-        features = self._own_features if self.frozen else self._policy.features
-        if features is None or self._run.engine.shards_weights or self._run.interaction is not None:
+    def _rows(self, students: list[LoadedRow], model: nn.Module) -> list[LoadedRow]:
+        """The teacher's rows for the student's. A tower that both have computes an image once for the two."""
+        rows, features = list(map(self._row, students)), self._own_features
+        if self._setup.path is None or self._run.engine.shards_weights or self._run.interaction is not None:
             return rows
-        prompts = features.attach(model, [row.prompt for row in rows])
+        prompts = [row.prompt for row in rows]
+        if self._has_the_students_tower():
+            features, model = self._policy.features, self._trainer.model
+            known = {row.prompt.image_digest(): row.prompt.image_features for row in students}  # the cache may be full
+            prompts = [replace(prompt, image_features=known.get(prompt.image_digest())) for prompt in prompts]
+        if features is not None:
+            prompts = features.attach(model, prompts)
         return [replace(row, prompt=prompt) for row, prompt in zip(rows, prompts, strict=True)]
+
+    def _has_the_students_tower(self) -> bool:
+        """And that tower is frozen. The policy has a new cache whenever its tower may have changed."""
+        if (features := self._policy.features) is not self._tower_check[0]:
+            is_same = self.frozen is None or has_the_tower_of(self.frozen.model, self._policy.bare)
+            self._tower_check = features, features is not None and is_same
+        return self._tower_check[1]

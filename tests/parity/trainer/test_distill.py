@@ -110,17 +110,18 @@ def test_a_sampled_token_that_the_teacher_lacks_stops_nothing(checkpoint, tmp_pa
     assert math.isfinite(metrics(tmp_path / "run")[0]["grad_norm"])
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_the_student_teaches_itself_from_a_hint_and_a_sharper_image(checkpoint, tmp_path, is_frozen):
+@pytest.mark.parametrize(("is_frozen", "freeze_vision"), [(False, False), (True, False), (True, True)])
+def test_the_student_teaches_itself_from_a_hint_and_a_sharper_image(checkpoint, tmp_path, is_frozen, freeze_vision):
     rows = [row | {"note": note} for row, note in zip(data.rows(), ["{a}", None, "b", " "], strict=True)]
     flags = {"teacher_hint": "It is {solution}: {Note}", "max_pixels": 56 * 56, "teacher_max_pixels": 112 * 112}
     flags |= {"teacher_model_name_or_path": checkpoint()} if is_frozen else {}
-    trainer = make_trainer(checkpoint(), tmp_path, rows, **flags)
+    trainer = make_trainer(checkpoint(), tmp_path, rows, freeze_vision=freeze_vision, **flags)
     assert (trainer.teacher.frozen is not None) == is_frozen
     gradients = train(trainer)[0]
 
     student, teacher, hinted = load(checkpoint()), load(checkpoint()), data.rows()
     student[1].image_processor.size["longest_edge"], teacher[1].image_processor.size["longest_edge"] = 56**2, 112**2
+    vision_tower(student[0]).requires_grad_(not freeze_vision)
     hinted[0]["prompt"][0]["content"][-1]["text"] += "\nIt is 0: {a}"
     hinted[2]["prompt"][0]["content"][-1]["text"] += "\nIt is 2: b"
     logged, _ = assert_is_plain(gradients, tmp_path, student, teacher, teacher_rows=hinted)
@@ -170,6 +171,29 @@ def test_each_model_sees_an_image_once_and_logits_come_in_mini_batches(checkpoin
     assert (sum(students), sum(teachers)) == (2 * patches, patches)  # the teacher's features are kept
     assert 0 < max(sizes) <= 2 * SMALL_RUN["max_completion_length"]
     assert metrics(tmp_path)[0]["prompt_work_saved"] == pytest.approx(1 - 2 / 12)
+
+
+@pytest.mark.parametrize("kind", ["same", "lora", "other weights", "other settings"])
+def test_a_frozen_tower_that_both_have_sees_an_image_once_for_the_two(checkpoint, tmp_path, kind):
+    model, processor = load(checkpoint())
+    with torch.no_grad():
+        model.lm_head.weight.mul_(0.5)
+        next(vision_tower(model).parameters()).mul_(2 if kind == "other weights" else 1)
+    if kind == "other settings":
+        model.config.vision_config.hidden_act = "relu"
+    for part in (model, processor):
+        part.save_pretrained(folder := str(tmp_path / "teacher"))
+    rows, flags = data.rows(data.ONE_IMAGE_EACH), {"freeze_vision": True, "vision_cache_gb": 0}
+    options = {"peft_config": peft.LoraConfig(target_modules=["q_proj"])} if kind == "lora" else {}
+    flags |= {"teacher_model_name_or_path": folder, "options": options}
+    trainer = make_trainer(checkpoint(), tmp_path / "run", rows, **flags)
+    towers = map(vision_tower, (trainer._policy.bare, trainer.teacher.frozen.model))
+    students, teachers = (record_calls(tower, lambda args, _: len(args[0])) for tower in towers)
+    train(trainer)
+    patches = sum(len(plain.prompt_inputs(processor, row)["pixel_values"]) for row in rows)
+    assert (sum(students), sum(teachers)) == (patches, patches * kind.startswith("other"))
+    expected = backpropagate(load(checkpoint()), load(folder), rows, rollouts(tmp_path / "run"))
+    assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_an_adapter_learns_in_16_bits(checkpoint, teacher, tmp_path):
