@@ -37,7 +37,7 @@ class Training:
         if not (isinstance(record, Mapping) and isinstance(record.get("settings"), Mapping)):
             return None
         known = {f.name: record[f.name] for f in fields(cls) if record.get(f.name) is not None}
-        return cls(**{"step": None, **known})
+        return cls(known.pop("step", None), **known)
 
     @classmethod
     def of_run(cls, about: Record, step: int | None) -> "Training":
