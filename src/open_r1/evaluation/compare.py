@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> str:
     style = flags.format or saved_as or "markdown"
     predictions, settings = zip(*map(results.load, folders), strict=True)
     trainings = list(map(training_of_evaluation, settings, folders))
-    evaluations = list(zip(short_names(folders), predictions, strict=True))
+    evaluations = list(zip(display_names(folders), predictions, strict=True))
     lines, notes = compared(evaluations, settings, trainings, flags.hide_seeds)
     for note in notes if style == "csv" else ():
         logger.warning(note)
@@ -43,10 +43,21 @@ def main(argv: Sequence[str]) -> str:
 
 
 def short_names(paths: Sequence[str | Path]) -> list[str]:
-    """The paths without the beginning that they share."""
-    parts = [Path(path).absolute().parts if Path(path).exists() else Path(path).parts for path in paths]
+    """The same number of last parts of each path, as few as tell them apart. `eval` names its folders so."""
+    return _distinct_endings(
+        [Path(path).absolute().parts if Path(path).exists() else Path(path).parts for path in paths]
+    )
+
+
+def display_names(folders: Sequence[Path]) -> list[str]:
+    """`short_names` for a reader: a shallow folder's name never reaches up into the parents that all share."""
+    shared = len(Path(os.path.commonpath([folder.absolute().parent for folder in folders])).parts)
+    return _distinct_endings([folder.absolute().parts[shared:] for folder in folders])
+
+
+def _distinct_endings(parts: Sequence[tuple[str, ...]]) -> list[str]:
     for kept in range(1, max(map(len, parts)) + 1):
-        if len(set(names := ["/".join(path_parts[-kept:]).lstrip(os.sep) for path_parts in parts])) == len(paths):
+        if len(set(names := ["/".join(path_parts[-kept:]).lstrip(os.sep) for path_parts in parts])) == len(parts):
             return names
     return [f"{path_parts[-1]}-{number}" for number, path_parts in enumerate(parts, start=1)]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from open_r1.errors import UsageError
-from open_r1.evaluation.compare import short_names
+from open_r1.evaluation.compare import display_names
 from open_r1.evaluation.table import FORMATS, format_of, save
 from open_r1.flags import Parser
 from open_r1.report.evaluations import find_evaluations
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> str:
     if len(folders) > MOST_RUNS:
         raise UsageError(f"A report compares at most {MOST_RUNS} runs, and {len(folders)} were named.")
 
-    runs = list(map(read_run, folders, short_names([folder.resolve() for folder in folders])))
+    runs = list(map(read_run, folders, display_names([folder.resolve() for folder in folders])))
     evaluations = find_evaluations(runs, flags.evaluations)
     if flags.table:
         if not evaluations:

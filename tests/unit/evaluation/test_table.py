@@ -92,6 +92,11 @@ def test_evaluations_that_recorded_no_training_are_looked_up_in_their_run(tmp_pa
     assert compare(*(run / "eval/checkpoint-10" for run in runs))[0]["seeds"] == "2"
 
 
+def test_a_baseline_beside_deeper_folders_keeps_its_own_name(tmp_path, compare):
+    names = ["base", "plain/eval/checkpoint-10", "kl/eval/checkpoint-10"]
+    assert [line["name"] for line in compare(*(write_evaluation(tmp_path / name, 5) for name in names))] == names
+
+
 @pytest.mark.parametrize(
     ("names", "common"), [(["s10/eval", "s11/eval"], "s*/eval"), (["10", "20"], "10, 20"), (["run", "run1"], "run*")]
 )
