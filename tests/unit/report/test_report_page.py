@@ -163,6 +163,7 @@ def test_evaluations_follow_their_weights_to_another_place(opened, tmp_path):
     run = write_scored_run(tmp_path / "cluster/run", {10: 7, 2: 4}, seed=0)
     write_scored_run(tmp_path / "cluster/run1", {10: 8}, seed=1)
     skipped = {"skipped_rows": [{"row": 10}, {"row": 11}], "max_pixels": 65536, "question_template": "direct"}
+    skipped |= {"max_completion_length": 512}
     write_evaluation(run.parent / "after", 9, model_name_or_path=str(run), weights="run-10", **skipped)
     write_evaluation(run / "base", 2, model_name_or_path="org/base", weights="start")
     write_evaluation(run / "larger", 5, model_name_or_path="org/larger", weights="larger")
@@ -179,6 +180,7 @@ def test_evaluations_follow_their_weights_to_another_place(opened, tmp_path):
             ("run1/eval/checkpoint-10 run1", "run1/checkpoint-10, step 10", "80.0% 8 of 10", "0"),
         ]
         assert "template direct; max_pixels 65536" in page.inner_text("#evaluations")
+        assert not page.locator("#evaluations .value").evaluate_all("v => v.some(e => e.scrollHeight > e.clientHeight)")
         assert "run/stale is left out" in page.inner_text(".run")
         page.mouse.move(*place_of(chart(page, "Accuracy of the checkpoints"), 0))
         assert page.inner_text("#tooltip").split()[:4] == ["Step", "0", "run", "20%"]
