@@ -17,7 +17,7 @@ def run_snippet(folder, capsys):
     (code,) = re.findall(r"^```python\n(.*?)^```$", (folder / "README.md").read_text(), re.S | re.M)
     capsys.readouterr()
     exec(code, {})
-    return capsys.readouterr().out.strip()
+    return capsys.readouterr().out.removesuffix("\n")
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,9 @@ def test_a_cards_snippet_gives_the_same_answer(job, checkpoint, tmp_path, capsys
     if "peft" in flags:
         folders.append(tmp_path / "merged")
         assert main(["merge", f"--model_name_or_path={job.folder}", f"--output_dir={folders[-1]}"]) == 0
-    expected = generate(job.folder, "--question=Row 0?", *images)
+    # The file has the answer unstripped, and a random Gemma writes only line breaks.
+    generate(job.folder, "--question=Row 0?", *images, f"--output_dir={tmp_path}/asked")
+    expected = data.read_jsonl(tmp_path / "asked/answers.jsonl")[0]["completion"]
     for folder in folders:
         card = ModelCard.load(folder / "README.md")
         assert expected and run_snippet(folder, capsys) == expected and f"'{folder}'" in card.text
