@@ -8,10 +8,7 @@ from open_r1.trainer import DistillTrainer, DistillVLLMTrainer
 from open_r1.trainer.arguments import parse_arguments
 from open_r1.trainer.command import train
 
-_MAIN_FLAGS = (
-    "teacher_model_name_or_path teacher_hint teacher_max_pixels divergence beta grpo_weight num_generations "
-    "max_completion_length"
-)
+_MAIN_FLAGS = "teacher_model_name_or_path teacher_hint beta grpo_weight max_completion_length"
 
 
 def main(argv: Sequence[str]) -> str:

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _MAIN_FLAGS = (
     "model_name_or_path question image video dataset_name output_dir question_template max_completion_length "
-    "max_pixels num_generations dtype"
+    "max_pixels num_generations batch_size dtype"
 )
 _FILE = "answers.jsonl"
 _OF_ASKING = ("question_template", "system_prompt", "tasks")  # the data flags that one question has a use for

@@ -64,7 +64,8 @@ def test_the_other_families(checkpoint, tmp_path, family):
         {"loss_type": "sapo", "sapo_temperature_pos": 3.0, "sapo_temperature_neg": 9.0} | OFF_POLICY,
         {"loss_type": "vespo", "vespo_k_pos": 1.0, "vespo_k_neg": 4.0, "vespo_lambda_pos": 2.5} | OFF_POLICY,
         {"mask_truncated_completions": True, "scale_rewards": "none"},
-        {"scale_rewards": "batch", "top_entropy_quantile": 0.5, "entropy_coef": 0.5},
+        # At the median, several completions share one entropy, and rounding would decide which of them are kept.
+        {"scale_rewards": "batch", "top_entropy_quantile": 0.3, "entropy_coef": 0.5},
         {"entropy_coef": 0.5, "use_adaptive_entropy": True, "entropy_target": 9.0} | OFF_POLICY,
         {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8},  # groups span micro-batches
         {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2},  # and are cut unevenly

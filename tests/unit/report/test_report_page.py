@@ -222,7 +222,7 @@ def test_a_rollouts_turns_are_shown_as_text_with_their_crops(opened, tmp_path):
 
 
 def test_browsing(opened, tmp_path):
-    with opened(write_run(tmp_path)) as page:
+    with opened(write_run(tmp_path / "run")) as page:
         assert page.locator(".plots svg.live").count() == 12 and page.locator(".finding").count() == 0
         assert shown(page)[:2] == ["20 4", "19 3"] and len(shown(page)) == 10  # each a step and a row
         assert (
