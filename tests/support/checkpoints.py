@@ -192,7 +192,8 @@ def save_checkpoint(family, folder, wide=False):
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     # At its usual initialisation a tiny model is nearly uniform, and wrong positions or pixels would not show.
-    scale = 1.0 if family == "qwen3_5_moe" else 1.5  # at 1.5, its gradients' rounding would reach 1e-4
+    # Delta nets magnify rounding: at 1.5, one rounding of the weights moves plain transformers' own gradient by 1e-4.
+    scale = 1.0 if family.startswith("qwen3_5") else 1.5
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # a slow decay, so that a prompt's state still counts late in a completion

@@ -72,6 +72,7 @@ def _qwen3_5(family, head_size):
         linear_key_head_dim=128 if head_size >= 32 else 8,  # the only size that vLLM takes on a CPU
         linear_value_head_dim=128 if head_size >= 32 else 6,
         mamba_ssm_dtype="float32",
+        rms_norm_eps=1e-3,  # a narrow head's output can be nearly zero, and its norm would magnify the rounding
         mlp_only_layers=[],
         mtp_num_hidden_layers=1,
         mtp_use_dedicated_embeddings=False,

@@ -55,7 +55,7 @@ def run(start, tmp_path):
     return run
 
 
-def assert_plain(command, trainer, folder, sizes=data.MIXED_SIZES, tolerance=3e-4):
+def assert_plain(command, trainer, folder, sizes=data.MIXED_SIZES):
     model, processor = replies.plain_model(command, folder)
     for own in (model, trainer.model):  # away from DPO's reference
         perturb(own)
@@ -63,14 +63,13 @@ def assert_plain(command, trainer, folder, sizes=data.MIXED_SIZES, tolerance=3e-
     loss = replies.plain_loss(command, model, processor, sizes, reference=load(folder)[0])
     loss.backward()
     assert metrics(trainer.args.output_dir)[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    plain.assert_same_gradients(gradients, plain.gradients(model), tolerance=tolerance)
+    plain.assert_same_gradients(gradients, plain.gradients(model), tolerance=3e-4)
 
 
 @pytest.mark.parametrize("family", [*SHARED_FAMILIES, "llava"])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_loss_and_gradients_are_the_plain_ones(trainer_for, checkpoint, command, family):
-    tolerance = 1e-3 if family == "qwen3_5" else 3e-4  # its rounding reaches 4e-4 with some processors' kernels
-    assert_plain(command, trainer_for(command, family), checkpoint(family), tolerance=tolerance)
+    assert_plain(command, trainer_for(command, family), checkpoint(family))
 
 
 @pytest.mark.parametrize(
