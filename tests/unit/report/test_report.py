@@ -117,7 +117,8 @@ def test_skipping_the_token_ids_changes_nothing_else(tmp_path_factory, text, ids
 @pytest.mark.parametrize("rows", [3, 300])
 def test_a_long_run_is_sampled_within_the_budget_and_says_so(tmp_path, monkeypatch, rows):
     monkeypatch.setattr(selection, "MOST_BYTES", 300_000)
-    content = browsed(report(write_run(tmp_path, 400, rows, groups=2, images=0, text=lambda rng: "<b>" * 60)))
+    run = write_run(tmp_path / "run", 400, rows, groups=2, images=0, text=lambda rng: "<b>" * 60)
+    content = browsed(report(run))
     shown = sum(len(group["completions"]) for group in content["groups"])
     assert 250_000 > len(selection.script_json(content["groups"])) / 1.2 > 150_000
     assert content["notes"][0].startswith(f"Sampled: {shown} of 3,200 rollouts")

@@ -162,9 +162,16 @@ def test_faults_and_a_short_run_are_not_green(opened, tmp_path):
 def test_evaluations_follow_their_weights_to_another_place(opened, tmp_path):
     run = write_scored_run(tmp_path / "cluster/run", {10: 7, 2: 4}, seed=0)
     write_scored_run(tmp_path / "cluster/run1", {10: 8}, seed=1)
-    skipped = {"skipped_rows": [{"row": 10}, {"row": 11}], "max_pixels": 65536, "question_template": "direct"}
-    skipped |= {"max_completion_length": 512}
-    write_evaluation(run.parent / "after", 9, model_name_or_path=str(run), weights="run-10", **skipped)
+    write_evaluation(
+        run.parent / "after",
+        9,
+        model_name_or_path=str(run),
+        weights="run-10",
+        skipped_rows=[{"row": 10}, {"row": 11}],
+        question_template="direct",
+        max_pixels=65536,
+        max_completion_length=512,
+    )
     write_evaluation(run / "base", 2, model_name_or_path="org/base", weights="start")
     write_evaluation(run / "larger", 5, model_name_or_path="org/larger", weights="larger")
     write_evaluation(run / "stale", 5, model_name_or_path=str(run), weights="overwritten")
@@ -191,17 +198,17 @@ def test_evaluations_follow_their_weights_to_another_place(opened, tmp_path):
 
 def test_every_setting_can_be_read(opened, tmp_path):
     long = "{question} " + "word " * 500 + "end"
-    with opened(write_run(tmp_path, question_template=long, seed=0, top_p=0.9, min_p=None)) as page:
+    with opened(write_run(tmp_path / "run", question_template=long, seed=0, top_p=0.9, min_p=None)) as page:
         main = dict(cells(page, "#settings > .card:not(details) tr"))
-        assert (main["--question_template"], main["--seed"]) == (long, "0") and "format_reward" in main[
-            "--reward_funcs"
-        ]
+        assert (main["--question_template"], main["--seed"]) == (long, "0")
+        assert "format_reward" in main["--reward_funcs"]
         page.click("#other-settings summary")
         assert cells(page, "#other-settings tr") == [["--min_p", "unset"], ["--top_p", "0.9"]]
 
 
 def test_a_rollouts_turns_are_shown_as_text_with_their_crops(opened, tmp_path):
-    run = write_run(tmp_path, steps=6, trends={"tools/use_ratio": (0.9, 0), "tools/failure_frequency": (0, 0.1)})
+    trends = {"tools/use_ratio": (0.9, 0), "tools/failure_frequency": (0, 0.1)}
+    run = write_run(tmp_path / "run", steps=6, trends=trends)
     turns = [
         Turn("assistant", ("Let me look.",)),
         Turn("tool", (data.picture((90, 30)), MARKUP), MARKUP),
