@@ -40,6 +40,14 @@ def test_two_processes_take_the_plain_step(checkpoint, teacher, tmp_path, engine
     plain.assert_same_gradients(update, plain.gradients(student[0]), tolerance=1e-3)
 
 
+@pytest.mark.parametrize("engine", [case("zero2")])
+def test_a_dtype_that_deepspeed_would_override_is_refused(checkpoint, teacher, tmp_path, engine):
+    file = data.write_r1v_file(tmp_path / "data", [[]] * 4)
+    given = [f"--teacher_model_name_or_path={teacher()}", '--teacher_model_init_kwargs={"dtype":"float32"}', "--bf16"]
+    _, err = train_under(engine, checkpoint(), file, tmp_path / "run", *given, fails=True, COMMAND="distill")
+    assert "asks for float32, and with DeepSpeed the teacher is held in torch.bfloat16" in err
+
+
 @pytest.mark.slow
 def test_ranks_share_one_curriculum_and_resume_it(checkpoint, tmp_path):
     """The checkpoint is from the middle of the second epoch."""

@@ -58,13 +58,23 @@ def _second_model(name: str, run: Run) -> ModelSetup:
     _check_media(name, encoder, config, run)
     import_model_code(config)
 
-    # It never trains, so it needs no fp32 master weights.
-    dtype = given.get("dtype") or (torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else student.dtype)
-    dtype = dtype_named(dtype)
+    dtype = _dtype(given.get("dtype"), run)
     attention = attention_for(config, given.get("attn_implementation", student.attention))
     init_kwargs = given | hub_options | {"dtype": "auto" if run.engine.fsdp else dtype or "auto"}
     path = student.path and shared_path(config, attention, run.options.sharing_verified)
     return ModelSetup(config, encoder, path, attention, init_kwargs, dtype)
+
+
+def _dtype(given: Any, run: Run) -> torch.dtype | None:
+    """The teacher never trains, so it needs no fp32 master weights."""
+    half = torch.bfloat16 if run.args.bf16 else torch.float16 if run.args.fp16 else None
+    dtype = dtype_named(given or half or run.setup.dtype)
+    if run.engine.zero_stage and half and dtype not in (half, None):
+        raise UsageError(
+            f"--teacher_model_init_kwargs asks for {given}, and with DeepSpeed the teacher is held in {half}, as the "
+            "student is. Leave its dtype out, or use DDP or FSDP2."
+        )
+    return dtype
 
 
 def _encoder(processor: Any, config: PreTrainedConfig, run: Run) -> PromptEncoder:
