@@ -111,7 +111,8 @@ def _record(row: AnsweredRow) -> Prediction:
     greedy, *samples = map(described, row.replies)
     about = {"question": row.question} | ({} if row.solution is None else {"solution": row.solution})
     record = asdict(row.place) | about | greedy | ({"samples": samples} if samples else {})
-    return with_columns(record, row.recorded_columns)
+    unrepeated = {name: value for name, value in row.recorded_columns.items() if (name, value) not in about.items()}
+    return with_columns(record, unrepeated)
 
 
 def _without_pixels(record: Prediction) -> Prediction:

@@ -28,6 +28,7 @@ def test_a_question_and_a_file_are_asked_as_in_training(job, tmp_path, generate)
     file = data.write_jsonl(job.rows.with_name("questions.jsonl"), [*rows, {"image": "gone.png", "question": "So?"}])
     printed = [json.loads(line) for line in generate(job.folder, f"--dataset_name={file}").split("\n")]
     assert [(row["id"], row["completion"]) for row in printed] == [(f"q{n}", text) for n, text in enumerate(expected)]
+    assert printed[2]["question"] == "Row 2?" and "shadowed_columns" not in printed[2]
     said = generate(job.folder, f"--dataset_name={file}", f"--output_dir={tmp_path}/out", "--num_generations=2")
     written = data.read_jsonl(tmp_path / "out/answers.jsonl")
     assert [len(row.pop("samples")) for row in written] == [2] * 6 and written == printed and "1 rows skipped" in said
