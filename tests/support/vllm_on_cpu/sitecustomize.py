@@ -10,6 +10,11 @@ def leave_linear_layers_unpacked(module):
     module.dispatch_cpu_unquantized_gemm = lambda layer, *_, **__: setattr(layer, "cpu_linear", linear)
 
 
+def convolve_with_unpacked_weights(module):
+    """The delta nets' kernel for AVX-512 BF16 takes it that the function replaced above has packed them."""
+    module.torch.cpu._is_avx512_bf16_supported = lambda: False
+
+
 def pack_experts_every_time(module):
     set_up = module.UnquantizedFusedMoEMethod._setup_kernel
 
@@ -22,6 +27,7 @@ def pack_experts_every_time(module):
 
 _PATCHES = {
     "vllm.model_executor.layers.utils": leave_linear_layers_unpacked,
+    "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention": convolve_with_unpacked_weights,
     "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method": pack_experts_every_time,
 }
 
