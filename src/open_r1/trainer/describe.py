@@ -22,6 +22,7 @@ from open_r1.sharing.attention import flash_segments
 from open_r1.sharing.path import SharedPath
 from open_r1.sharing.varlen import Case, varlen_segments, varlen_works
 from open_r1.trainer.config import options_of
+from open_r1.trainer.preparation import half_dtype
 from open_r1.trainer.run import Run
 
 
@@ -87,7 +88,7 @@ def _kernel(trainer: Any, path: SharedPath) -> str:
     if path.kernel is flash_segments:
         return "flash-attn"
     args, config = trainer.args, trainer.model.config
-    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else trainer.model.dtype
+    dtype = half_dtype(args) or trainer.model.dtype
     device, text = torch.device(args.device.type, args.device.index or 0), config.get_text_config()
     kinds = [kind for kind in LayerStack.of(config).by_kind() if isinstance(kind, Attention)]
     cases = [Case(device, dtype, one.head_size, one.heads // one.key_heads, True, bool(one.window)) for one in kinds]

@@ -125,6 +125,11 @@ def dtype_named(given: Any) -> torch.dtype | None:
     return dtype
 
 
+def half_dtype(args: Any) -> torch.dtype | None:
+    """The dtype that `--bf16` or `--fp16` computes in, or None without them."""
+    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+
+
 def _training_dtype(given: Any, args: Any, options: PromptOptions, has_master_weights: bool) -> torch.dtype | None:
     dtype = dtype_named(given)
     if options.pure_bf16:

@@ -18,7 +18,7 @@ from open_r1.engines.engine import Engine, own_part
 from open_r1.engines.pinning import pin
 from open_r1.modeling.parameters import visiting
 from open_r1.sharing.path import prepare_model
-from open_r1.trainer.preparation import ModelSetup, loading_options
+from open_r1.trainer.preparation import ModelSetup, half_dtype, loading_options
 
 _FOLDER = "reference"
 
@@ -37,8 +37,8 @@ class Reference(TrainerCallback):
         self._policy = policy
         self._has_moved = False
         options = loading_options(setup, args, policy.dtype)
-        if self._engine.zero_stage and (args.bf16 or args.fp16):  # as DeepSpeed casts the policy
-            options["dtype"] = torch.bfloat16 if args.bf16 else torch.float16
+        if self._engine.zero_stage and (half := half_dtype(args)):  # as DeepSpeed casts the policy
+            options["dtype"] = half
         self._bare = create_model_from_path(name, **options)
         self._bare.requires_grad_(False).eval()
         disable_dropout_in_model(self._bare)

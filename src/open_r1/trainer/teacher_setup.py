@@ -21,7 +21,14 @@ from open_r1.modeling.shapes import patch_layout
 from open_r1.modeling.transformers_patches import import_model_code
 from open_r1.sharing.path import shared_path
 from open_r1.trainer.distill_config import teacher_pixel_limits
-from open_r1.trainer.preparation import ModelSetup, dtype_named, for_mixed_rows, hub_options_in, teacher_hub_options
+from open_r1.trainer.preparation import (
+    ModelSetup,
+    dtype_named,
+    for_mixed_rows,
+    half_dtype,
+    hub_options_in,
+    teacher_hub_options,
+)
 from open_r1.trainer.run import Run
 
 
@@ -67,7 +74,7 @@ def _second_model(name: str, run: Run) -> ModelSetup:
 
 def _dtype(given: Any, run: Run) -> torch.dtype | None:
     """The teacher never trains, so it needs no fp32 master weights."""
-    half = torch.bfloat16 if run.args.bf16 else torch.float16 if run.args.fp16 else None
+    half = half_dtype(run.args)
     dtype = dtype_named(given or half or run.setup.dtype)
     if run.engine.zero_stage and half and dtype not in (half, None):
         raise UsageError(

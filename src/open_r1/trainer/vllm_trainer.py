@@ -23,6 +23,7 @@ from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_vllm_gap
 from open_r1.trainer.config import options_of
 from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
 from open_r1.trainer.policy import Policy
+from open_r1.trainer.preparation import half_dtype
 from open_r1.trainer.reuse import has_dropout
 from open_r1.trainer.run import Run
 from open_r1.trainer.samplers import RolloutSampler
@@ -134,9 +135,7 @@ class VLLMRolloutSampler(RolloutSampler):
 
     @property
     def _compute_dtype(self) -> torch.dtype:
-        return (
-            torch.bfloat16 if self._run.args.bf16 else torch.float16 if self._run.args.fp16 else self._policy.bare.dtype
-        )
+        return half_dtype(self._run.args) or self._policy.bare.dtype
 
     @contextmanager
     def weights(self) -> Iterator[None]:
