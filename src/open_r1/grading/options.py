@@ -1,0 +1,34 @@
+"""The options of a multiple-choice question, as lines of text and as a list."""
+
+import functools
+import re
+import string
+from collections.abc import Sequence
+
+LETTERS = string.ascii_uppercase
+
+_LABEL = r"(?:[(（]([A-Z])[)）]|([A-Z])[.):．、：）])[ \t]*"
+_LABELS = (re.compile(rf"^[ \t]*{_LABEL}", re.M), re.compile(rf"(?<![^\s;；。]){_LABEL}"))  # on lines, or in one
+
+
+def option_lines(options: Sequence[str]) -> str:
+    return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, options, strict=False))
+
+
+@functools.lru_cache(maxsize=4096)
+def options_in(text: str) -> tuple[str, ...]:
+    """Return the options that a text lists: what follows each label in its last run of A, B and so on."""
+    for pattern in _LABELS:
+        run: list[re.Match[str]] = []
+        for label in pattern.finditer(text):
+            if (letter := label[1] or label[2]) == "A":
+                run = [label]
+            elif run and LETTERS.index(letter) == len(run):
+                run.append(label)
+        if len(run) > 1:
+            options = [text[label.end() : after.start()].strip() for label, after in zip(run, run[1:], strict=False)]
+            # Instructions may follow the last option, so it has several lines only if another one does.
+            end = "\n\n" if any("\n" in option for option in options) else "\n"
+            options.append(text[run[-1].end() :].partition(end)[0].strip())
+            return tuple(option.rstrip(",;；") for option in options)
+    return ()
