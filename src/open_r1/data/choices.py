@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from open_r1.data.chats import Chat, texts
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
 from open_r1.errors import UsageError
+from open_r1.grading.options import LETTERS, options_in
 from open_r1.rewards.letters import listed_letters, split_label
-from open_r1.rewards.options import LETTERS, options_in, solution_letters
+from open_r1.rewards.options import solution_letters
 from open_r1.rewards.solutions import accepted_answers, as_text, solution_text
 
 _ONE_OPTION = re.compile(r"([a-z])|(?:option|choice)[_ ]?([a-z])", re.I)
@@ -37,6 +39,15 @@ def read_options(cells: Cells, names: ColumnNames, solution: Any) -> tuple[list[
         _is_letter(solution) or listed_letters(solution_text(solution)) or (is_named and columns.get("A") != "a")
     )
     return (_checked(options), list(columns.values())) if is_chosen else ([], [])
+
+
+def option_texts(options: Sequence[str], chat: Chat) -> tuple[str, ...]:
+    """Return the options that a row is graded with: its columns', or else those that its last question lists."""
+    asking = [turn for turn in chat if turn["role"] == "user"]
+    listed = options or options_in("\n".join(texts(asking[-1:])))
+    # Options that differ only in their pictures must not have the same text.
+    numbers = itertools.count(1)
+    return tuple(re.sub("<(image|video)>", lambda mark: f"<{mark[1]} {next(numbers)}>", text) for text in listed)
 
 
 def letter_columns(cells: Cells) -> dict[str, str]:
@@ -110,10 +121,10 @@ def _texts(cell: Any) -> list[str] | None:
         raise UsageError("its options are files. Put them in its images, and a mark such as <image 2> in each option")
     if any(isinstance(item, Mapping) for item in items):
         return None
-    texts = [as_text(item) for item in items]
-    labels = [split_label(text) for text in texts]
-    is_labelled = "".join(letter or "?" for letter, _ in labels) == LETTERS[: len(texts)]
-    return [rest or text for (_, rest), text in zip(labels, texts, strict=True)] if is_labelled else texts
+    written = [as_text(item) for item in items]
+    labels = [split_label(text) for text in written]
+    is_labelled = "".join(letter or "?" for letter, _ in labels) == LETTERS[: len(written)]
+    return [rest or text for (_, rest), text in zip(labels, written, strict=True)] if is_labelled else written
 
 
 def _by_letter(texts: Mapping[str, str]) -> list[str] | None:

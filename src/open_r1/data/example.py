@@ -74,3 +74,4 @@ class Example:
     media_columns: Collection[str] = ()  # in lower case
     notes: tuple[str, ...] = ()  # on what the row holds and the model does not see
     earlier_turns: tuple[Turn, ...] = ()  # between the prompt and the reply, if each of the model's is trained on
+    options: tuple[str, ...] = ()  # the texts of A, B and so on, from its option columns or else from its question

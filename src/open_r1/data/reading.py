@@ -21,7 +21,7 @@ from open_r1.data.traces import read_trace, split_dialogue
 from open_r1.data.turns import Turn
 from open_r1.data.videos import VideoSource, video_sources
 from open_r1.errors import UsageError
-from open_r1.rewards.options import option_lines
+from open_r1.grading.options import option_lines
 from open_r1.rewards.solutions import as_text
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -95,6 +95,7 @@ class RowReader:
         if options and solution is not None:
             solution = choices.chosen_option(solution, options, self._first_index)
 
+        option_texts = choices.option_texts(options, with_texts(chat, untagged))
         lines = "" if not options or choices.is_shown(options, "\n".join(untagged)) else option_lines(options)
         chat, lines, images = _with_images_placed(with_texts(chat, untagged), lines, found, template)
         with_options = _with_lines(chat, lines)
@@ -123,6 +124,7 @@ class RowReader:
             media_columns=found.columns,
             notes=(*notes, *self._unread(cells, found, option_columns, question)),
             earlier_turns=tuple(trace[:-1]),
+            options=option_texts,
         )
 
     def _without_later_turns(self, cells: Cells, asked_in: str, asked: Any) -> tuple[Any, list[Any]]:

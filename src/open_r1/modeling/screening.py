@@ -226,7 +226,7 @@ def _case(example: Example, examples: Examples, encoder: "PromptEncoder | None",
     template = example.settings.template(examples.template) or Template()
     part = example.place.source + (f", task {example.task}" if example.task else "")
     case = Case(example.place, prompt, example.question, example.solution, rewards, size)
-    case = replace(case, template=template.name, part=part)
+    case = replace(case, template=template.name, part=part, options=example.options)
     if encoder is None:
         return case
     return replace(

@@ -19,7 +19,7 @@ from open_r1.rewards.lookup import (
     is_about_form,
 )
 from open_r1.rewards.notation import plain
-from open_r1.rewards.options import options_in, solution_letters
+from open_r1.rewards.options import solution_letters
 from open_r1.rewards.solutions import Kind, accepted_answers, is_prose, read_solution, solution_text
 
 _FULL_REWARD = 0.9
@@ -45,6 +45,7 @@ class Case:
     box_order: str = "xy"
     template: str | None = None  # a preset's name, or its text
     part: str = ""  # its source and task
+    options: tuple[str, ...] = ()
 
 
 class _Miss(NamedTuple):
@@ -139,7 +140,7 @@ def _text(name: str, case: Case) -> Iterator[_Miss]:
         fitting = fitting_box_reward([case])
         yield _Miss(name, "box", f"the solution is a box, and one that is a pixel off is paid 0. Use {fitting}.")
         return
-    options, solution = options_in(case.question), solution_text(case.solution)
+    options, solution = case.options, solution_text(case.solution)
     letters = ", ".join(sorted(solution_letters(solution, options), key=plain(solution).find))  # order may count
     if options and "\nA. " in case.question and not letters:
         yield _Miss(name, "no option", f"the solution {solution!r:.60} is none of the options, so no letter is paid.")
@@ -204,7 +205,7 @@ def _reward(name: str, case: Case, reply: str) -> float:
     sizes = [[size] if size else [] for size in (case.image_size, case.seen_size or case.image_size)]
     columns = {column: [size] for column, size in zip(SIZE_COLUMNS, sizes, strict=True)}
     given = {"solution": [case.solution], "question_text": [case.question], "box_order": [case.box_order]}
-    return BUILT_IN[name]([reply], **given, **columns)[0] or 0.0
+    return BUILT_IN[name]([reply], option_texts=[case.options], **given, **columns)[0] or 0.0
 
 
 def _fitting(names: Any, case: Case, reply: str) -> str | None:
