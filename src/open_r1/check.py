@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+from open_r1.data.accounting import account_lines
+from open_r1.data.chats import field_names
 from open_r1.data.example import Example
 from open_r1.data.images import load_image
 from open_r1.data.options import DataOptions
@@ -14,10 +16,11 @@ from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.splits import TRAIN, Split
 from open_r1.data.textfiles import read_mapping
 from open_r1.data.turns import REWARD_COLUMNS
-from open_r1.data.videos import VideoSettings, add_video_flags
+from open_r1.data.videos import Segment, VideoSettings, VideoSource, add_video_flags
 from open_r1.errors import UsageError
 from open_r1.flags import Parser, build, switch
 from open_r1.modeling.screening import (
+    ALLOW_MISSING_MEDIA_HELP,
     ALLOW_UNPAID_HELP,
     MAX_BAD_ROWS,
     MAX_BAD_ROWS_HELP,
@@ -62,7 +65,13 @@ def main(argv: Sequence[str]) -> str:
     rewards = None if replies else TaskRewards(reward_funcs, None, examples.task_settings, *finding)
     video = encoder.video if encoder else VideoSettings.of(flags)
     screen = Screen(encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards)
-    screen = replace(screen, trains=True, allows_unpaid=flags.allow_unpaid_answers)
+    screen = replace(
+        screen,
+        trains=True,
+        allows_unpaid=flags.allow_unpaid_answers,
+        allows_missing_media=flags.allow_missing_media or bool(flags.environment),
+        teacher_columns=field_names(flags.teacher_hint or ""),
+    )
     rows = replace(screen, decodes_images=True, measures_prompts=True, max_length=flags.max_length).survey(examples)
     if rows.usable and rewards:
         of_turns = REWARD_COLUMNS if flags.tools or flags.environment else ()
@@ -93,6 +102,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add_judge_flags(parser)
     add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
     add("--allow_unpaid_answers", type=switch, nargs="?", const=True, default=False, help=ALLOW_UNPAID_HELP)
+    add("--allow_missing_media", type=switch, nargs="?", const=True, default=False, help=ALLOW_MISSING_MEDIA_HELP)
+    add("--teacher_hint", help="as in distillation: the columns that it names are not shown to the model")
     add("--think_tag", help="as in training")
     add("--box_order", help="as in training")
     add("--json", action="store_true", help="print one JSON object")
@@ -124,6 +135,7 @@ def _report(rows: ScreenedRows, encoder: "PromptEncoder | None") -> dict[str, An
         "rows": len(rows.usable),
         "problems": [problem.record() for problem in rows.problems],
         "samples": [_sample(example, rows.screen.video) for example in samples],
+        "columns": rows.columns,
         "refusal": rows.refusal(),
         "warnings": rows.warnings,
     }
@@ -143,25 +155,34 @@ def _sample(example: Example, video: VideoSettings) -> dict[str, Any]:
         "problem": example.question,
         "solution": "" if example.solution is None else as_text(example.solution),
         "images": [list(load_image(image).size) for image in example.images],
-        **({"videos": [asdict(video.shape(source)) for source in example.videos]} if example.videos else {}),
+        **({"videos": [_clip(source, video) for source in example.videos]} if example.videos else {}),
         **({"task": example.task} if example.task else {}),
         **({"replies": example.replies} if example.replies else {}),
     }
+
+
+def _clip(source: VideoSource, video: VideoSettings) -> dict[str, Any]:
+    return asdict(video.shape(source)) | (source.record() if isinstance(source, Segment) else {})
 
 
 def _as_text(report: dict[str, Any], total: int) -> str:
     lines = [f"{report['rows']:,} of {total:,} rows are usable."]
     lines += [f"  row {p['source_row']} of {p['source']}: {p['reason']}" for p in report["problems"]]
     if report["refusal"]:
-        lines.append(f"Training would not start. {report['refusal'].partition('. ')[0]}.")
+        # The bad rows are listed above already.
+        refusal = report["refusal"]
+        lines.append("Training would not start. " + (refusal.partition(". ")[0] + "." if "\n" in refusal else refusal))
     lines += [f"Warning: {warning}" for warning in report["warnings"]]
+    if report["columns"]:
+        lines += ["", *(f"Columns {line}" for line in account_lines(report["columns"]))]
     for sample in report["samples"][:1]:
         sizes = ", ".join(f"{width}×{height}" for width, height in sample["images"]) or "none"
         lines += ["", "The first usable row:", f"  question  {sample['problem']!r}"]
         lines += [f"  solution  {sample['solution']!r}", f"  images    {sizes}"]
         for clip in sample.get("videos", ()):
             size, apart = "×".join(map(str, clip["size"])), clip["seconds_apart"]
-            lines.append(f"  video     {size}, {clip['frames']} frames {apart:.3g} s apart")
+            start = f", from {clip['video_start']:g} s" if "video_start" in clip else ""
+            lines.append(f"  video     {size}, {clip['frames']} frames {apart:.3g} s apart{start}")
         lines += [f"  reply     {reply!r}" for reply in sample.get("replies", ())]
     if "prompt_tokens" in report:
         lines += ["", "Prompt tokens: " + ", ".join(f"{name} {n}" for name, n in report["prompt_tokens"].items())]

@@ -15,7 +15,7 @@ from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
 from open_r1.data.textfiles import read_mapping
 from open_r1.data.turns import Turn, recorded_turns
-from open_r1.data.videos import VideoSettings
+from open_r1.data.videos import Segment, VideoSettings, whole_video
 from open_r1.errors import UsageError, suggestion
 from open_r1.flags import Parser
 from open_r1.runs.files import Record, make_output_dir, read_whole_records, settings_of, write_records
@@ -161,7 +161,7 @@ def _is_recorded_as(example: Example, sampled: Record) -> bool:
     return (
         (example.question == sampled["question"] or example.question.startswith(f"{sampled['question']}\nA. "))
         and str(sampled["solution"]) in map(str, solutions)
-        and file_names(example.images + example.videos) == file_names(paths)
+        and file_names([*example.images, *map(whole_video, example.videos)]) == file_names(paths)
     )
 
 
@@ -195,6 +195,8 @@ def _saved(source: Any, folder: Path, name: str) -> Any:
     """Where an image, a video or its frames are. What the data embeds is written to `name` first."""
     if isinstance(source, Path):
         return str(source.resolve())
+    if isinstance(source, Segment):
+        return {"path": _saved(source.file, folder, name), **source.record()}
     if isinstance(source, tuple):
         return [_saved(frame, folder, f"{name}-{place}.png") for place, frame in enumerate(source)]
     (folder / name).parent.mkdir(exist_ok=True)

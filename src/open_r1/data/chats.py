@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from open_r1.data.columns import unpacked
+from open_r1.data.columns import SEGMENT_KEYS, unpacked
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError
 
@@ -123,6 +123,8 @@ def tidy_chat(messages: Any, what: str = "prompt") -> tuple[Chat, dict[str, list
         for part in (part for part in message["content"] if part["type"] != "text"):
             part.pop("text", None)
             held = [part.pop(key) for key in (part["type"], "path", "url") if key in part]
+            if times := {key: part.pop(key) for key in SEGMENT_KEYS if key in part}:
+                held = [{"video": video, **times} for video in held]
             inline.setdefault(part["type"], []).extend(held)
     return chat, inline
 

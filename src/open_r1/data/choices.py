@@ -7,26 +7,28 @@ from typing import Any
 
 from open_r1.data.chats import Chat, texts
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
+from open_r1.data.layouts import Role
 from open_r1.errors import UsageError
 from open_r1.grading.options import LETTERS, options_in
 from open_r1.rewards.letters import listed_letters, split_label
 from open_r1.rewards.options import solution_letters
 from open_r1.rewards.solutions import accepted_answers, as_text, solution_text
 
-_ONE_OPTION = re.compile(r"([a-z])|(?:option|choice)[_ ]?([a-z])", re.I)
 _INDEX = re.compile(r"\d{1,2}(?:\.0)?")
 _STRAY = 5  # a row is a stray one if over this many say otherwise
 
 
-def read_options(cells: Cells, names: ColumnNames, solution: Any) -> tuple[list[str], list[str]]:
-    """The texts of A, B and so on, and the columns that held them."""
+def read_options(cells: Cells, names: ColumnNames, solution: Any, are_numbered: bool) -> tuple[list[str], list[str]]:
+    """The texts of A, B and so on, and the columns that held them. `are_numbered` takes `a0`, `a1`, … for options."""
     name, cell = cells.first(names.options)
     if name is not None:
         options = _texts(unpacked(cell))
         if options is None and names.options_column:
             raise UsageError(f"its {name} is not a list of options: {cell!r:.60}")
         return ([], []) if options is None else (_checked(options), [name])
-    columns = letter_columns(cells) if names.options and not names.options_column else {}
+    if are_numbered and len(numbered := numbered_options(cells, names)) > 1:
+        return _checked(numbered), list(number_columns(cells, names).values())
+    columns = letter_columns(cells, names) if names.options and not names.options_column else {}
     by_letter = {
         letter: as_text(value) for letter, column in columns.items() if (value := cells.row[column]) is not None
     }
@@ -50,10 +52,36 @@ def option_texts(options: Sequence[str], chat: Chat) -> tuple[str, ...]:
     return tuple(re.sub("<(image|video)>", lambda mark: f"<{mark[1]} {next(numbers)}>", text) for text in listed)
 
 
-def letter_columns(cells: Cells) -> dict[str, str]:
+def number_columns(cells: Cells, names: ColumnNames) -> dict[int, str]:
+    """Return the columns such as `a0` or `option_1` by their numbers, if those count up from 0 or 1."""
+    if names.options_column:
+        return {}
+    columns = dict(sorted((int(number), column) for number, column in cells.series(Role.OPTION, "{n}", names)))
+    return columns if len(columns) > 1 and min(columns) <= 1 and max(columns) - min(columns) < len(columns) else {}
+
+
+def numbered_options(cells: Cells, names: ColumnNames) -> list[str]:
+    """Return the texts of `number_columns`, up to the last that is filled."""
+    columns = list(number_columns(cells, names).values())
+    filled = cells.filled(columns)
+    while columns and columns[-1] not in filled:
+        columns.pop()
+    return [as_text(filled.get(column, "")) for column in columns]
+
+
+def are_options(rows: Sequence[tuple[Any, Sequence[str]]]) -> bool:
+    """Whether many rows' numbered columns are options, and not the terms of a sequence: the solutions choose one."""
+    answered = [(solution, options) for solution, options in rows if solution is not None and options]
+    chosen = sum(
+        as_index(solution) in range(len(options) + 1) or bool(solution_letters(solution_text(solution), options))
+        for solution, options in answered
+    )
+    return 10 * chosen >= 9 * len(answered)
+
+
+def letter_columns(cells: Cells, names: ColumnNames) -> dict[str, str]:
     """By letter, the columns such as `A` or `option_a`."""
-    found = (_ONE_OPTION.fullmatch(column.strip()) for column in cells.row)
-    columns = {(match[1] or match[2]).upper(): column for match, column in zip(found, cells.row, strict=True) if match}
+    columns = dict(cells.series(Role.OPTION, "{letter}", names))
     letters = "".join(itertools.takewhile(columns.__contains__, LETTERS))  # so not the `x` of a, b and x
     return {letter: columns[letter] for letter in letters} if len(letters) > 1 else {}
 

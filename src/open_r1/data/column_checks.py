@@ -7,8 +7,9 @@ from typing import Any
 
 from open_r1.data.chats import chat_or_text
 from open_r1.data.columns import DIALOGUE_COLUMNS, Cells, is_withheld, unpacked
-from open_r1.data.conventions import Conventions, readable_rows, solution_cell
+from open_r1.data.conventions import Conventions, question_cell, readable_rows, solution_cell
 from open_r1.data.example import Place
+from open_r1.data.layouts import Role, is_fallback, names_of
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.errors import UsageError
@@ -25,15 +26,22 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
     names = source.columns
     if needs_solution:
         _refuse_withheld_answers(source)
-    wanted = {"question": names.question}
+    # A column that counts only if it holds a chat is not enough by its name.
+    asking = [name for name in names.question if names.question_column or name not in names_of(Role.CHAT)]
+    wanted: dict[str, Sequence[str]] = {"question": asking}
     answer_columns, sides = (replies.answer_columns, replies.sides) if replies else ((), ())
     if needs_solution or names.solution_column or answer_columns:
         others = [*DIALOGUE_COLUMNS, *answer_columns]
         wanted["solution"] = names.solution if names.solution_column else [*names.solution, *others]
     wanted |= {side: [side, "rejected_response"] for side in sides}
-    chosen = {"image": names.image_column, "video": names.video_column, "task": names.task_column}
-    chosen["options"] = names.options_column if names.options else None
-    wanted |= {what: [column] for what, column in chosen.items() if column}
+    for flag in ("image", "video", "task", "options", "system"):
+        if (column := getattr(names, f"{flag}_column")) not in (None, "", "none"):
+            wanted[flag] = [column]
+    # A key is the role, and after a space whatever tells its columns apart.
+    if names.passage_column:
+        wanted |= {f"passage {column}": [column] for column in names.passages}
+    if names.segment_columns:
+        wanted |= {f"segment {column}": [column] for pair in names.segments for column in pair}
     seen: dict[str, None] = {}
     for cells in readable_rows(source, range(min(len(source.rows), _ROWS_TO_FIND_A_COLUMN))):
         if not seen:
@@ -45,10 +53,15 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
         chats = () if names.question_column else map(chat_or_text, _values(cells, sides[:1]))
         if any(isinstance(chat, list) and len(chat) > 1 for chat in chats):
             wanted.pop("question", None)
+        if "question" in wanted and cells.has(names_of(Role.CHAT)) and question_cell(cells, names)[0]:
+            del wanted["question"]
         if not (wanted := {what: among for what, among in wanted.items() if not cells.has(among)}):
             return
-    for what, among in wanted.items() if seen else ():
-        advice = "Pairs need chosen and rejected" if what in sides else f"Choose one with --{what}_column"
+    if seen:
+        key, among = next(iter(wanted.items()))
+        what = key.split()[0]
+        flag = "--segment_columns" if what == "segment" else f"--{what}_column"
+        advice = "Pairs need chosen and rejected" if what in sides else f"Choose one with {flag}"
         raise UsageError(
             f"{source.name} has no {what} column, which would be named {' or '.join(among)}. "
             f"Its columns are {', '.join(seen)}. {advice}."
@@ -93,9 +106,9 @@ def _values(cells: Cells, names: Sequence[str]) -> list[Any]:
 
 def _warn_of_rivals(first_row: Cells, source: Source) -> None:
     names = source.columns
-    images = [name for name in names.images if name not in ("decoded_image", "file_name")]
-    rivals = {"question": names.question, "solution": names.solution, "image": images, "video": names.videos}
-    for what, among in rivals.items():
+    rivals = {"question": names.question, "solution": names.solution, "image": names.images, "video": names.videos}
+    for what, all_names in rivals.items():
+        among = [name for name in all_names if not is_fallback(name)]
         has_rivals = sum(first_row.has([name]) for name in among) > 1
         for cells in Conventions(source).sample() if has_rivals else [first_row]:
             with Place(0, source.name, 0).named_in_errors():

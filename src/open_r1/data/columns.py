@@ -1,6 +1,7 @@
 """Finding the question, the solution, the images and the videos among a row's columns. Each is recognised by itself."""
 
 import ast
+import functools
 import json
 import math
 import re
@@ -8,17 +9,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from open_r1.data.layouts import LAYOUT_VERSION, Role, names_of, series_in
 from open_r1.data.limits import excess
 from open_r1.errors import UsageError
 
-# Each is in order of preference. A row with a ready `prompt` keeps it, as in TRL.
-DIALOGUE_COLUMNS = ("conversations", "messages")
-QUESTION_COLUMNS = ("prompt", "problem", "question", *DIALOGUE_COLUMNS)
-SOLUTION_COLUMNS = ("solution", "ground_truth", "reward_model.ground_truth", "answer", "answers")
-IMAGE_COLUMNS = ("decoded_image", "images", "image", "image_path", "image_paths", "file_name")
-VIDEO_COLUMNS = ("videos", "video", "video_path", "video_paths")
-OPTIONS_COLUMNS = ("options", "choices")
-TASK_COLUMNS = ("task", "data_source", "problem_type")
+_ASKING = (Role.PROMPT, Role.CHAT, Role.QUESTION, Role.DIALOGUE)
+_ANSWERING = (Role.SOLUTION, Role.FINAL_ANSWER)
+DIALOGUE_COLUMNS = names_of(Role.DIALOGUE)
+QUESTION_COLUMNS = names_of(*_ASKING)
+SOLUTION_COLUMNS = names_of(*_ANSWERING)
 SIZE_COLUMNS = ("original_image_sizes", "seen_image_sizes")  # not read from the data, but added for reward functions
 
 ROWS_TO_FIND_ANSWERS = 100
@@ -28,54 +27,103 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".ti
 # How PNG, JPEG, GIF, WebP and BMP files start in base64.
 BASE64_IMAGE = re.compile(r"(?:iVBORw0KGg|/9j/|R0lGOD|UklGR|Qk[0-3])[\w+/]{50}", re.ASCII)
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".flv", ".wmv")
+SEGMENT_KEYS = ("video_start", "video_end")  # of a video that is given as an object, or as a part of a chat
+SUFFIXES_OF = {"image": IMAGE_SUFFIXES, "video": _VIDEO_SUFFIXES}
+_CHOICES = {
+    "first_option_number": ("0", "1"),
+    "box_format": ("xyxy", "xywh"),
+    "binary_solutions": ("yes_no", "numbers"),
+    "layout_version": tuple(str(version + 1) for version in range(LAYOUT_VERSION)),
+}
 
 
 @dataclass(frozen=True)
 class ColumnNames:
-    """What the user said of the columns, in place of what is recognised. A dot reaches into a nested object."""
+    """What the user said of the columns, in place of what is recognised.
+
+    A dot reaches into a nested object, and "none" reads no column in a role that a row can do without.
+    """
 
     question_column: str | None = None
     solution_column: str | None = None
     image_column: str | None = None
     video_column: str | None = None
-    options_column: str | None = None  # "none" shows no options
+    options_column: str | None = None
     task_column: str | None = None
     first_option_number: str | None = None  # of option A, where solutions are the options' numbers
+    passage_column: str | None = None  # several have commas between them
+    system_column: str | None = None
+    segment_columns: str | None = None  # the start's and the end's, with a comma between them
+    box_format: str | None = None
+    binary_solutions: str | None = None
+    layout_version: int | str | None = None
 
     def __post_init__(self) -> None:
-        if self.first_option_number not in (None, "0", "1"):
-            raise UsageError(f"--first_option_number must be 0 or 1, not {self.first_option_number}.")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) is not None and str(value) not in choices:
+                raise UsageError(f"--{name} must be {' or '.join(choices)}, not {value}.")
+        if any(len(pair) != 2 or not all(pair) for pair in self.segments):
+            raise UsageError(
+                f"--segment_columns takes two names, as in start,end, or none. Not {self.segment_columns}."
+            )
 
     @property
+    def version(self) -> int:
+        return int(self.layout_version or LAYOUT_VERSION)
+
+    def _names(self, given: str | None, *roles: Role) -> Sequence[str]:
+        if given == "none":
+            return ()
+        return (given,) if given else names_of(*roles, version=self.version)
+
+    @functools.cached_property
     def question(self) -> Sequence[str]:
-        return [self.question_column] if self.question_column else QUESTION_COLUMNS
+        return [self.question_column] if self.question_column else self._names(None, *_ASKING)
 
-    @property
+    @functools.cached_property
     def solution(self) -> Sequence[str]:
-        return [self.solution_column] if self.solution_column else SOLUTION_COLUMNS
+        return [self.solution_column] if self.solution_column else self._names(None, *_ANSWERING)
 
-    @property
+    @functools.cached_property
     def images(self) -> Sequence[str]:
-        recognised = [name for name in IMAGE_COLUMNS if name != self.video_column]
-        return [self.image_column] if self.image_column else recognised
+        names = self._names(self.image_column, Role.IMAGES)
+        return [name for name in names if self.image_column or name != self.video_column]
 
-    @property
+    @functools.cached_property
     def videos(self) -> Sequence[str]:
-        return [self.video_column] if self.video_column else VIDEO_COLUMNS
+        return self._names(self.video_column, Role.VIDEOS)
 
-    @property
+    @functools.cached_property
     def options(self) -> Sequence[str]:
-        return (
-            [] if self.options_column == "none" else [self.options_column] if self.options_column else OPTIONS_COLUMNS
-        )
+        return self._unclaimed(self.options_column, Role.OPTIONS)
 
-    @property
+    @functools.cached_property
     def task(self) -> Sequence[str]:
-        return [self.task_column] if self.task_column else TASK_COLUMNS
+        return self._names(self.task_column, Role.TASK)
 
-    @property
+    @functools.cached_property
+    def passages(self) -> Sequence[str]:
+        return [
+            name.strip() for names in self._unclaimed(self.passage_column, Role.PASSAGE) for name in names.split(",")
+        ]
+
+    @functools.cached_property
+    def system(self) -> Sequence[str]:
+        return self._unclaimed(self.system_column, Role.SYSTEM)
+
+    @functools.cached_property
+    def segments(self) -> Sequence[Sequence[str]]:
+        return [[name.strip() for name in pair.split(",")] for pair in self._names(self.segment_columns, Role.SEGMENT)]
+
+    @functools.cached_property
     def known(self) -> set[str]:
         return {name.lower() for name in (*self.question, *self.solution, *self.images, *self.videos)}
+
+    def _unclaimed(self, given: str | None, role: Role) -> Sequence[str]:
+        """Return a role's names, without those that a flag gives another role."""
+        flags = (self.question_column, self.solution_column, self.image_column, self.options_column, self.task_column)
+        claimed = {name.lower() for name in (*flags, self.passage_column, self.system_column) if name}
+        return [name for name in self._names(given, role) if given or name not in claimed]
 
 
 class Cells:
@@ -95,6 +143,10 @@ class Cells:
     def first(self, names: Sequence[str]) -> tuple[str | None, Any]:
         return next(iter(self.filled(names).items()), (None, None))
 
+    def series(self, role: Role, mark: str, names: ColumnNames) -> Sequence[tuple[str, str]]:
+        """Return the columns such as `image_2` or `option_b`, each after its number or its capital letter."""
+        return series_in(tuple(self.row), role, mark, names.version)
+
     def unread_media(self, read: Collection[str]) -> dict[str, str]:
         """The columns outside `read` that hold media, each with its kind: "image" or "video"."""
         unread = {column: cell for column, cell in self.row.items() if column.strip().lower() not in read}
@@ -105,10 +157,10 @@ class Cells:
         """Refuse a misnamed image or video column, which would otherwise train the model blind, without a word."""
         for name, kind in self.unread_media(names.known).items():
             column, read_from = name.strip().lower(), names.videos if kind == "video" else names.images
-            if not self.has(read_from):
+            if not self.has(read_from) and "none" not in (names.image_column, names.video_column):
                 raise UsageError(
                     f"its column {column!r} holds {'a video' if kind == 'video' else 'an image'}, but {kind}s are read "
-                    f"from {' or '.join(read_from)}. Pass --{kind}_column {column}, or add an empty `{kind}` column "
+                    f"from {' or '.join(read_from)}. Pass --{kind}_column {column}, or --{kind}_column none "
                     "if the model should not see it"
                 )
 

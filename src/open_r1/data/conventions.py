@@ -3,11 +3,15 @@
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from open_r1.data.choices import are_indices, first_index, letter_columns, read_options
+from open_r1.data import choices, yes_no
+from open_r1.data.chats import chat_or_text, split_reply, texts, tidy_chat
 from open_r1.data.columns import Cells, ColumnNames
+from open_r1.data.layouts import Role, names_of
+from open_r1.data.passages import is_sentence
 from open_r1.data.sources import Source
 from open_r1.data.tables import ArrowTable, CsvTable
 from open_r1.errors import UsageError
@@ -15,7 +19,9 @@ from open_r1.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _ROWS_SAMPLED = 500
+_YES_NO_SHARE = 0.6  # of the questions. The rest may be statements, or worded in a way that is not recognised
 _CONTINENTAL = re.compile(r"(-?\d+|-?[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+)(?:,(\d+))?(\D*)")
+_MARKED_ANSWER = re.compile(r"\n#### ([^\n]{1,40})\s*\Z")  # the last line of a worked solution, as in GSM8K
 _PROSE = re.compile(r"[^\W\d_]{2,}|[\u4e00-\u9fff]")
 
 
@@ -27,17 +33,49 @@ def readable_rows(source: Source, rows: range) -> Iterator[Cells]:
             continue
 
 
+def question_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
+    """Return the column that holds the row's question, and its text or chat."""
+    for name, cell in cells.filled(names.question).items():
+        asked = chat_or_text(cell)
+        if isinstance(asked, list) or names.question_column or name not in names_of(Role.CHAT):
+            return name, asked
+    return None, None
+
+
 def solution_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
-    """The first solution column with a value, unless that is a worked solution and another has the short answer."""
+    """A final answer, or else the first solution column with a value, unless another has a worked one's answer."""
     filled = cells.filled(names.solution)
     if not filled:  # no boxes
         return next(((name, []) for name in names.solution if cells.get(name) == []), (None, None))
+    for name in names_of(Role.FINAL_ANSWER, version=names.version):
+        if name in filled:
+            return name, _only_text(filled[name])
     (name, first), *others = filled.items()
+    if names.version > 1 and not others and isinstance(first, str) and (marked := _MARKED_ANSWER.search(first)):
+        return name, marked[1].strip()
     for other, short in others if isinstance(first, str) and "<answer>" not in first else ():
         is_worked = len(_PROSE.findall(first)) > 2 or re.search(r"=.*\d", first)
         if is_worked and len(first) > 2 * len(str(short)) + 5:
             return other, short
     return name, first
+
+
+def worked_solution(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
+    """Return the first solution column with a value. Beside a final answer, a list holds several ways to reach it."""
+    name, cell = cells.first(names.solution)
+    has_final_answer = cells.filled(names_of(Role.FINAL_ANSWER, version=names.version))
+    is_list = isinstance(cell, list) and isinstance(cell[0], str)
+    return name, cell[0] if has_final_answer and is_list else cell
+
+
+def is_worked(cells: Cells, names: ColumnNames) -> bool:
+    """Whether the row may have a worked solution beside the answer that is graded against."""
+    filled = cells.filled(names.solution)
+    return len(filled) > 1 or any(isinstance(cell, str) and _MARKED_ANSWER.search(cell) for cell in filled.values())
+
+
+def _only_text(cell: Any) -> Any:
+    return cell[0] if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], str) else cell
 
 
 class Conventions:
@@ -62,9 +100,9 @@ class Conventions:
         if not self._may_have_options():
             return None
         rows = self._with_options(self.sample())
-        if not are_indices(rows, is_said=said is not None):
+        if not choices.are_indices(rows, is_said=said is not None):
             return None
-        first = first_index(rows)
+        first = choices.first_index(rows)
         if said is not None and first not in (None, int(said)):
             example = "0" if first == 0 else "the number of their options"
             raise UsageError(
@@ -73,8 +111,10 @@ class Conventions:
             )
         if said is not None:
             return int(said)
+        if first is None and self.has_numbered_options and 0 in self._number_columns:
+            first = 0
         if first is None and len(source.rows) >= 2 * _ROWS_SAMPLED:
-            first = first_index(self._with_options(readable_rows(source, range(len(source.rows)))))
+            first = choices.first_index(self._with_options(readable_rows(source, range(len(source.rows)))))
         if first is None:
             raise UsageError(
                 f"The solutions of {source.name} are the numbers of options, and its rows do not show whether A is 0 "
@@ -88,7 +128,66 @@ class Conventions:
         if not isinstance(self._source.rows, ArrowTable):
             return True
         first = readable_rows(self._source, range(min(len(self._source.rows), 1)))
-        return any(cells.has(self._source.columns.options) or letter_columns(cells) for cells in first)
+        names = self._source.columns
+        has_columns = any(cells.has(names.options) or choices.letter_columns(cells, names) for cells in first)
+        return has_columns or self.has_numbered_options
+
+    @functools.cached_property
+    def _number_columns(self) -> dict[int, str]:
+        """The first row's columns such as `a0`."""
+        first = next(readable_rows(self._source, range(len(self._source.rows))), None)
+        return choices.number_columns(first, self._source.columns) if first else {}
+
+    @functools.cached_property
+    def has_numbered_options(self) -> bool:
+        if not self._number_columns:
+            return False
+        names = self._source.columns
+        rows = list(self._read(lambda cells: (solution_cell(cells, names)[1], choices.numbered_options(cells, names))))
+        is_named_so = all(len(column) > 3 for column in self._number_columns.values())
+        has_words = any(_PROSE.search(option) for _, options in rows for option in options)
+        has_letters = all(re.fullmatch("[A-Z]", str(solution)) for solution, _ in rows)
+        return (is_named_so or has_words or has_letters) and choices.are_options(rows)
+
+    @functools.cached_property
+    def has_system_messages(self) -> bool:
+        names = self._source.columns
+        return any(map(is_sentence, self._read(lambda cells: cells.first(names.system)[1])))
+
+    def in_words(self, solution: Any, question: str, instructions: str) -> Any:
+        """Return Yes for 1 and No for 0, if that is what they stand for in this source, and else the solution."""
+        names = self._source.columns
+        if (word := yes_no.as_word(solution)) is None or names.binary_solutions == "numbers":
+            return solution
+        if names.binary_solutions == "yes_no":
+            return word
+        if names.version == 1 or yes_no.asks_yes_or_no(question) is False or yes_no.asks_for_digits(instructions):
+            return solution
+        return word if self._answers_yes_or_no else solution
+
+    @functools.cached_property
+    def _answers_yes_or_no(self) -> bool:
+        """Whether every solution is 1 or 0, and most questions ask for a yes or a no."""
+        names, asks = self._source.columns, []
+        for solution, asked in self._read(
+            lambda cells: (solution_cell(cells, names)[1], question_cell(cells, names)[1])
+        ):
+            with suppress(UsageError):  # screening reports it with its row
+                if isinstance(asked, list):
+                    chat, reply = split_reply(tidy_chat(asked)[0])
+                    solution, asked = reply if solution is None else solution, "\n".join(texts(chat[-1:]))
+                if solution is not None and yes_no.as_word(solution) is None:
+                    return False
+                asks.append(bool(yes_no.asks_yes_or_no(str(asked))))
+        if is_so := sum(asks) >= max(_YES_NO_SHARE * len(asks), 1):
+            logger.info(f"The solutions 1 and 0 of {self._source.name} are read as Yes and No. See --binary_solutions.")
+        return is_so
+
+    def _read(self, read: Callable[[Cells], Any]) -> Iterator[Any]:
+        """Yield what `read` gives for each row of the sample."""
+        for cells in self.sample():
+            with suppress(UsageError):  # screening reports it with its row
+                yield read(cells)
 
     def _with_options(self, rows: Iterator[Cells]) -> list[tuple[Any, list[str]]]:
         """Each row's solution and options."""
@@ -96,7 +195,8 @@ class Conventions:
         for cells in rows:
             try:
                 solution = solution_cell(cells, self._source.columns)[1]
-                found.append((solution, read_options(cells, self._source.columns, solution)[0]))
+                options = choices.read_options(cells, self._source.columns, solution, self.has_numbered_options)[0]
+                found.append((solution, options))
             except UsageError:  # screening reports it with its row
                 continue
         return found

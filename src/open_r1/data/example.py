@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from open_r1.data.accounting import ColumnUse
 from open_r1.data.chats import Chat as Chat
 from open_r1.data.images import ImageSource
 from open_r1.data.tasks import NO_TASK, Task
@@ -69,9 +70,10 @@ class Example:
     videos: tuple[VideoSource, ...] = ()
     task: str | None = None
     settings: Task = NO_TASK  # its task's
-    asked: Mapping[str, Any] = field(default_factory=dict)  # the question before its template, as one column
+    asked: Mapping[str, Any] = field(default_factory=dict)  # the question before its template, and any system column
     fields: Mapping[str, str] = field(default_factory=dict)  # what the template took from other columns
     media_columns: Collection[str] = ()  # in lower case
     notes: tuple[str, ...] = ()  # on what the row holds and the model does not see
     earlier_turns: tuple[Turn, ...] = ()  # between the prompt and the reply, if each of the model's is trained on
     options: tuple[str, ...] = ()  # the texts of A, B and so on, from its option columns or else from its question
+    column_use: ColumnUse = field(default_factory=ColumnUse)

@@ -4,18 +4,16 @@ import bisect
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from open_r1.data.chats import Template
 from open_r1.data.column_checks import check_columns
 from open_r1.data.example import BadRow, Example, Place
-from open_r1.data.reading import RowReader, is_dialogue, question_cell
+from open_r1.data.reading import RowReader
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task
 from open_r1.errors import UsageError
-
-__all__ = ["Examples", "is_dialogue", "question_cell"]
 
 
 class Examples:
@@ -66,16 +64,39 @@ class Examples:
 
     def with_think_tag(self, tag: str) -> "Examples":
         """The same rows, whose preset templates ask for thinking in this tag."""
-        examples = copy.copy(self)
-        examples.think_tag, examples._readers = tag, list(map(copy.copy, self._readers))
+        examples = self._copy()
+        examples.think_tag = tag
         for reader in examples._readers:
             reader.think_tag = tag
         return examples
 
+    def hiding(self, columns: Collection[str]) -> "Examples":
+        """The same rows, in which these columns are no passages unless a flag says so."""
+        examples = self._copy()
+        for reader in examples._readers:
+            reader.hidden = {column.lower() for column in columns}
+        return examples
+
+    def _copy(self) -> "Examples":
+        examples = copy.copy(self)
+        examples._readers = list(map(copy.copy, self._readers))
+        return examples
+
+    def source_index(self, row: int) -> int:
+        return bisect.bisect_right(self._starts, row) - 1
+
     def sample(self, count: int) -> list[Example]:
         """About `count` rows from all over the data, without the bad ones, which screening reports."""
+        return self._spread(self.rows, count)
+
+    def sample_of(self, index: int, count: int) -> list[Example]:
+        """`sample`, from one source."""
+        first, end = (bisect.bisect_left(self.rows, start) for start in self._starts[index : index + 2])
+        return self._spread(self.rows[first:end], count)
+
+    def _spread(self, rows: Sequence[int], count: int) -> list[Example]:
         examples = []
-        for row in self.rows[:: max(len(self) // count, 1)]:
+        for row in rows[:: max(len(rows) // count, 1)]:
             with contextlib.suppress(BadRow):
                 examples.append(self[row])
         return examples
@@ -83,7 +104,7 @@ class Examples:
     def task_of(self, place: Place) -> tuple[str | None, Task]:
         """A row's task and its settings, even if the row is bad. One that cannot be parsed has none."""
         try:
-            return self._readers[bisect.bisect_right(self._starts, place.row) - 1].task_at(place.source_row)
+            return self._readers[self.source_index(place.row)].task_at(place.source_row)
         except UsageError:
             return None, NO_TASK
 
@@ -94,7 +115,7 @@ class Examples:
         return map(self.__getitem__, self.rows)
 
     def __getitem__(self, row: int) -> Example:
-        index = bisect.bisect_right(self._starts, row) - 1
+        index = self.source_index(row)
         place = Place(row, self.sources[index].name, row - self._starts[index])
         with place.named_in_errors():
             return self._readers[index].read(place)

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from PIL import ExifTags, Image, ImageOps
 
-from open_r1.data.columns import BASE64_IMAGE
+from open_r1.data.columns import BASE64_IMAGE, SUFFIXES_OF
 from open_r1.errors import UsageError
 
 ImageSource = Path | bytes | Image.Image
@@ -35,9 +35,14 @@ def image_sources(cell: Any, folder: Path) -> tuple[ImageSource, ...]:
         return (cell,)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return ()
-    if isinstance(cell, str | Path):
+    if is_name(cell):
         return (located(str(cell).strip(), folder),)
     raise UsageError(f"an image must be a path, bytes or a PIL image, not {cell!r:.60}")
+
+
+def is_name(cell: Any) -> bool:
+    """Whether a cell can name a file: by its path, or by an id, which may be a number."""
+    return isinstance(cell, str | Path | int) and not isinstance(cell, bool)
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
@@ -78,10 +83,28 @@ def located(name: str, folder: Path, what: str = "image") -> Path | bytes:
         tails = (folder.joinpath(*parts[start:]) for start in range(1, len(parts)))
         return next((path for path in tails if os.access(path, os.F_OK)), Path(name))
     path = Path(name).expanduser() if name.startswith("~/") else folder / name
+    if not name.lower().endswith(SUFFIXES_OF[what]) and not is_file(path):
+        path = _with_suffix(path, what)
     if name.isascii():
         return path
     spellings = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))  # macOS splits accents off
     return next((spelling for spelling in (path, *spellings) if os.access(spelling, os.F_OK)), path)
+
+
+def is_file(path: Path | str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (a Path raises where the name is too long)
+
+
+def _with_suffix(path: Path, what: str) -> Path:
+    """Return the one file that an id stands for, or the path as it is if there is none."""
+    suffixes = (spelling for suffix in SUFFIXES_OF[what] for spelling in (suffix, suffix.upper()))
+    found: dict[str, str] = {}  # a file system that ignores case finds a file under both spellings
+    for suffix in suffixes:
+        if is_file(f"{path}{suffix}"):
+            found.setdefault(suffix.lower(), f"{path}{suffix}")
+    if len(found) > 1:
+        raise UsageError(f"its {what} could be {' or '.join(found.values())}. Write the suffix too")
+    return Path(next(iter(found.values()), path))
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, unpacked
+from open_r1.data.layouts import Role, names_of
 from open_r1.errors import UsageError
 
-_NUMBERED_COLUMN = re.compile(r"(?:image|img)(?:_path)?[_ ]?(\d{1,2})(?:_path)?", re.I)
 _NUMBERED_MARK = re.compile(r"<image[_ ]?(\d{1,2})>", re.I)
 _IMG_TAG = re.compile(r"<img>\s*([^<>]+?)\s*</img>")
 _PLACEHOLDER = re.compile("<ref-object>|<bbox>")
@@ -17,19 +17,22 @@ def media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[
     """By column, the cells that hold the row's images, in order, and the one that holds its videos."""
     images, videos = (dict(list(cells.filled(among).items())[:1]) for among in (names.images, names.videos))
     if not names.image_column:
-        numbered = cells.filled([column for _, column in sorted(numbered_columns(cells))])
+        numbered = cells.filled([column for _, column in sorted(numbered_columns(cells, names))])
         values = list(numbered.values())
         is_repeat = values and any(unpacked(cell) in (values, values[0]) for cell in images.values())
         images = numbered if is_repeat else images | numbered
-    if not (images or videos or names.image_column or names.video_column) and (path := cells.filled(["path"])):
-        kind = str(cells.first(["data_type"])[1]).lower()
-        return (path, {}) if kind == "image" else ({}, path) if kind == "video" else ({}, {})
-    return images, videos
+    if images or videos or names.image_column or names.video_column:
+        return images, videos
+    for path_column, kind_column in (pair.split(",") for pair in names_of(Role.IMAGE_OR_VIDEO, version=names.version)):
+        path, kind = cells.filled([path_column]), str(cells.get(kind_column)).lower()
+        if path and kind in ("image", "video"):
+            return (path, {}) if kind == "image" else ({}, path)
+    return {}, {}
 
 
-def numbered_columns(cells: Cells) -> list[tuple[int, str]]:
+def numbered_columns(cells: Cells, names: ColumnNames) -> list[tuple[int, str]]:
     """The numbered image columns, such as `image_2`, with their numbers."""
-    return [(int(found[1]), column) for column in cells.row if (found := _NUMBERED_COLUMN.fullmatch(column.strip()))]
+    return [(int(number), column) for number, column in cells.series(Role.IMAGE, "{n}", names)]
 
 
 def without_img_tags(texts: Sequence[str]) -> tuple[list[str], list[str]]:

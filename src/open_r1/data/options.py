@@ -34,8 +34,8 @@ class DataOptions:
     )
     question_column: str | None = flag(None, "The column with the question, if its name is not recognised.")
     solution_column: str | None = flag(None, "The column with the solution, if its name is not recognised.")
-    image_column: str | None = flag(None, "The column with the images, if its name is not recognised.")
-    video_column: str | None = flag(None, "The column with the videos, if its name is not recognised.")
+    image_column: str | None = flag(None, "The column with the images or their ids, if it is not recognised; or none.")
+    video_column: str | None = flag(None, "The column with the videos or their ids, if it is not recognised; or none.")
     question_template: str | None = flag(
         None, f"A preset ({', '.join(PRESETS)}), text that contains {{question}}, or a .txt file of it. Default: think."
     )
@@ -45,6 +45,16 @@ class DataOptions:
     tasks: dict[str, Any] | str | None = flag(None, "A YAML file with some tasks' own templates, rewards and weights.")
     first_option_number: str | None = flag(
         None, "0 or 1: the number of option A, where solutions are the options' numbers. Default: as the rows show."
+    )
+    passage_column: str | None = flag(None, "The columns whose text goes before the question, as in a,b; or none.")
+    system_column: str | None = flag(None, "The column with each row's system message, if not recognised; or none.")
+    segment_columns: str | None = flag(None, "The two columns with the times to cut a video at, as in a,b; or none.")
+    box_format: str | None = flag(None, "xywh if the solutions' boxes are [x, y, width, height]; xyxy if corners.")
+    binary_solutions: str | None = flag(
+        None, "yes_no or numbers: what the solutions 1 and 0 stand for. Default: as the rows show."
+    )
+    layout_version: int | None = flag(
+        None, "1 reads only the columns that the first releases read. Default: the newest, or the resumed run's."
     )
 
     def __post_init__(self) -> None:

@@ -69,6 +69,11 @@ class Replies:
     sides: tuple[str, ...] = ()  # the data needs each of these, which may hold whole dialogues
     every_turn: bool = False  # of a dialogue is a reply, and not only its last
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that replies are read from, beside a dialogue and a solution."""
+        return (*SIDES, "response", "rejected_response", "margin") if self.sides else (*self.answer_columns, "thinking")
+
     def dialogue(self, cells: Cells) -> list[Any]:
         """The turns before the reply, if the row's sides hold them."""
         return dialogue_of_pair(cells) if self.sides else []

@@ -67,7 +67,7 @@ def frames_at(source: Path | bytes, times: Sequence[float]) -> Iterator[Image.Im
     """What is on the screen at each of these rising times. Long stretches between them are skipped, not decoded."""
     with _opened(source) as (container, stream):
         # FFmpeg would paint over damage. But after a seek, a sound file's frames can lack their references too.
-        if times[1] - times[0] <= _SECONDS_WORTH_SEEKING:
+        if max(times[0], times[1] - times[0]) <= _SECONDS_WORTH_SEEKING:
             stream.codec_context.options = {"err_detect": "explode"}
         upcoming = _decoded(container, stream)
         shown = _first(upcoming)

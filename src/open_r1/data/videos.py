@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import Any
 
 from PIL import Image
 
-from open_r1.data.columns import IMAGE_SUFFIXES
-from open_r1.data.images import ImageSource, image_size, image_sources, load_image, located
+from open_r1.data.columns import IMAGE_SUFFIXES, SEGMENT_KEYS
+from open_r1.data.images import ImageSource, image_size, image_sources, is_name, load_image, located
 from open_r1.errors import UsageError
 from open_r1.flags import Parser, flag
 
 Size = tuple[int, int]  # width and height
+
+_OR_WHOLE = "To show whole videos, pass --segment_columns none"
+_CLOCK = re.compile(r"(?:(?:(\d{1,3}):)?(\d{1,4}):)?(\d{1,9}(?:[.,]\d+)?) ?s?")
+_SAME_LENGTH = 0.5  # seconds
 
 
 class NoVideoDecoder(UsageError):
@@ -45,7 +50,24 @@ class ClipShape:
         return Clip([Image.new("RGB", size)] * self.frames, self.seconds_apart)
 
 
-VideoSource = Path | bytes | tuple[ImageSource, ...]  # a file, or its frames
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of a video file, in seconds from its first frame."""
+
+    file: Path | bytes
+    start: float = 0.0
+    end: float = math.inf
+
+    def __post_init__(self) -> None:
+        if self.end <= self.start:
+            raise UsageError(f"its segment ends at {self.end:g} s, and starts at {self.start:g} s. {_OR_WHOLE}")
+
+    def record(self) -> dict[str, float]:
+        """Return the times under the keys that `video_sources` reads."""
+        return {"video_start": self.start, **({"video_end": self.end} if self.end < math.inf else {})}
+
+
+VideoSource = Path | bytes | Segment | tuple[ImageSource, ...]  # a file, a part of one, or frames
 
 
 @dataclass
@@ -83,17 +105,37 @@ class VideoSettings(VideoOptions):
             for frame in self._chosen(source, shape)[1:]:
                 image_size(frame)
             return shape
+        if isinstance(source, Segment):
+            return self._segment_shape(source)[0]
         return self._shape(*_video_files().measure(source, self.max_video_seconds))
 
     def load(self, source: VideoSource, seen_size: Callable[[Size], Size] = lambda size: size) -> Clip:
         """Decode the clip. Each frame is resized as it comes, since a whole clip at its own size can take gigabytes."""
-        shape = self.shape(source)
+        if isinstance(source, Segment):
+            (shape, start, last), source = self._segment_shape(source), source.file
+        else:
+            shape, start, last = self.shape(source), 0.0, math.inf
         if isinstance(source, tuple):
             frames: Any = map(load_image, self._chosen(source, shape))
         else:
-            frames = _video_files().frames_at(source, [place * shape.seconds_apart for place in range(shape.frames)])
+            times = [min(start + place * shape.seconds_apart, last) for place in range(shape.frames)]
+            frames = _video_files().frames_at(source, times)
         size = seen_size(shape.size)
         return Clip([frame.resize(size, Image.Resampling.BICUBIC) for frame in frames], shape.seconds_apart)
+
+    def _segment_shape(self, segment: Segment) -> tuple[ClipShape, float, float]:
+        """Return the shape, and the first and the last time in the file at which a frame may be taken."""
+        size, length = _video_files().measure(segment.file, math.inf)
+        start, end = segment.start, min(segment.end, length)
+        if segment.end > length + _SAME_LENGTH and abs(segment.end - start - length) < _SAME_LENGTH:
+            start = 0.0  # the file is the segment already, and the times are those of a longer one
+        if start >= end:
+            raise UsageError(f"its segment starts at {start:g} s, and its video lasts {length:.1f} s. {_OR_WHOLE}")
+        if (seconds := end - start) > self.max_video_seconds:
+            raise UsageError(
+                f"its segment lasts {seconds:,.0f} s, and --max_video_seconds is {self.max_video_seconds:g}"
+            )
+        return self._shape(size, seconds), start, max(end - 0.01, start)
 
     def _shape(self, size: Size, seconds: float) -> ClipShape:
         pairs = max(math.ceil(seconds * self.video_fps / 2 - 1e-6), 1)
@@ -123,14 +165,30 @@ def video_sources(cell: Any, folder: Path) -> tuple[VideoSource, ...]:
             return (image_sources(cell, folder),)
         return tuple(source for item in cell for source in video_sources(item, folder))
     if isinstance(cell, Mapping) and cell.keys() & {"bytes", "path", "video"}:
-        return video_sources(cell.get("bytes") or cell.get("path") or cell.get("video"), folder)
+        videos = video_sources(cell.get("bytes") or cell.get("path") or cell.get("video"), folder)
+        times = {key: seconds_in(cell[key], key) for key in SEGMENT_KEYS if cell.get(key) is not None}
+        start, end = times.get("video_start", 0.0), times.get("video_end", math.inf)
+        return tuple(Segment(one, start, end) if times and isinstance(one, Path | bytes) else one for one in videos)
     if isinstance(cell, bytes):
         return (cell,)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return ()
-    if isinstance(cell, str | Path):
+    if is_name(cell):
         return (located(str(cell).strip(), folder, "video"),)
     raise UsageError(f"a video must be a path, bytes or a list of frames, not {cell!r:.60}")
+
+
+def seconds_in(cell: Any, name: str) -> float:
+    """Read a time: a number of seconds, or a clock's 1:05 or 00:01:05.5."""
+    if isinstance(cell, int | float) and 0 <= cell < 1e9:
+        return float(cell)
+    if not (clock := _CLOCK.fullmatch(str(cell).strip())):
+        raise UsageError(f"its {name} {cell!r:.60} is not a time, such as 65.5 or 1:05.5. {_OR_WHOLE}")
+    return 3600 * int(clock[1] or 0) + 60 * int(clock[2] or 0) + float(clock[3].replace(",", "."))
+
+
+def whole_video(source: VideoSource) -> VideoSource:
+    return source.file if isinstance(source, Segment) else source
 
 
 def _is_frame(item: Any) -> bool:

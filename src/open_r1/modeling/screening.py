@@ -2,25 +2,29 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from open_r1.data.accounting import ColumnUse, account, account_lines
+from open_r1.data.boxes import boxes_with_sizes, is_inside_out
 from open_r1.data.chats import Template, texts
 from open_r1.data.digests import row_digest
 from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
+from open_r1.data.missing_media import missing_media
 from open_r1.data.replies import ANSWER
 from open_r1.data.tasks import Task
 from open_r1.data.videos import VideoSettings
 from open_r1.errors import UsageError
 from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.rewards.defaults import default_rewards
-from open_r1.rewards.lookup import solution_check
+from open_r1.rewards.grounding import written_boxes
+from open_r1.rewards.lookup import BOX_REWARDS, POINT_REWARDS, solution_check
 from open_r1.rewards.rehearsal import Case, rehearse, unpaid_answers
 from open_r1.rewards.tasks import TaskRewards
 
@@ -32,7 +36,9 @@ logger = logging.getLogger(__name__)
 MAX_BAD_ROWS = 0.2
 MAX_BAD_ROWS_HELP = "Bad rows are skipped and reported. If their share is above this, the command stops."
 ALLOW_UNPAID_HELP = "Go on although the rehearsal finds that the rewards would not pay right answers."
+ALLOW_MISSING_MEDIA_HELP = "Go on although a source has no images or videos, and seems to need them."
 _ROWS_NAMED = 5
+_ROWS_SAMPLED = 200  # of a source, to tell what it is as a whole
 _ROWS_REHEARSED = 200  # shared among the sources and tasks, of which each gets at least two
 
 Kind = tuple[str, str | None, Task]  # of row: its source, its task and that task's settings
@@ -55,6 +61,8 @@ class Screen:
     digests_rows: bool = False
     trains: bool = False  # then any reward may pay a right answer, and not only the deciding one
     allows_unpaid: bool = False
+    allows_missing_media: bool = False
+    teacher_columns: Collection[str] = ()  # which the model must not be shown as passages
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_rows <= 1:
@@ -71,13 +79,14 @@ class Screen:
 
     def survey(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "ScreenedRows":
         """Sort every row into usable or not. Each process reads a share of them."""
-        examples = _as_asked(examples, self.encoder)
+        examples = _as_asked(examples, self.encoder).hiding(self.teacher_columns)
         mine, has_digest = _Findings(), self.digests_rows and not examples.is_transformed
         rows = processes.share(examples.rows)
         for row in tqdm(rows, desc="Checking rows", unit="row", delay=3, leave=False, disable=processes.rank > 0):
             try:
                 example = examples[row]
                 mine.digest += row_digest(example) if has_digest else 0
+                self._note(example, mine.by_source[examples.source_index(row)])
                 self._inspect(example, mine)
             except BadRow as bad:
                 mine.problems.append(bad.problem)
@@ -94,6 +103,8 @@ class Screen:
         declared = {name for name in examples.task_names if all(name != task for _, task, _ in by_kind)}
         cases = self._cases(examples, by_kind) if processes.rank == 0 else []
         unpaid = None if self.allows_unpaid else processes.gather(unpaid_answers(cases, self.trains))[0]
+        by_source = _merged(shares)
+        boxes, blind = list(_sized_boxes(examples, by_source)), list(self._missing_media(examples, by_source))
         return ScreenedRows(
             examples,
             self,
@@ -110,16 +121,54 @@ class Screen:
             warnings=[
                 *(f"In {count} rows of {examples.name}, {note}." for note, count in notes.items()),
                 *(f"No row of {examples.name} has the task {name}." for name in sorted(declared)),
+                *(reason for reason, is_refused in boxes + blind if not is_refused),
                 *rehearse(cases),
             ],
             unpaid=unpaid,
+            sized_boxes=next((reason for reason, is_refused in boxes if is_refused), None),
+            missing_media=next((reason for reason, is_refused in blind if is_refused), None),
+            columns=self._account(examples, by_source),
         )
+
+    def _note(self, example: Example, found: "_SourceFindings") -> None:
+        """Record what a row shows of its source, also if it then turns out to be bad."""
+        found.uses[example.column_use, example.settings] = None
+        found.has_media |= bool(example.images or example.videos or any(t.images for t in example.earlier_turns))
+        if found.inside_out_row is None and self._has_inside_out_box(example):
+            found.inside_out_row = example.place.row
+
+    def _has_inside_out_box(self, example: Example) -> bool:
+        rewards = self.rewards.of(example.settings) if self.rewards else ()
+        takes_boxes = any(reward in (*BOX_REWARDS.values(), *POINT_REWARDS.values()) for reward in rewards)
+        return takes_boxes and any(map(is_inside_out, written_boxes(example.solution)))
+
+    def _missing_media(self, examples: Examples, by_source: dict[int, "_SourceFindings"]) -> Iterator[tuple[str, bool]]:
+        """Yield why each source that has no images or videos seems to need them, and whether it is refused for that."""
+        if self.allows_missing_media or not (self.encoder is None or self.encoder.takes_images):
+            return
+        # Tools and environments may bring the images, and `generate` neither trains nor scores.
+        has_tools = self.encoder is not None and self.encoder.tools is not None and examples.replies is None
+        refuses = not has_tools and bool(self.trains or self.rewards or examples.replies)
+        for index, found in by_source.items():
+            source = examples.sources[index]
+            if not found.has_media and (reason := missing_media(source, examples.sample_of(index, _ROWS_SAMPLED))):
+                yield reason, refuses and source.columns.version > 1  # a resumed run goes on as it began
+
+    def _account(self, examples: Examples, by_source: dict[int, "_SourceFindings"]) -> list[dict[str, list[str]]]:
+        uses = defaultdict(list)
+        for index, found in by_source.items():
+            for use, task in found.uses:
+                uses[examples.sources[index].name].append(use.graded_by(self.rewards.of(task) if self.rewards else ()))
+        return account(uses)
 
     def admit(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "ScreenedRows":
         """`survey`, then report the bad rows, or refuse the data if they are too many."""
         rows = self.survey(examples, processes)
         if refusal := rows.refusal():
             raise UsageError(refusal)
+        if self.rewards and not self.trains:  # a training run says it in its summary
+            for line in account_lines(rows.columns):
+                logger.info(f"Columns {line}")
         for warning in rows.warnings:
             logger.warning(warning)
         if rows.bad:
@@ -265,7 +314,37 @@ def _refuse_beyond_context(
 
 
 @dataclass
+class _SourceFindings:
+    uses: dict[tuple[ColumnUse, Task], None] = field(default_factory=dict)  # each that its rows have, in order
+    has_media: bool = False
+    inside_out_row: int | None = None  # the first whose box cannot be corners
+
+
+def _sized_boxes(examples: Examples, by_source: dict[int, _SourceFindings]) -> Iterator[tuple[str, bool]]:
+    """Yield why each source's boxes are a place and a size, and whether it is refused for that."""
+    for index, found in by_source.items():
+        names = examples.sources[index].columns
+        if found.inside_out_row is None or names.box_format is not None:
+            continue
+        if reason := boxes_with_sizes(examples[found.inside_out_row], examples.sample_of(index, _ROWS_SAMPLED)):
+            yield reason, names.version > 1
+
+
+def _merged(shares: Sequence["_Findings"]) -> dict[int, _SourceFindings]:
+    """Join the processes' findings on each source."""
+    merged: dict[int, _SourceFindings] = defaultdict(_SourceFindings)
+    for index, found in (item for share in shares for item in share.by_source.items()):
+        whole = merged[index]
+        whole.uses |= found.uses
+        whole.has_media |= found.has_media
+        rows = [row for row in (whole.inside_out_row, found.inside_out_row) if row is not None]
+        whole.inside_out_row = min(rows, default=None)
+    return dict(sorted(merged.items()))
+
+
+@dataclass
 class _Findings:
+    by_source: dict[int, _SourceFindings] = field(default_factory=lambda: defaultdict(_SourceFindings))
     digest: int = 0
     usable: list[int] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
@@ -296,6 +375,9 @@ class ScreenedRows:
     warnings: list[str] = field(default_factory=list)  # of unread columns and, on rank 0, of rewards that do not fit
     digest: str | None = None  # of every row that could be read, if the screen takes one
     unpaid: str | None = None  # why right answers would not be paid, unless the screen allows that
+    sized_boxes: str | None = None  # why a source's boxes are no corners
+    missing_media: str | None = None  # why a source would leave the model blind
+    columns: list[dict[str, list[str]]] = field(default_factory=list)  # what becomes of each source's
 
     @property
     def task_templates(self) -> dict[str, list[str | None]]:
@@ -317,6 +399,8 @@ class ScreenedRows:
 
     def refusal(self) -> str | None:
         """Why the data cannot be used, if that is so."""
+        if self.sized_boxes:  # which is why its rows are bad
+            return self.sized_boxes
         bad, total, allowed = self.bad, len(self.examples), self.screen.max_bad_rows
         if len(bad) > allowed * total or len(bad) == total:
             advice = "Mend them, or raise --max_bad_rows" if len(bad) < total else "Mend them"
@@ -336,6 +420,8 @@ class ScreenedRows:
                 return (
                     f"Every row of {source.name} is bad. {_listed([p for p in bad if p.place.source == source.name])}"
                 )
+        if self.missing_media:
+            return self.missing_media
         return self.unpaid and f"{self.unpaid} To go on all the same, add --allow_unpaid_answers."
 
 

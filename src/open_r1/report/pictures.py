@@ -12,7 +12,7 @@ from PIL import Image
 from open_r1.data.examples import Examples
 from open_r1.data.images import load_image
 from open_r1.data.turns import Turn
-from open_r1.data.videos import VideoSettings
+from open_r1.data.videos import VideoSettings, video_sources
 from open_r1.errors import UsageError
 from open_r1.report.reading import Run
 from open_r1.runs.files import Record
@@ -94,6 +94,8 @@ def _file(whereabouts: Any) -> Any:
     if "frames" in whereabouts:
         frames = tuple(map(_file, whereabouts["frames"]))
         return None if None in frames else frames
+    if "path" in whereabouts and "video_start" in whereabouts:
+        return video_sources(whereabouts, Path())[0]
     return Path(whereabouts["path"]) if "path" in whereabouts else None
 
 

@@ -1,8 +1,9 @@
 """Bounding boxes, as `[x1, y1, x2, y2]`, and points, as `[x, y]`."""
 
+import json
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from open_r1.rewards.blocks import answer_blocks, outside_thinking
 from open_r1.rewards.solutions import as_text
@@ -123,6 +124,24 @@ def solution_boxes(solution: object) -> Labelled | None:
     text = as_text(solution)
     boxes = answered_boxes(text if answer_blocks(text) else f"<answer>{text}</answer>")
     return None if solution is None or boxes is None or not all(box.area > 0 for box in boxes) else boxes
+
+
+def written_boxes(solution: object) -> list[Box]:
+    """Return each run of four numbers in a solution, whether or not they are the corners of a box."""
+    return list(_labelled_boxes(as_text(solution)))
+
+
+def xywh_as_corners(solution: Any) -> Any:
+    """Return the solution with corners in the place of each `[x, y, width, height]`."""
+
+    def corners(box: re.Match[str]) -> str:
+        x, y, width, height = map(float, box.groups())
+        values = (round(value, 6) for value in (x, y, x + width, y + height))
+        return str([int(value) if value.is_integer() else value for value in values])
+
+    if isinstance(solution, list | tuple | dict):
+        return json.loads(_BOX.sub(corners, as_text(solution)))
+    return _BOX.sub(corners, solution) if isinstance(solution, str) else solution
 
 
 def answered_box(completion: str) -> Box | None:

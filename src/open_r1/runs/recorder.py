@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainerState
 from open_r1.data.example import Example, Problem
 from open_r1.data.recorded import recorded_columns, with_columns
 from open_r1.data.turns import IMAGE_FOLDER, Turn, save_images
+from open_r1.data.videos import Segment
 from open_r1.errors import UsageError
 from open_r1.runs.files import Record
 from open_r1.runs.folder import RunFolder
@@ -178,6 +179,8 @@ def _prompt_record(example: Example) -> Record:
 
 def _whereabouts(sources: Sequence[Any]) -> list[Record]:
     def of(index: int, source: Any) -> Record:
+        if isinstance(source, Segment):
+            return {**of(index, source.file), **source.record()}
         if isinstance(source, tuple):
             return {"frames": _whereabouts(source)}
         return {"path": str(source)} if isinstance(source, Path) else {"embedded": index}

@@ -2,7 +2,9 @@
 
 from dataclasses import fields
 
+from open_r1.data.chats import field_names
 from open_r1.data.examples import Examples
+from open_r1.data.layouts import layout_version_of
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
 from open_r1.errors import UsageError
@@ -15,8 +17,10 @@ def reopen_data(settings: Record, dataset_name: str | None, image_folder: str | 
     if dataset_name:
         options |= {"dataset_name": dataset_name, "data_file_paths": None, "image_folders": None}
     options["image_folder"] = image_folder or options["image_folder"]
+    options["layout_version"] = layout_version_of(settings)
+    teacher_columns = field_names(settings.get("teacher_hint") or "")
     split = Split(settings.get("dataset_train_split", "train"))
     try:
-        return DataOptions(**options).examples(split, needs_solution=False)
+        return DataOptions(**options).examples(split, needs_solution=False).hiding(teacher_columns)
     except UsageError as error:
         raise UsageError(f"The run's data cannot be opened. Say where it is with --dataset_name. ({error})") from error

@@ -1,8 +1,10 @@
 """What a run is about to do, said once at its start and kept in `run.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
+
+from open_r1.data.accounting import account_lines
 
 # The share of tokens that vLLM's importance correction may drop without a warning or a finding. It is low because
 # ratios average 1: the few completions above TRL's bound of 3 hold at least three times their share of the weight.
@@ -42,6 +44,7 @@ class RunSummary:
     attention: str
     sampling: Mapping[str, Any] | None
     teacher: str | None = None
+    columns: Sequence[Mapping[str, Sequence[str]]] = ()  # what becomes of each source's
 
     def record(self, steps: int) -> dict[str, Any]:
         return {"steps": steps, **asdict(self)}
@@ -58,6 +61,7 @@ class RunSummary:
             "model": f"{self.model} ({self.model_type})",
             "parameters": f"{self.trainable_parameters:,} trainable of {self.parameters:,}",
             "rows": rows,
+            "columns": f"\n{'':12}".join(account_lines(self.columns)),
             "steps": f"{steps:,}, each of {step}",
             "device": f"{self.processes} × {self.device}, {self.engine}, {self.precision}",
             "reference": self.reference,

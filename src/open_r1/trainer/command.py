@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from open_r1.data.layouts import layout_version_of
 from open_r1.data.replies import replies_of
 from open_r1.engines.failures import failing_together
 from open_r1.processes import Processes
 from open_r1.rewards.lookup import find_rewards, needs_solution
-from open_r1.runs.checkpoints import checkpoint_to_resume
+from open_r1.runs.checkpoints import checkpoint_to_resume, manifest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import warn_of_unused_changes
 from open_r1.trainer.arguments import Arguments, RewardArguments
@@ -38,6 +39,9 @@ def _train(given: Arguments, trainer_class: Any, folder: RunFolder) -> tuple[Any
         checkpoint = checkpoint_to_resume(training.resume_from_checkpoint, training.output_dir)
         overwrites = replaces_a_run(training, given.models_read, checkpoint, script.overwrite_output_dir)
         training.resume_from_checkpoint = checkpoint
+    resumed = finished or (manifest(checkpoint) if checkpoint else {})
+    script.layout_version = script.layout_version or layout_version_of(resumed.get("settings", {}))
+    given.settings["layout_version"] = script.layout_version
     rewards: dict[str, Any] = {}
     reads_solution = False
     if isinstance(script, RewardArguments) and script.reward_funcs is not None:

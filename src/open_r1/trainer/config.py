@@ -14,7 +14,7 @@ from open_r1.data.videos import VideoOptions
 from open_r1.engines.settings import settle_engine
 from open_r1.errors import UsageError
 from open_r1.flags import flag, same_flag
-from open_r1.modeling.screening import ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.modeling.screening import ALLOW_MISSING_MEDIA_HELP, ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.overrides import replaced
 from open_r1.rewards.calling import TIMEOUT_HELP
 from open_r1.rewards.judge import JudgeOptions
@@ -67,6 +67,7 @@ class CommonOptions(VideoOptions):
     think_tag: str | None = flag(None, "think or thinking: the tag that the presets ask for. Default: the model's.")
     box_order: str | None = flag(None, "xy or yx: how the model writes boxes and points. Default: the model's.")
     max_bad_rows: float = flag(MAX_BAD_ROWS, MAX_BAD_ROWS_HELP)
+    allow_missing_media: bool = flag(False, ALLOW_MISSING_MEDIA_HELP)
     logit_computation_mini_batch_size: int = flag(0, "How many completions' logits exist at once. 0 chooses by itself.")
     max_tokens_per_pass: int = flag(MAX_TOKENS_PER_PASS, "A larger batch is split. It changes memory, not the result.")
     reuse_prefill: bool = flag(True, "Keep a prompt's graph from sampling for training, and between passes.")

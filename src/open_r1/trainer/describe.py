@@ -87,6 +87,7 @@ def describe_run(
         precision=_precision(trainer),
         attention=attention,
         sampling=sampling,
+        columns=rows.columns,
     )
 
 

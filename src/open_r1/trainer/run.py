@@ -11,6 +11,7 @@ from typing import Any
 import datasets
 from accelerate.utils import is_peft_model
 
+from open_r1.data.chats import field_names
 from open_r1.data.examples import Examples
 from open_r1.data.replies import replies_of
 from open_r1.data.sources import dataset_source
@@ -146,6 +147,8 @@ class Run:
         screen = Screen(
             encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, video=encoder.video, **screening
         )
+        teacher_columns = field_names(getattr(args, "teacher_hint", None) or "")
+        screen = replace(screen, allows_missing_media=options.allow_missing_media, teacher_columns=teacher_columns)
         replies = replies_of(self.command, args)
         if replies and isinstance(train, datasets.Dataset):
             self._choose_habits(Examples([dataset_source(train, "train_dataset")], replies=replies))

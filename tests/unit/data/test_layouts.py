@@ -262,8 +262,8 @@ BOXED = {"prompt": [{"role": "user", "content": "Think in <think> tags, and answ
         ({"problem": "Q", "answer": "F", "options": OPTIONS}, "", "'F' is none of the options"),
         ({"problem": "Q", "answer": "the long way round " * 4}, "", "prose.* Use judge"),
         ({"problem": "Q", "answer": ["red", "pink"]}, "", None),
-        ({"problem": "Q", "answer": "B", "candidates": OPTIONS}, "", "column candidates looks like options"),
-        ({"problem": "Q", "answer": "B", "candidates": OPTIONS}, "--options_column candidates", None),
+        ({"problem": "Q", "answer": "B", "alternatives": OPTIONS}, "", "column alternatives looks like options"),
+        ({"problem": "Q", "answer": "B", "alternatives": OPTIONS}, "--options_column alternatives", None),
         ({"problem": "Q", "answer": 1, "image": "a.png", "depth": "b.png"}, "", "column depth holds an image"),
     ],
 )

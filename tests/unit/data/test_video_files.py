@@ -193,7 +193,7 @@ def test_a_dataset_may_embed_clips_or_frames(tmp_path):
     [
         ({"clip": "a.mp4"}, "Pass --video_column clip"),
         ({"video": None, "problem": "<video>Q"}, r"places for 1 video\(s\), but the row holds 0"),
-        ({"video": 3}, "a video must be a path"),
+        ({"video": 3.5}, "a video must be a path"),
     ],
 )
 def test_a_video_is_never_left_out_in_silence(tmp_path, row, message):
