@@ -76,7 +76,7 @@ def are_options(rows: Sequence[tuple[Any, Sequence[str]]]) -> bool:
         as_index(solution) in range(len(options) + 1) or bool(solution_letters(solution_text(solution), options))
         for solution, options in answered
     )
-    return 10 * chosen >= 9 * len(answered)
+    return 2 * chosen >= len(answered)
 
 
 def letter_columns(cells: Cells, names: ColumnNames) -> dict[str, str]:

@@ -138,7 +138,8 @@ class Cells:
 
     def filled(self, names: Sequence[str]) -> dict[str, Any]:
         """The cells among `names` that have a value, in order."""
-        return {name: value for name in names if not _is_blank(value := self.get(name))}
+        present = [name for name in names if name.lower() in self._cells or "." in name]  # most are not
+        return {name: value for name in present if not _is_blank(value := self.get(name))}
 
     def first(self, names: Sequence[str]) -> tuple[str | None, Any]:
         return next(iter(self.filled(names).items()), (None, None))

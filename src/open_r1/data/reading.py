@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from open_r1.data import choices, media, segments
-from open_r1.data.accounting import column_use
+from open_r1.data.accounting import ColumnUse, column_use
 from open_r1.data.chats import Template, chat_or_text, split_reply, texts, tidy_chat, with_texts, without_marks
 from open_r1.data.columns import DIALOGUE_COLUMNS, SOLUTION_COLUMNS, Cells, ColumnNames, unpacked
 from open_r1.data.conventions import Conventions, is_worked, question_cell, solution_cell, worked_solution
@@ -95,15 +95,8 @@ class RowReader:
         is_prompt = asked_in in names_of(Role.PROMPT)
         is_raw = is_prompt and not (is_chat or trace or given_template or any(found.counts.values()))
 
-        solved_in, solution = solution_cell(cells, names)
-        solution = self._conventions.with_decimal_point(solution)
-        if solution is None and last_turn is not None:
-            solved_in, solution = asked_in, last_turn
-        if names.box_format == "xywh":
-            solution, last_turn = xywh_as_corners(solution), xywh_as_corners(last_turn)
-        if solution is None and self._needs_solution and not settings.reward_funcs:
-            raise UsageError("its solution is empty")
-        refuse_long_text([as_text(solution)], "solution")
+        last_turn = xywh_as_corners(last_turn) if names.box_format == "xywh" else last_turn
+        solved_in, solution = self._solution(cells, settings, last_turn)
         are_numbered = self._conventions.has_numbered_options
         options, option_columns = ([], []) if is_raw else choices.read_options(cells, names, solution, are_numbered)
         _refuse_half_characters(options, "options")
@@ -111,9 +104,9 @@ class RowReader:
         if options and solution is not None:
             solution = choices.chosen_option(solution, options, self._first_index)
 
-        option_texts = choices.option_texts(options, with_texts(chat, untagged))
-        lines = "" if not options or choices.is_shown(options, "\n".join(untagged)) else option_lines(options)
         chat = with_texts(chat, untagged)
+        option_texts = choices.option_texts(options, chat)
+        lines = "" if not options or choices.is_shown(options, "\n".join(untagged)) else option_lines(options)
         if not option_texts and as_word(solution):
             instructions = f"{template.text} {template.system_prompt} {cells.first(names.system)[1]} {untagged[:-1]}"
             solution = self._conventions.in_words(solution, "".join(untagged[-1:]), instructions)
@@ -132,12 +125,8 @@ class RowReader:
         prompt = question if is_raw else template.ask([*opening, *chat], found.counts, is_ready, fields)
         as_asked = {"prompt" if is_ready else "messages": chat} if is_chat else {"problem": chat[0]["content"]}
 
-        if self._replies and self._replies.dialogue(cells):
-            shown += self._replies.sides
-        shown += [*found.read, *option_columns, *segment_columns, *passages, *system]
-        shown += [name for name in fields if name != "options"]
-        graded = [solved_in] if self._replies is None else self._reply_columns(cells, asked_in, last_turn)
-        use = column_use(tuple(cells.row), tuple(shown), tuple(filter(None, graded)))
+        shown += [*found.read, *option_columns, *segment_columns, *passages, *system, *fields.keys() - {"options"}]
+        use = self._column_use(cells, shown, solved_in, asked_in if last_turn is not None else None)
         notes += self._unshown(cells, use.shown, question)
 
         reward_columns = {"solution": solution}  # as rewards ask for them
@@ -161,6 +150,18 @@ class RowReader:
             options=option_texts,
             column_use=use,
         )
+
+    def _solution(self, cells: Cells, settings: Task, last_turn: str | None) -> tuple[str | None, Any]:
+        """Return the solution's column and its value. A dialogue's last reply stands in for one, with no column."""
+        name, cell = solution_cell(cells, self._names)
+        solution = self._conventions.with_decimal_point(cell)
+        if self._names.box_format == "xywh":
+            solution = xywh_as_corners(solution)
+        solution = last_turn if solution is None else solution
+        if solution is None and self._needs_solution and not settings.reward_funcs:
+            raise UsageError("its solution is empty")
+        refuse_long_text([as_text(solution)], "solution")
+        return name, solution
 
     def _passages(self, cells: Cells, template: Template, solution: Any, is_whole: bool) -> dict[str, str]:
         """Return the passages that the template does not place. A whole prompt takes none, unless a flag names it."""
@@ -192,13 +193,16 @@ class RowReader:
         refuse_long_text([as_text(cell)], name)
         return {name: as_text(cell)}
 
-    def _reply_columns(self, cells: Cells, asked_in: str, last_turn: str | None) -> list[str | None]:
-        """Return the columns that a trainer which samples nothing takes its replies from."""
-        columns: list[str | None] = list(cells.filled(self._replies.columns if self._replies else ()))
-        if {"completion", "chosen"}.intersection(columns):
-            return columns
-        is_in_dialogue = last_turn is not None and not self._names.solution_column
-        return [*columns, asked_in if is_in_dialogue else cells.first(self._names.solution)[0]]
+    def _column_use(self, cells: Cells, shown: list[str], solved_in: str | None, dialogue: str | None) -> ColumnUse:
+        """`dialogue` is the question's column, if that ends on a reply."""
+        graded = [solved_in or dialogue]
+        if self._replies is not None:
+            shown = [*shown, *self._replies.sides] if self._replies.dialogue(cells) else shown
+            graded = [*cells.filled(self._replies.columns)]
+            if {"completion", "chosen"}.isdisjoint(graded):
+                is_in_dialogue = dialogue and not self._names.solution_column
+                graded.append(dialogue if is_in_dialogue else cells.first(self._names.solution)[0])
+        return column_use(tuple(cells.row), tuple(shown), tuple(filter(None, graded)))
 
     def _unshown(self, cells: Cells, shown: Sequence[str], question: str) -> list[str]:
         """Return a note on each column that has a passage's name and is left out, though no flag says so."""
@@ -309,6 +313,9 @@ class RowReader:
                 )
         if not option_columns and self._names.options and cells.row.keys() >= {"A", "B"} and cells.filled(["A"]):
             notes.append("the columns A and B are not shown as options, since the solution is none of them")
+        numbered = choices.number_columns(cells, self._names) if not option_columns else {}
+        if any(re.search(r"[^\W\d]{2}", str(cell)) for cell in cells.filled(list(numbered.values())).values()):
+            notes.append(f"the columns {', '.join(numbered.values())} are not shown as options. See --solution_column")
         return notes
 
     def _read_replies(self, cells: Cells, last_turn: str | None, solution: Any, is_raw: bool) -> tuple[str, ...]:

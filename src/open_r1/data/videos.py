@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
@@ -180,8 +181,9 @@ def video_sources(cell: Any, folder: Path) -> tuple[VideoSource, ...]:
 
 def seconds_in(cell: Any, name: str) -> float:
     """Read a time: a number of seconds, or a clock's 1:05 or 00:01:05.5."""
-    if isinstance(cell, int | float) and 0 <= cell < 1e9:
-        return float(cell)
+    with suppress(TypeError, ValueError, OverflowError):  # it may be a clock's
+        if 0 <= float(cell) < 1e9:
+            return float(cell)
     if not (clock := _CLOCK.fullmatch(str(cell).strip())):
         raise UsageError(f"its {name} {cell!r:.60} is not a time, such as 65.5 or 1:05.5. {_OR_WHOLE}")
     return 3600 * int(clock[1] or 0) + 60 * int(clock[2] or 0) + float(clock[3].replace(",", "."))

@@ -74,6 +74,11 @@ def test_numbered_terms_are_no_options(saved):
     assert (example.options, example.solution) == ((), 2)
 
 
+def test_numbered_texts_that_no_solution_chooses_get_a_warning(saved, check):
+    (warning,) = check(saved({"question": "Q", "a0": "tall", "a1": "wide", "answer": "round"}))["warnings"]
+    assert "a0, a1 are not shown as options" in warning
+
+
 def test_options_come_from_the_question_and_not_from_its_passage(saved):
     passage = "A. Ann sings\nB. Bob hums"
     plain, listing, pictured = read(
@@ -202,6 +207,7 @@ def test_1_and_0_are_yes_and_no_only_where_the_whole_file_shows_it(saved, rows, 
         ({"start_time": "0:06", "end_time": "00:00:07,0"}, {}, [60, 65]),
         ({"start": 6, "end": 6.3}, {}, [60, 62]),
         ({"start": 9, "end": 12}, {}, [90, 95]),
+        ({"start": "5E-01", "end": "1.5"}, {}, [5, 10]),
         ({"start": 8, "end": None}, {}, [80, 85, 90, 95]),
         ({"video": {"path": "clip.mp4", "video_start": 1, "video_end": 2}}, {}, [10, 15]),
         ({"from": 2, "to": 3}, {"segment_columns": "from,to"}, [20, 25]),
