@@ -16,6 +16,7 @@ _ON_GRID += ("gemma3", "gemma4", "gemma4_unified")
 # By model type, where it has a habit: whether it writes on that grid, or in the pixels that it sees.
 WRITES_ON_GRID = dict.fromkeys(_ON_GRID, True) | {"qwen2_5_vl": False}
 _MAX_BOXES = 1000  # in an answer
+_BOX_START, _BOX_END = "<|begin_of_box|>", "<|end_of_box|>"
 
 _COORDINATE = r"\s{0,20}(-?\d{1,9}(?:\.\d{1,20})?)\s{0,20}"
 # A list, as in JSON; or two corners, as Qwen2-VL writes them.
@@ -92,7 +93,7 @@ def point_score(completion: str, solution: object, frames: Frames | None, is_y_f
     if not targets:
         return float(bool(_NO_BOX.fullmatch(text[:100])))
     points = [(float(x), float(y)) for x, y in _POINT.findall(text)]
-    if len(set(points := points if answer_blocks(completion) else points[-1:])) != 1:
+    if len(set(points := points if _is_marked(completion) else points[-1:])) != 1:
         return 0.0
     point, boxes = Box(*points[0], *points[0]), list(targets)
     if is_y_first:
@@ -108,7 +109,7 @@ def answered_boxes(completion: str) -> Labelled | None:
     Empty if it says that there are none. None if it gives no answer, or boxes with "or" between them.
     """
     text = _answer_text(completion)
-    if not answer_blocks(completion):
+    if not _is_marked(completion):
         # Words that stand outside a JSON object end a list.
         lists = re.split(r"(?<=[\])}])[^\[({\"']{0,200}?\b[a-zA-Z]{4}", text)
         text = next((part for part in reversed(lists) if _BOX.search(part)), text)
@@ -147,7 +148,7 @@ def xywh_as_corners(solution: Any) -> Any:
 def answered_box(completion: str) -> Box | None:
     """The box in the `<answer>` block or, with no block, the last one outside `<think>`. Several are none."""
     boxes = list(_labelled_boxes(_answer_text(completion)))
-    return boxes[-1] if len(boxes) == 1 or (boxes and not answer_blocks(completion)) else None
+    return boxes[-1] if len(boxes) == 1 or (boxes and not _is_marked(completion)) else None
 
 
 def solution_box(solution: object) -> Box | None:
@@ -162,7 +163,18 @@ def intersection_over_union(one: Box, other: Box) -> float:
 
 
 def _answer_text(completion: str) -> str:
-    return " or ".join(dict.fromkeys(answer_blocks(completion))) or outside_thinking(completion)
+    text = " or ".join(dict.fromkeys(answer_blocks(completion))) or outside_thinking(completion)
+    return _between_box_tokens(text) or text
+
+
+def _between_box_tokens(text: str) -> str:
+    """Return the text from GLM-V's first box token to its last, without them."""
+    marked = text.partition(_BOX_START)[2].rpartition(_BOX_END)[0]
+    return marked.replace(_BOX_START, "").replace(_BOX_END, "")
+
+
+def _is_marked(completion: str) -> bool:
+    return bool(answer_blocks(completion) or _between_box_tokens(outside_thinking(completion)))
 
 
 def _labelled_boxes(text: str) -> Labelled:
