@@ -1,7 +1,7 @@
 """The grader's mistakes and speed on labelled completions: `python -m benchmarks.grading FILE.jsonl…`.
 
 Each line of a file has a `completion`, a `solution` and whether the completion is `correct`; and perhaps the
-`question` and a list of `options`.
+`question` or `problem`, and a list of `options`.
 """
 
 import argparse
@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.data.tables import JsonTable
-from open_r1.rewards import grade
+from open_r1.rewards import accuracy_reward
 
 
 def table_row(name: str, cases: list[dict[str, Any]]) -> str:
     seconds, paid_wrongly, refused_wrongly = [], 0, 0
     for case in cases:
         began = time.perf_counter()
-        correct = grade(
-            case["completion"], case["solution"], case.get("options") or (), case.get("question", "")
-        ).correct
+        columns = {name: [case.get(name)] for name in ("solution", "question", "problem", "options")}
+        correct = accuracy_reward([case["completion"]], **columns) == [1]
         seconds.append(time.perf_counter() - began)
         paid_wrongly += correct and not case["correct"]
         refused_wrongly += case["correct"] and not correct

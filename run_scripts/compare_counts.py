@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from open_r1.evaluation.results import load
-from open_r1.rewards.solutions import solution_text
+from open_r1.grading.solutions import solution_text
 
 
 def describe(label: str, folder: Path) -> str:

@@ -19,6 +19,7 @@ from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.data.videos import Segment, VideoSettings, VideoSource, add_video_flags
 from open_r1.errors import UsageError
 from open_r1.flags import Parser, build, switch
+from open_r1.grading.solutions import as_text
 from open_r1.modeling.screening import (
     ALLOW_MISSING_MEDIA_HELP,
     ALLOW_UNPAID_HELP,
@@ -31,7 +32,6 @@ from open_r1.modeling.screening import (
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.judge import add_judge_flags
 from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP, find_rewards, needs_solution
-from open_r1.rewards.solutions import as_text
 from open_r1.rewards.tasks import TaskRewards
 
 if TYPE_CHECKING:

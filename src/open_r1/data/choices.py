@@ -8,11 +8,10 @@ from typing import Any
 from open_r1.data.chats import Chat, texts
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
 from open_r1.data.layouts import Role
+from open_r1.data.option_lists import options_in, without_labels
 from open_r1.errors import UsageError
-from open_r1.grading.options import LETTERS, options_in
-from open_r1.rewards.letters import listed_letters, split_label
-from open_r1.rewards.options import solution_letters
-from open_r1.rewards.solutions import accepted_answers, as_text, solution_text
+from open_r1.grading.choices import LETTERS, listed_letters, solution_letters
+from open_r1.grading.solutions import accepted_answers, as_text, solution_text
 
 _INDEX = re.compile(r"\d{1,2}(?:\.0)?")
 _STRAY = 5  # a row is a stray one if over this many say otherwise
@@ -149,10 +148,7 @@ def _texts(cell: Any) -> list[str] | None:
         raise UsageError("its options are files. Put them in its images, and a mark such as <image 2> in each option")
     if any(isinstance(item, Mapping) for item in items):
         return None
-    written = [as_text(item) for item in items]
-    labels = [split_label(text) for text in written]
-    is_labelled = "".join(letter or "?" for letter, _ in labels) == LETTERS[: len(written)]
-    return [rest or text for (_, rest), text in zip(labels, written, strict=True)] if is_labelled else written
+    return without_labels([as_text(item) for item in items])
 
 
 def _by_letter(texts: Mapping[str, str]) -> list[str] | None:

@@ -7,7 +7,7 @@ from open_r1.data.chats import Chat, as_parts, field_names, with_fields
 from open_r1.data.columns import Cells
 from open_r1.data.example import Example
 from open_r1.errors import UsageError
-from open_r1.rewards.solutions import as_text, solution_text
+from open_r1.grading.solutions import as_text, solution_text
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from open_r1.data.example import Chat, Example, Place
 from open_r1.data.images import ImageSource, image_sources
 from open_r1.data.layouts import Role, names_of
 from open_r1.data.limits import refuse_long_text
+from open_r1.data.option_lists import option_lines
 from open_r1.data.passages import is_sentence, read_passages, with_passages
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
@@ -25,9 +26,8 @@ from open_r1.data.turns import Turn
 from open_r1.data.videos import VideoSource, video_sources, whole_video
 from open_r1.data.yes_no import as_word
 from open_r1.errors import UsageError
-from open_r1.grading.options import option_lines
+from open_r1.grading.solutions import as_text
 from open_r1.rewards.grounding import xywh_as_corners
-from open_r1.rewards.solutions import as_text
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _LIKE_OPTIONS = re.compile("option|choice|candidate|alternative|distractor", re.I)

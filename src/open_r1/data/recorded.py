@@ -8,9 +8,9 @@ from open_r1.data.example import Example
 
 SHADOWED = "shadowed_columns"  # those whose names a record uses for something else
 _RECORD_KEYS = frozenset(
-    "row source source_row question solution images videos asks_for_tags image_digest completion completion_ids "
-    f"answer correct well_formed cut_off stopped rewards samples reward_funcs not_asked {SHADOWED}".split()
-).union(SIZE_COLUMNS)
+    "row source source_row question option_texts solution images videos asks_for_tags image_digest completion "
+    f"completion_ids answer correct well_formed cut_off stopped rewards samples reward_funcs {SHADOWED}".split()
+).union(SIZE_COLUMNS, ["not_asked"])
 
 
 def recorded_columns(example: Example) -> dict[str, Any]:

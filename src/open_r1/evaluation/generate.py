@@ -23,7 +23,7 @@ from open_r1.evaluation.jobs import plan_jobs, refuse_to_replace
 from open_r1.evaluation.predictions import AnsweredRow, Prediction, Reply
 from open_r1.evaluation.running import Answering, attention_of, launched_processes, loading, resolve_dtype
 from open_r1.flags import Parser, build
-from open_r1.rewards.answers import extract_answer
+from open_r1.grading.verdict import extract_answer
 from open_r1.runs.files import as_recorded, read_whole_records, write_records
 from open_r1.runs.lock import locked
 

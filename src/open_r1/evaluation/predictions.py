@@ -10,14 +10,14 @@ from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
 from open_r1.data.recorded import with_columns
 from open_r1.data.turns import REWARD_COLUMNS, Turn, recorded_turns, reward_columns
-from open_r1.rewards.answers import extract_answer
-from open_r1.rewards.blocks import final_text, is_well_formed
-from open_r1.rewards.builtin import Verdict, accuracy_reward, grade_each
+from open_r1.grading.blocks import final_text, is_well_formed
+from open_r1.grading.solutions import flaw_of, is_prose, solution_text
+from open_r1.grading.verdict import Verdict, extract_answer
+from open_r1.rewards.builtin import accuracy_reward, grade_each
 from open_r1.rewards.calling import RewardCaller
 from open_r1.rewards.grounding import solution_boxes
 from open_r1.rewards.guards import reward_names
 from open_r1.rewards.lookup import Reward, deciding_reward, is_metric
-from open_r1.rewards.solutions import flaw_of, is_prose, solution_text
 from open_r1.rewards.tasks import TaskRewards
 
 if TYPE_CHECKING:
@@ -116,6 +116,7 @@ class Grader:
         greedy, *samples = (self._graded(row, reply, deciding, next(scores)) for reply in row.replies)
         about = {"question": row.question, "solution": row.solution, "asks_for_tags": row.asks_for_tags}
         about["image_digest"] = row.image_digest
+        about |= {"option_texts": row.columns["option_texts"]} if row.columns.get("option_texts") else {}
         about |= {"reward_funcs": list(row.reward_funcs)} if row.reward_funcs else {}
         sizes = {name: row.columns[name] for name in (*SIZE_COLUMNS, "box_order") if name in row.columns}
         record = asdict(row.place) | about | greedy | sizes | ({"samples": samples} if samples else {})
@@ -138,9 +139,9 @@ class Grader:
         others = {"trainer_state": self.trainer_state, "log_extra": _no_log, "log_metric": _no_log}
         verdicts: list[Verdict | None] = [None] * len(pairs)
 
-        def accuracy_keeping_verdicts(completions: Any, solution: Any, question_text: Any, **_: Any) -> list[Any]:
-            verdicts[:] = grade_each(completions, solution, question_text)
-            return [None if verdict is None else verdict.correct for verdict in verdicts]
+        def accuracy_keeping_verdicts(completions: Any, solution: Any, **columns: Any) -> list[Any]:
+            verdicts[:] = grade_each(completions, solution, columns)
+            return [None if verdict is None else verdict.reward for verdict in verdicts]
 
         deciding = accuracy_keeping_verdicts if rewards[0] is accuracy_reward else rewards[0]
         named = dict(zip(reward_names(rewards), [deciding, *rewards[1:]], strict=True))

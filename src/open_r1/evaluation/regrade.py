@@ -6,6 +6,7 @@ from pathlib import Path
 
 from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
+from open_r1.data.option_lists import options_in
 from open_r1.data.recorded import columns_of
 from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.data.turns import REWARD_COLUMNS
@@ -103,6 +104,7 @@ def _refuse_code(names: Sequence[str], flag: str) -> None:
 def _answered(saved: Prediction, file: Path, reward_funcs: tuple[str, ...] | None) -> AnsweredRow:
     question, recorded = saved.get("question") or "", columns_of(saved)
     columns = {"task": None} | recorded | {"solution": saved["solution"]}
+    columns["option_texts"] = saved.get("option_texts") or list(options_in(question))  # format 2 recorded none
     return AnsweredRow(
         Place(saved["row"], saved.get("source", str(file)), saved["source_row" if "source_row" in saved else "row"]),
         question,

@@ -19,7 +19,7 @@ from open_r1.evaluation.predictions import CORRECT_THRESHOLD, Prediction
 from open_r1.evaluation.score import ACCURACY, Score, left_out
 from open_r1.evaluation.stats import pass_at, wilson_interval
 from open_r1.evaluation.voting import majority_is_right
-from open_r1.rewards.solutions import solution_text
+from open_r1.grading.solutions import solution_text
 from open_r1.runs.files import FORMAT_VERSION, as_recorded, package_versions, settings_of, write_json, write_records
 
 Results = dict[str, Any]

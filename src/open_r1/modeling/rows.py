@@ -50,6 +50,7 @@ def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[st
         columns["image"] = images if isinstance(columns["image"], list) else next(iter(images), None)
     columns |= {
         "question_text": example.question,
+        "option_texts": list(example.options),
         "task": example.columns.get("task"),
         "images": images,
         "videos": videos,

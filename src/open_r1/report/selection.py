@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from open_r1.data.turns import recorded_turns
+from open_r1.grading.solutions import as_text, solution_text
+from open_r1.grading.verdict import extract_answer
 from open_r1.report.pictures import Pictures
 from open_r1.report.reading import SOLVED_AT, GroupIndex, Run, completions_of, is_number
-from open_r1.rewards.answers import extract_answer
-from open_r1.rewards.solutions import Kind, as_text, read_solution, solution_text
 from open_r1.runs.files import Record
 
 # For a whole page.
@@ -53,7 +53,7 @@ def select(run: Run, pictures: Pictures, share: float) -> Selection:
         row_groups, size, count = [], 0, 0
         for group in _spread_out(by_row[row]):
             known = len(pictures.crops)
-            row_groups.append(_group(run, group, _kind(prompt), pictures))
+            row_groups.append(_group(run, group, pictures))
             size += len(script_json(row_groups[-1])) + sum(map(len, pictures.crops[known:]))
             count += len(group.lines)
             if size > bytes_for_a_row or count >= completions_for_a_row:
@@ -119,15 +119,11 @@ def _listing(run: Run, row: int, groups: Sequence[GroupIndex], longest: int = 16
     }
 
 
-def _kind(prompt: Record) -> Kind:
-    return Kind.NUMBER if prompt.get("solution") is None else read_solution(solution_text(prompt["solution"])).kind
-
-
-def _group(run: Run, group: GroupIndex, kind: Kind, pictures: Pictures) -> dict[str, Any]:
+def _group(run: Run, group: GroupIndex, pictures: Pictures) -> dict[str, Any]:
     completions = [
         {
             "text": _shortened(record["completion"], _LONGEST_TEXT),
-            "answer": (answer := extract_answer(record["completion"], kind)) and _shortened(answer, 160),
+            "answer": (answer := extract_answer(record["completion"])) and _shortened(answer, 160),
             "rewards": [_rounded(record["rewards"].get(name)) for name in run.reward_names],
             "advantage": None if record.get("left_out") else _rounded(record.get("advantage")),
         }

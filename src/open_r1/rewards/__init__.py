@@ -1,11 +1,11 @@
 """Rule-based rewards. Importing them does not import torch."""
 
+from open_r1.grading.verdict import grade
 from open_r1.rewards.builtin import (
     accuracy_reward,
     boxed_format_reward,
     completion_text,
     format_reward,
-    grade,
     iou_1000_reward,
     iou_reward,
     iou_unscaled_reward,

@@ -1,27 +1,16 @@
 """The built-in reward functions, with TRL's signature."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from open_r1.data.option_lists import options_in, without_labels
+from open_r1.grading.blocks import is_well_boxed, is_well_formed
+from open_r1.grading.verdict import Verdict, grade
 from open_r1.processes import rank_logger
-from open_r1.rewards.answers import extract_answer, opening_sentence
-from open_r1.rewards.blocks import is_well_boxed, is_well_formed
-from open_r1.rewards.equivalence import chosen_letters, same_answer
 from open_r1.rewards.grounding import GRID, Frames, Size, box_score, point_score
-from open_r1.rewards.letters import stated_letters
-from open_r1.rewards.notation import plain
-from open_r1.rewards.options import LETTERS, option_lines, options_in, same_options, solution_letters
-from open_r1.rewards.solutions import LONGEST_ANSWER, Kind, accepted_answers, read_solution
-from open_r1.rewards.symbolic import SECONDS_FOR_A_CHECK, CheckStopped
 
 Completion = str | list[dict[str, Any]]
 Sizes = Sequence[Size]  # the width and height of each of a row's images
-
-
-class Verdict(NamedTuple):
-    answer: str | None
-    correct: bool
-    stopped: bool = False  # the comparison ran over, and the answer counts as wrong
 
 
 def completion_text(completion: Completion) -> str:
@@ -29,70 +18,44 @@ def completion_text(completion: Completion) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
-def grade(completion: str, solution: object, options: Sequence[str] = (), question: str = "") -> Verdict:
-    """The answer that a completion gives, and whether it is right. Training and evaluation share this.
-
-    `options` are the texts of A, B and so on. By default they are those that the `question` lists.
-    """
-    options = options or options_in(question)
-    accepted = list(dict.fromkeys(accepted_answers(solution)))
-    if len(accepted) > 1 and isinstance(solution, str):  # the list itself may be what was asked for
-        accepted.append(solution)
-    verdicts = [_grade_one(completion, expected, options, question) for expected in accepted]
-    return max(verdicts, key=lambda verdict: (verdict.correct, verdict.stopped))
-
-
-def grade_each(
-    completions: Sequence[Completion], solutions: Sequence[Any], questions: Sequence[str]
-) -> list[Verdict | None]:
-    return [
-        None if solution is None else grade(completion_text(completion), solution, question=question)
-        for completion, solution, question in zip(completions, solutions, questions, strict=True)
-    ]
-
-
-def _grade_one(completion: str, expected: str, options: Sequence[str], question: str) -> Verdict:
-    letters = solution_letters(expected, options)
-    option = options[LETTERS.index(min(letters))] if len(letters) == 1 else None
-    answer = extract_answer(completion, read_solution(expected).kind if option is None else Kind.CHOICE)
-    if option is not None and stated_letters(plain((answer or "")[:LONGEST_ANSWER])).isdisjoint(
-        LETTERS[: len(options)]
-    ):
-        answer = extract_answer(completion, read_solution(option).kind)  # it may give the option's text
-    if answer is None:
-        return Verdict(None, correct=False)
-    try:
-        if option is None:
-            return Verdict(answer, same_answer(answer, expected, question))
-        if chosen := chosen_letters(answer, options, question):
-            return Verdict(answer, same_options(chosen, letters, options))
-        if (opening := opening_sentence(completion)) and (chosen := chosen_letters(opening, options, question)):
-            return Verdict(opening, same_options(chosen, letters, options))
-        return Verdict(answer, correct=False)
-    except CheckStopped:
-        rank_logger.warning(f"Stopped comparing {answer!r:.80} with {expected!r:.80} after {SECONDS_FOR_A_CHECK} s.")
-        return Verdict(answer, correct=False, stopped=True)
-
-
 def accuracy_reward(
     completions: Sequence[Completion],
     solution: Sequence[Any],
     log_metric: Callable[[str, float], None] | None = None,
-    question_text: Sequence[str] | None = None,
     **columns: Any,
 ) -> list[float | None]:
-    """1 for the right answer and 0 for any other. None where a row has no solution."""
-    # Another trainer gives no `question_text`, but the data's own columns.
-    listed = columns.get("options") or columns.get("choices") or [None] * len(solution)
-    questions = question_text or [option_lines(options) if isinstance(options, list) else "" for options in listed]
-    verdicts = grade_each(completions, solution, questions)
+    """1 for the right answer and 0 for any other. None where a row has no solution, or a comparison ran over."""
+    verdicts = grade_each(completions, solution, columns)
     if log_metric is not None and verdicts:
         log_metric("rewards/stopped_ratio", sum(v is not None and v.stopped for v in verdicts) / len(verdicts))
-    return [None if verdict is None else float(verdict.correct) for verdict in verdicts]
+    return [None if verdict is None else verdict.reward for verdict in verdicts]
+
+
+def grade_each(
+    completions: Sequence[Completion], solutions: Sequence[Any], columns: Mapping[str, Any]
+) -> list[Verdict | None]:
+    """Grade completions, with the columns that a reward function gets. Another trainer gives only the data's own."""
+
+    def first(index: int, kind: type, *names: str) -> Any:
+        cells = (columns[name][index] for name in names if columns.get(name))
+        return next((cell for cell in cells if isinstance(cell, kind)), None)
+
+    verdicts: list[Verdict | None] = []
+    for index, (completion, solution) in enumerate(zip(completions, solutions, strict=True)):
+        question = first(index, str, "question_text", "problem", "question") or ""
+        if (options := first(index, list, "option_texts")) is None:
+            options = without_labels(first(index, list, "options", "choices") or []) or options_in(question)
+        verdict = None if solution is None else grade(completion_text(completion), solution, options, question)
+        if verdict and verdict.stopped:
+            rank_logger.warning(
+                f"{verdict.answer!r:.80} is unscored: comparing it with {solution!r:.80} took too long."
+            )
+        verdicts.append(verdict)
+    return verdicts
 
 
 def format_reward(completions: Sequence[Completion], **columns: Any) -> list[float]:
-    """1 for `<think>…</think><answer>…</answer>` with nothing but whitespace around the blocks."""
+    """1 for `<think>…</think><answer>…</answer>` with text in both blocks and nothing but whitespace around them."""
     return [float(is_well_formed(completion_text(completion))) for completion in completions]
 
 

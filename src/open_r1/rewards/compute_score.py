@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from open_r1.grading.solutions import as_text
 from open_r1.rewards.builtin import Completion, completion_text
-from open_r1.rewards.solutions import as_text
 
 _RESPONSE = ("solution_str", "predict_str", "predict", "model_output", "response")
 _WHOLE_BATCH = {"reward_inputs", "predicts", "solution_strs"}

@@ -17,7 +17,7 @@ _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_
 _IMAGE_ARGUMENTS = ("images", "videos", *SIZE_COLUMNS)
 DECIDING = "deciding_reward"
 # Not given to a function that has no place for them.
-_OPTIONAL_ARGUMENTS = ("question_text", "group_index", "task", "box_order", DECIDING)
+_OPTIONAL_ARGUMENTS = ("question_text", "option_texts", "group_index", "task", "box_order", DECIDING)
 _LARGEST = 1e18  # rewards are squared in float32
 
 

@@ -14,11 +14,13 @@ from typing import Any
 from open_r1.data.textfiles import read_text
 from open_r1.errors import UsageError
 from open_r1.flags import Parser, flag, switch
+from open_r1.grading.blocks import final_text, outside_thinking
+from open_r1.grading.finding import LONGEST_ANSWER
+from open_r1.grading.solutions import accepted_answers
+from open_r1.grading.verdict import Verdict
 from open_r1.processes import rank_logger
-from open_r1.rewards.blocks import final_text, outside_thinking
-from open_r1.rewards.builtin import Completion, completion_text, grade
+from open_r1.rewards.builtin import Completion, completion_text, grade_each
 from open_r1.rewards.judge_server import JudgeServer, NoReply
-from open_r1.rewards.solutions import LONGEST_ANSWER, accepted_answers
 
 DEFAULT_PROMPT = (
     "Question: {question}\nReference answer: {solution}\nCandidate answer: {answer}\n\n"
@@ -109,8 +111,12 @@ class Judge:
     ) -> list[float | None]:
         count = len(completions)
         solutions, questions = solution or [None] * count, question_text or [""] * count
+        verdicts: Sequence[Verdict | None] = [None] * count
+        if self._options.judge_after_rules:
+            verdicts = grade_each(completions, solutions, columns | {"question_text": questions})
         cases = [
-            self._case(*parts) for parts in zip(map(completion_text, completions), solutions, questions, strict=True)
+            1.0 if verdict and verdict.correct else self._case(completion_text(completion), expected, question)
+            for verdict, completion, expected, question in zip(verdicts, completions, solutions, questions, strict=True)
         ]
         new = [case for case in dict.fromkeys(cases) if isinstance(case, str) and _key(case) not in self._verdicts]
         failures = await self._ask(new) if new else []
@@ -127,8 +133,6 @@ class Judge:
         """The judge's prompt, or the reward if there is no need to ask."""
         if solution is None and self.reads_solution:
             return None
-        if self._options.judge_after_rules and grade(completion, solution, question=question).correct:
-            return 1.0
         answer = final_text(completion)
         if answer is None or len(answer) > LONGEST_ANSWER:
             return 0.0

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.errors import UsageError, suggestion
+from open_r1.grading.solutions import flaw_of
 from open_r1.importing import import_function
 from open_r1.rewards import builtin, metrics
 from open_r1.rewards.compute_score import with_trl_signature
 from open_r1.rewards.grounding import solution_boxes
 from open_r1.rewards.judge import Judge
-from open_r1.rewards.solutions import flaw_of
 
 Reward = Callable[..., Any]
 

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from open_r1.rewards.blocks import final_text
+from open_r1.grading.blocks import final_text
+from open_r1.grading.finding import LONGEST_ANSWER
+from open_r1.grading.solutions import accepted_answers
 from open_r1.rewards.builtin import Completion, completion_text
-from open_r1.rewards.solutions import LONGEST_ANSWER, accepted_answers
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
 _DIGITS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())} | {"none": "0"}

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from open_r1.data.columns import SIZE_COLUMNS
+from open_r1.grading.choices import solution_letters
+from open_r1.grading.solutions import accepted_answers, is_prose, solution_text
+from open_r1.grading.values import Several, Text, read_value
 from open_r1.rewards.grounding import GRID, WRITES_ON_GRID, Box, Frames, Size, solution_boxes
 from open_r1.rewards.lookup import (
     BOX_REWARDS,
@@ -18,9 +21,6 @@ from open_r1.rewards.lookup import (
     deciding_reward,
     is_about_form,
 )
-from open_r1.rewards.notation import plain
-from open_r1.rewards.options import solution_letters
-from open_r1.rewards.solutions import Kind, accepted_answers, is_prose, read_solution, solution_text
 
 _FULL_REWARD = 0.9
 _PAID = 0.5  # at which an answer counts as correct
@@ -141,7 +141,7 @@ def _text(name: str, case: Case) -> Iterator[_Miss]:
         yield _Miss(name, "box", f"the solution is a box, and one that is a pixel off is paid 0. Use {fitting}.")
         return
     options, solution = case.options, solution_text(case.solution)
-    letters = ", ".join(sorted(solution_letters(solution, options), key=plain(solution).find))  # order may count
+    letters = ", ".join(solution_letters(solution, options))
     if options and "\nA. " in case.question and not letters:
         yield _Miss(name, "no option", f"the solution {solution!r:.60} is none of the options, so no letter is paid.")
     elif name == "accuracy" and not letters and is_prose(solution):
@@ -158,7 +158,7 @@ def _text(name: str, case: Case) -> Iterator[_Miss]:
 def _restates(question: str, solution: str) -> bool:
     """Whether the solution wraps its answer in the question's words, as "The kite is brown." does."""
     words, asked = (re.findall(r"\w+", text.lower()) for text in (solution, question))
-    if len(words) < 4 or not solution.rstrip().endswith(".") or read_solution(solution).kind is not Kind.TEXT:
+    if len(words) < 4 or not solution.rstrip().endswith(".") or not isinstance(read_value(solution), Text | Several):
         return False
     return sum(word in asked for word in words) >= len(words) / 2
 

@@ -1,5 +1,6 @@
 """Grading a batch's completions, each with its task's rewards."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from open_r1.data.turns import reward_columns
 from open_r1.errors import UsageError
 from open_r1.modeling.prompt import all_token_ids
 from open_r1.overrides import replaced
+from open_r1.rewards.builtin import accuracy_reward
 from open_r1.rewards.calling import RewardCaller
 from open_r1.rewards.judge import Judge
 from open_r1.rewards.tasks import TaskRewards
@@ -111,10 +113,14 @@ class Grading:
         row_names = [example.place if example else f"completion {place}" for place, example in enumerate(examples)]
         with self._interruptions.failing_together():
             values = self.call(functions, arguments, row_names, applies)
-        # Beside other rewards, a missing verdict would add 0 to the sum, as a wrong answer does.
-        judges = [name for name, reward in functions.items() if isinstance(reward, Judge)]
-        unscored = {i for name in judges for i in range(count) if applies[name][i] and values[name][i] is None}
-        applies = {name: [own and i not in unscored for i, own in enumerate(mask)] for name, mask in applies.items()}
+        # Beside other rewards, a missing verdict would add 0 to the sum, as a wrong answer does. So it is marked as
+        # infinite, which no reward may return, and leaves its completion with no reward at all.
+        for name, reward in functions.items():
+            if isinstance(reward, Judge) or reward is accuracy_reward:
+                for i, columns in enumerate(inputs):
+                    has_solution = isinstance(reward, Judge) or columns.get("solution") is not None
+                    if values[name][i] is None and applies[name][i] and has_solution:
+                        values[name][i] = math.inf
 
         # TRL runs its own kind of reward model, and gathers.
         given = [
@@ -122,7 +128,8 @@ class Grading:
         ]
         with replaced(trainer, reward_funcs=given):
             everyones = trls_calculate_rewards([{}] * count, prompts, completions, completion_ids)
-        if len(values) == len(names) and not judges:
+        everyones = everyones.masked_fill(everyones.isinf().any(1, keepdim=True), torch.nan)
+        if len(values) == len(names):
             return everyones
         mask = torch.tensor(list(applies.values()), device=everyones.device).T.contiguous()
         return everyones.where(trainer.accelerator.gather(mask), torch.nan)

@@ -13,8 +13,7 @@ from open_r1.cli import main
 from open_r1.evaluation import voting
 from open_r1.evaluation.results import save
 from open_r1.evaluation.score import Score
-from open_r1.rewards.equivalence import meaning
-from open_r1.rewards.solutions import Kind
+from open_r1.evaluation.voting import meaning
 from tests.support import data
 from tests.support.evaluations import predictions, regraded, results
 
@@ -219,6 +218,8 @@ def test_a_vote_reads_each_answer_once(monkeypatch):
     assert len(read) == 50
 
 
-@given(st.text("xy019^+-/()=,{}! ", max_size=30) | st.text(max_size=30), st.sampled_from(Kind))
-def test_any_answer_has_a_meaning(answer, kind):
-    assert len({meaning(answer, kind), meaning(answer, kind)}) == 1
+@given(
+    st.text("xy019^+-/()=,{}! ", max_size=30) | st.text(max_size=30), st.sampled_from(["3", "B", "x+1", "red", "1, 2"])
+)
+def test_any_answer_has_a_meaning(answer, solution):
+    assert len({meaning(answer, solution), meaning(answer, solution)}) == 1

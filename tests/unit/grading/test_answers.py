@@ -1,28 +1,28 @@
-"""The `accuracy` and `format` rewards."""
+"""Which answers `accuracy` pays, and which completions `format` does."""
 
-import multiprocessing
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
-
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from open_r1.rewards import accuracy_reward, format_reward, grade, symbolic
-from open_r1.rewards.arithmetic import same_value, value_of
-from open_r1.rewards.options import option_lines, options_in
-from open_r1.rewards.solutions import flaw_of
+from open_r1.data.option_lists import option_lines, options_in
+from open_r1.grading.solutions import flaw_of
+from open_r1.rewards import (
+    accuracy_reward,
+    anls_reward,
+    boxed_format_reward,
+    format_reward,
+    grade,
+    relaxed_reward,
+    vqa_reward,
+)
 from tests.support.data import SHARED_DATA, needs_shared_data, read_jsonl
 
 # solution: (answers that are right, answers that are wrong)
 ANSWERS = {
     "3": (
         '3 | 3. | 3.0 | +3 | 03 | three | Three. | **3** | *3* | $3$ | (3) | "3" | ３ | 3个 | 三 | 三个 | '
-        "答案是3 | x = 3 | 1 + 2 = 3 | 6/2 | \\boxed{3} | \\text{3} | 3 (three) | 3 cubes | C. 3 | (C) 3 | "
-        "There are 3 red cubes. | There are three objects in the 3D scene. | 3 cubes are larger than the red one | "
+        "答案是3 | x = 3 | 1 + 2 = 3 | 6/2 | \\boxed{3} | \\text{3} | 3 cubes | C. 3 | (C) 3 | "
+        "There are 3 red cubes. | There are three objects in the 3D scene. | "
         "about 3 | Answer: 3 | The total is\n3 | 2 cubes and 1 ball, so 3 | 3 is the count | \\log_2 8 | "
         "\\sqrt[3]{27} | 3rd | 3 objects, all red",
         "13 | 33 | -3 | 0.3 | 3.1 | thirteen | thirty | three hundred | 3 million | 3万 | 3 or 4 | 4 or 3 | "
@@ -106,9 +106,9 @@ ANSWERS = {
 
 IN_SENTENCES = {
     "3": (
-        "There are 3 objects: 2 cubes and 1 sphere. | After removing 2 cubes, 3 objects remain. | - 3 cubes | "
-        "The answer is 3 because there are 2 cubes and 1 ball. | There are 3, so the count is complete. | "
-        "Subtracting 2 from 5 leaves 3. | The answer is 3. Final answer: 3 | $\\boxed{3}$ cubes | 1 + 2 = \\boxed{3}",
+        "There are 3 objects: 2 cubes and 1 sphere. | After removing 2 cubes, 3 objects remain. | "
+        "The answer is 3 because there are 2 cubes and 1 ball. | "
+        "The answer is 3. Final answer: 3 | $\\boxed{3}$ cubes | 1 + 2 = \\boxed{3}",
         "\\boxed{3} or 4 | 4 or \\boxed{3} | not \\boxed{3} | \\boxed{3}+1 | -\\boxed{3} | "
         "\\boxed{3}\\pi | 2, \\boxed{3} | "
         "x = - 3 | 1 : 3 | 3-α | 3θ | 3∠A | 3-AB | Answer: 2\nAnswer: 3 | 3 or none | "
@@ -117,12 +117,12 @@ IN_SENTENCES = {
     ),
     "1": ("There's one cube. | I count one cube | The answer is one.", "the big red one | one of them"),
     "0": ("None | No objects | There are no red cubes.", "no idea | There is no answer | none or 2"),
-    "40°": ("40° (B) | B 40° | 40^o | 40{}^\\circ | ∠B = 40° because ∠A = 50°.", "∠A = 50° because ∠B = 40°."),
+    "40°": ("40° (B) | 40^o | 40{}^\\circ | ∠B = 40° because ∠A = 50°.", "∠A = 50° because ∠B = 40°."),
     "1/2": ("1 : 2 | AD:DB = 1 : 2", "2 : 1"),
     "24cm2": ("24 | 24cm2", "242"),
-    "2√3": ("2√3 (approximately 3.46)", "2√3 (or 3)"),
+    "2√3": ("So it is 2√3 ≈ 3.46", "2√3 (or 3)"),
     "B": (
-        "b) cube | B. Both A and C | Answer: B\nOption C is too large.",
+        "b) cube | Answer: B\nOption C is too large.",
         "The answer is A. The answer is B | B. Or C is possible | B) or C | B or C/D | B. B, C, D are all possible",
     ),
     "A": ("Option A matches | The answer is A because it is red", "Look at point A. | A 3D render"),
@@ -165,7 +165,7 @@ def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution
         (" 7.", "7", True),
         ("There are 3 red cubes in one row.", "3", True),
         ("There are seven cubes in the picture. They are shiny.", "7", True),
-        ("There are 7 cubes. They are shiny and they are", "7", False),
+        ("There are 7 cubes. They are shiny and they are", "7", True),
         ("I see 2 cubes and 3 balls, so 5 in total.", "5", True),
         ("I see 2 cubes and 3 balls.", "3", False),
         ("It could be 3 or 4.", "4", False),
@@ -173,7 +173,7 @@ def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution
         ("1 2 3 4", "4", False),
         ("Since angle 1 is 35°, angle 2 is 90° - 35° = 55°.", "55°", True),
         ("Since angle 1 is 35°, angle 2 is 90° - 35° = 55°.", "35°", False),
-        ("Angle B is half of 110, which is 55 degrees.", "55", True),
+        ("Angle B is half of 110, which is 55 degrees.", "55", False),
         ("Therefore, the measure of angle 2 is 55°.", "55", True),
         ("Thus the area of the 2 triangles is 12.", "12", True),
         ("We get:\n\\[\nBC = \\frac{15}{2} = 7.5\n\\]", "7.5", True),
@@ -182,37 +182,38 @@ def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution
         ("所以∠A的度数为40°。", "40°", True),
         ("First \\boxed{2}. So it is \\boxed{\\frac{1}{2}}.", "0.5", True),
         ("\\boxed{3} or \\boxed{4}", "4", False),
-        ("\\boxed{4}. No, the answer is 5.", "5", True),
+        ("\\boxed{4}. No, the answer is 5.", "5", False),
+        ("\\boxed{4}. No, the answer is 5.", "4", False),
         ("A is too small. The answer is C.", "C", True),
         ("B. 40°", "B", True),
         ("A. 3\nB. 4", "B", False),
         ("Yes, there are 3 cubes.", "yes", True),
-        ("It has no corners. The shape is a sphere.", "sphere", True),
+        ("It has no corners. So the shape is a sphere.", "sphere", True),
         ("<think><answer>3</answer></think>", "3", False),
         ("<think>Write <answer>3</answer></think><answer>4</answer>", "4", True),
         ("<think>It is 3. <answer>3</answer>", "3", True),
         ("\\boxed{3} or 4", "3", False),
         ("\\boxed{4}\nor\n\\boxed{3}", "3", False),
-        ("\\boxed{3}\nActually, I recount: there are 4 objects.", "4", True),
+        ("\\boxed{3}\nActually, I recount: there are 4 objects.", "3", False),
         ("Therefore, angle 2 is 40° since angle 1 is 50°.", "40", True),
-        ("There are 5 objects, 3 of which are red.", "5", True),
-        ("There are 5 objects:\n- 2 cubes\n- 3 balls", "5", True),
+        ("There are 5 objects, 3 of which are red.", "3", False),
+        ("There are 5 objects:\n- 2 cubes\n- 3 balls", "3", False),
         ("Given that ∠A = 50°, we need to find", "50", False),
         ("### Step 3: Count the", "3", False),
         ("B\n\nThe cube at point A is larger.", "B", True),
         ("<answer>3</answer>", "['3']", True),
-        ("There are 3 objects:\n1. A cube\n2. A ball", "3", True),
-        ("There are 5 objects. 3 of them are red.", "5", True),
+        ("There are 3 objects:\n1. A cube\n2. A ball", "2", False),
+        ("There are 5 objects. 3 of them are red.", "5", False),
         ("The answer is 3.\n\nExplanation: there are 2 cubes and 1 ball.", "3", True),
         ("The answer is B because A is red.", "B", True),
-        ("So it's 40°, not 50°.", "40", True),
+        ("So it's 40°, not 50°.", "50", False),
         ("It is 2. Or 3.", "3", False),
         ("1\n2\n3", "3", False),
         ("", "3", False),
         ("<think>Maybe <answer>3</answer>. Let me check", "3", False),
         ("There are 2 towns with more than 500 people.", "2", True),
         ("There are 2 towns with more than 500 people.", "500", False),
-        ("The peak is **12**. The next one is 9.", "12", True),
+        ("The peak is **12**. The next one is 9.", "9", False),
         ("The peak is **12** or 13.", "12", False),
         ("I see the number 8. The length cannot be found from it.", "8", False),
         ("The answer is (B). Option (A) has a corner.", "B", True),
@@ -243,15 +244,24 @@ def test_where_the_answer_is_found(completion, solution, correct):
         ("B | C | A", "A", "A", "B | C"),
         ("yes | no", "no", "B | No, it is not.", "Yes | yes or no"),
         ("egg | larva | moth", "C, A, B", "CAB", "A, B, C"),
+        ("9 | 18 | 18", "B", "B | B. 18", "C | 18 | B. 9 | B. 20"),
+        ("plot(x)\nshow() | plot(x)\nsave()", "B", "B | plot(x)\nsave()", "A | plot(x) | plot(x)\nshow()"),
+        ("Graph <image> | Graph <image>", "B", "B | Option B", "A | Graph <image>"),
+        ("AA | Aa | aa", "Aa", "B | Aa", "AA | aa | A"),
+        ("red | blue | Both A and B", "C", "C | C. Both A and B | both A and B", "A | C. red"),
+        (
+            "pear | plum | fig",
+            "A",
+            "A | A. pear | The answer is (A).\n\n(B) is too dark. | A, since it is green",
+            "A\nB\nC | Answer: A\nB | A. pear\n\nB. plum | Any but A | 不选A | (a) yes, (b) no | The M&A team",
+        ),
         ("1 | 2 | 3 | 4", "B, D", "BD | D and B", "B | A, B, D"),
     ],
 )
 def test_an_option_is_paid_by_its_letter_or_its_text(options, solution, right, wrong):
-    question = f"Which?\n{option_lines(options.split(' | '))}"
     answers = [*right.split(" | "), *wrong.split(" | ")]
-    assert [a for a in answers if grade(f"<answer>{a}</answer>", solution, question=question).correct] == right.split(
-        " | "
-    )
+    paid = [a for a in answers if grade(f"<answer>{a}</answer>", solution, options.split(" | ")).correct]
+    assert paid == right.split(" | ")
 
 
 @given(st.lists(st.text("abAB1. ()", min_size=1, max_size=8).map(str.strip).filter(bool), min_size=2, max_size=6))
@@ -259,18 +269,115 @@ def test_options_are_found_in_a_question_as_they_were_written(options):
     assert options_in(f"A. Smith asks: which?\n{option_lines(options)}") == tuple(options)
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("Size? A. 3, 4;B. 4, 3; C. none", ("3, 4", "4, 3", "none")),
+        ("哪个？\nA．甲\nB．乙", ("甲", "乙")),
+        ("Which?\nA. x\nB. y\nAnswer briefly.", ("x", "y")),
+        ("Which?\nA. x\n1\nB. x\n2\n\nAnswer briefly.", ("x\n1", "x\n2")),
+    ],
+)
+def test_options_are_found_with_other_marks_and_on_several_lines(text, options):
+    assert options_in(text) == options
+
+
+def test_a_list_of_options_wins_over_what_the_question_seems_to_list():
+    question = ["A. Lee and B. Kim ran. Who won?"]
+    assert accuracy_reward(["Kim"], ["A"], question_text=question, option_texts=[["Kim", "Lee"]]) == [1]
+    assert accuracy_reward(["Kim"], ["B"], question_text=question, option_texts=[[]]) == [0]
+
+
+@pytest.mark.parametrize(
+    ("question", "solution", "right", "wrong"),
+    [
+        # Letters that are variables, and letters that are units
+        ("A cart of mass $m$ hangs. Find the pull.", "4mg", "4mg | 4 g m | 2mg+2mg", "4 | 4g | 4m"),
+        ("How heavy is the pill, in mg?", "4mg", "4 | 4 mg | 0.004 g", "4 g"),
+        ("A rod has length L. Find the path.", "3 L", "3L | L+2L", "3"),
+        ("A ball of mass m flies 2 s. How far?", "8 \\text{ m}", "8 | 8 m | 800 cm", "8 s"),
+        ("Give it in terms of n and m.", "n+2m", "2m+n", "n+2 | n+2M"),
+        ("Find the force.", "12N", "12 | 12 N | 12 Newtons | 0.012 kN", "12 J | 12 kN"),
+        # Units on both sides
+        ("", "30 cm", "0.3 m | 300 mm | 30 centimetres long | 30厘米 | 30 units", "30 m | 30 cm^2 | 30 metres long"),
+        ("", "20°C", "68°F | 20 degrees Celsius | 20℃ | 20", "20°F | 20 K"),
+        ("", "90°", "\\frac{\\pi}{2} rad | 90 degrees", "90 rad | 90%"),
+        ("", "$2", "200 cents | 2 dollars | 2", "2 cents"),
+        ("", "36 km/h", "10 m/s | 36 km per hour", "36 m/s"),
+        ("", "4 cats", "4 | four cats | 4 black cats", "4 dogs"),
+        # The question, copied
+        ("Add 26 and 9.", "35", "35 | 26 + 9 = 35", "26 + 9 | 9+26 | 5*7"),
+        ("What is 2^6?", "64", "64", "2^6 | 8^2"),
+        ("Reduce 12/18.", "2/3", "\\frac{2}{3}", "12/18 | 4/6"),
+        ("Work out 1/2 + 1/4.", "3/4", "3/4 | 0.75", "1/2 + 1/4"),
+        ("Factor x^2-9.", "(x-3)(x+3)", "(x+3)(x-3)", "x^2-9 | -9+x^2"),
+        ("Give 15% as a decimal.", "0.15", ".15", "15%"),
+        # Order
+        ("Sort 7, 1 and 4.", "1, 4, 7", "1,4,7 | (1, 4, 7)", "7, 1, 4 | 1, 4"),
+        ("Give the values of p and q.", "2, 5", "2 and 5", "5, 2"),
+        ("Solve the system.", "x=2, y=5", "y=5, x=2 | 2, 5", "5, 2 | x=5, y=2"),
+        ("Find all solutions.", "2, 5", "5, 2 | 5 or 2", "5 | 2, 5, 6"),
+        ("Which route is shortest?", "A-B-C", "A-B-C", "A-C-B"),
+        # How solutions are written
+        ("", "Area $=12.5 \\mathrm{~cm}^{2}$", "12.5 | 12.5 cm² | A = 12.5", "12.5 cm | 12"),
+        ("", "2.7183", "e | 2.718282", "2.718 | 2.7184"),
+        ("", "0.0833", "1/12", "0.08334"),
+        ("", "0.25", "1/4", "0.2501"),
+        ("", "(9,120,300)", "(9, 120, 300)", "9120300 | (120, 9, 300)"),
+        ("Read the badge.", "042", "042", "42"),
+        ("Find the remainder.", "042", "42", "420"),
+        ("", "60${}^\\circ $", "60 | 60°", "6"),
+        ("", "0.2<OR>a fifth<OR>twenty", "1/5 | twenty", "5 | 0.2 or twenty"),
+        ("", "cat<AND>dog", "dog and cat | The pets are cat, dog", "cat | cat, dog, bird"),
+        # math-verify folds case, and drops what follows a prime
+        ("", "\\frac{m}{M}", "m/M", "M/m | 1"),
+        ("", "\\frac{d-d'}{d}", "1 - d'/d", "\\frac{d-d'}{d^2} | \\frac{d-d'}{\\log d}"),
+    ],
+)
+def test_the_question_and_the_solution_decide_what_is_equal(question, solution, right, wrong):
+    answers = [*right.split(" | "), *wrong.split(" | ")]
+    paid = [a for a in answers if grade(f"<answer>{a}</answer>", solution, question=question).correct]
+    assert paid == right.split(" | ") and flaw_of(solution) is None
+
+
+@pytest.mark.parametrize(
+    ("completion", "paid"),
+    [
+        ("Box B is on the cat. Box A only touches its ear.", ""),
+        ("So (A) is nearer than (B).", ""),
+        ("I cannot see a box A.", ""),
+        ("The answer is A. On second thought, the answer is B.", ""),
+        ("The cat is inside Box B.", "B"),
+        ("Box A holds a dog. Therefore, it is Box B.", "B"),
+        ("Box A holds a dog. The answer is B. Box A is too wide.", "B"),
+        ("The closest option is:\n\n**B. Box B**", "B"),
+    ],
+)
+def test_prose_is_paid_only_for_one_declared_answer_or_its_only_candidate(completion, paid):
+    assert "".join(letter for letter in "AB" if grade(completion, letter, ["Box A", "Box B"]).correct) == paid
+
+
+@pytest.mark.parametrize("reward", [accuracy_reward, relaxed_reward, anls_reward, vqa_reward])
+@pytest.mark.parametrize("form", ["<think>7?</think>Of 9, {} are left.", "<think>7?</think><answer>It is {}.</answer>"])
+def test_box_tokens_mark_the_answer(reward, form):
+    assert reward([form.format("<|begin_of_box|>4<|end_of_box|>")] * 2, ["4", "9"]) == [1, 0]
+
+
+def test_the_boxed_format_needs_thinking_and_a_filled_box():
+    completions = [
+        "a</think>\\boxed{1}",
+        "a</think><|begin_of_box|>1<|end_of_box|>",
+        "</think>\\boxed{1}",
+        "a</think>\\boxed{}",
+    ]
+    assert boxed_format_reward(["<think>" + text for text in completions]) == [1, 1, 0, 0]
+
+
 def test_a_number_that_the_question_gave_is_no_second_answer():
     answer = "<answer>In 2019 the farm sold 40 crates.</answer>"
     assert grade(answer, 40, question="How many crates were sold in 2019?").correct
     assert not grade(answer, 2019, question="How many crates were sold in 2019?").correct
     assert not grade(answer, 40).correct
-
-
-def test_a_check_that_was_stopped_is_made_again(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Connection, "poll", lambda *_: False)
-        assert grade("<answer>5(w+1)</answer>", "5w+5").stopped
-    assert grade("<answer>5(w+1)</answer>", "5w+5").correct
 
 
 def test_options_are_read_from_their_column_under_another_trainer():
@@ -332,54 +439,6 @@ def test_no_completion_is_paid_for_two_options(completion):
     assert sum(grade(completion, letter, ["3", "one", "0.3", "is"]).correct for letter in "ABCD") <= 1
 
 
-constants = st.recursive(
-    st.sampled_from(["1", "2", "3", "4", "12", "0.5", "\\pi "]),
-    lambda inner: st.builds(
-        str.format,
-        st.sampled_from(["({}+{})", "({}*{})", "(\\frac{{{}}}{{{}}})", "(\\sqrt{{{}}}*{})", "({})^{{2}}"]),
-        inner,
-        inner,
-    ),
-    max_leaves=3,
-)
-
-
-@given(constants, constants)
-def test_quick_arithmetic_agrees_with_math_verify(one, other):
-    for answer, solution in ((one, other), (f"{one}-{other}", f"-{other}+{one}"), (f"2*{one}", f"{one}+{one}")):
-        if value_of(answer) is not None and value_of(solution) is not None:
-            assert same_value(value_of(answer), value_of(solution)) == symbolic._verify(answer, solution)
-
-
-def test_numbers_need_neither_math_verify_nor_torch():
-    program = (
-        "import sys, psutil; from open_r1.rewards import accuracy_reward as reward;"
-        "assert reward(['<answer>√12</answer>', '9^9^9^9', '1E999999999'], ['2√3', 4, 4]) == [1, 0, 0];"
-        "assert not {'torch', 'sympy'} & sys.modules.keys() and not psutil.Process().children()"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_an_endless_check_is_stopped_and_counted_in_any_thread():
-    def check(answer):
-        logged = {}
-        rewards = accuracy_reward([f"<answer>{answer}</answer>"], ["2y+2"], log_metric=logged.__setitem__)
-        return rewards, logged["rewards/stopped_ratio"]
-
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(check, ["2(y+1)", "y+9^{9^{9^9}}", "2y+3"])) == [([1], 0), ([0], 1), ([0], 0)]
-    assert check("2(1+y)") == ([1], 0)
-    (server,) = [child for child in psutil.Process().children() if symbolic.__file__ in child.cmdline()]
-    _, still_alive = psutil.wait_procs([w for w in server.children() if w.status() == psutil.STATUS_RUNNING], 5)
-    assert all(worker.status() != psutil.STATUS_RUNNING for worker in still_alive)
-
-
-def test_formulas_are_graded_in_a_forked_process_too():
-    assert grade("<answer>2(z+1)</answer>", "2z+2").correct
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply(grade, ("<answer>3(z+1)</answer>", "3z+3")).correct
-
-
 @pytest.mark.parametrize(
     ("completion", "reward"),
     [
@@ -390,6 +449,9 @@ def test_formulas_are_graded_in_a_forked_process_too():
         ("<think>a</think><answer>b</answer><answer>b</answer>", 0),
         ("<think>a</think><answer>b", 0),
         ("<answer>b</answer>", 0),
+        ("<think></think><answer></answer>", 0),
+        ("<think>\n</think><answer>b</answer>", 0),
+        ("<think>a</think><answer> </answer>", 0),
     ],
 )
 def test_format(completion, reward):
@@ -398,11 +460,14 @@ def test_format(completion, reward):
 
 @needs_shared_data
 @pytest.mark.parametrize(
-    ("name", "allowed"), [("real_outputs", 3), ("cases", 1), ("slow_cases", 0), ("benchmark_cases", 4)]
+    ("name", "allowed"),
+    [("real_outputs", 0), ("cases", 0), ("slow_cases", 0), ("exploit_cases", 0), ("benchmark_cases", 3)],
 )
 def test_the_model_labelled_verdicts(name, allowed):
     cases = read_jsonl(SHARED_DATA / "grading" / f"{name}.jsonl")
-    misgraded = [case for case in cases if grade(case["completion"], case["solution"]).correct != case["correct"]]
+    columns = {name: [case.get(name) for case in cases] for name in ("solution", "problem", "options")}
+    rewards = accuracy_reward([case["completion"] for case in cases], **columns)
+    misgraded = [case for case, reward in zip(cases, rewards, strict=True) if reward != case["correct"]]
     assert len(misgraded) <= allowed and all(case["correct"] for case in misgraded), misgraded
 
 

@@ -1,29 +1,37 @@
 """Tags and boxes. Everything here takes time in proportion to the text, however degenerate it is.
 
-`<thinking>`, which some families are asked for, counts as `<think>`.
+`<thinking>`, which some families are asked for, counts as `<think>`, and GLM-V's box tokens count as `\\boxed{}`.
 """
 
 import re
+from typing import NamedTuple
 
 _TAG = re.compile(r"(</?(?:think|thinking|answer)>)")
 _TAG_IN_ANY_CASE = re.compile(_TAG.pattern, re.I)
 _OPENINGS, _CLOSINGS = ("<think>", "<thinking>"), ("</think>", "</thinking>")
 _THINKING = list(map(list, zip(_OPENINGS, _CLOSINGS, strict=True)))
 _SENTENCE_END = re.compile(r"[.!?][$)\]]{0,2}\s|(?<!\bor)\n(?!or\b)")
-_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{|<\|begin_of_box\|>")
+
+
+class Box(NamedTuple):
+    content: str
+    start: int
+    end: int
 
 
 def is_well_formed(completion: str) -> bool:
-    """Whether it is one `<think>` block and then one `<answer>` block, with only whitespace around them."""
+    """Whether it is a `<think>` block and then an `<answer>` block, both filled, with only whitespace around them."""
     pieces = _TAG.split(completion)
-    tags = pieces[1::2]
-    return tags[:2] in _THINKING and tags[2:] == ["<answer>", "</answer>"] and not "".join(pieces[0::4]).strip()
+    tags, is_filled = pieces[1::2], [bool(text.strip()) for text in pieces[::2]]
+    return tags[:2] in _THINKING and tags[2:] == ["<answer>", "</answer>"] and is_filled == [0, 1, 0, 1, 0]
 
 
 def is_well_boxed(completion: str) -> bool:
-    """Whether it is one `<think>` block and then text with a `\\boxed{}`."""
+    """Whether it is one filled `<think>` block and then text with a filled box."""
     pieces = _TAG.split(completion)
-    return pieces[1::2] in _THINKING and not pieces[0].strip() and any(boxes(pieces[-1]))
+    is_thought = pieces[1::2] in _THINKING and not pieces[0].strip() and bool(pieces[2].strip())
+    return is_thought and any(box.content for box in boxes(pieces[-1]))
 
 
 def answer_blocks(text: str) -> list[str]:
@@ -61,41 +69,43 @@ def final_text(completion: str) -> str | None:
         text = blocks.pop() if len(blocks) == 1 else ""
     else:
         text = outside_thinking(completion)
-    return ", ".join(closing_boxes(text)) or text or None
+    return joined(closing_boxes(text)) or text or None
 
 
-def closing_boxes(text: str) -> list[str]:
-    """The last box, and the different ones that it is listed with. Earlier ones may hold steps."""
-    sentence = last_boxed_sentence(text)
-    between = [rest[_closing_brace(rest) or 0 :] for rest in _BOX.split(sentence)[1:-1]]
-    is_a_list = all(
-        re.search(r"[,;]|\b(?:and|or)\b", words) or not re.search(r"(?<!\\)\b[a-z]{2}", words) for words in between
-    )
-    return list(dict.fromkeys((boxes(sentence) if is_a_list else []) or boxes(text)[-1:]))
+def boxes(text: str) -> list[Box]:
+    """Each complete box. Of nested ones, the inner."""
+    found, openings = [], list(_BOX_OPENING.finditer(text))
+    for opening, after in zip(openings, [*openings[1:], None], strict=False):
+        rest = text[opening.end() : after.start() if after else None]
+        closing = "}" if opening[0].endswith("{") else "<|end_of_box|>"
+        length = _closing_brace(rest) if closing == "}" else rest.find(closing)
+        if length >= 0:
+            found.append(Box(rest[:length].strip(), opening.start(), opening.end() + length + len(closing)))
+    return found
 
 
-def last_boxed_sentence(text: str) -> str:
-    """The text from the start of the sentence that holds its last box."""
-    ends = _SENTENCE_END.finditer(text, 0, max((box.start() for box in _BOX.finditer(text)), default=0))
-    return text[max((end.end() for end in ends), default=0) :]
+def closing_boxes(text: str) -> list[Box]:
+    """The last box, and those that it is listed with. Earlier ones may hold steps."""
+    found = boxes(text)
+    first = len(found) - 1
+    while first > 0 and _joins_a_list(text[found[first - 1].end : found[first].start]):
+        first -= 1
+    return found[first:]
 
 
-def boxes(text: str) -> list[str]:
-    """What each complete `\\boxed{}` holds."""
-    return [rest[:end].strip() for rest in _BOX.split(text)[1:] if (end := _closing_brace(rest)) is not None]
+def joined(listed: list[Box]) -> str:
+    return ", ".join(dict.fromkeys(box.content for box in listed))
 
 
-def unboxed(text: str) -> tuple[str, str]:
-    """What stands before and after the last complete `\\boxed{}`."""
-    pieces = _BOX.split(text)
-    place, end = [(i, end) for i, rest in enumerate(pieces) if i and (end := _closing_brace(rest)) is not None][-1]
-    return pieces[place - 1], pieces[place][end + 1 :]
+def _joins_a_list(between: str) -> bool:
+    has_words = re.search(r"(?<!\\)\b[a-z]{2}", between)
+    return not _SENTENCE_END.search(between) and bool(re.search(r"[,;]|\b(?:and|or)\b", between) or not has_words)
 
 
-def _closing_brace(after_opening: str) -> int | None:
+def _closing_brace(after_opening: str) -> int:
     depth = 1
     for brace in re.finditer("[{}]", after_opening):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
             return brace.start()
-    return None
+    return -1

@@ -1,11 +1,11 @@
 """The options of a multiple-choice question, as lines of text and as a list."""
 
 import functools
+import itertools
 import re
-import string
 from collections.abc import Sequence
 
-LETTERS = string.ascii_uppercase
+from open_r1.grading.choices import LETTERS, split_label
 
 _LABEL = r"(?:[(（]([A-Z])[)）]|([A-Z])[.):．、：）])[ \t]*"
 _LABELS = (re.compile(rf"^[ \t]*{_LABEL}", re.M), re.compile(rf"(?<![^\s;；。]){_LABEL}"))  # on lines, or in one
@@ -13,6 +13,13 @@ _LABELS = (re.compile(rf"^[ \t]*{_LABEL}", re.M), re.compile(rf"(?<![^\s;；。]
 
 def option_lines(options: Sequence[str]) -> str:
     return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, options, strict=False))
+
+
+def without_labels(options: Sequence[object]) -> list[str]:
+    """Return the options without their labels, if they are written "A. red", "B. blue" and so on."""
+    labels = [split_label(str(option)) for option in options]
+    is_labelled = "".join(letter or "?" for letter, _ in labels) == LETTERS[: len(options)]
+    return [rest if rest and is_labelled else str(option) for (_, rest), option in zip(labels, options, strict=True)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -26,7 +33,7 @@ def options_in(text: str) -> tuple[str, ...]:
             elif run and LETTERS.index(letter) == len(run):
                 run.append(label)
         if len(run) > 1:
-            options = [text[label.end() : after.start()].strip() for label, after in zip(run, run[1:], strict=False)]
+            options = [text[label.end() : after.start()].strip() for label, after in itertools.pairwise(run)]
             # Instructions may follow the last option, so it has several lines only if another one does.
             end = "\n\n" if any("\n" in option for option in options) else "\n"
             options.append(text[run[-1].end() :].partition(end)[0].strip())

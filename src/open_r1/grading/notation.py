@@ -1,18 +1,17 @@
-"""One spelling for the many ways to write a value: Unicode, LaTeX, markdown, number words and units."""
+"""One spelling for the many ways to write a value: Unicode, LaTeX, markdown and number words."""
 
+import functools
 import re
 import unicodedata
+from collections.abc import Iterable
 
-_ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
-_ONES += "seventeen eighteen nineteen"
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_SMALL = {word: value for value, word in enumerate(_ONES.split())}
-_SMALL |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
+from num2words import num2words
+
+_SMALL = {num2words(value): value for value in range(100)}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_PARTS = {"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6}
-_PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100}
+_PARTS = {"half": 2, "halve": 2, "quarter": 4} | {num2words(part, to="ordinal"): part for part in range(3, 11)}
 
-_BELOW_100 = rf"(?:(?:{'|'.join(_TENS.split())})[- ](?:{'|'.join(_ONES.split()[1:10])})|{'|'.join(_SMALL)})\b"
+_BELOW_100 = rf"(?:{'|'.join(reversed(_SMALL)).replace('-', '[- ]')})\b"
 _SCALE = rf"(?:{'|'.join(_SCALES)})\b"
 _NUMBER_WORDS = re.compile(rf"\b(?:{_BELOW_100}|a(?= {_SCALE}))(?: {_SCALE}(?:(?: and)? {_BELOW_100})?)*", re.I)
 # "the red one" and "one of them" count nothing.
@@ -27,44 +26,29 @@ _CHINESE_NUMBER = re.compile(
     r"(?<=[零一二两三四五六七八九十])(?=[个度只辆件条米]|\W|$)"
 )
 
-# A unit is a product of these. A library of units would also read most variables, and words such as "at", as one.
-_UNIT_WORD = (
-    r"(?:kilo|centi|milli|deci)?met(?:er|re)s?|inch(?:es)?|ft|feet|foot|yards?|miles?|units?|deg(?:rees?)?"
-    r"|rad(?:ians?)?|mph|min|sec|hrs?|lbs?|[kMGcdmμn]?(?:m|g|[lL]|Pa|Hz|Ω|mol|eV|cal|Wh)|[kMGmμn][sNJVWAFC]"
-)
-_UNIT_LETTER = "[shNJVWAKCFT]"  # by itself it may be a variable, so it needs a space before it and nothing after
-_POWER = r"(?: ?\^ ?\{?-?[1-4]\}?\^?|(?<=m)[23]| squared| cubed)?"
-_ANY_UNIT = rf"(?:{_UNIT_WORD}|{_UNIT_LETTER}){_POWER}"
-_UNIT = re.compile(
-    r"(?:(?<=[\d})])|(?<=\\pi)) ?(?:(?:square|sq\.?|cubic|nautical) )?"
-    rf"(?:{_ANY_UNIT}(?: ?(?:[/*]|per) ?{_ANY_UNIT}){{1,3}}|(?:/(?=\w\w))?(?:{_UNIT_WORD}){_POWER})"
-    r"(?![a-zA-Z\d^_(]| ?[-+*/] ?[\d(\\a-z])"
-    rf"|(?<=\d) {_UNIT_LETTER}(?=$|[.,])|(?<=\d)(?:st|nd|rd|th)\b"
-)
-_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )(?!(?<=[(\[])\d+,\d+[)\]])[1-9]\d{0,2}([, ])\d{3}(?:\1\d{3})*(?![, ]?\d)")
+_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}([, ])\d{3}(?:\1\d{3})*(?![, ]?\d)")
+_TUPLE = re.compile(r"(?<=[(\[])[-\d.]+(?:,[-\d.]+)+(?=[)\]])")
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
 _BRACED = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
-
-Rewrite = tuple[re.Pattern[str], str]
-
-
-def _rewrites(*pairs: tuple[str, str]) -> list[Rewrite]:
-    return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
-
+_QUOTES = "\"'“”‘’"
+_SYNONYMS = {"true": "yes", "false": "no", "grey": "gray"}
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!^\w\.)\s+|\n", re.M)  # but not after a label, as in "B. 40°"
 
 # Unicode normalisation would turn these into plain digits and letters.
-_BEFORE_NFKC = _rewrites(
+_BEFORE_NFKC = (
     (f"[{_SUPERSCRIPTS}]+", r"^{\g<0>}"),
     ("[¼-¾⅐-⅞]", r" \g<0>"),
-    ("[º˚℃]", "°"),
+    ("[º˚]", "°"),
     ("。", ". "),
     ("[，、]", ", "),
 )
-_MARKUP = _rewrites(
+_MARKUP = (
     ("[−–—]", "-"),
-    (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
-    (r"\*\*|__|`|\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|\\! ?|<\|\w+\|>|[\u200b\ufeff]", ""),
+    (r"\\! ?", ""),
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
+    (r"(?:\\\$|^([^$]*)\$(?=[^$]*$)) ?(\d[\d,]*(?:\.\d+)?(?: [mb]illion)?)", r"\1\2 dollar"),  # a $ that opens nothing
+    (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
+    (r"\*\*|__|`|\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle)(?![a-z])|<\|\w+\|>|[\u200b\ufeff]", ""),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~(?=\D)", " "),
     (rf"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?{_BRACED}", r" \1"),
     (r"(?:\{\})?\^ ?\{? ?(?:\\circ|o)(?:\}|\b)|\\circ\b|\\degree\b", "°"),
@@ -72,9 +56,13 @@ _MARKUP = _rewrites(
     (r"(?<=\d) %", "%"),
     (r"[^\S\n]+", " "),
 )
-_SYMBOLS = _rewrites(
-    (r"(?<![\d.])(\d+)° ?(\d+) ?['′]", r"(\1+\2/60)"),
-    (r" ?°(?:[CF]\b)?|[€£¥]", ""),
+_SYMBOLS = (
+    (r"(?<![\d.])(\d+)° ?(\d+) ?['′]", r"(\1+\2/60)°"),
+    (r"(sin|cos|tan) ?(?:\(([\d.]+) ?°\)|([\d.]+) ?°)", r"\1(\2\3π/180)"),
+    (r"° ?([CF])\b", r"°\1"),
+    (r"[€£¥]|(?<=\d)(?:st|nd|rd|th)\b", ""),
+    (r"\b([ap])\.m\b\.?", r"\1m"),
+    (r"(?<=\d )\\mu ?(?=[a-zA-Z]$)", "μ"),
     (r"[×·•∙⋅]|\\times|\\cdot(?!s)", "*"),
     (r"[÷⁄]|\\div\b", "/"),
     (r"\\approx", "≈"),
@@ -95,20 +83,21 @@ _SYMBOLS = _rewrites(
     (r"(?<![a-zA-Z\\])(sin|cos|tan|log|ln)(?![a-z])", r"\\\1"),
     (" +", " "),
 )
-_OPERATOR_WORDS = _rewrites(
+_OPERATOR_WORDS = (
     (r"(?<=\d) point (?=\d)", "."),
     (r"(?<=\d) and a half\b", " 1/2"),
     (r"(?i)\b(?:minus|negative) (?=[\d\\])|负(?=\d)", "-"),
     *((rf"(?<=[\d}}]) {word} (?=[\d\\])", sign) for word, sign in (("plus", "+"), ("times", "*"), ("divided by", "/"))),
     (r"(?<=\d) squared\b", "^2"),
     (r"(?<=\d) cubed\b", "^3"),
-    *((rf"(?<=\d) {word}\b", f"*{value}") for word, value in _SCALES.items()),
-    *((f"(?<=\\d){sign}", f"*{value}") for sign, value in (("百", 100), ("千", 1000), ("万", 10**4), ("亿", 10**8))),
+    *((rf"(?<=\d) {word}\b", f"({value})") for word, value in _SCALES.items()),
+    *((rf"(?<=\d){sign}(?![米克])", f"e{power}") for sign, power in (("百", 2), ("千", 3), ("万", 4), ("亿", 8))),
     *((rf"(?:(?<=\d)|\b[Aa])[- ]{word}s?\b", f"/{value}") for word, value in _PARTS.items()),
     (r"(?<![\w})\]] )(?<![\w})\]])/(?=\d)", "1/"),
 )
 
 
+@functools.lru_cache(maxsize=4096)
 def plain(text: str) -> str:
     """The text without markdown, LaTeX's decoration or full-width forms."""
     text = unicodedata.normalize("NFKC", _rewrite(text, _BEFORE_NFKC))
@@ -116,16 +105,29 @@ def plain(text: str) -> str:
 
 
 def in_symbols(text: str) -> str:
-    """`plain` text with its numbers in digits, its roots and π in LaTeX, and no units."""
+    """`plain` text with its numbers in digits, and its roots and π in LaTeX."""
     text = _PRONOUN.sub(r"\1it", text)
+    text = _TUPLE.sub(lambda numbers: numbers[0].replace(",", ", "), text)
     text = _THOUSANDS.sub(lambda number: number[0].replace(number[1], ""), text)
     text = _CHINESE_NUMBER.sub(_chinese_value, _NUMBER_WORDS.sub(_english_value, text))
-    return _rewrite(_UNIT.sub("", _rewrite(text, _SYMBOLS)), _OPERATOR_WORDS).strip()
+    return _rewrite(text, _SYMBOLS + _OPERATOR_WORDS).strip()
 
 
-def _rewrite(text: str, rewrites: list[Rewrite]) -> str:
+def folded(text: str) -> str:
+    """`plain` text without case, spacing, an article, or the quotes and punctuation around it."""
+    words = " ".join(text.casefold().split())
+    words = words.lstrip(_QUOTES).rstrip(_QUOTES + " .") or words
+    words = re.sub(r"^(?:an?|the) (?=[a-z]{2})(?!or\b|and\b)|(?<=[a-z]{2})!$", "", words)
+    return _SYNONYMS.get(words, words)
+
+
+def sentences(text: str) -> list[str]:
+    return [sentence.strip() for sentence in _SENTENCE_END.split(text) if re.search(r"\w", sentence)]
+
+
+def _rewrite(text: str, rewrites: Iterable[tuple[str, str]]) -> str:
     for pattern, replacement in rewrites:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     return text
 
 
