@@ -104,7 +104,7 @@ def _same_latex(answer: str, solution: str) -> bool:
     one, other = value_of(given, at_a_point=True), value_of(wanted, at_a_point=True)
     if one is not None and other is not None and -1e300 < other < 1e300 and not _names_differ(name, solution_name):
         return is_close(one, other, 1e-11)
-    # math-verify's parser drops all that follows a prime.
+    # math-verify would read d' as d.
     is_readable = max(len(answer), len(solution)) <= _LONGEST_FORMULA and "'" not in answer + solution
     return is_readable and same_formula(answer, solution)
 

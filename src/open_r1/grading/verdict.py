@@ -40,7 +40,9 @@ def grade(completion: str, solution: object, options: Sequence[str] = (), questi
     """Return the answer that a completion gives, and whether it is right. `options` are the texts of A, B…"""
     question = question[-2 * LONGEST_ANSWER :]
     accepted = list(dict.fromkeys(accepted_answers(solution)))
-    if len(accepted) > 1 and isinstance(solution, str):  # the list itself may be what was asked for
+    if (
+        isinstance(solution, str) and solution.startswith("[") and solution not in accepted
+    ):  # the list itself may be what was asked for
         accepted.append(solution)
     answers = find_answers(completion, quotable=[text for text in (*accepted, *options) if len(text) <= LONGEST_ANSWER])
     if not 0 < len(answers) <= _MOST_ANSWERS:

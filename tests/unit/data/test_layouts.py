@@ -58,7 +58,7 @@ def shape(example):
 
 
 def pays(example, answer):
-    return grade(f"<answer>{answer}</answer>", example.solution, question=example.question).correct
+    return grade(f"<answer>{answer}</answer>", example.solution, example.options, example.question).correct
 
 
 def encoded(size, kind="PNG"):

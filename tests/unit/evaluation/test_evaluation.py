@@ -186,10 +186,10 @@ def test_one_flag_scores_both_prompts_and_several_checkpoints_share_a_table(chec
 
 def test_each_image_is_screened_once_and_each_reply_graded_once(evaluate, monkeypatch):
     monkeypatch.setattr(screening, "load_image", decode := Mock(wraps=screening.load_image))
-    monkeypatch.setattr(builtin, "extract_answer", extract := Mock(wraps=builtin.extract_answer))
+    monkeypatch.setattr(builtin, "grade", graded := Mock(wraps=builtin.grade))
     monkeypatch.setattr(screening, "rehearse", lambda cases: [])
     evaluate("out", "--question_template", "think", "direct", "--allow_unpaid_answers")
-    assert (decode.call_count, extract.call_count) == (sum(map(len, SIZES)), 2 * len(SIZES))
+    assert (decode.call_count, graded.call_count) == (sum(map(len, SIZES)), 2 * len(SIZES))
 
 
 @pytest.mark.parametrize(
@@ -211,18 +211,18 @@ def test_a_mistake_is_refused_before_weights_load(evaluate, no_weights_load, cap
 
 def test_wrong_answers_format_failures_and_cut_offs_are_counted_apart(tmp_path, capsys):
     replies = [
-        "<think></think><answer>3</answer>",
-        "<think></think><answer>4</answer>",
+        "<think>.</think><answer>3</answer>",
+        "<think>.</think><answer>4</answer>",
         "3",
         "<think>3",
-        "y+9^{9^{9^9}}",
+        "y+2",
     ]
     records = [{"completion": text, "solution": 3, "asks_for_tags": True, "correct": False} for text in replies]
     records[3]["cut_off"], records[4]["solution"] = True, "y+1"
     summed = results(regraded(tmp_path / "out", records))
-    assert [summed[key] for key in ("correct", "total", "format_failures", "cut_off", "stopped")] == [2, 5, 2, 1, 1]
+    assert [summed[key] for key in ("correct", "total", "format_failures", "cut_off", "stopped")] == [2, 5, 2, 1, 0]
     out = capsys.readouterr().out
-    assert "2 format failures, 1 cut off, 1 checks stopped" in out and "2 verdicts changed" in out
+    assert "2 format failures, 1 cut off" in out and "2 verdicts changed" in out
 
 
 def test_pass_at_k_and_majority_vote(tmp_path):

@@ -329,7 +329,9 @@ def test_a_list_of_options_wins_over_what_the_question_seems_to_list():
         ("", "60${}^\\circ $", "60 | 60°", "6"),
         ("", "0.2<OR>a fifth<OR>twenty", "1/5 | twenty", "5 | 0.2 or twenty"),
         ("", "cat<AND>dog", "dog and cat | The pets are cat, dog", "cat | cat, dog, bird"),
-        # math-verify folds case, and drops what follows a prime
+        ("", "2*z**4 + 3*z**3", "z^3(2z+3)", "3*z**3 + 4*z**2"),
+        ("", "['7.5']", "7.5 | ['7.5']", "7"),
+        # math-verify ignores case and primes
         ("", "\\frac{m}{M}", "m/M", "M/m | 1"),
         ("", "\\frac{d-d'}{d}", "1 - d'/d", "\\frac{d-d'}{d^2} | \\frac{d-d'}{\\log d}"),
     ],

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from open_r1.cli import main
 from open_r1.grading import symbolic
 from open_r1.grading.arithmetic import same_value, value_of
+from open_r1.grading.verdict import Verdict
 from open_r1.rewards import accuracy_reward, builtin, grade
 from tests.support import data
 from tests.support.evaluations import regraded, results
@@ -77,7 +78,7 @@ def test_a_check_that_ran_over_gets_no_advantage_whatever_else_is_paid(checkpoin
 
 def test_a_check_that_ran_over_is_outside_an_evaluations_total(tmp_path, monkeypatch):
     monkeypatch.setattr(symbolic, "CPU_SECONDS", 0.5)
-    records = [{"completion": f"<answer>{answer}</answer>", "solution": "|y|"} for answer in (ENDLESS, "|y|")]
+    records = [{"completion": f"<answer>{answer}</answer>", "solution": "2|y|+2"} for answer in (ENDLESS, "2|y|+2")]
     summed = results(regraded(tmp_path / "out", records))
     assert [summed[name] for name in ("correct", "total", "unscored", "stopped")] == [1, 1, 1, 1]
 
