@@ -17,15 +17,15 @@ from benchmarks.gpu_checks import check_decoding, check_exactness, check_fused_k
 from benchmarks.gpu_models import TOKEN_IDS, Side, random_prompt
 from benchmarks.models import qwen2_vl
 from benchmarks.processes import describe_machine
-from open_r1.engines.devices import refuse_unusable_gpu
-from open_r1.errors import UsageError
-from open_r1.rollout.decoding import Decoding
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
+from open_r1.distributed.devices import refuse_unusable_gpu
+from open_r1.sampling.decoding import Decoding
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS, unshared_passes
 from open_r1.sharing.prefill import prefill
 from open_r1.sharing.scoring import score
+from open_r1.utils.errors import UsageError
 
 GROUP_SIZE = 8
 # As in benchmarks/workloads.py: the image's tokens across and down, and each completion's.

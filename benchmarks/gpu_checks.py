@@ -10,25 +10,25 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from benchmarks.gpu_models import Side, random_prompt
-from open_r1.errors import first_line
 from open_r1.modeling.prompt import Group
-from open_r1.rollout import cache
-from open_r1.rollout.decoding import Decoding
-from open_r1.rollout.recording import refusing_waits
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
+from open_r1.sampling.decoding import Decoding
+from open_r1.sampling.recording import refusing_waits
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
 from open_r1.sharing.attention import sdpa_segments
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.packing import plan_row
+from open_r1.sharing.layers import kv_cache as cache
+from open_r1.sharing.packing import plan_sequence
 from open_r1.sharing.prefill import prefill
 from open_r1.sharing.scoring import score
+from open_r1.utils.errors import first_line
 
 _LOG_PROBS = "log-probs"
 
 
 def check_fused_kernels(config: PreTrainedConfig, device: torch.device) -> Iterator[tuple[bool, str]]:
     """A trunk and two branches with grouped heads must each take one fused call."""
-    text, plan = config.text_config, plan_row([(200, [64, 31])])[0].to(device)
+    text, plan = config.text_config, plan_sequence([(200, [64, 31])])[0].to(device)
     heads, size = text.num_attention_heads, text.hidden_size // text.num_attention_heads
     for dtype in (torch.bfloat16, torch.float32):
         inputs = [

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from open_r1.modeling.prompt import Prompt
-from open_r1.sharing.path import SharedPath, prepare_model, shared_path
+from open_r1.sharing.config import SharingConfig, sharing_config
+from open_r1.sharing.scoring import prepare_model
 
 TOKEN_IDS = {"image_token_id": 1, "video_token_id": 2, "vision_start_token_id": 3, "vision_end_token_id": 4}
 TEXT_TOKENS = 46
@@ -24,14 +25,14 @@ class Side:
         kernel = ", flash-attn" * (self.attention != "sdpa")
         return ("shared" if self.is_shared else "unshared") + kernel + ", eager decoding" * (self.decoding == "eager")
 
-    def prepare(self, weights: PreTrainedModel, dtype: torch.dtype) -> tuple[PreTrainedModel, SharedPath | None]:
+    def prepare(self, weights: PreTrainedModel, dtype: torch.dtype) -> tuple[PreTrainedModel, SharingConfig | None]:
         gc.collect()  # a prepared model refers to itself, so earlier ones are still there
         with torch.device(weights.device):
             model = AutoModelForImageTextToText.from_config(
                 copy.deepcopy(weights.config), dtype=dtype, attn_implementation=self.attention
             )
         model.load_state_dict(weights.state_dict())
-        path = shared_path(model.config, self.attention) if self.is_shared else None
+        path = sharing_config(model.config, self.attention) if self.is_shared else None
         prepare_model(model, path)
         return model.train(), path
 

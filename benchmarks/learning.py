@@ -19,18 +19,19 @@ from transformers import TrainerCallback
 
 from benchmarks.processes import describe_machine, in_own_process
 from benchmarks.tables import markdown
-from open_r1.data import scenes
+from open_r1.cli import scenes
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
-from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.rewards import accuracy_reward
 from open_r1.rewards.lookup import find_rewards
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
+from open_r1.runs.saved_model import find_checkpoint
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.sharing.config import sharing_config
 from open_r1.sharing.features import FeatureCache
-from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.sharing.scoring import prepare_model
 from open_r1.trainer import DistillConfig, DistillTrainer, GRPOConfig, Qwen2VLGRPOTrainer
 
 # As in run_scripts/quickstart.sh, but at a constant rate, since a run's length is not known in advance.
@@ -105,7 +106,7 @@ class Judge(TrainerCallback):
         checkpoint = find_checkpoint(task.model)
         self._model = checkpoint.load(dtype="float32").to("cuda" if ON_GPU else "cpu")
         self._encoder = checkpoint.encoder()
-        path = shared_path(checkpoint.config)
+        path = sharing_config(checkpoint.config)
         prepare_model(self._model, path)
         end_tokens = self._encoder.end_token_ids(self._model.generation_config)
         self._sampler = Sampler(SamplingSettings(16, end_tokens, do_sample=False), path)

@@ -20,10 +20,10 @@ from transformers import AutoProcessor, Trainer, TrainerCallback
 
 from benchmarks.tools import CALLS, calling_in_every_turn, crop
 from benchmarks.workloads import DEVICE, TEACHER, Workload, weights_dtype
-from open_r1.errors import is_out_of_memory
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
 from open_r1.trainer import DistillConfig, DistillTrainer, DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.utils.errors import is_out_of_memory
 from tests.support.processors import qwen_token_ids
 
 
@@ -101,7 +101,7 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
         raise RuntimeError(f"{side} read {tokens} tokens for each reply, and not {expected} + {length}.")
     if side == "trl":
         return Measurement(seconds, peak, fixed, round(tokens - length), length)
-    if side == "ours" and not workload.is_dpo and trainer._sampler.engine.decoding.mode != workload.decoding:
+    if side == "ours" and not workload.is_dpo and trainer._sampler.sampler.decoding.mode != workload.decoding:
         raise RuntimeError("Recorded decoding failed, so this is not the path that was to be measured.")
     phases = {name: mean(f"seconds/{name}") for name in ("reference", "update")}
     phases["reference"] += mean("seconds/teacher") if workload.is_distillation else 0

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3ImagePro
 
 from benchmarks.models import QUARTERS, QWEN_VOCABULARY, deep_and_narrow, qwen2_vl
 from benchmarks.tools import CALLS, teach_tools
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.runs.saved_model import find_checkpoint
 from tests.support.data import chat, picture
 from tests.support.processors import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
 from tests.support.published import PUBLISHED

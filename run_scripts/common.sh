@@ -29,7 +29,7 @@ use_first_gpu() {
 # refuse_unusable_gpu PROCESSES FLAGS: exits with status 2 and one message, where each rank would print its own.
 refuse_unusable_gpu() {
   if command -v nvidia-smi >/dev/null; then
-    python -m open_r1.engines.devices "$@" || exit
+    python -m open_r1.distributed.devices "$@" || exit
   fi
 }
 

@@ -8,5 +8,6 @@ install_project dev,deepspeed,bitsandbytes
 ruff check .
 ruff format --check .
 mypy
+lint-imports --no-cache
 # The models are tiny, so a process for each core does more than a thread for each.
 OMP_NUM_THREADS=1 pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

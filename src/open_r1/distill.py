@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from open_r1.cli import run_command
+from open_r1.config.arguments import parse_arguments
 from open_r1.trainer import DistillTrainer, DistillVLLMTrainer
-from open_r1.trainer.arguments import parse_arguments
 from open_r1.trainer.command import train
 
 _MAIN_FLAGS = "teacher_model_name_or_path teacher_hint beta grpo_weight max_completion_length"

@@ -4,16 +4,16 @@ import sys
 from collections.abc import Sequence
 
 from open_r1.cli import run_command
-from open_r1.trainer import Qwen2VLGRPOTrainer, Qwen2VLGRPOVLLMTrainer
-from open_r1.trainer.arguments import parse_arguments
+from open_r1.config.arguments import parse_arguments
+from open_r1.trainer import GRPOTrainer, GRPOVLLMTrainer
 from open_r1.trainer.command import train
 
 _MAIN_FLAGS = "reward_funcs question_template num_generations max_completion_length beta"
 
 
 def main(argv: Sequence[str], counts_completions: bool = False) -> str:
-    given = parse_arguments(argv, Qwen2VLGRPOTrainer, "Train with GRPO.", _MAIN_FLAGS, counts_completions)
-    return train(given, Qwen2VLGRPOVLLMTrainer if given.training.use_vllm else Qwen2VLGRPOTrainer)
+    given = parse_arguments(argv, GRPOTrainer, "Train with GRPO.", _MAIN_FLAGS, counts_completions)
+    return train(given, GRPOVLLMTrainer if given.training.use_vllm else GRPOTrainer)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.parity.rollout.test_decoding import LORA, UPDATES
+from tests.parity.sampling.test_decoding import LORA, UPDATES
 from tests.support import data
 from tests.support.decoding import FELL_BACK
 from tests.support.launching import case, train_under

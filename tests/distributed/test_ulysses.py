@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 from open_r1.cli import main
-from open_r1.errors import UsageError
 from open_r1.sharing.ulysses import check_ulysses_size
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load
 from tests.support.launching import ONE_STEP, SHARDED, case, train_under

@@ -12,7 +12,8 @@ from benchmarks import gpu, gpu_checks, grading, learning, plan, plot, startup, 
 from benchmarks.measure import Measurement, measure
 from benchmarks.models import qwen2_5_vl, qwen2_vl
 from benchmarks.workloads import SIDES, WORKLOADS, Workload, save_model
-from open_r1.rollout import cache, decoding, steps
+from open_r1.sampling import decoding, steps
+from open_r1.sharing.layers import kv_cache as cache
 from tests.support.fake_gpu import fake_gpu
 from tests.support.launching import run
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers.utils import is_flash_attn_2_available
 
-from open_r1.layers import delta_kernels
-from open_r1.rollout import cache, steps
+from open_r1.sampling import steps
+from open_r1.sharing.layers import delta_kernels
+from open_r1.sharing.layers import kv_cache as cache
 from tests.support import data, plain
 from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, tokens
 from tests.support.training import completions, make_trainer, train

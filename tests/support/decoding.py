@@ -5,10 +5,11 @@ import torch
 
 from open_r1.modeling.adapters import default_lora_targets
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.rollout.decoding import Decoding
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
-from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.sampling.decoding import Decoding
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.sharing.config import sharing_config
+from open_r1.sharing.scoring import prepare_model
 from tests.support import data
 from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES, TEXT_FAMILIES, load
 
@@ -21,7 +22,7 @@ class Policy:
 
     def __init__(self, folder, **loading):
         self.model, processor = load(folder, **loading)
-        self.path, encoder = shared_path(self.model.config), PromptEncoder(processor, self.model.config)
+        self.path, encoder = sharing_config(self.model.config), PromptEncoder(processor, self.model.config)
         prepare_model(self.model, self.path)
         rows = data.rows() if hasattr(processor, "image_processor") else data.rows([[], [], []])
         self.prompts = [encoder.encode(row["prompt"], row["images"]) for row in rows]

@@ -26,8 +26,8 @@ import torch
 from torch.nn.attention import bias
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from open_r1.rollout.recording import recorder_for
-from tests.support.fake_gpu_autograd import Engine
+from open_r1.sampling.recording import recorder_for
+from tests.support.fake_gpu_autograd import Backend
 from tests.support.fake_gpu_graphs import Graph, Stream, with_scalars_baked_in
 from tests.support.fake_gpu_kernels import KERNELS, sdpa
 from tests.support.fake_gpu_tensor import Allocation, DeviceTensor, Memory, map_tensors, set_data, tensors_in
@@ -280,7 +280,7 @@ def fake_gpu():
         # Or `model.to` would untie tied weights.
         enter(patch.object(torch.__future__, "_swap_module_params_on_conversion", True))
 
-        engine = Engine(torch.autograd.Variable._execution_engine)
+        engine = Backend(torch.autograd.Variable._execution_engine)
         enter(patch.object(torch.autograd.Variable, "_execution_engine", engine))
         real_task_id = torch._C._current_graph_task_id
         enter(patch.object(torch._C, "_current_graph_task_id", lambda: max(engine.task_id, real_task_id())))

@@ -9,7 +9,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 
-class Engine:
+class Backend:
     """Runs torch's own nodes and tensor hooks. It frees no saved tensor, and leaves graphs on the CPU to `real`."""
 
     def __init__(self, real):

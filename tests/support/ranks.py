@@ -26,8 +26,8 @@ from accelerate import DistributedType, PartialState
 from torch.distributed.tensor import DTensor
 
 from open_r1.cli import COMMANDS, run_command
-from open_r1.overrides import replaced
-from open_r1.rollout import decoding
+from open_r1.sampling import decoding
+from open_r1.utils.patching import replaced
 
 
 def own_bytes():
@@ -64,11 +64,11 @@ class Reporting:
     def training_step(self, *args, **options):
         """Faults go in here, since overriding one of TRL's own methods would take the step through the bridge."""
         if self.strikes("ends_at_once"):
-            engine = self._sampler.engine
-            self._sampler.engine = replace(engine, settings=replace(engine.settings, eos_token_id=(*range(512),)))
+            engine = self._sampler.sampler
+            self._sampler.sampler = replace(engine, settings=replace(engine.settings, eos_token_id=(*range(512),)))
         with ExitStack() as faults:
             if self.strikes("stale_images"):
-                faults.enter_context(replaced(self._sampler.backend.llm.llm_engine, reset_encoder_cache=lambda: None))
+                faults.enter_context(replaced(self._sampler.engine.llm.llm_engine, reset_encoder_cache=lambda: None))
             if self.strikes("recording_fails"):  # and takes 2 s over it
                 faults.enter_context(replaced(decoding, DecodingCopy=lambda *given: time.sleep(2) or {}["a weight"]))
             backward = partial(self.backward_with_faults, self.accelerator.backward)

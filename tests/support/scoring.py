@@ -4,9 +4,9 @@ import torch
 
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.prompt import Group
+from open_r1.sharing.config import sharing_config
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.path import prepare_model, shared_path
-from open_r1.sharing.scoring import score
+from open_r1.sharing.scoring import prepare_model, score
 from tests.support import data
 from tests.support.checkpoints import load
 
@@ -18,7 +18,7 @@ class Scored:
 
     def __init__(self, folder, share=True, sizes=data.MIXED_SIZES):
         self.model, processor = load(folder)
-        self.path = shared_path(self.model.config) if share else None
+        self.path = sharing_config(self.model.config) if share else None
         prepare_model(self.model.train(), self.path)
         self.encoder = PromptEncoder(processor, self.model.config)
         self.rows = data.rows(sizes)

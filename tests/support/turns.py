@@ -10,11 +10,12 @@ from torch.nn.functional import pad
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.prompt import by_prompt
 from open_r1.modeling.rows import LoadedRow
-from open_r1.rollout.decoding import Decoding
-from open_r1.rollout.rounds import play_in_rounds
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
-from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.sampling.decoding import Decoding
+from open_r1.sampling.rounds import play_in_rounds
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.sharing.config import sharing_config
+from open_r1.sharing.scoring import prepare_model
 from open_r1.tools.interaction import interaction_of
 from open_r1.tools.options import TurnOptions
 from tests.support import data, plain
@@ -76,7 +77,7 @@ class Player:
     ):
         self.model, self.processor = load(folder)
         self.processor.chat_template = template or self.processor.chat_template
-        self.path = shared_path(self.model.config)
+        self.path = sharing_config(self.model.config)
         prepare_model(self.model, self.path)
         self.encoder, self.tokenizer = (
             (encoder := PromptEncoder(self.processor, self.model.config, **dict(pixels))),

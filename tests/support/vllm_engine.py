@@ -7,9 +7,9 @@ import weakref
 import pytest
 import torch
 
-from open_r1.modeling.checkpoint import files_for_vllm
-from open_r1.processes import ONE_PROCESS
-from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
+from open_r1.runs.saved_model import files_for_vllm
+from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
+from open_r1.utils.processes import ONE_PROCESS
 from tests.support.checkpoints import load
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import deepspeed
 import torch
 
-from open_r1.engines.settings import _deepspeed_config
+from open_r1.distributed.settings import _deepspeed_config
 
 GIVEN = {"zero_allow_untested_optimizer": True, "gradient_accumulation_steps": 65, "gradient_clipping": 0}
 GIVEN |= {"train_batch_size": 130, "train_micro_batch_size_per_gpu": 1}

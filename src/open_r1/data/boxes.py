@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from open_r1.data.example import Example
 from open_r1.data.images import image_size
-from open_r1.errors import UsageError
-from open_r1.rewards.grounding import Box, written_boxes
+from open_r1.grading.grounding import Box, written_boxes
+from open_r1.utils.errors import UsageError
 
 _INSIDE_OUT_SHARE = 0.5  # of the boxes, at which they are no corners whatever the images' sizes
 _FITTING_SHARE = 0.95

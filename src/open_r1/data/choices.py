@@ -9,9 +9,9 @@ from open_r1.data.chats import Chat, texts
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
 from open_r1.data.layouts import Role
 from open_r1.data.option_lists import options_in, without_labels
-from open_r1.errors import UsageError
 from open_r1.grading.choices import LETTERS, listed_letters, solution_letters
 from open_r1.grading.solutions import accepted_answers, as_text, solution_text
+from open_r1.utils.errors import UsageError
 
 _INDEX = re.compile(r"\d{1,2}(?:\.0)?")
 _STRAY = 5  # a row is a stray one if over this many say otherwise

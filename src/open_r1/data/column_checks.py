@@ -12,7 +12,7 @@ from open_r1.data.example import Place
 from open_r1.data.layouts import Role, is_fallback, names_of
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from open_r1.data.layouts import LAYOUT_VERSION, Role, names_of, series_in
 from open_r1.data.limits import excess
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 _ASKING = (Role.PROMPT, Role.CHAT, Role.QUESTION, Role.DIALOGUE)
 _ANSWERING = (Role.SOLUTION, Role.FINAL_ANSWER)

@@ -14,7 +14,7 @@ from open_r1.data.layouts import Role, names_of
 from open_r1.data.passages import is_sentence
 from open_r1.data.sources import Source
 from open_r1.data.tables import ArrowTable, CsvTable
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

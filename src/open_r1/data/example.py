@@ -11,7 +11,7 @@ from open_r1.data.images import ImageSource
 from open_r1.data.tasks import NO_TASK, Task
 from open_r1.data.turns import Turn
 from open_r1.data.videos import NoVideoDecoder, VideoSource
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from open_r1.data.reading import RowReader
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 
 class Examples:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from open_r1.data.chats import Chat, as_parts, field_names, with_fields
 from open_r1.data.columns import Cells
 from open_r1.data.example import Example
-from open_r1.errors import UsageError
 from open_r1.grading.solutions import as_text, solution_text
+from open_r1.utils.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, has_answers
 from open_r1.data.folders import files_by_split
 from open_r1.data.splits import TRAIN, SplitError, is_held_out, split_words
 from open_r1.data.tables import SUFFIXES, ArrowTable, Record, first_rows
-from open_r1.errors import UsageError, first_line
+from open_r1.utils.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
 

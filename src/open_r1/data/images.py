@@ -14,7 +14,7 @@ from typing import IO, Any
 from PIL import ExifTags, Image, ImageOps
 
 from open_r1.data.columns import BASE64_IMAGE, SUFFIXES_OF
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 ImageSource = Path | bytes | Image.Image
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 MAX_CHARACTERS = 1_000_000  # about 250,000 tokens
 MAX_NESTING = 100

@@ -6,7 +6,7 @@ from typing import Any
 
 from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, unpacked
 from open_r1.data.layouts import Role, names_of
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 _NUMBERED_MARK = re.compile(r"<image[_ ]?(\d{1,2})>", re.I)
 _IMG_TAG = re.compile(r"<img>\s*([^<>]+?)\s*</img>")

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.data.columns import ColumnNames
-from open_r1.data.sources import Request, Source, is_hub_name, open_sources
+from open_r1.data.sources import Source, SourceRequest, is_hub_name, open_sources
 from open_r1.data.tasks import TASK_KEYS, read_task, read_tasks
-from open_r1.data.textfiles import read_mapping
-from open_r1.errors import UsageError, suggestion
+from open_r1.utils.errors import UsageError, suggestion
+from open_r1.utils.text_files import read_mapping
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def is_mix(name: str) -> bool:
     return Path(name).suffix.lower() in (".yaml", ".yml")
 
 
-def open_mix(path: Path, request: Request) -> list[Source]:
+def open_mix(path: Path, request: SourceRequest) -> list[Source]:
     """Open each source of a mix file. An entry's own settings win over those in `request`."""
     mix = read_mapping(path)
     if mix.keys() - {"tasks"} != {"datasets"} or not isinstance(mix["datasets"], list):
@@ -51,14 +51,14 @@ def _checked(entry: Any, path: Path) -> dict[str, str]:
     return {key: str(value).strip() for key, value in entry.items() if value is not None}
 
 
-def _open_entry(entry: dict[str, str], path: Path, request: Request) -> list[Source]:
+def _open_entry(entry: dict[str, str], path: Path, request: SourceRequest) -> list[Source]:
     def beside_the_mix(name: str) -> Path:
         return path.parent / Path(name.replace("\\", "/")).expanduser()
 
     name, local = entry["json_path"], beside_the_mix(entry["json_path"])
     if is_mix(name):
         raise UsageError(f"{path}: {name} is another mix. List its entries here.")
-    entry_request = Request(
+    entry_request = SourceRequest(
         request.split.fixed_at(entry["split"], f"{path}: {name}") if "split" in entry else request.split,
         entry.get("config", request.config),
         str(beside_the_mix(entry["image_folder"])) if "image_folder" in entry else request.image_folder,

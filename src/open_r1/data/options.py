@@ -10,11 +10,11 @@ from open_r1.data.columns import ColumnNames
 from open_r1.data.examples import Examples
 from open_r1.data.mixes import is_mix, open_mix
 from open_r1.data.replies import Replies
-from open_r1.data.sources import Request, Source, open_sources
+from open_r1.data.sources import Source, SourceRequest, open_sources
 from open_r1.data.splits import Split
 from open_r1.data.tasks import read_tasks
-from open_r1.errors import UsageError
-from open_r1.flags import flag
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import flag
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class DataOptions:
     def sources(self, split: Split, config_flag: str = "--dataset_config") -> list[Source]:
         """`config_flag` is the flag that `dataset_config` came from."""
         columns = ColumnNames(**{option.name: getattr(self, option.name) for option in fields(ColumnNames)})
-        request = Request(split, self.dataset_config, self.image_folder, columns, config_flag)
+        request = SourceRequest(split, self.dataset_config, self.image_folder, columns, config_flag)
         if not self.data_file_paths:
             return _open(str(self.dataset_name), request)
         files = self.data_file_paths.split(":")
@@ -98,5 +98,5 @@ class DataOptions:
         ]
 
 
-def _open(name: str, request: Request) -> list[Source]:
+def _open(name: str, request: SourceRequest) -> list[Source]:
     return open_mix(Path(name).expanduser(), request) if is_mix(name) else open_sources(name, request)

@@ -6,8 +6,8 @@ from typing import Any
 
 from open_r1.data.chats import Chat, texts, with_texts
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
-from open_r1.errors import UsageError
 from open_r1.grading.solutions import as_text, solution_text
+from open_r1.utils.errors import UsageError
 
 _LEADING_MARKS = re.compile(r"\s*(?:<(?:image|video)>\s*)*")
 _SENTENCE = re.compile(r"\S+(?:\s+\S+){3}|\S\s+\S+[.!?:]\s*$|[\u3002\uff01\uff1f]|[\u4e00-\u9fff]{8}")

@@ -25,9 +25,9 @@ from open_r1.data.traces import read_trace, split_dialogue
 from open_r1.data.turns import Turn
 from open_r1.data.videos import VideoSource, video_sources, whole_video
 from open_r1.data.yes_no import as_word
-from open_r1.errors import UsageError
+from open_r1.grading.grounding import xywh_as_corners
 from open_r1.grading.solutions import as_text
-from open_r1.rewards.grounding import xywh_as_corners
+from open_r1.utils.errors import UsageError
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _LIKE_OPTIONS = re.compile("option|choice|candidate|alternative|distractor", re.I)

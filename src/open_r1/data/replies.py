@@ -7,8 +7,8 @@ from typing import Any
 
 from open_r1.data.chats import as_parts, chat_or_text, split_reply, tidy_chat
 from open_r1.data.columns import Cells, unpacked
-from open_r1.errors import UsageError
 from open_r1.grading.solutions import as_text
+from open_r1.utils.errors import UsageError
 
 SIDES = ("chosen", "rejected")
 _TURN_KEYS = ({"role", "content"}, {"from", "value"})

@@ -7,8 +7,8 @@ from typing import Any
 
 from open_r1.data.columns import Cells, ColumnNames
 from open_r1.data.videos import Segment, VideoSource, seconds_in
-from open_r1.errors import UsageError
 from open_r1.grading.solutions import as_text
+from open_r1.utils.errors import UsageError
 
 _TIME = re.compile(r"\d{1,6}(?::\d\d){0,2}(?:\.\d+)?")
 _ASKS_FOR_TIMES = re.compile(r"time ?stamps?|start(?:ing)? and end|time (?:span|range|period|interval)", re.I)

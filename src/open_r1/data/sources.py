@@ -14,8 +14,8 @@ from open_r1.data.hub import LOADING_ERRORS, HubDataset, open_builder
 from open_r1.data.splits import WHOLE, Split
 from open_r1.data.tables import SUFFIXES, ArrowTable, Table, first_rows, open_table
 from open_r1.data.tasks import NO_TASK, Task
-from open_r1.data.textfiles import read_text
-from open_r1.errors import UsageError, first_line
+from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.text_files import read_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -33,7 +33,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Request:
+class SourceRequest:
     """What to take from a source."""
 
     split: Split = field(default_factory=Split)
@@ -47,7 +47,7 @@ def dataset_source(dataset: datasets.Dataset, name: str, image_folder: Path = Pa
     return Source(name, ArrowTable(dataset), image_folder.absolute())
 
 
-def open_sources(name: str, request: Request = Request()) -> list[Source]:
+def open_sources(name: str, request: SourceRequest = SourceRequest()) -> list[Source]:
     path = Path(name).expanduser()
     folder = None if request.image_folder is None else Path(request.image_folder).expanduser().absolute()
     if folder is not None and not folder.is_dir():
@@ -65,7 +65,7 @@ def is_hub_name(name: str) -> bool:
     return Path(name).suffix.lower() not in (*SUFFIXES, ".yaml", ".yml") and bool(_HUB_NAME.fullmatch(name))
 
 
-def _open_local(path: Path, request: Request) -> list[Source]:
+def _open_local(path: Path, request: SourceRequest) -> list[Source]:
     has_card = _declares_files(path / "README.md")
     if request.config is not None and not has_card:
         raise UsageError(
@@ -92,7 +92,7 @@ def _open_local(path: Path, request: Request) -> list[Source]:
     return [Source(str(file), table_of(file), file.parent) for file in files_of(chosen)]
 
 
-def _open_saved(path: Path, request: Request) -> Source:
+def _open_saved(path: Path, request: SourceRequest) -> Source:
     try:
         saved = datasets.load_from_disk(str(path))
     except LOADING_ERRORS as error:
@@ -102,7 +102,7 @@ def _open_saved(path: Path, request: Request) -> Source:
     return dataset_source(by_split[chosen], str(path / chosen), path)
 
 
-def _has_answers(rows: Table, request: Request) -> bool:
+def _has_answers(rows: Table, request: SourceRequest) -> bool:
     return has_answers(first_rows(rows, ROWS_TO_FIND_ANSWERS), request.columns.solution)
 
 
@@ -111,7 +111,7 @@ def _declares_files(card: Path) -> bool:
     return bool(front_matter and re.search("^configs:", front_matter[1], re.M))
 
 
-def _declared_files(folder: Path, request: Request) -> dict[str, list[Path]]:
+def _declared_files(folder: Path, request: SourceRequest) -> dict[str, list[Path]]:
     """The files that a cloned Hub dataset's card lists for each split of a subset."""
     try:
         declared = open_builder(str(folder), request.config, request.config_flag).config.data_files
@@ -122,7 +122,7 @@ def _declared_files(folder: Path, request: Request) -> dict[str, list[Path]]:
     return {str(split): [Path(file) for file in files] for split, files in declared.items()}
 
 
-def _open_hub(name: str, request: Request) -> Source:
+def _open_hub(name: str, request: SourceRequest) -> Source:
     hub = HubDataset(name, request.config, request.config_flag)
     chosen = request.split.choose(name, hub.splits, lambda split: hub.has_answers(split, request.columns.solution))
     return dataset_source(hub.fetch(chosen), f"{name}[{chosen}]")

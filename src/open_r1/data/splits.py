@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 TRAIN = "train"
 WHOLE = ""  # stands for the rows of data that has no splits, such as a single file

@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from open_r1.data import limits
 from open_r1.data.columns import QUESTION_COLUMNS
-from open_r1.data.textfiles import read_text
-from open_r1.errors import UsageError, first_line
+from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.text_files import read_text
 
 Record = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 from open_r1.data.chats import as_parts, tidy_chat
 from open_r1.data.images import ImageSource, image_sources
 from open_r1.data.turns import CALL_END, CALL_START, Turn
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 _CALLERS = ("function_call", "tool_call")  # LLaMA-Factory's and ms-swift's roles, whose text is a call's JSON
 _ROLES = {"observation": "tool", "tool_response": "tool", **dict.fromkeys(_CALLERS, "assistant")}

@@ -13,7 +13,7 @@ import xxhash
 from PIL import Image
 
 from open_r1.data.images import load_image
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 CALL_BLOCK = re.compile(f"{CALL_START}(.*?)(?:{CALL_END}|\\Z)", re.S)

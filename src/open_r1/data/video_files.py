@@ -12,7 +12,7 @@ import av
 from PIL import Image
 
 from open_r1.data.images import MOST_PIXELS
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 _SECONDS_WORTH_SEEKING = 2.0
 _ROUNDING = 1e-3  # Matroska keeps times in milliseconds

@@ -15,8 +15,8 @@ from PIL import Image
 
 from open_r1.data.columns import IMAGE_SUFFIXES, SEGMENT_KEYS
 from open_r1.data.images import ImageSource, image_size, image_sources, is_name, load_image, located
-from open_r1.errors import UsageError
-from open_r1.flags import Parser, flag
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser, flag
 
 Size = tuple[int, int]  # width and height
 

@@ -15,9 +15,9 @@ from open_r1.data.videos import Segment
 from open_r1.evaluation.predictions import AnsweredRow, Reply
 from open_r1.modeling.prompt import all_token_ids, by_prompt, generated_mask
 from open_r1.modeling.rows import LoadedRow
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
-from open_r1.rollout.vllm_requests import VLLMSampler
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.sampling.vllm.requests import VLLMSampler
 from open_r1.tools.episode import Episode
 from open_r1.tools.interaction import Interaction
 

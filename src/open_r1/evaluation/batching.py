@@ -5,7 +5,7 @@ import math
 import torch
 from transformers import PreTrainedModel
 
-from open_r1.layers.stack import LayerStack
+from open_r1.sharing.layers.stack import LayerStack
 
 CPU_BATCH_SIZE = 8
 _MAX_COMPLETIONS = 256  # up to about this many, a GPU's step takes as long as reading the weights

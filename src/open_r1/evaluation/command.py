@@ -14,20 +14,20 @@ import torch
 
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
-from open_r1.errors import UsageError
 from open_r1.evaluation import compare, results
 from open_r1.evaluation.curve import models_to_score, save_curve
 from open_r1.evaluation.earlier import set_aside
 from open_r1.evaluation.flags import parse
-from open_r1.evaluation.jobs import Job, plan_jobs, refuse_to_replace
+from open_r1.evaluation.jobs import EvaluationJob, plan_jobs, refuse_to_replace
 from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.running import Answering, attention_of, launched_processes, loading, resolve_dtype
 from open_r1.evaluation.samplers import Loaded
-from open_r1.flags import build
-from open_r1.processes import Processes
 from open_r1.runs import model_card
 from open_r1.runs.lock import locked
 from open_r1.runs.provenance import training_of_model
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import build
+from open_r1.utils.processes import Processes
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,11 @@ def main(argv: Sequence[str]) -> str:
 
 
 def _run_checkpoint(
-    jobs: Sequence[Job], flags: argparse.Namespace, attention: str | None, device: torch.device, processes: Processes
+    jobs: Sequence[EvaluationJob],
+    flags: argparse.Namespace,
+    attention: str | None,
+    device: torch.device,
+    processes: Processes,
 ) -> list[tuple[list[Prediction], results.Results]]:
     checkpoint = jobs[0].checkpoint
     weights = checkpoint.weights()
@@ -81,7 +85,7 @@ def _run_checkpoint(
 
 
 def _run(
-    job: Job, loaded: Loaded, weights: str | None, flags: argparse.Namespace, processes: Processes
+    job: EvaluationJob, loaded: Loaded, weights: str | None, flags: argparse.Namespace, processes: Processes
 ) -> tuple[list[Prediction], results.Results]:
     answering, folder = Answering(job, loaded, flags, processes), Path(job.checkpoint.name)
     predictions = answering.records(f"Evaluating {job.label}".strip(), job.grader.predictions)
@@ -99,7 +103,7 @@ def _run(
     return predictions, summed
 
 
-def _settings(job: Job, flags: argparse.Namespace, processes: Processes) -> dict[str, Any]:
+def _settings(job: EvaluationJob, flags: argparse.Namespace, processes: Processes) -> dict[str, Any]:
     """What was in force, whether it came from a flag or from the checkpoint."""
     trained_with = job.checkpoint.trained_with
     return vars(flags) | {

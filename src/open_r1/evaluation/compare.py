@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from open_r1.errors import UsageError
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.score import Score, is_graded, left_out, row_score
-from open_r1.evaluation.stats import mcnemar_p
 from open_r1.evaluation.table import FORMATS, Line, as_markdown, format_of, mean_of_seeds, mean_of_tasks, save
-from open_r1.flags import Parser
 from open_r1.runs.provenance import Training, by_seed, common_name, training_of_evaluation
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser
+from open_r1.utils.intervals import mcnemar_p
 
 logger = logging.getLogger(__name__)
 

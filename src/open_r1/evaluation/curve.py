@@ -4,14 +4,14 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from open_r1.errors import UsageError
 from open_r1.evaluation.compare import short_names
 from open_r1.evaluation.earlier import set_aside
 from open_r1.evaluation.results import Results
 from open_r1.evaluation.table import as_csv, line_of_results
 from open_r1.runs import checkpoints, final_model
-from open_r1.runs.files import write_text
 from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import write_text
 
 logger = logging.getLogger(__name__)
 

@@ -11,18 +11,17 @@ from transformers.hf_argparser import string_to_bool
 from open_r1.data.chats import PRESETS
 from open_r1.data.options import DataOptions
 from open_r1.data.videos import add_video_flags
-from open_r1.errors import UsageError
+from open_r1.dataset.screening import ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.evaluation.batching import CPU_BATCH_SIZE
-from open_r1.evaluation.predictions import CORRECT_THRESHOLD
-from open_r1.flags import Parser
-from open_r1.modeling.checkpoint import QUANTIZE_BASE_HELP
-from open_r1.modeling.screening import ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.rewards.calling import TIMEOUT_HELP
 from open_r1.rewards.judge import add_judge_flags
-from open_r1.rewards.lookup import REWARD_FUNCS_HELP
-from open_r1.rollout.decoding import DECODING_HELP, DECODINGS
-from open_r1.rollout.vllm_requests import require_vllm
+from open_r1.rewards.lookup import CORRECT_THRESHOLD, REWARD_FUNCS_HELP
+from open_r1.runs.saved_model import QUANTIZE_BASE_HELP
+from open_r1.sampling.decoding import DECODING_HELP, DECODINGS
+from open_r1.sampling.vllm.requests import require_vllm
 from open_r1.tools.options import add_turn_flags
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser
 
 TEMPLATE_HELP = f"{', '.join(PRESETS)}, text that contains {{question}}, or a .txt file"
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}

@@ -16,16 +16,16 @@ from open_r1.data.recorded import with_columns
 from open_r1.data.sources import Source, dataset_source
 from open_r1.data.splits import Split
 from open_r1.data.turns import save_images
-from open_r1.errors import UsageError
 from open_r1.evaluation.earlier import set_aside
 from open_r1.evaluation.flags import TEMPLATE_HELP, parse_with_answering_flags
 from open_r1.evaluation.jobs import plan_jobs, refuse_to_replace
 from open_r1.evaluation.predictions import AnsweredRow, Prediction, Reply
 from open_r1.evaluation.running import Answering, attention_of, launched_processes, loading, resolve_dtype
-from open_r1.flags import Parser, build
 from open_r1.grading.verdict import extract_answer
-from open_r1.runs.files import as_recorded, read_whole_records, write_records
 from open_r1.runs.lock import locked
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser, build
+from open_r1.utils.json_files import as_recorded, read_whole_records, write_records
 
 logger = logging.getLogger(__name__)
 

@@ -13,28 +13,28 @@ from open_r1.data.examples import Examples
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, read_tasks
 from open_r1.data.videos import VideoSettings
-from open_r1.errors import UsageError
+from open_r1.dataset.screening import CheckedRows, RowChecker
 from open_r1.evaluation.predictions import Grader
-from open_r1.modeling.checkpoint import Checkpoint, find_checkpoint
+from open_r1.grading.grounding import solution_boxes
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.modeling.scalar import refuse_reward_model
-from open_r1.modeling.screening import Screen, ScreenedRows
-from open_r1.processes import Processes
 from open_r1.rewards.calling import RewardCaller
-from open_r1.rewards.grounding import solution_boxes
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.judge import ask_test_questions
 from open_r1.rewards.lookup import TEXT_REWARDS, find_rewards, is_built_in, needs_solution, own_metric
 from open_r1.rewards.tasks import TaskRewards
-from open_r1.rollout.decoding import refuse_graph
-from open_r1.rollout.vllm_requests import check_image_count, check_model
 from open_r1.runs.model_card import ModelCard
-from open_r1.sharing.path import sharing_obstacle
+from open_r1.runs.saved_model import Checkpoint, find_checkpoint
+from open_r1.sampling.decoding import refuse_graph
+from open_r1.sampling.vllm.requests import check_image_count, check_model
+from open_r1.sharing.config import sharing_obstacle
 from open_r1.tools.functions import BUILT_IN
 from open_r1.tools.interaction import Interaction, interaction_of, reward_column_names
 from open_r1.tools.options import NO_TOOLS, TurnOptions
+from open_r1.utils.errors import UsageError
+from open_r1.utils.processes import Processes
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _ROWS_TRIED = 50
 
 
 @dataclass(frozen=True)
-class Job:
+class EvaluationJob:
     """One checkpoint, asked in one way."""
 
     label: str
@@ -50,7 +50,7 @@ class Job:
     checkpoint: Checkpoint
     template: Template
     encoder: PromptEncoder
-    rows: ScreenedRows
+    rows: CheckedRows
     grader: Grader
     max_completion_length: int
     interaction: Interaction | None = None
@@ -70,7 +70,7 @@ def plan_jobs(
     models: Mapping[str, str],
     processes: Processes,
     grades: bool = True,
-) -> list[Job]:
+) -> list[EvaluationJob]:
     """A job for each model and template. `models` are by their labels, and an empty label writes to --output_dir."""
     templates, jobs = list(dict.fromkeys(flags.question_template or [None])), []
     decoded_sizes: dict[int, list[tuple[int, int]]] = {}
@@ -84,7 +84,7 @@ def plan_jobs(
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
         rewards = find_rewards(names, length, flags)
         rewards += interaction.rewards if interaction and grades else []
-        screen = Screen(
+        screen = RowChecker(
             encoder,
             flags.max_prompt_length,
             max_bad_rows=flags.max_bad_rows,
@@ -102,19 +102,19 @@ def plan_jobs(
             if grades:
                 task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
                 grading = replace(screen, rewards=task_rewards, allows_unpaid=flags.allow_unpaid_answers)
-                rows = grading.admit(examples, processes)
+                rows = grading.usable_rows(examples, processes)
                 check_signatures(task_rewards.functions, reward_column_names(rows, interaction))
                 _refuse_unloaded_rewards(checkpoint, rows, flags)
                 ask_test_questions(task_rewards.functions)
                 call = RewardCaller(flags.reward_timeout)
                 grader = Grader(rewards, flags.correct_threshold, None, task_rewards, call)
             else:
-                rows, grader = screen.admit(examples, processes), Grader(())
+                rows, grader = screen.usable_rows(examples, processes), Grader(())
             parts = [model_label] * bool(model_label)
             parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
             folder = Path(flags.output_dir or "", "-".join(parts).replace("/", "-"))
             asking = checkpoint, template, encoder, rows, grader, length, interaction
-            jobs.append(Job(", ".join(parts), folder, *asking, names))
+            jobs.append(EvaluationJob(", ".join(parts), folder, *asking, names))
             if flags.use_vllm:
                 check_model(checkpoint.config, getattr(torch, flags.dtype, None))
                 check_image_count(checkpoint.config.model_type, rows.most_images + jobs[-1].tool_images)
@@ -189,7 +189,7 @@ def _trained_tasks(checkpoint: Checkpoint, template: str | None, flags: argparse
     return tasks
 
 
-def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: ScreenedRows, flags: argparse.Namespace) -> None:
+def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: CheckedRows, flags: argparse.Namespace) -> None:
     for name, saved in (checkpoint.trained_with.tasks or {}).items() if not flags.reward_funcs else ():
         if saved.get("reward_funcs") and name in rows.tasks and not rows.tasks[name].reward_funcs:
             raise UsageError(

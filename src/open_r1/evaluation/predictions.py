@@ -11,22 +11,20 @@ from open_r1.data.example import Place
 from open_r1.data.recorded import with_columns
 from open_r1.data.turns import REWARD_COLUMNS, Turn, recorded_turns, reward_columns
 from open_r1.grading.blocks import final_text, is_well_formed
+from open_r1.grading.grounding import solution_boxes
 from open_r1.grading.solutions import flaw_of, is_prose, solution_text
 from open_r1.grading.verdict import Verdict, extract_answer
 from open_r1.rewards.builtin import accuracy_reward, grade_each
 from open_r1.rewards.calling import RewardCaller
-from open_r1.rewards.grounding import solution_boxes
 from open_r1.rewards.guards import reward_names
-from open_r1.rewards.lookup import Reward, deciding_reward, is_metric
+from open_r1.rewards.lookup import CORRECT_THRESHOLD, Reward, deciding_reward, is_metric
 from open_r1.rewards.tasks import TaskRewards
 
 if TYPE_CHECKING:
-    from open_r1.modeling.screening import ScreenedRows
+    from open_r1.dataset.screening import CheckedRows
 
 Prediction = dict[str, Any]
 _Score = tuple[dict[str, float | None], Verdict | None]  # a reply's rewards, and its verdict if `accuracy` decides
-
-CORRECT_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ class Grader:
         unanswered = {"completion": "", "answer": None, "correct": False, "cut_off": False, "stopped": False}
         return asdict(place) | about | unanswered | {"rewards": rewards}
 
-    def with_failed(self, predictions: Sequence[Prediction], rows: "ScreenedRows") -> list[Prediction]:
+    def with_failed(self, predictions: Sequence[Prediction], rows: "CheckedRows") -> list[Prediction]:
         """The predictions and the bad rows' records, in row order."""
         if all(prediction["correct"] is None for prediction in predictions):  # there is no score to count them in
             return list(predictions)

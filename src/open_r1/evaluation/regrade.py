@@ -10,16 +10,16 @@ from open_r1.data.option_lists import options_in
 from open_r1.data.recorded import columns_of
 from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.data.turns import REWARD_COLUMNS
-from open_r1.errors import UsageError
 from open_r1.evaluation import results
-from open_r1.evaluation.predictions import CORRECT_THRESHOLD, AnsweredRow, Grader, Prediction, Reply
-from open_r1.flags import Parser
+from open_r1.evaluation.predictions import AnsweredRow, Grader, Prediction, Reply
 from open_r1.rewards.calling import TIMEOUT_HELP, RewardCaller
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.judge import add_judge_flags
-from open_r1.rewards.lookup import REWARD_FUNCS_HELP, find_rewards, is_built_in
+from open_r1.rewards.lookup import CORRECT_THRESHOLD, REWARD_FUNCS_HELP, find_rewards, is_built_in
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.runs.lock import locked
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser
 
 _OLD_TALLY = (
     "best_constant_answer",

@@ -10,17 +10,25 @@ import xxhash
 
 from open_r1.data.tables import JsonTable
 from open_r1.data.tasks import task_name
-from open_r1.data.textfiles import read_mapping
 from open_r1.data.turns import save_images
 from open_r1.data.videos import VideoSettings
-from open_r1.errors import UsageError
 from open_r1.evaluation.earlier import set_aside
-from open_r1.evaluation.predictions import CORRECT_THRESHOLD, Prediction
+from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.score import ACCURACY, Score, left_out
-from open_r1.evaluation.stats import pass_at, wilson_interval
 from open_r1.evaluation.voting import majority_is_right
 from open_r1.grading.solutions import solution_text
-from open_r1.runs.files import FORMAT_VERSION, as_recorded, package_versions, settings_of, write_json, write_records
+from open_r1.rewards.lookup import CORRECT_THRESHOLD
+from open_r1.utils.errors import UsageError
+from open_r1.utils.intervals import pass_at, wilson_interval
+from open_r1.utils.json_files import (
+    FORMAT_VERSION,
+    as_recorded,
+    package_versions,
+    settings_of,
+    write_json,
+    write_records,
+)
+from open_r1.utils.text_files import read_mapping
 
 Results = dict[str, Any]
 

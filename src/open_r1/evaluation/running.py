@@ -13,19 +13,19 @@ from dataclasses import asdict
 import torch
 from tqdm import tqdm
 
-from open_r1.engines.devices import refuse_unusable_gpu
-from open_r1.engines.failures import failing_together
+from open_r1.distributed.devices import refuse_unusable_gpu
+from open_r1.distributed.failures import failing_together
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.batching import CPU_BATCH_SIZE, gpu_batch_size
-from open_r1.evaluation.jobs import Job
+from open_r1.evaluation.jobs import EvaluationJob
 from open_r1.evaluation.predictions import AnsweredRow, Prediction
 from open_r1.evaluation.progress import SavedProgress
 from open_r1.evaluation.samplers import Loaded, with_transformers, with_vllm
 from open_r1.modeling.loading import usable_attention
 from open_r1.modeling.rows import LoadedRow
-from open_r1.processes import ONE_PROCESS, Processes
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,11 @@ def attention_of(flags: argparse.Namespace, device: torch.device) -> str | None:
 
 
 def loading(
-    jobs: Sequence[Job], flags: argparse.Namespace, attention: str | None, device: torch.device, processes: Processes
+    jobs: Sequence[EvaluationJob],
+    flags: argparse.Namespace,
+    attention: str | None,
+    device: torch.device,
+    processes: Processes,
 ) -> AbstractContextManager[Loaded]:
     """The model of jobs that have one checkpoint."""
     first = jobs[0]
@@ -75,7 +79,7 @@ def loading(
 class Answering:
     """One job's way through its rows. With an --output_dir, answers wait there until `finish`."""
 
-    def __init__(self, job: Job, loaded: Loaded, flags: argparse.Namespace, processes: Processes) -> None:
+    def __init__(self, job: EvaluationJob, loaded: Loaded, flags: argparse.Namespace, processes: Processes) -> None:
         self._job, self._model, self._processes = job, loaded.model, processes
         sampling = SamplingSettings(
             job.max_completion_length,

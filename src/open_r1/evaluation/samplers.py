@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from open_r1.modeling.checkpoint import Checkpoint, files_for_vllm
+from open_r1.dataset.screening import CheckedRows
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import attention_for
-from open_r1.modeling.screening import ScreenedRows
-from open_r1.processes import Processes
-from open_r1.rollout.decoding import Decoding
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
-from open_r1.rollout.vllm_colocated import ColocatedVLLM, EngineSettings
-from open_r1.rollout.vllm_requests import VLLMSampler
-from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.runs.saved_model import Checkpoint, files_for_vllm
+from open_r1.sampling.decoding import Decoding
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
+from open_r1.sampling.vllm.requests import VLLMSampler
+from open_r1.sharing.config import sharing_config
+from open_r1.sharing.scoring import prepare_model
+from open_r1.utils.processes import Processes
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,18 @@ def with_transformers(
     checkpoint: Checkpoint, flags: argparse.Namespace, attention: str | None, device: torch.device
 ) -> Iterator[Loaded]:
     attention = attention_for(checkpoint.config, attention)
-    path = shared_path(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
+    sharing = sharing_config(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
     model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
-    prepare_model(model, path)
+    prepare_model(model, sharing)
     decoding = Decoding(getattr(flags, "decoding", "auto"))
-    yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, path, decoding=decoding))
+    yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, sharing, decoding=decoding))
 
 
 @contextmanager
 def with_vllm(
     checkpoint: Checkpoint,
     encoder: PromptEncoder,
-    datasets: Sequence[ScreenedRows],
+    datasets: Sequence[CheckedRows],
     completion_length: int,
     flags: argparse.Namespace,
     device: torch.device,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from open_r1.evaluation.stats import wilson_interval
+from open_r1.utils.intervals import wilson_interval
 
 ACCURACY = "accuracy"
 MIXED = "score"  # of rows whose tasks have different metrics

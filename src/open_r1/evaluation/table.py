@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from open_r1.errors import UsageError
 from open_r1.evaluation.score import ACCURACY, Score, common_metric, left_out
-from open_r1.runs.files import write_text
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import write_text
 
 FORMAT_OF_SUFFIX = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
 TASK_MEAN = "mean over tasks"

@@ -8,8 +8,8 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import BitsAndBytesConfig, PreTrainedConfig
 from transformers.modeling_utils import set_zero3_state
 
-from open_r1.errors import UsageError, suggestion
 from open_r1.modeling.loading import saved_class
+from open_r1.utils.errors import UsageError, suggestion
 
 # The language model's linear layers, and none of the vision tower's, which can have the same last names.
 DEFAULT_LORA_TARGETS = r"(?!.*(visual|vision|connector)).*\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj"

@@ -15,7 +15,6 @@ from transformers import GenerationConfig, PreTrainedConfig, ProcessorMixin
 from open_r1.data.chats import as_parts, texts
 from open_r1.data.example import Chat
 from open_r1.data.videos import Clip, ClipShape, VideoSettings, VideoSource
-from open_r1.errors import UsageError
 from open_r1.modeling.habits import Habits
 from open_r1.modeling.literals import Literals
 from open_r1.modeling.loading import context_length
@@ -23,6 +22,7 @@ from open_r1.modeling.marks import as_tags, mark_ids, open_thinking, with_marks
 from open_r1.modeling.prompt import LazyUnprocessed, Prompt, Unprocessed
 from open_r1.modeling.sizing import PatchGridSizing, resized, sizing_for, within_aspect
 from open_r1.modeling.tool_format import ToolFormat
+from open_r1.utils.errors import UsageError
 
 _TOKEN_INPUTS = ("mm_token_type_ids", "token_type_ids")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")

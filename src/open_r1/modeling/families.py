@@ -114,7 +114,7 @@ _TEXT = Family()
 _QWEN_VL = Family(multimodal_positions, grid_pieces, host_inputs=("image_grid_thw",), has_grid_tower=True)
 _IDEFICS = Family(pieces=tile_pieces(axis=1), image_axis=1, features=tile_features)
 
-# An allow-list, because packing fails silently wherever a model mixes tokens in a way that `layers/` does not know.
+# An allow-list, because packing fails silently wherever a model mixes tokens in an unknown way.
 FAMILIES = {
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,

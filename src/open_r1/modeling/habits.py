@@ -11,8 +11,8 @@ from typing import Any
 from open_r1.data.chats import texts
 from open_r1.data.example import Example
 from open_r1.data.examples import Examples
-from open_r1.errors import UsageError
-from open_r1.rewards.grounding import answered_boxes, solution_boxes
+from open_r1.grading.grounding import answered_boxes, solution_boxes
+from open_r1.utils.errors import UsageError
 
 _CHOICES = {"think_tag": ("think", "thinking"), "box_order": ("xy", "yx")}
 # The Instruct models have <think> as a token that they never write (QwenLM/Qwen3-VL, issue 1663).

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import torch
 from transformers import PreTrainedModel
 
-from open_r1.errors import UsageError, first_line
 from open_r1.modeling.parameters import visiting
-from open_r1.overrides import replaced
+from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.patching import replaced
 
 
 def set_hub_kernels(model: PreTrainedModel, device: torch.device, is_wanted: bool) -> None:

@@ -22,8 +22,8 @@ from transformers import (
 )
 from transformers.utils import cached_file, is_flash_attn_2_available
 
-from open_r1.errors import UsageError, first_line
-from open_r1.overrides import replaced
+from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.patching import replaced
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from open_r1.data.example import Chat
 from open_r1.data.turns import Turn
-from open_r1.errors import UsageError
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.marks import RESULT_START, open_thinking
 from open_r1.modeling.prompt import Observation, Segment, Transcript
 from open_r1.modeling.tool_format import after_calls
+from open_r1.utils.errors import UsageError
 
 _REPLY = "REPLY"
 _OPENING_TOKENS = 16

@@ -13,9 +13,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from open_r1.errors import UsageError
 from open_r1.modeling.loading import model_file, saved_class
-from open_r1.runs.files import REWARD_MODEL_FILE, write_json
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import REWARD_MODEL_FILE, write_json
 
 
 def is_reward_model(name: str) -> bool:

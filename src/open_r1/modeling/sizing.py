@@ -15,7 +15,7 @@ from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_
 from transformers.models.glm4v.image_processing_glm4v import smart_resize as glm_size
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize as processor_size
 
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 
 _LONGEST_ASPECT = 200  # Qwen's processor refuses more, and others would run out of memory
 _THICKEST_STRIP = 64  # a thinner one is stretched up to this; past it, the long side shrinks instead

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from open_r1.layers.attention import Attention
-from open_r1.layers.delta_kernels import CHUNK
-from open_r1.layers.interface import LayerKind
-from open_r1.plan.job import Job
+from open_r1.plan.job import PlannedRun
 from open_r1.sharing.head import TOKENS_AT_ONCE
+from open_r1.sharing.layers.attention import Attention
+from open_r1.sharing.layers.delta_kernels import CHUNK
+from open_r1.sharing.layers.interface import LayerKind
 
 _BACKWARD_TEMPORARIES = 0.5  # of one layer's saved tensors
 _BYTES_TO_DRAW = 28  # for each logit: it, its log-prob and its probability in fp32, and two sums in fp64
@@ -23,7 +23,7 @@ class Load:
     is_whole_micro_batch: bool = True
 
     @classmethod
-    def largest(cls, job: Job) -> "Load":
+    def largest(cls, job: PlannedRun) -> "Load":
         """The largest pass, as `sharing/passes.py` splits a micro-batch of full-length prompts and completions."""
         budget, prompt, completion = job.max_tokens_per_pass, job.prompt_tokens, job.completion_tokens
         if not job.share_prompt:
@@ -36,7 +36,7 @@ class Load:
         return cls(prompts, completions, completions == job.prompts * job.group_size and job.ulysses_size == 1)
 
 
-def saved_for_backward(job: Job, load: Load) -> float:
+def saved_for_backward(job: PlannedRun, load: Load) -> float:
     model = job.model
     tokens, patches = _tokens(job, load), _patches(job, load) * job.trains_vision
     kinds = Counter(model.layer_stack.kinds)
@@ -51,7 +51,7 @@ def saved_for_backward(job: Job, load: Load) -> float:
     return (kept + widest * _BACKWARD_TEMPORARIES) / job.ulysses_size + _pixels(job, load)
 
 
-def without_gradient(job: Job, load: Load) -> float:
+def without_gradient(job: PlannedRun, load: Load) -> float:
     """The peak bytes of a pass without gradients. One layer's MLP is the widest moment."""
     model = job.model
     decoder = _tokens(job, load) * (3 * model.mlp_width * job.compute_bytes + 4 * model.width * _state_bytes(job))
@@ -59,7 +59,7 @@ def without_gradient(job: Job, load: Load) -> float:
     return max(decoder, _patches(job, load) * tower) + _pixels(job, load)
 
 
-def logits(job: Job, load: Load, backward: bool) -> float:
+def logits(job: PlannedRun, load: Load, backward: bool) -> float:
     """The fp32 bytes of one mini-batch: the log-probs, and beside them entropies' terms or the gradients."""
     if job.trainer == "reward-model":
         return 0
@@ -69,7 +69,7 @@ def logits(job: Job, load: Load, backward: bool) -> float:
     return tokens * job.model.vocabulary * 4 * (3 + of_a_divergence if backward else 2)
 
 
-def key_value_cache(job: Job) -> float:
+def key_value_cache(job: PlannedRun) -> float:
     """The bytes of the KV cache while sampling, with the delta nets' states.
 
     Our cache holds a prompt once, beside the prefill's own copy. Its keys are fp32, except in a CUDA graph.
@@ -84,7 +84,7 @@ def key_value_cache(job: Job) -> float:
     return job.sampled_prompts * (for_a_prompt + job.group_size * for_a_completion + in_the_prefill)
 
 
-def recorded_step(job: Job) -> float:
+def recorded_step(job: PlannedRun) -> float:
     """The temporaries of a recorded decoding step. A CUDA graph reuses one layer's, and a CPU's tape keeps all."""
     model = job.model
     scores = 3 * 4 * model.heads * (job.prompt_tokens + job.completion_tokens)
@@ -93,30 +93,30 @@ def recorded_step(job: Job) -> float:
     return job.records_decoding * job.sampled_prompts * job.group_size * for_a_completion
 
 
-def _tokens(job: Job, load: Load) -> int:
+def _tokens(job: PlannedRun, load: Load) -> int:
     return load.prompts * job.prompt_tokens + load.completions * job.completion_tokens
 
 
-def _patches(job: Job, load: Load) -> int:
+def _patches(job: PlannedRun, load: Load) -> int:
     tokens = load.prompts * job.image_tokens + load.completions * job.tool_image_tokens
     return 0 if job.model.tower is None else tokens * job.model.tower.patches_in_a_token
 
 
-def _pixels(job: Job, load: Load) -> float:
+def _pixels(job: PlannedRun, load: Load) -> float:
     tower = job.model.tower
     return 0 if tower is None else _patches(job, load) * 3 * tower.frames_in_a_patch * tower.patch_side**2 * 4
 
 
-def _state_bytes(job: Job) -> int:
+def _state_bytes(job: PlannedRun) -> int:
     return 4 if job.casts else job.compute_bytes
 
 
-def _is_lean(job: Job) -> bool:
+def _is_lean(job: PlannedRun) -> bool:
     """Whether `sharing/mlp.py` applies."""
     return job.share_prompt and not (job.gradient_checkpointing or job.lora_rank or job.zero_stage == 3)
 
 
-def _decoder_layer(job: Job, load: Load, kind: LayerKind) -> float:
+def _decoder_layer(job: PlannedRun, load: Load, kind: LayerKind) -> float:
     model, size = job.model, job.compute_bytes
     norms = 2 * model.width * (4 + _state_bytes(job))
     # Each projection keeps its input. They share it, unless each makes a copy of its own by casting or by dropout.
@@ -127,7 +127,7 @@ def _decoder_layer(job: Job, load: Load, kind: LayerKind) -> float:
     return _tokens(job, load) * (norms + inputs + mlp + dropout_masks) + mixing
 
 
-def _attention(job: Job, load: Load, kind: Attention) -> float:
+def _attention(job: PlannedRun, load: Load, kind: Attention) -> float:
     size = job.compute_bytes
     # Every completion has a copy of the prompt's keys and values that it sees, and on a CPU a mask too.
     recent = min(job.prompt_tokens, (job.share_prompt and kind.window) or job.prompt_tokens)
@@ -137,7 +137,7 @@ def _attention(job: Job, load: Load, kind: Attention) -> float:
     return _tokens(job, load) * 3 * kind.heads * kind.head_size * size + keys + masks
 
 
-def _delta_net(job: Job, load: Load, kind: Any) -> float:
+def _delta_net(job: PlannedRun, load: Load, kind: Any) -> float:
     """On a GPU this counts on `fla`, which computes a chunk's products again. The torch form keeps them in fp32."""
     shape, size = kind.shape, job.compute_bytes
     around = 2 * shape.channels * size + 5 * 4 * shape.value_heads * shape.value_size  # convolution, gated norm
@@ -148,7 +148,7 @@ def _delta_net(job: Job, load: Load, kind: Any) -> float:
     return _tokens(job, load) * (around + shape.value_heads * for_a_head) + load.completions * 4 * shape.matrix_size
 
 
-def _tower_layer(job: Job) -> float:
+def _tower_layer(job: PlannedRun) -> float:
     """The bytes that one vision layer saves for one patch."""
     tower, size = job.model.tower, job.compute_bytes
     assert tower is not None

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from open_r1.errors import UsageError, first_line
-from open_r1.layers.attention import Attention
-from open_r1.layers.stack import LayerStack
 from open_r1.modeling.adapters import default_lora_targets
 from open_r1.modeling.loading import auto_class, reads_images
 from open_r1.modeling.parameters import vision_parameters
 from open_r1.modeling.shapes import TowerShape, experts_for_a_token, head_size, key_width, layer_config
-from open_r1.rollout.weights import WITH_ONE_INPUT
+from open_r1.sampling.weights import WITH_ONE_INPUT
+from open_r1.sharing.layers.attention import Attention
+from open_r1.sharing.layers.stack import LayerStack
+from open_r1.utils.errors import UsageError, first_line
 
 
 @dataclass(frozen=True)

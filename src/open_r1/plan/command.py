@@ -5,17 +5,17 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from open_r1.data.textfiles import read_mapping
-from open_r1.flags import Parser
+from open_r1.config.arguments import parse_training_flags, script_arguments_of, training_parser
 from open_r1.modeling.loading import load_bare_config
 from open_r1.plan.anatomy import Anatomy
 from open_r1.plan.estimate import PARTS, Estimate, estimate, fits, starves_vllm, vllm_bytes
-from open_r1.plan.job import Job
+from open_r1.plan.job import PlannedRun
 from open_r1.plan.prompts import lengths_of
 from open_r1.plan.remedies import Remedy, applied, options_that_fit
 from open_r1.plan.settings import GB, GIB, check_counts, job_of
 from open_r1.trainer import DistillConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, SFTConfig
-from open_r1.trainer.arguments import parse_training_flags, script_arguments_of, training_parser
+from open_r1.utils.flags import Parser
+from open_r1.utils.text_files import read_mapping
 
 _CONFIGS = {
     "grpo": GRPOConfig,
@@ -96,7 +96,7 @@ def _table(expected: Estimate) -> list[str]:
     return lines + [f"{part:16}" + "".join(f"{size / GB:11.2f}" for size in sizes) for part, sizes in by_part.items()]
 
 
-def _verdict(job: Job, expected: Estimate, options: Sequence[Sequence[Remedy]]) -> list[str]:
+def _verdict(job: PlannedRun, expected: Estimate, options: Sequence[Sequence[Remedy]]) -> list[str]:
     does_fit, size = fits(job), f"{job.device_bytes / GB:.1f} GB"
     where = f"{size} of CPU memory" if job.on_cpu else f"{job.devices} × {job.device_bytes / GIB:.0f} GiB ({size})"
     lines = [f"It {'fits' if does_fit else 'does not fit'} in {where}: the peak is {expected.peak / GB:.1f} GB."]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from open_r1.plan import activations
 from open_r1.plan.activations import Load
-from open_r1.plan.job import Job, Teacher
+from open_r1.plan.job import PlannedRun, Teacher
 
 PARTS = (
     "weights",
@@ -37,16 +37,16 @@ class Estimate:
         return max(sum(parts.values()) for parts in self.phases.values())
 
 
-def fits(job: Job) -> bool:
+def fits(job: PlannedRun) -> bool:
     return not starves_vllm(job) and estimate(job).peak <= job.device_bytes
 
 
-def starves_vllm(job: Job) -> bool:
+def starves_vllm(job: PlannedRun) -> bool:
     """Whether a colocated engine would fail to start in its share of a GPU."""
     return bool(job.vllm_share) and not job.on_cpu and job.vllm_share * job.device_bytes < vllm_bytes(job, sequences=1)
 
 
-def vllm_bytes(job: Job, sequences: int) -> float:
+def vllm_bytes(job: PlannedRun, sequences: int) -> float:
     """What a colocated engine needs on each GPU, to run so many sequences of full length at once."""
     size, tokens = job.compute_bytes, job.prompt_tokens + job.completion_tokens
     _, for_a_sequence = job.model.layer_stack.cache_bytes(0, tokens, size, size)
@@ -55,7 +55,7 @@ def vllm_bytes(job: Job, sequences: int) -> float:
     return shared_out + prefill + _VLLM_RUNTIME
 
 
-def estimate(job: Job) -> Estimate:
+def estimate(job: PlannedRun) -> Estimate:
     """Estimate a device's memory once the optimizer has its state, so from the second step on."""
     load, models = Load.largest(job), 2 if job.trainer == "ppo" else 1  # the critic trains as the policy does
     held = {"weights": models * _weights(job), "optimizer": models * _optimizer(job), "reference": _reference(job)}
@@ -111,7 +111,7 @@ def estimate(job: Job) -> Estimate:
     return Estimate(totals, offloaded)
 
 
-def _runtime(job: Job, phases: dict[str, Parts], fresh_gradients: float) -> float:
+def _runtime(job: PlannedRun, phases: dict[str, Parts], fresh_gradients: float) -> float:
     churn = max(
         phase.get("activations", 0) + phase.get("logits", 0) + phase.get("KV cache", 0) for phase in phases.values()
     )
@@ -120,7 +120,7 @@ def _runtime(job: Job, phases: dict[str, Parts], fresh_gradients: float) -> floa
     return LIBRARIES["cpu" if job.on_cpu else "gpu"] + _ALLOCATOR_SLACK * churn + kept
 
 
-def _weights(job: Job) -> float:
+def _weights(job: PlannedRun) -> float:
     model = job.model
     quantized = model.in_quantizable * bool(job.quantized_bits)
     bits = {0: 0, 4: 4.5, 8: 8}[job.quantized_bits]  # a block of 64 has a scale too
@@ -129,12 +129,12 @@ def _weights(job: Job) -> float:
     return whole / (job.shard_size if job.shards_weights else 1)
 
 
-def _gradients(job: Job) -> float:
+def _gradients(job: PlannedRun) -> float:
     size = 4 if (job.sums_in_fp32 if job.zero_stage else job.lora_rank) else job.weight_bytes
     return job.trained * size / (job.shard_size if job.fsdp or job.zero_stage >= 2 else 1)
 
 
-def _head_gradient(job: Job) -> float:
+def _head_gradient(job: PlannedRun) -> float:
     """The bytes of the head's extra gradient.
 
     Each mini-batch of logits makes one of its own, which is then added to the others'.
@@ -143,7 +143,7 @@ def _head_gradient(job: Job) -> float:
     return 4 * job.model.vocabulary * job.model.width if is_trained and job.trainer != "reward-model" else 0
 
 
-def _optimizer(job: Job) -> float:
+def _optimizer(job: PlannedRun) -> float:
     """The bytes of the optimizer's state.
 
     They include DeepSpeed's fp32 master weights, or are `--pure_bf16`'s two moments and its compensation.
@@ -152,20 +152,20 @@ def _optimizer(job: Job) -> float:
     return job.trained * size / (1 if job.is_plain else job.shard_size)
 
 
-def _reference(job: Job) -> float:
+def _reference(job: PlannedRun) -> float:
     if not job.has_reference or job.lora_rank:
         return 0
     has_cast_layers = job.casts and job.is_plain and not job.sync_ref_model
     return _weights(job) - (2 * job.model.in_linear_layers if has_cast_layers else 0)
 
 
-def _teacher_weights(job: Job) -> float:
+def _teacher_weights(job: PlannedRun) -> float:
     if job.teacher is None or job.teacher.is_the_student:
         return 0
     return job.teacher.model.parameters * job.compute_bytes / (job.shard_size if job.shards_weights else 1)
 
 
-def _teacher_head(job: Job, teacher: Teacher, is_at_hand: bool) -> float:
+def _teacher_head(job: PlannedRun, teacher: Teacher, is_at_hand: bool) -> float:
     """The copy of its output layer that stays on the device."""
     if not teacher.gives_logits or (is_at_hand and not teacher.is_the_student):
         return 0
@@ -173,7 +173,7 @@ def _teacher_head(job: Job, teacher: Teacher, is_at_hand: bool) -> float:
     return teacher.model.vocabulary * teacher.model.width * size
 
 
-def _teaching(job: Job, teacher: Teacher, prefill: Parts) -> Parts:
+def _teaching(job: PlannedRun, teacher: Teacher, prefill: Parts) -> Parts:
     """The teacher packs all the prompts that were sampled together, and never splits a sequence between devices."""
     own = replace(job, model=teacher.model, prompt_tokens=teacher.prompt_tokens, image_tokens=teacher.image_tokens)
     own = replace(own, prompts=job.sampled_prompts, ulysses_size=1)
@@ -185,7 +185,7 @@ def _teaching(job: Job, teacher: Teacher, prefill: Parts) -> Parts:
     }
 
 
-def _working_weights(job: Job, backward: bool) -> float:
+def _working_weights(job: PlannedRun, backward: bool) -> float:
     """Copies that a pass makes: gathered layers, or autocast's 16-bit weights."""
     model = job.model
     if job.shards_weights:
@@ -196,7 +196,7 @@ def _working_weights(job: Job, backward: bool) -> float:
     return 2 * (job.trained if job.gradient_checkpointing else model.parameters)
 
 
-def _kept_prefill(job: Job) -> Parts:
+def _kept_prefill(job: PlannedRun) -> Parts:
     """The bytes that reusing the prefill holds.
 
     The first micro-batch's prompts keep their graph from sampling until they are trained on.
@@ -209,7 +209,7 @@ def _kept_prefill(job: Job) -> Parts:
     return {"weights": copies, "activations": activations.saved_for_backward(job, Load(prompts, 0))}
 
 
-def _sampling(job: Job, prefill: Parts) -> Parts:
+def _sampling(job: PlannedRun, prefill: Parts) -> Parts:
     model = job.model
     if job.uses_vllm:
         return {"vLLM": job.vllm_share * job.device_bytes * job.vllm_sleeps}
@@ -230,8 +230,8 @@ def _sampling(job: Job, prefill: Parts) -> Parts:
     }
 
 
-def _decoding_copy(job: Job) -> float:
-    """The weights that `rollout/weights.py` casts, fuses, widens or lays out anew. It shares the others."""
+def _decoding_copy(job: PlannedRun) -> float:
+    """The weights that `sampling/weights.py` casts, fuses, widens or lays out anew. It shares the others."""
     if not job.records_decoding:
         return 0
     model = job.model

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from open_r1.plan.anatomy import Anatomy
-from open_r1.rollout.decoding import records
+from open_r1.sampling.decoding import records
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Teacher:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedRun:
     """A training run, as far as its memory goes. Most fields are the training flags of the same name."""
 
     model: Anatomy

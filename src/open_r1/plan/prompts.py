@@ -12,15 +12,15 @@ from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.splits import Split, SplitError
 from open_r1.data.videos import VideoSettings
-from open_r1.errors import UsageError
-from open_r1.flags import build
+from open_r1.dataset.screening import with_earlier_turns
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_processor
-from open_r1.modeling.screening import with_earlier_turns
 from open_r1.modeling.shapes import TowerShape
 from open_r1.modeling.sizing import MOST_TOKENS_IN_A_FRAME
 from open_r1.tools.interaction import interaction_for
 from open_r1.tools.options import MAX_TOOL_IMAGES, MAX_TURNS, TurnOptions
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import build
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from open_r1.plan.estimate import fits, starves_vllm, vllm_bytes
-from open_r1.plan.job import Job
+from open_r1.plan.job import PlannedRun
 
 _MAX_OPTIONS = 4
 _MAX_DEVICES = 512
@@ -23,7 +23,7 @@ class Remedy:
     excludes: str = ""  # remedies that share this cannot be combined
 
 
-def options_that_fit(job: Job) -> list[list[Remedy]]:
+def options_that_fit(job: PlannedRun) -> list[list[Remedy]]:
     """The cheapest set of remedies that fits; then others, each without the dearest remedy of those before it."""
     available = [*_mild_remedies(job), *_drastic_remedies(job)]
     options: list[list[Remedy]] = []
@@ -41,7 +41,7 @@ def options_that_fit(job: Job) -> list[list[Remedy]]:
     return options
 
 
-def applied(job: Job, remedies: Sequence[Remedy]) -> Job:
+def applied(job: PlannedRun, remedies: Sequence[Remedy]) -> PlannedRun:
     return replace(job, **{name: value for remedy in remedies for name, value in remedy.changes.items()})
 
 
@@ -50,11 +50,11 @@ def _is_alike(remedy: Remedy, other: Remedy) -> bool:
     return remedy is other or (remedy.excludes == other.excludes != "engine" and remedy.cost == other.cost)
 
 
-def _fits(job: Job, remedies: Sequence[Remedy]) -> bool:
+def _fits(job: PlannedRun, remedies: Sequence[Remedy]) -> bool:
     return fits(applied(job, remedies))
 
 
-def _cheapest(job: Job, available: Sequence[Remedy]) -> list[Remedy]:
+def _cheapest(job: PlannedRun, available: Sequence[Remedy]) -> list[Remedy]:
     """Take remedies in order, one of each group, until it fits. Then keep only what is needed of them."""
     groups: dict[str, list[Remedy]] = {}
     for remedy in available:
@@ -68,7 +68,7 @@ def _cheapest(job: Job, available: Sequence[Remedy]) -> list[Remedy]:
     return []
 
 
-def _mildest(job: Job, taken: list[Remedy], groups: dict[str, list[Remedy]]) -> list[Remedy]:
+def _mildest(job: PlannedRun, taken: list[Remedy], groups: dict[str, list[Remedy]]) -> list[Remedy]:
     """Give back each remedy that is not needed, the dearest first, or trade it for a cheaper one of its group."""
     for index in reversed(range(len(taken) - 1)):
         choices = [[], *([one] for one in groups[taken[index].excludes or taken[index].flags])]
@@ -84,11 +84,11 @@ def _zero(stage: int, devices: int, offloads: bool = False) -> Remedy:
     return Remedy(f"--deepspeed zero{stage}{'_offload' * offloads}", cost, changes, "engine")
 
 
-def _can_use_zero(job: Job) -> bool:
+def _can_use_zero(job: PlannedRun) -> bool:
     return not (job.fsdp or job.pure_bf16 or job.quantized_bits)
 
 
-def _mild_remedies(job: Job) -> Iterator[Remedy]:
+def _mild_remedies(job: PlannedRun) -> Iterator[Remedy]:
     """Remedies that keep the training the same, and make it a little slower."""
     if job.vllm_share and not job.vllm_sleeps and not job.on_cpu:
         yield Remedy("--vllm_enable_sleep_mode", "a moment at each step", {"vllm_sleeps": True})
@@ -124,7 +124,7 @@ def _mild_remedies(job: Job) -> Iterator[Remedy]:
             yield Remedy(f"--ulysses_size {size}", "more communication", {"ulysses_size": size}, "team")
 
 
-def _fewer_prompts_at_once(job: Job) -> Iterator[Remedy]:
+def _fewer_prompts_at_once(job: PlannedRun) -> Iterator[Remedy]:
     """Sample for fewer micro-batches at a time, each number at most half of the last and dividing a step's."""
     limit = job.sampled_prompts // job.prompts // 2 if job.generation_flag else 0
     for steps in range(limit, 0, -1):
@@ -135,7 +135,7 @@ def _fewer_prompts_at_once(job: Job) -> Iterator[Remedy]:
             yield Remedy(f"--{job.generation_flag} {value}", cost, {"sampled_prompts": prompts}, "sampled")
 
 
-def _vllm_shares(job: Job) -> Iterator[Remedy]:
+def _vllm_shares(job: PlannedRun) -> Iterator[Remedy]:
     """The least share of a GPU in which a colocated engine runs a group at once, on one GPU and over several."""
     can_switch = job.decoding == "auto" and job.ds3_gather_for_generation and job.quantized_bits != 8
     if job.on_cpu or not (job.allows_vllm and can_switch):
@@ -157,7 +157,7 @@ def _vllm_shares(job: Job) -> Iterator[Remedy]:
         yield Remedy(" ".join(flags), "vLLM, with room for one group", changes, "sampler")
 
 
-def _drastic_remedies(job: Job) -> Iterator[Remedy]:
+def _drastic_remedies(job: PlannedRun) -> Iterator[Remedy]:
     samples, is_full = job.sampled_prompts > 0, not job.lora_rank
     if job.is_plain and job.devices == 1 and is_full and job.allows_pure_bf16 and not job.pure_bf16:
         yield Remedy("--pure_bf16", "16-bit weights, with compensated updates", {"pure_bf16": True}, "engine")

@@ -1,4 +1,4 @@
-"""From training flags to a `Job`. TRL's configs cannot be built here: they would choose this machine's devices."""
+"""From training flags to a `PlannedRun`. Building TRL's configs would choose this machine's devices."""
 
 import argparse
 import os
@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
+from open_r1.config.distill import check_teaching
 from open_r1.data.replies import REPLIES_OF
-from open_r1.engines.settings import engine_config
-from open_r1.errors import UsageError
+from open_r1.distributed.settings import engine_config
 from open_r1.modeling.loading import load_bare_config
 from open_r1.plan.anatomy import Anatomy
-from open_r1.plan.job import Job, Teacher
+from open_r1.plan.job import PlannedRun, Teacher
 from open_r1.plan.prompts import Lengths, lengths_of
-from open_r1.rollout.decoding import Decoding, refuse_graph
-from open_r1.sharing.path import shared_path
+from open_r1.rl.teacher_setup import naming_the_teachers_flags
+from open_r1.sampling.decoding import Decoding, refuse_graph
+from open_r1.sharing.config import sharing_config
 from open_r1.sharing.ulysses import check_ulysses_size
-from open_r1.trainer.distill_config import check_teaching
-from open_r1.trainer.teacher_setup import naming_the_teachers_flags
+from open_r1.utils.errors import UsageError
 
 GB = 1e9
 GIB = 2**30  # in which cards are sold
@@ -28,13 +28,13 @@ _COUNTS = ("num_gpus", "gpu_memory", "prompt_tokens", "per_device_train_batch_si
 _COUNTS_IF_PRESENT = ("num_generations", "max_completion_length", "max_tokens_per_pass", "max_prompt_length")
 
 
-def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Lengths) -> Job:
+def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Lengths) -> PlannedRun:
     given = vars(flags)
     devices, device_bytes, on_cpu = _devices(flags)
     engine = _engine(flags, devices)
     optimizer = str(getattr(flags.optim, "value", flags.optim))
     allows_pure_bf16 = optimizer in ("adamw_torch", "adamw_torch_fused") and not flags.fp16
-    shares = flags.share_prompt and shared_path(config, is_verified=flags.sharing_verified) is not None
+    shares = flags.share_prompt and sharing_config(config, is_verified=flags.sharing_verified) is not None
     if flags.ulysses_size != 1:
         check_ulysses_size(flags.ulysses_size, config, devices)
 
@@ -44,7 +44,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     reply = lengths.reply or max((given.get("max_length") or 0) - lengths.prompt, 0) or _USUAL_REPLY_TOKENS
     uses_vllm = bool(given.get("use_vllm"))
     dtype = flags.dtype or "float32"
-    job = Job(
+    job = PlannedRun(
         model,
         flags.trainer,
         devices,
@@ -114,7 +114,7 @@ def _teacher(flags: argparse.Namespace, config: Any, model: Anatomy) -> Teacher:
     return Teacher(model, lengths.prompt, lengths.image, is_the_student, flags.divergence == "full")
 
 
-def _obstacle(job: Job, flags: argparse.Namespace, optimizer: str) -> str | None:
+def _obstacle(job: PlannedRun, flags: argparse.Namespace, optimizer: str) -> str | None:
     if job.quantized_bits and (job.shards_weights or not job.lora_rank):
         return "--load_in_4bit and --load_in_8bit need --use_peft, and cannot be sharded"
     if job.pure_bf16 and (job.lora_rank or job.zero_stage or not job.allows_pure_bf16):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from open_r1.evaluation.results import data_in_words
 from open_r1.evaluation.score import ACCURACY, left_out
 from open_r1.report.evaluations import Evaluation
-from open_r1.report.reading import Run, is_number, seed_groups
+from open_r1.report.reading import RunRecords, is_number, seed_groups
 
 PHASES = ("loading", "sampling", "rewards", "reference", "teacher", "critic", "update", "waiting")
 _MAX_TASKS = 12
@@ -72,7 +72,7 @@ class Chart:
     means: Sequence[Series] = field(default_factory=list)  # of the runs that differ only in their seed
 
 
-def charts_of(runs: Sequence[Run], evaluations: Sequence[Evaluation] = ()) -> list[Chart]:
+def charts_of(runs: Sequence[RunRecords], evaluations: Sequence[Evaluation] = ()) -> list[Chart]:
     names = dict.fromkeys(name for run in runs for name in run.reward_names)
     rewards = [_Panel(f"rewards/{name}/mean", name, "mean") for name in names]
     if len(rewards) != 1:
@@ -82,7 +82,7 @@ def charts_of(runs: Sequence[Run], evaluations: Sequence[Evaluation] = ()) -> li
     return [*_of_checkpoints(evaluations, groups), *(chart for chart in logged if chart.series), *_of_time(runs)]
 
 
-def _task_panels(runs: Sequence[Run]) -> list[_Panel]:
+def _task_panels(runs: Sequence[RunRecords]) -> list[_Panel]:
     logged = {name for run in runs for record in run.metrics for name in record}
     tasks = sorted(
         {found[1] for name in logged if (found := re.fullmatch("(?:eval_)?tasks/(.*)/accuracy", name, re.S))}
@@ -104,7 +104,7 @@ def _task_panels(runs: Sequence[Run]) -> list[_Panel]:
     ]
 
 
-def _chart(runs: Sequence[Run], panel: _Panel, groups: Sequence[Sequence[int]]) -> Chart:
+def _chart(runs: Sequence[RunRecords], panel: _Panel, groups: Sequence[Sequence[int]]) -> Chart:
     series = []
     for place, run in enumerate(runs):
         records = [record for record in run.metrics if panel.metric in record]
@@ -160,7 +160,7 @@ def _means(series: Sequence[Series], groups: Sequence[Sequence[int]]) -> list[Se
     return means
 
 
-def _of_time(runs: Sequence[Run]) -> Iterator[Chart]:
+def _of_time(runs: Sequence[RunRecords]) -> Iterator[Chart]:
     for place, run in enumerate(runs):
         steps, phases = run.series("seconds/step")[0], {name: run.series(f"seconds/{name}")[1] for name in PHASES}
         series = [

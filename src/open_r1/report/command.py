@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from open_r1.errors import UsageError
 from open_r1.evaluation.compare import display_names
 from open_r1.evaluation.table import FORMATS, format_of, save
-from open_r1.flags import Parser
 from open_r1.report.evaluations import find_evaluations
 from open_r1.report.findings import findings_of, too_short_to_judge
 from open_r1.report.page import render
@@ -15,6 +13,8 @@ from open_r1.report.reading import read_run
 from open_r1.report.scores import rows_of
 from open_r1.report.selection import select
 from open_r1.runs.folder import RunFolder
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser
 
 MOST_RUNS = 10  # each needs a colour of its own
 

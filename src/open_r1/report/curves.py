@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from open_r1.report.charts import Chart, Series, charts_of
-from open_r1.report.reading import Run
+from open_r1.report.reading import RunRecords
 
 RUN_COLOURS = (
     "#2563eb",
@@ -66,11 +66,11 @@ class Plot:
     legend: Sequence[tuple[str, str]] = ()  # each a label and its colour
 
 
-def plots(runs: Sequence[Run]) -> list[Plot]:
+def plots(runs: Sequence[RunRecords]) -> list[Plot]:
     return [plot(chart, runs) for chart in charts_of(runs)]
 
 
-def plot(chart: Chart, runs: Sequence[Run]) -> Plot:
+def plot(chart: Chart, runs: Sequence[RunRecords]) -> Plot:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         axes = _axes(runs)
         if chart.kind == "stacked":
@@ -108,7 +108,7 @@ def _stack(axes: Axes, phases: Sequence[Series]) -> list[tuple[str, str]]:
     return [(f"{name} {share:.0%}", PHASE_COLOURS[name]) for name, share in shares.items() if share >= 0.005]
 
 
-def _axes(runs: Sequence[Run]) -> Axes:
+def _axes(runs: Sequence[RunRecords]) -> Axes:
     axes = Figure(figsize=(3.9, 2.15)).add_axes((0.135, 0.125, 0.835, 0.835))
     last = max(1, *(run.steps_done for run in runs))
     axes.set_xlim(-0.02 * last, 1.02 * last + 0.01)

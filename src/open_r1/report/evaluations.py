@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from open_r1.data.textfiles import read_mapping
-from open_r1.errors import UsageError
 from open_r1.evaluation.compare import differences
 from open_r1.evaluation.results import data_in_words
 from open_r1.evaluation.score import Score
-from open_r1.report.reading import Run
-from open_r1.runs.files import Record, settings_of
+from open_r1.report.reading import RunRecords
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.provenance import Training, step_by_path
 from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import Record, settings_of
+from open_r1.utils.text_files import read_mapping
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Evaluation:
         return tasks if len(tasks) > 1 else []
 
 
-def find_evaluations(runs: Sequence[Run], named: Sequence[Path]) -> list[Evaluation]:
+def find_evaluations(runs: Sequence[RunRecords], named: Sequence[Path]) -> list[Evaluation]:
     """Find each run's evaluations, with the baselines first and then by step.
 
     They are those in its folder, its first and last validation, those of its weights beside it, and those of its
@@ -102,7 +102,7 @@ def _order(one: Evaluation) -> tuple[object, ...]:
     )
 
 
-def _attributed(file: Path, results: Record, label: str, runs: Sequence[Run]) -> Evaluation:
+def _attributed(file: Path, results: Record, label: str, runs: Sequence[RunRecords]) -> Evaluation:
     """As one run's, or else as a baseline. Equal weights go to the run whose folder was named or holds the file."""
     holders = [place for place, run in enumerate(runs) if _scored_the_run(file, results, run)]
     if not holders:
@@ -155,7 +155,7 @@ def _is_graded(results: object) -> bool:
     return isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total > 0
 
 
-def _scored_model_in(results: Record, run: Run) -> Path | None:
+def _scored_model_in(results: Record, run: RunRecords) -> Path | None:
     """The scored model's folder, if it lies in the run's or did before that was moved.
 
     A relative name started wherever the command did, which was some folder above.
@@ -169,7 +169,7 @@ def _scored_model_in(results: Record, run: Run) -> Path | None:
     return next((model for model in models if model.is_relative_to(folder)), None)
 
 
-def _is_another_runs(file: Path, results: Record, run: Run) -> bool:
+def _is_another_runs(file: Path, results: Record, run: RunRecords) -> bool:
     """Whether it is a validation, or has only a path to go by and lies in the folder of another run."""
     is_elsewhere = any(
         RunFolder(folder).run.is_file()
@@ -185,13 +185,13 @@ def _saved_as(results: Record) -> str | None:
     return (training and training.weights) or results.get("weights")
 
 
-def _names(results: Record, run: Run) -> bool:
+def _names(results: Record, run: RunRecords) -> bool:
     """Whether the scored model was named by a path in the run's folder."""
     is_as_recorded = step_by_path(str(results.get("model_name_or_path")), run.about) is not None
     return _scored_model_in(results, run) is not None or (is_as_recorded and not results.get("weights"))
 
 
-def _scored_the_run(file: Path, results: Record, run: Run) -> bool:
+def _scored_the_run(file: Path, results: Record, run: RunRecords) -> bool:
     folder, weights = run.folder.resolve(), results.get("weights")
     if "step" in results:
         return file.parent.parent == RunFolder(folder).validation
@@ -209,12 +209,12 @@ def _scored_the_run(file: Path, results: Record, run: Run) -> bool:
     return model is not None and RunFolder(folder).holds(model) and _has_the_scored_weights(model, file, results)
 
 
-def _is_outdated(file: Path, results: Record, run: Run) -> bool:
+def _is_outdated(file: Path, results: Record, run: RunRecords) -> bool:
     """Whether it scored a model in the run's folder that is no longer there, such as an overwritten run's."""
     return _names(results, run) and not _has_the_scored_weights(_scored_model_in(results, run), file, results)
 
 
-def _scored_the_start(results: Record, run: Run) -> bool:
+def _scored_the_start(results: Record, run: RunRecords) -> bool:
     scored, first = results.get("weights"), run.summary.get("origin", {}).get("weights")
     if scored and first:
         return scored == first

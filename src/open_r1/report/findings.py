@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from open_r1.report.reading import Run, is_number
+from open_r1.report.reading import RunRecords, is_number
 from open_r1.rewards.lookup import ABOUT_FORM
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO, largest_sampler_gap
 
@@ -33,13 +33,13 @@ class _Ends(NamedTuple):
     is_a_trend: bool
 
 
-def findings_of(run: Run) -> list[Finding]:
+def findings_of(run: RunRecords) -> list[Finding]:
     failures = (_not_numbers, _collapsed_reward, _exploded_entropy, _exploded_gradient, _collapsed_entropy)
     waste = (_no_signal, _cut_off, _format_only, _collapsed_tool_use, _failing_tools, _sampler_drift, _vllm_drops)
     return [finding for check in (*failures, _never_paid, *waste, _skipped_updates) if (finding := check(run))]
 
 
-def too_short_to_judge(run: Run) -> str | None:
+def too_short_to_judge(run: RunRecords) -> str | None:
     logged = sum("loss" in record for record in run.metrics)
     if logged >= FEWEST_STEPS_FOR_A_TREND:
         return None
@@ -58,11 +58,11 @@ def _window(values: Sequence[float]) -> int:
     return min(max(len(values) // 5, 2), _MAX_WINDOW)
 
 
-def _lower_rate(run: Run) -> str:
+def _lower_rate(run: RunRecords) -> str:
     return f"--learning_rate {(run.settings.get('learning_rate') or 1e-6) / 2:g}"
 
 
-def _not_numbers(run: Run) -> Finding | None:
+def _not_numbers(run: RunRecords) -> Finding | None:
     """A single one is the finding about skipped updates, or under --fp16 the loss scaler's doing."""
     first_steps = {}
     for name in _WATCHED:
@@ -80,7 +80,7 @@ def _not_numbers(run: Run) -> Finding | None:
     return Finding("Metrics turned to null", f"They were logged as NaN or as infinite: {evidence}.", advice)
 
 
-def _collapsed_reward(run: Run) -> Finding | None:
+def _collapsed_reward(run: RunRecords) -> Finding | None:
     for name, metric in ((run.deciding_reward, f"rewards/{run.deciding_reward}/mean"), ("The reward", "reward")):
         steps, values = run.series(metric)
         if not (means := _running_means(values)):
@@ -100,7 +100,7 @@ def _collapsed_reward(run: Run) -> Finding | None:
     return None
 
 
-def _exploded_entropy(run: Run) -> Finding | None:
+def _exploded_entropy(run: RunRecords) -> Finding | None:
     means = _running_means(run.series("entropy")[1])
     if not means or means[-1] - min(means) < min(max(2 * min(means), 0.5), 2):
         return None
@@ -111,7 +111,7 @@ def _exploded_entropy(run: Run) -> Finding | None:
     )
 
 
-def _exploded_gradient(run: Run) -> Finding | None:
+def _exploded_gradient(run: RunRecords) -> Finding | None:
     norms = [norm for norm in run.series("grad_norm")[1] if norm > 0]  # a step with no signal has none
     if len(norms) < FEWEST_STEPS_FOR_A_TREND:
         return None
@@ -126,7 +126,7 @@ def _exploded_gradient(run: Run) -> Finding | None:
     )
 
 
-def _ends(run: Run, metric: str) -> _Ends | None:
+def _ends(run: RunRecords, metric: str) -> _Ends | None:
     if not (values := run.series(metric)[1]):
         return None
     fifth = max(len(values) // 5, min(len(values) // 2, 3), 1)
@@ -134,16 +134,16 @@ def _ends(run: Run, metric: str) -> _Ends | None:
     return _Ends(early, late, len(values) >= FEWEST_STEPS_FOR_A_TREND)
 
 
-def _accuracy(run: Run) -> _Ends | None:
+def _accuracy(run: RunRecords) -> _Ends | None:
     return _ends(run, f"rewards/{run.deciding_reward}/mean")
 
 
-def _has_mastered(run: Run) -> bool:
+def _has_mastered(run: RunRecords) -> bool:
     accuracy = _accuracy(run)
     return accuracy is not None and accuracy.late >= _MASTERED
 
 
-def _collapsed_entropy(run: Run) -> Finding | None:
+def _collapsed_entropy(run: RunRecords) -> Finding | None:
     entropy = _ends(run, "entropy")
     # Supervised training is meant to lower it, and a model that is always right has no reason to vary.
     if not (entropy and entropy.is_a_trend and run.reward_names) or _has_mastered(run):
@@ -157,7 +157,7 @@ def _collapsed_entropy(run: Run) -> Finding | None:
     )
 
 
-def _never_paid(run: Run) -> Finding | None:
+def _never_paid(run: RunRecords) -> Finding | None:
     """`length` is a penalty, so 0 is its best."""
     means = {name: run.series(f"rewards/{name}/mean")[1] for name in run.reward_names if not name.startswith("length")}
     names = [name for name, values in means.items() if len(values) >= FEWEST_STEPS_FOR_A_TREND and not any(values)]
@@ -175,7 +175,7 @@ def _never_paid(run: Run) -> Finding | None:
     )
 
 
-def _no_signal(run: Run) -> Finding | None:
+def _no_signal(run: RunRecords) -> Finding | None:
     share = _ends(run, "frac_reward_zero_std")
     if not (share and share.is_a_trend and share.late >= 0.75):
         return None
@@ -189,7 +189,7 @@ def _no_signal(run: Run) -> Finding | None:
     return Finding("Most groups have no signal", evidence, f"Try {advice}.")
 
 
-def _cut_off(run: Run) -> Finding | None:
+def _cut_off(run: RunRecords) -> Finding | None:
     share, limit = _ends(run, "completions/clipped_ratio"), run.settings.get("max_completion_length") or 512
     if not (share and share.late > 0.25):
         return None
@@ -200,7 +200,7 @@ def _cut_off(run: Run) -> Finding | None:
     )
 
 
-def _format_only(run: Run) -> Finding | None:
+def _format_only(run: RunRecords) -> Finding | None:
     name = next((name for name in run.reward_names if name.startswith(("format", "boxed_format"))), None)
     form, accuracy = _ends(run, f"rewards/{name}/mean"), _accuracy(run)
     if not (form and accuracy and form.is_a_trend) or _has_mastered(run):
@@ -216,7 +216,7 @@ def _format_only(run: Run) -> Finding | None:
     )
 
 
-def _collapsed_tool_use(run: Run) -> Finding | None:
+def _collapsed_tool_use(run: RunRecords) -> Finding | None:
     use = _ends(run, "tools/use_ratio")
     if not (use and use.is_a_trend) or use.late > max(0.25 * use.early, _UNUSED):
         return None
@@ -228,7 +228,7 @@ def _collapsed_tool_use(run: Run) -> Finding | None:
     )
 
 
-def _failing_tools(run: Run) -> Finding | None:
+def _failing_tools(run: RunRecords) -> Finding | None:
     share = _ends(run, "tools/failure_frequency")
     if not (share and share.late > 0.25):
         return None
@@ -239,7 +239,7 @@ def _failing_tools(run: Run) -> Finding | None:
     )
 
 
-def _sampler_drift(run: Run) -> Finding | None:
+def _sampler_drift(run: RunRecords) -> Finding | None:
     in_fp32 = str(run.summary.get("precision")).startswith("float32") and not run.settings.get("tf32")
     limit = largest_sampler_gap(in_fp32)
     dropout = "--lora_dropout 0, or " if run.settings.get("use_peft") and run.settings.get("lora_dropout") else ""
@@ -254,7 +254,7 @@ def _sampler_drift(run: Run) -> Finding | None:
     return None
 
 
-def _vllm_drops(run: Run) -> Finding | None:
+def _vllm_drops(run: RunRecords) -> Finding | None:
     share = _ends(run, "vllm/dropped_ratio")
     if not (share and share.late > LARGEST_DROPPED_RATIO):
         return None
@@ -266,7 +266,7 @@ def _vllm_drops(run: Run) -> Finding | None:
     )
 
 
-def _skipped_updates(run: Run) -> Finding | None:
+def _skipped_updates(run: RunRecords) -> Finding | None:
     shares = run.series("skipped_update_ratio")[1]
     if run.settings.get("fp16") or not any(shares):  # its loss scaler finds its level by overflowing
         return None

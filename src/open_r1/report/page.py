@@ -15,7 +15,7 @@ from open_r1.report.charts import Chart, Series, charts_of
 from open_r1.report.curves import PHASE_COLOURS, RUN_COLOURS, RUN_DASHES, plot
 from open_r1.report.evaluations import Evaluation
 from open_r1.report.findings import findings_of, too_short_to_judge
-from open_r1.report.reading import Run, seed_groups
+from open_r1.report.reading import RunRecords, seed_groups
 from open_r1.report.scores import rows_of
 from open_r1.report.selection import Selection, script_json
 from open_r1.runs.provenance import NAMING_SETTINGS, Training, common_name
@@ -44,7 +44,7 @@ class Setting(NamedTuple):
     differs: bool
 
 
-def render(runs: Sequence[Run], selections: Sequence[Selection], evaluations: Sequence[Evaluation]) -> str:
+def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluations: Sequence[Evaluation]) -> str:
     def text_of(name: str) -> str:
         return (resources.files("open_r1.report") / name).read_text(encoding="utf-8")
 
@@ -72,7 +72,7 @@ def render(runs: Sequence[Run], selections: Sequence[Selection], evaluations: Se
     )
 
 
-def _card(run: Run, colour: str, seeds: int) -> dict[str, Any]:
+def _card(run: RunRecords, colour: str, seeds: int) -> dict[str, Any]:
     summary, planned = run.summary, run.summary.get("steps")
     facts = [
         str(summary.get("trainer", "")).upper(),
@@ -92,7 +92,7 @@ def _card(run: Run, colour: str, seeds: int) -> dict[str, Any]:
     }
 
 
-def _chart_data(charts: Sequence[Chart], runs: Sequence[Run], seeds: dict[int, list[int]], stride: int) -> Any:
+def _chart_data(charts: Sequence[Chart], runs: Sequence[RunRecords], seeds: dict[int, list[int]], stride: int) -> Any:
     """What charts.js reads. With a `stride`, a long curve keeps its last point and every so many before it."""
 
     def compact(series: Series) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def _downloads(lines: Sequence[Line]) -> list[tuple[str, str, str]]:
     ]
 
 
-def _settings(runs: Sequence[Run]) -> list[Setting]:
+def _settings(runs: Sequence[RunRecords]) -> list[Setting]:
     """Every setting, the main ones first. A run from Python has no flag for its rewards, and its records name them."""
     by_run = [({"reward_funcs": run.reward_names} if run.reward_names else {}) | run.settings for run in runs]
     settings = []

@@ -13,10 +13,10 @@ from open_r1.data.examples import Examples
 from open_r1.data.images import load_image
 from open_r1.data.turns import Turn
 from open_r1.data.videos import VideoSettings, video_sources
-from open_r1.errors import UsageError
-from open_r1.report.reading import Run
-from open_r1.runs.files import Record
+from open_r1.report.reading import RunRecords
 from open_r1.runs.reopening import reopen_data
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import Record
 
 _SIDE = 320
 _MAX_THUMBNAILS = 4  # images, or frames of a video
@@ -24,7 +24,7 @@ _SECONDS = 10  # for a whole page
 
 
 class Pictures:
-    def __init__(self, run: Run, dataset_name: str | None, image_folder: str | None, share: float) -> None:
+    def __init__(self, run: RunRecords, dataset_name: str | None, image_folder: str | None, share: float) -> None:
         self.missing: dict[int, str] = {}  # by row, why
         self.crops: list[str] = []
         self._crop_places: dict[Path, int] = {}

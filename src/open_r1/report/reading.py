@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from open_r1.data.textfiles import read_mapping
-from open_r1.errors import UsageError
 from open_r1.rewards.lookup import ABOUT_FORM
-from open_r1.runs.files import Record, settings_of
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import describe_changes
 from open_r1.runs.provenance import Training, by_seed
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import Record, settings_of
+from open_r1.utils.text_files import read_mapping
 
 SOLVED_AT = 0.5  # of the deciding reward, as in `open-r1 eval`
 _IDS = b'"completion_ids":'
@@ -30,7 +30,7 @@ class GroupIndex:
 
 
 @dataclass
-class Run:
+class RunRecords:
     name: str
     folder: Path
     settings: dict[str, Any] = field(default_factory=dict)
@@ -63,8 +63,8 @@ class Run:
         return next(iter(self.deciding_rewards), None)
 
 
-def read_run(folder: Path, name: str) -> Run:
-    files, run = RunFolder(folder), Run(name, folder)
+def read_run(folder: Path, name: str) -> RunRecords:
+    files, run = RunFolder(folder), RunRecords(name, folder)
     if not (files.run.is_file() or files.metrics.is_file()):
         inside = [str(found.parent) for found in sorted(folder.glob("*/run.json"))[:5]]
         advice = f"Did you mean {', '.join(inside)}?" if inside else "Name the --output_dir of a training run."
@@ -100,7 +100,7 @@ def read_run(folder: Path, name: str) -> Run:
     return run
 
 
-def seed_groups(runs: Sequence[Run]) -> list[list[int]]:
+def seed_groups(runs: Sequence[RunRecords]) -> list[list[int]]:
     """The runs' places, with those that differ only in their seed together."""
     return by_seed(range(len(runs)), lambda place: Training.of_run(runs[place].about, step=None))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from open_r1.evaluation.results import asked_in_words, data_in_words
 from open_r1.evaluation.table import Line, line_of_results, mean_of_seeds, mean_of_tasks
 from open_r1.report.evaluations import Evaluation
-from open_r1.report.reading import Run
+from open_r1.report.reading import RunRecords
 from open_r1.runs.provenance import Training, by_seed, common_name
 
 
@@ -16,7 +16,7 @@ class Row(NamedTuple):
     run: int | None  # None for a baseline
 
 
-def rows_of(evaluations: Sequence[Evaluation], runs: Sequence[Run]) -> list[Row]:
+def rows_of(evaluations: Sequence[Evaluation], runs: Sequence[RunRecords]) -> list[Row]:
     """Each evaluation with its tasks. Those of runs that differ only in their seed stand under their mean."""
 
     def training(one: Evaluation) -> Training | None:

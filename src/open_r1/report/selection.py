@@ -15,8 +15,8 @@ from open_r1.data.turns import recorded_turns
 from open_r1.grading.solutions import as_text, solution_text
 from open_r1.grading.verdict import extract_answer
 from open_r1.report.pictures import Pictures
-from open_r1.report.reading import SOLVED_AT, GroupIndex, Run, completions_of, is_number
-from open_r1.runs.files import Record
+from open_r1.report.reading import SOLVED_AT, GroupIndex, RunRecords, completions_of, is_number
+from open_r1.utils.json_files import Record
 
 # For a whole page.
 MOST_BYTES = 15_000_000
@@ -32,7 +32,7 @@ class Selection:
     notes: list[str]  # what was sampled, and what is missing
 
 
-def select(run: Run, pictures: Pictures, share: float) -> Selection:
+def select(run: RunRecords, pictures: Pictures, share: float) -> Selection:
     by_row: dict[int, list[GroupIndex]] = defaultdict(list)
     for group in run.groups:
         by_row[group.row].append(group)
@@ -81,7 +81,7 @@ def script_json(content: Any) -> bytes:
     return text.replace("<", "\\u003c").encode(errors="backslashreplace")
 
 
-def _never_solved(run: Run, by_row: dict[int, list[GroupIndex]]) -> list[int]:
+def _never_solved(run: RunRecords, by_row: dict[int, list[GroupIndex]]) -> list[int]:
     """The rows that no rollout solved, with those that were tried most first."""
     names = run.deciding_rewards
     best = {
@@ -92,7 +92,7 @@ def _never_solved(run: Run, by_row: dict[int, list[GroupIndex]]) -> list[int]:
     return sorted(unsolved, key=lambda row: (-len(best[row]), row))
 
 
-def _in_order_of_interest(run: Run, rows: list[int], unsolved: list[int]) -> list[int]:
+def _in_order_of_interest(run: RunRecords, rows: list[int], unsolved: list[int]) -> list[int]:
     """Some of the newest rows, then rows at random. One place in five goes to a row that was never solved."""
     random.Random(0).shuffle(rows)
     turns = itertools.zip_longest(*(rows[start::4] for start in range(4)), unsolved)
@@ -107,7 +107,7 @@ def _spread_out(groups: Sequence[GroupIndex]) -> Iterator[GroupIndex]:
     return (groups[place] for place in dict.fromkeys(places))
 
 
-def _listing(run: Run, row: int, groups: Sequence[GroupIndex], longest: int = 160) -> dict[str, Any]:
+def _listing(run: RunRecords, row: int, groups: Sequence[GroupIndex], longest: int = 160) -> dict[str, Any]:
     prompt = run.prompts.get(row, {})
     solution = prompt.get("solution")
     return {
@@ -119,7 +119,7 @@ def _listing(run: Run, row: int, groups: Sequence[GroupIndex], longest: int = 16
     }
 
 
-def _group(run: Run, group: GroupIndex, pictures: Pictures) -> dict[str, Any]:
+def _group(run: RunRecords, group: GroupIndex, pictures: Pictures) -> dict[str, Any]:
     completions = [
         {
             "text": _shortened(record["completion"], _LONGEST_TEXT),
@@ -157,7 +157,7 @@ def _shortened(text: str, longest: int) -> str:
     return f"{text[: longest // 2]} [… {len(text) - longest:,} characters left out …] {text[-longest // 2 :]}"
 
 
-def _notes(run: Run, rows: dict[int, Any], groups: Sequence[dict[str, Any]], row_count: int) -> list[str]:
+def _notes(run: RunRecords, rows: dict[int, Any], groups: Sequence[dict[str, Any]], row_count: int) -> list[str]:
     shown, total = sum(len(group["completions"]) for group in groups), sum(len(group.lines) for group in run.groups)
     notes = [f"All {total:,} rollouts are here."]
     if shown < total:

@@ -5,9 +5,9 @@ from typing import Any
 
 from open_r1.data.option_lists import options_in, without_labels
 from open_r1.grading.blocks import is_well_boxed, is_well_formed
+from open_r1.grading.grounding import GRID, Frames, Size, box_score, point_score
 from open_r1.grading.verdict import Verdict, grade
-from open_r1.processes import rank_logger
-from open_r1.rewards.grounding import GRID, Frames, Size, box_score, point_score
+from open_r1.utils.processes import rank_logger
 
 Completion = str | list[dict[str, Any]]
 Sizes = Sequence[Size]  # the width and height of each of a row's images

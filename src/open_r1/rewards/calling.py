@@ -5,17 +5,17 @@ import functools
 import inspect
 import itertools
 import os
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from open_r1.errors import UsageError
 from open_r1.rewards.guards import DECIDING, guarded, is_bonus
 from open_r1.rewards.lookup import ABOUT_FORM, Reward
 from open_r1.rewards.watchdog import watching
+from open_r1.utils.errors import UsageError
+from open_r1.utils.event_loop import running_event_loop
 
 TIMEOUT_HELP = "Seconds that one call of a reward function may take. Default: no limit."
 
@@ -110,9 +110,3 @@ def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     It lasts as long as the process, since an async function's clients belong to the loop that first used them.
     """
     return running_event_loop("async rewards")
-
-
-def running_event_loop(name: str) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
-    return loop

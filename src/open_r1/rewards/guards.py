@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from open_r1.data.columns import SIZE_COLUMNS
-from open_r1.errors import RewardFailed, UsageError, describe_failure
 from open_r1.rewards.judge_server import JudgeUnavailable
 from open_r1.rewards.lookup import ABOUT_FORM, Reward
+from open_r1.utils.errors import RewardFailed, UsageError, describe_failure
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _IMAGE_ARGUMENTS = ("images", "videos", *SIZE_COLUMNS)

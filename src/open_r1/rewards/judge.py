@@ -11,16 +11,16 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from open_r1.data.textfiles import read_text
-from open_r1.errors import UsageError
-from open_r1.flags import Parser, flag, switch
 from open_r1.grading.blocks import final_text, outside_thinking
 from open_r1.grading.finding import LONGEST_ANSWER
 from open_r1.grading.solutions import accepted_answers
 from open_r1.grading.verdict import Verdict
-from open_r1.processes import rank_logger
 from open_r1.rewards.builtin import Completion, completion_text, grade_each
 from open_r1.rewards.judge_server import JudgeServer, NoReply
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser, flag, switch
+from open_r1.utils.processes import rank_logger
+from open_r1.utils.text_files import read_text
 
 DEFAULT_PROMPT = (
     "Question: {question}\nReference answer: {solution}\nCandidate answer: {answer}\n\n"

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from open_r1.errors import UsageError, first_line
-from open_r1.flags import AddressFromFile
+from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.flags import AddressFromFile
 
 _REQUEST_SECONDS = 120
 _ABOUT_THE_PROMPT = (400, 403, 413, 422, 451)  # statuses of a content filter, or of a prompt that is too long

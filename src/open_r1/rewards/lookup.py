@@ -1,16 +1,29 @@
 """From the names in `--reward_funcs` to functions, and what those need of a solution."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from open_r1.errors import UsageError, suggestion
+from torch import nn
+
+if TYPE_CHECKING:
+    pass
+
+from typing import TYPE_CHECKING
+
+from open_r1.grading.grounding import solution_boxes
 from open_r1.grading.solutions import flaw_of
-from open_r1.importing import import_function
+
+if TYPE_CHECKING:
+    pass
+
+from collections.abc import Callable
+
 from open_r1.rewards import builtin, metrics
 from open_r1.rewards.compute_score import with_trl_signature
-from open_r1.rewards.grounding import solution_boxes
 from open_r1.rewards.judge import Judge
+from open_r1.utils.errors import UsageError, suggestion
+from open_r1.utils.importing import import_function
 
 Reward = Callable[..., Any]
 
@@ -40,6 +53,7 @@ REWARD_FUNCS_HELP = (
 )
 
 _FREE_SHARE = 0.8  # of the longest completion, where `length` starts to bite
+CORRECT_THRESHOLD = 0.5
 
 
 def find_rewards(names: Sequence[str], max_completion_length: int | None = None, judge: Any = None) -> list[Reward]:
@@ -122,3 +136,8 @@ def _length_penalty(name: str, free_tokens: int | None, max_tokens: int | None) 
     if max_tokens is None or (free_tokens or 0) >= max_tokens:
         raise UsageError(f"--reward_funcs {name} needs a --max_completion_length above {free_tokens or 0}.")
     return builtin.length_penalty(int(_FREE_SHARE * max_tokens) if free_tokens is None else free_tokens, max_tokens)
+
+
+def is_function(reward: Any) -> bool:
+    """Whether a reward is a function, and not a reward model or the name of one."""
+    return callable(reward) and not isinstance(reward, nn.Module)

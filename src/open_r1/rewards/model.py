@@ -14,19 +14,19 @@ from transformers import PreTrainedModel
 from open_r1.data.chats import place_media, tidy_chat
 from open_r1.data.images import image_sources, load_image
 from open_r1.data.videos import Clip, video_sources
-from open_r1.engines.pinning import pin
-from open_r1.errors import UsageError
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.distributed.pinning import pin
 from open_r1.modeling.loading import loading_whole
 from open_r1.modeling.parameters import visiting
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import is_reward_model
 from open_r1.rewards.builtin import Completion, completion_text
-from open_r1.rollout.drawing import own_randomness
+from open_r1.runs.saved_model import find_checkpoint
+from open_r1.sampling.drawing import own_randomness
+from open_r1.sharing.config import sharing_config
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS, shared_passes, unshared_passes
-from open_r1.sharing.path import prepare_model, shared_path
-from open_r1.sharing.scoring import final_values, score, with_ends_read
+from open_r1.sharing.scoring import final_values, prepare_model, score, with_ends_read
+from open_r1.utils.errors import UsageError
 
 
 class RewardModel:
@@ -42,7 +42,7 @@ class RewardModel:
         self.__name__ = Path(folder).resolve().name  # the reward's name in the logs
         self._checkpoint = find_checkpoint(str(folder), quantizes_base=False)  # it rests on the CPU between calls
         self._encoder = self._checkpoint.encoder()
-        self._path = shared_path(self._checkpoint.config)
+        self._path = sharing_config(self._checkpoint.config)
         self._dtype = dtype
 
     @functools.cached_property

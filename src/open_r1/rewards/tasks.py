@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from open_r1.data.tasks import NO_TASK, Task
-from open_r1.errors import UsageError
 from open_r1.rewards.lookup import find_rewards, is_built_in
+from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

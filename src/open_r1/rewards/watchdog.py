@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
-from open_r1.errors import RewardFailed
+from open_r1.utils.errors import RewardFailed
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from open_r1.processes import Processes
 from open_r1.rl.losses import completion_mean
+from open_r1.utils.processes import Processes
 
 
 def high_entropy_mask(entropies: Tensor, mask: Tensor, share: float, processes: Processes) -> Tensor:

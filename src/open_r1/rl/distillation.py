@@ -17,7 +17,7 @@ from open_r1.rl.types import LossInputs, RolloutBatch, Terms, TrajectoryGroup
 from open_r1.sharing.scoring import Scores
 
 if TYPE_CHECKING:
-    from open_r1.trainer.teacher import Teacher
+    from open_r1.rl.teacher import Teacher
 
 
 def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -46,21 +46,31 @@ def sampled_reverse_kl(student: Tensor, tokens: Tensor, teacher_log_probs: Tenso
 
 @dataclass
 class DistillationObjective(Objective):
-    """Each token's loss is its divergence, plus `--grpo_weight` times GRPO's."""
+    """Each token's loss is its divergence, plus `grpo_weight` times GRPO's."""
+
+    is_sampled: bool = False  # the divergence is estimated from the sampled token
+    grpo_weight: float = 0.0
 
     def token_losses(self, inputs: LossInputs, scores: Scores, terms: Terms, settings: LossSettings) -> Tensor:
-        args, terms.divergences = self.trainer.args, scores.divergences
+        terms.divergences = scores.divergences
         losses = terms.correction * scores.divergences
-        if args.divergence == "sampled":
+        if self.is_sampled:
             losses = losses * importance_ratio(terms.log_probs, terms.old_log_probs, inputs.mask)
-        if not args.grpo_weight:
+        if not self.grpo_weight:
             terms.policy_loss = "none"
             return losses
-        return losses + args.grpo_weight * super().token_losses(inputs, scores, terms, settings)
+        return losses + self.grpo_weight * super().token_losses(inputs, scores, terms, settings)
 
     @property
     def needs_advantage(self) -> bool:
         return False
+
+
+class NoAdvantages:
+    """The estimator for a loss that reads no advantage."""
+
+    def assign_advantages(self, batch: RolloutBatch) -> None:
+        batch.advantages = torch.zeros(len(batch.trajectories))
 
 
 @dataclass

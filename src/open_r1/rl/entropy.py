@@ -1,47 +1,44 @@
 """The entropy bonus, with a fixed coefficient or one that follows a target."""
 
-from typing import Any
+import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from open_r1.processes import Processes
+from open_r1.utils.processes import Processes
 
 
+@dataclass
 class EntropyBonus:
-    """The coefficient and the last step's entropy stay on the trainer, where TRL saves and restores them."""
+    coefficient: float = 0.0
+    target: float | None = None  # makes the coefficient adaptive
+    delta: float = 0.0  # by which that moves after each step
+    bounds: tuple[float, float] = (0.0, math.inf)
+    last_entropy: float = math.inf  # the mean of the last step's
+    _sum_and_count: Tensor = field(default_factory=lambda: torch.zeros(2))  # of this step's
 
-    def __init__(self, trainer: Any, processes: Processes) -> None:
-        self._trainer = trainer
-        self._processes = processes
-        self._sum_and_count = torch.zeros(2)  # of this step's entropies
-
-    @property
-    def is_enabled(self) -> bool:
-        return self._trainer._entropy_bonus_enabled
+    def __post_init__(self) -> None:
+        self.is_enabled = self.coefficient != 0 or self.target is not None
 
     def __call__(self, entropies: Tensor, mask: Tensor) -> Tensor | float:
         """The coefficient times the mean entropy. An adaptive one applies while entropy is at or below its target."""
-        trainer = self._trainer
         if not self.is_enabled:
             return 0.0
-        applies = not trainer.use_adaptive_entropy or trainer._last_world_entropy <= trainer.args.entropy_target
-        return applies * trainer.entropy_coef * (entropies * mask).sum() / mask.sum().clamp(min=1)
+        applies = self.target is None or self.last_entropy <= self.target
+        return applies * self.coefficient * (entropies * mask).sum() / mask.sum().clamp(min=1)
 
-    def update(self, entropies: Tensor, mask: Tensor) -> dict[str, float]:
-        """Count a micro-batch in. After a step's last, move an adaptive coefficient, and return it as a metric."""
-        trainer, args = self._trainer, self._trainer.args
-        if not trainer.model.training:
-            return {}
+    def observe(self, entropies: Tensor, mask: Tensor) -> None:
         self._sum_and_count += torch.stack([(entropies.detach() * mask).sum(), mask.sum()]).cpu()
-        if not trainer.accelerator.sync_gradients:
-            return {}
-        total, count = torch.stack(self._processes.gather(self._sum_and_count)).sum(dim=0).tolist()
+
+    def end_step(self, processes: Processes) -> None:
+        """Move an adaptive coefficient by the entropies that the step has observed."""
+        total, count = torch.stack(processes.gather(self._sum_and_count)).sum(dim=0).tolist()
         self._sum_and_count.zero_()
-        if trainer.use_adaptive_entropy:
-            trainer._last_world_entropy = total / max(count, 1)
-            if trainer._last_world_entropy <= args.entropy_target:
-                trainer.entropy_coef = min(trainer.entropy_coef + args.entropy_coef_delta, args.entropy_coef_max)
-            else:
-                trainer.entropy_coef = max(trainer.entropy_coef - args.entropy_coef_delta, args.entropy_coef_min)
-        return {"entropy_coef": trainer.entropy_coef}
+        if self.target is None:
+            return
+        self.last_entropy = total / max(count, 1)
+        if self.last_entropy <= self.target:
+            self.coefficient = min(self.coefficient + self.delta, self.bounds[1])
+        else:
+            self.coefficient = max(self.coefficient - self.delta, self.bounds[0])

@@ -2,20 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TrainerState
 
-from open_r1.errors import FunctionFailed, UsageError, describe_failure, suggestion
-from open_r1.importing import function_name, import_function
 from open_r1.modeling.rows import LoadedRow
-from open_r1.rl.advantages import ADVANTAGES
+from open_r1.rl.advantages import ADVANTAGES, total_rewards
+from open_r1.rl.context import StepContext
 from open_r1.rl.losses import POLICY_LOSSES
-from open_r1.rl.types import TrajectoryGroup
+from open_r1.rl.types import RolloutBatch, TrajectoryGroup
+from open_r1.utils.errors import FunctionFailed, UsageError, describe_failure, suggestion
+from open_r1.utils.importing import function_name, import_function
 
 _OF_TOKENS = "mask completion_ids rewards old_log_probs ref_log_probs trajectories tokenizer"
 _OF_LOSSES = "beta epsilon_low epsilon_high settings log_metric"
@@ -34,7 +35,9 @@ _BUILT_IN: dict[str, Mapping[str, Callable[..., Any]]] = {"advantage_func": ADVA
 class UserFunction:
     """A function that gets those of its keywords that it takes, and whose errors name its flag."""
 
-    def __init__(self, flag: str, function: Callable[..., Any], name: str, trainer_state: Callable[[], Any]) -> None:
+    def __init__(
+        self, flag: str, function: Callable[..., Any], name: str, trainer_state: Callable[[], TrainerState]
+    ) -> None:
         self.flag, self.function, self.name = flag, function, name
         self._trainer_state = trainer_state
         self._signature = inspect.signature(function)
@@ -71,8 +74,9 @@ class UserFunction:
     def finite(self, result: Any, counts: Tensor) -> Tensor:
         """The result, which must be finite wherever it `counts`. Elsewhere, what is not finite becomes 0."""
         result = self.checked(result, counts.shape).detach().float().cpu()
-        for place in (counts & ~result.isfinite()).nonzero().tolist():
-            raise self.failure(f"returned {result[tuple(place)]} at {tuple(place)}, where a finite number is needed")
+        if faults := (counts & ~result.isfinite()).nonzero().tolist():
+            index = tuple(faults[0])
+            raise self.failure(f"returned {result[index]} at {index}, where a finite number is needed")
         return result.where(result.isfinite(), 0)
 
     def _taken(self, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +88,6 @@ class UserFunction:
 class UserFunctions:
     """Each is None unless it was given."""
 
-    failing_together: Callable[[], AbstractContextManager[None]]  # so that every process saves before the run stops
     advantage_func: UserFunction | None = None
     loss_func: UserFunction | None = None
     token_advantage_func: UserFunction | None = None
@@ -94,21 +97,18 @@ class UserFunctions:
     policy_loss: str | None = None  # a built-in `loss_func`, which is one of `POLICY_LOSSES`
 
     @classmethod
-    def find(
-        cls,
-        given: Mapping[str, Any],
-        trainer_state: Callable[[], Any],
-        failing_together: Callable[[], AbstractContextManager[None]],
-    ) -> "UserFunctions":
+    def find(cls, given: Mapping[str, Any], trainer_state: Callable[[], TrainerState]) -> "UserFunctions":
         """`given` has a function, a name or None for each flag."""
         found: dict[str, Any] = {}
-        for flag, value in ((flag, value) for flag, value in given.items() if value is not None):
+        for flag, value in given.items():
+            if value is None:
+                continue
             function = value if callable(value) else _find(flag, str(value))
             if flag == "loss_func" and function in POLICY_LOSSES.values():
                 found["policy_loss"] = function.__name__
             else:
                 found[flag] = UserFunction(flag, function, function_name(value), trainer_state)
-        return cls(failing_together, **found)
+        return cls(**found)
 
 
 def _find(flag: str, name: str) -> Callable[..., Any]:
@@ -139,3 +139,41 @@ def with_other_images(
         if not any(images == other for other, _ in known):
             known.append((images, altered(row, images)))
         trajectory.row = next(seen for other, seen in known if images == other)
+
+
+@dataclass
+class TokenShaping:
+    """Applies `--token_advantage_func`, and then `--token_weight_func`."""
+
+    context: StepContext
+    functions: UserFunctions
+    tokenizer: PreTrainedTokenizerBase
+
+    @property
+    def changes_advantages(self) -> bool:
+        return self.functions.token_advantage_func is not None
+
+    @property
+    def reads_old_log_probs(self) -> bool:
+        functions = self.functions.token_advantage_func, self.functions.token_weight_func
+        return any(function is not None and function.names("old_log_probs") for function in functions)
+
+    def apply(self, batch: RolloutBatch) -> None:
+        if (function := self.functions.token_advantage_func) is not None:
+            batch.advantages = self._call(function, batch)
+        if (function := self.functions.token_weight_func) is not None:
+            batch.assign("token_weights", self._call(function, batch))
+
+    def _call(self, function: UserFunction, batch: RolloutBatch) -> Tensor:
+        rewards_per_func = torch.tensor([trajectory.rewards for trajectory in batch.trajectories])
+        keywords = {
+            "mask": batch.mask,
+            "completion_ids": batch.completion_ids(self.tokenizer.pad_token_id),
+            "rewards": total_rewards(rewards_per_func, self.context.reward_settings().weights),
+            "old_log_probs": batch.padded("old_log_probs"),
+            "ref_log_probs": batch.padded("ref_log_probs"),
+            "trajectories": batch.trajectories,
+            "tokenizer": self.tokenizer,
+        }
+        with self.context.interruptions.failing_together():
+            return function.finite(function(batch.advantages.expand(-1, batch.width).clone(), **keywords), batch.mask)

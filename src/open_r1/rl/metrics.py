@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from open_r1.processes import Processes
 from open_r1.rl.advantages import nanstd, total_rewards
 from open_r1.rl.corrections import dropped_tokens, sampler_ratio
 from open_r1.rl.losses import LossSettings, completion_mean
 from open_r1.rl.types import Loss, LossInputs, Terms
+from open_r1.utils.processes import Processes
 
 # Counts that wait among the metrics until they are logged as one ratio, so that every token weighs the same.
 DROPPED_TOKENS, SCORED_TOKENS = "vllm/dropped_tokens", "vllm/scored_tokens"

@@ -1,22 +1,20 @@
 """A micro-batch's loss, put together from the terms in `losses.py` and the weights in `corrections.py`."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from open_r1.errors import FunctionFailed, UsageError
-from open_r1.processes import Processes
 from open_r1.rl import corrections, losses
+from open_r1.rl.context import StepContext
 from open_r1.rl.entropy import EntropyBonus
 from open_r1.rl.functions import UserFunction, UserFunctions
 from open_r1.rl.losses import POLICY_LOSSES, LossSettings
 from open_r1.rl.metrics import loss_metrics
 from open_r1.rl.types import Loss, LossInputs, Terms
 from open_r1.sharing.scoring import Scores
+from open_r1.utils.errors import FunctionFailed, UsageError
 
 # The KL estimate holds exp(reference - policy), which overflows once the two drift far apart.
 MAX_KL_LOG_RATIO = 20.0
@@ -24,16 +22,15 @@ MAX_KL_LOG_RATIO = 20.0
 
 @dataclass
 class Objective:
-    """The scores may hold a graph for some completions only. The others are constants, and add no gradient."""
+    """Computes a micro-batch's loss.
 
-    trainer: Any  # its settings are read anew for each loss, since a callback may put one on a schedule
-    functions: UserFunctions
-    processes: Processes
-    on_metrics: Callable[[dict[str, float]], None]
-    fixed_settings: dict[str, Any] = field(default_factory=dict)
+    The scores may hold a graph for some completions only. The others are constants, and add no gradient.
+    """
 
-    def __post_init__(self) -> None:
-        self.entropy_bonus = EntropyBonus(self.trainer, self.processes)
+    context: StepContext
+    functions: UserFunctions = field(default_factory=UserFunctions)
+    entropy_bonus: EntropyBonus = field(default_factory=EntropyBonus)
+    has_kl_term: bool = True  # PPO's is in the advantages
 
     def __call__(self, inputs: LossInputs, scores: Scores) -> Loss:
         settings = self.settings()
@@ -81,7 +78,7 @@ class Objective:
             is_kept = corrections.off_policy_mask(log_probs, sampler_log_probs, advantages, mask, threshold)
             correction = correction * is_kept
         if (share := settings.top_entropy_quantile) < 1:
-            terms.entropy_mask = corrections.high_entropy_mask(scores.entropies, mask, share, self.processes)
+            terms.entropy_mask = corrections.high_entropy_mask(scores.entropies, mask, share, self.context.processes)
             correction, terms.correction = correction * terms.entropy_mask, terms.correction * terms.entropy_mask
         terms.advantages = advantages * correction
         return terms
@@ -102,32 +99,35 @@ class Objective:
             raise UsageError(str(failure)) from failure
         return result
 
-    def report(self, inputs: LossInputs, loss: Loss) -> None:
-        """Log a micro-batch's metrics, once all of it has been scored."""
-        settings = self.settings()
-        metrics = loss_metrics(inputs, loss, settings, self.processes)
-        if self.entropy_bonus.is_enabled:
-            # TRL gives these loss types' as their part of the step's loss.
-            is_of_step = settings.loss_type in ("dapo", "cispo", "vespo")
-            policy_loss = sum(self.processes.gather(loss.policy_loss.item())) / self.processes.count
-            metrics["policy_loss"] = policy_loss / (self.accumulation_steps if is_of_step else 1)
-            metrics |= self.entropy_bonus.update(loss.terms.entropies, loss.terms.entropy_mask)
-        self.on_metrics(metrics)
+    def metrics(self, inputs: LossInputs, loss: Loss) -> dict[str, float]:
+        """Return a micro-batch's metrics, once all of it has been scored. This also moves an adaptive entropy bonus."""
+        settings, processes, loop = self.settings(), self.context.processes, self.context.loop()
+        metrics = loss_metrics(inputs, loss, settings, processes)
+        if not self.entropy_bonus.is_enabled:
+            return metrics
+        # TRL gives these loss types' as their part of the step's loss.
+        is_of_step = settings.loss_type in ("dapo", "cispo", "vespo")
+        policy_loss = sum(processes.gather(loss.policy_loss.item())) / processes.count
+        metrics["policy_loss"] = policy_loss / (self.accumulation_steps if is_of_step else 1)
+        if loop.is_training:
+            self.entropy_bonus.observe(loss.terms.entropies, loss.terms.entropy_mask)
+        if loop.is_training and loop.ends_update:
+            self.entropy_bonus.end_step(processes)
+            metrics["entropy_coef"] = self.entropy_bonus.coefficient
+        return metrics
 
     def settings(self) -> LossSettings:
-        trainer, names = self.trainer, [setting.name for setting in fields(LossSettings)]
-        given = {name: getattr(trainer if hasattr(trainer, name) else trainer.args, name) for name in names}
-        given["router_aux_loss_coef"] = trainer.router_aux_loss_coef if trainer.aux_loss_enabled else 0.0
-        return LossSettings(**given | self.fixed_settings)
+        settings = self.context.loss_settings()
+        return settings if self.has_kl_term else replace(settings, beta=0.0)
 
     @property
     def accumulation_steps(self) -> int:
-        return self.trainer.current_gradient_accumulation_steps if self.trainer.model.training else 1
+        return self.context.loop().accumulation_steps if self.context.is_training else 1
 
     def mean_tokens(self, inputs: LossInputs) -> float:
-        """The tokens that have a loss, in an average micro-batch. Engines average gradients over the processes."""
-        micro_batches = self.trainer.args.steps_per_generation if self.trainer.model.training else 1
-        return max(inputs.loss_tokens, 1) / (self.processes.count * micro_batches)
+        """The tokens that have a loss, in an average micro-batch. Backends average gradients over the processes."""
+        micro_batches = self.context.sizes.steps_per_generation if self.context.is_training else 1
+        return max(inputs.loss_tokens, 1) / (self.context.processes.count * micro_batches)
 
     @property
     def is_separable(self) -> bool:

@@ -5,18 +5,17 @@ import numbers
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from open_r1.dataset.loading import ExampleId
 from open_r1.rl.advantages import total_rewards
+from open_r1.rl.context import StepContext
 from open_r1.rl.curriculum import Curriculum
 from open_r1.rl.functions import UserFunction, UserFunctions
 from open_r1.rl.types import TrajectoryGroup
-
-if TYPE_CHECKING:
-    from open_r1.trainer.rows import Handle
-    from open_r1.trainer.run import Run
+from open_r1.runs.setup import RunSetup
 
 _FILE = "row_history.json"
 
@@ -30,10 +29,10 @@ class Visit(NamedTuple):
 
 
 class RowChoice:
-    """With neither, it leaves the data loader's rows as they are and remembers nothing."""
+    """Chooses each batch's rows. With neither flag, it leaves the data loader's rows as they are."""
 
-    def __init__(self, trainer: Any, run: "Run", functions: UserFunctions) -> None:
-        self._trainer = trainer
+    def __init__(self, context: StepContext, run: RunSetup, functions: UserFunctions) -> None:
+        self._context = context
         self._run = run
         self._functions = functions
         self._chooses = run.options.curriculum or functions.next_rows_func is not None
@@ -49,46 +48,47 @@ class RowChoice:
         for visit in visits:
             self._curriculum.observe(visit.row, visit.rewards)
 
-    def choose(self, offered: Sequence["Handle"]) -> Sequence["Handle"]:
+    def choose(self, offered: Sequence[ExampleId]) -> Sequence[ExampleId]:
         """This process's part of what the first one chooses."""
         if not self._chooses:
             return offered
-        rows, processes, size = self._run.rows, self._run.processes, self._trainer.num_generations
+        rows, processes, size = self._run.rows, self._run.processes, self._context.group_size
         scheduled = [index for indexes in processes.gather(rows.indexes(offered)[::size]) for index in indexes]
-        with self._functions.failing_together():
+        with self._context.interruptions.failing_together():
             chosen = self._chosen(scheduled) if processes.rank == 0 else []
         chosen, count = processes.gather(chosen)[0], len(scheduled) // processes.count
         if self._run.options.curriculum:
-            self._trainer._report("curriculum/skipped_ratio", len(set(scheduled) - set(chosen)) / len(scheduled))
-        return rows.training_handles(chosen[processes.rank * count :][:count], size)
+            self._context.report("curriculum/skipped_ratio", len(set(scheduled) - set(chosen)) / len(scheduled))
+        return rows.training_ids(chosen[processes.rank * count :][:count], size)
 
     def _chosen(self, scheduled: Sequence[int]) -> list[int]:
         """Both speak of rows by their number in the data, and the loader by their index among the usable ones."""
-        usable, function = self._run.rows.screened[0].usable, self._functions.next_rows_func
+        usable, function = self._run.rows.checked[0].usable, self._functions.next_rows_func
         rows, rng = (
             [usable[index] for index in scheduled],
-            random.Random(f"{self._run.data_seed}/{self._trainer._step}"),
+            random.Random(f"{self._run.data_seed}/{self._context.micro_batches_done}"),
         )
         chosen = self._curriculum.choose(rows, usable, rng) if function is None else self._ask(function, rows, rng)
         index_of = {row: index for index, row in enumerate(usable)}
         return [index_of[row] for row in chosen]
 
     def _ask(self, function: UserFunction, scheduled: list[int], rng: random.Random) -> Sequence[int]:
-        screened = self._run.rows.screened[0]
-        usable = set(screened.usable)
-        context = {"history": tuple(self.history), "usable_rows": list(screened.usable), "examples": screened.examples}
+        checked = self._run.rows.checked[0]
+        usable = set(checked.usable)
+        context = {"history": tuple(self.history), "usable_rows": list(checked.usable), "examples": checked.examples}
         chosen = function(list(scheduled), **context, rng=rng)
         chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
         if not isinstance(chosen, Sequence) or len(chosen) != len(scheduled):
             raise function.failure(f"returned {chosen!r:.60}, and must return a list of {len(scheduled)} rows")
-        for row in (row for row in chosen if not isinstance(row, numbers.Integral) or row not in usable):
-            raise function.failure(f"chose {row!r:.60}, which is not one of `usable_rows`")
+        for row in chosen:
+            if not isinstance(row, numbers.Integral) or row not in usable:
+                raise function.failure(f"chose {row!r:.60}, which is not one of `usable_rows`")
         return chosen
 
     def remember(self, groups: Sequence[TrajectoryGroup]) -> None:
         if not self._chooses:
             return
-        step, weights, visits = self._trainer.state.global_step + 1, self._trainer.reward_weights, []
+        step, weights, visits = self._context.global_step + 1, self._context.reward_settings().weights, []
         for group in groups:
             rewards = total_rewards(torch.tensor([trajectory.rewards for trajectory in group.trajectories]), weights)
             visits.append(Visit(step, group.row.example.place.row, rewards.tolist()))

@@ -1,38 +1,53 @@
 """The RL step. GRPO and PPO, with or without vLLM, are this one loop with different parts.
 
-transformers calls `next_micro_batch` and `learn` for each micro-batch, and steps the optimizer after the last.
+A training loop calls `next_micro_batch` and `learn` for each micro-batch, and steps the optimizer after the last.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
-from open_r1.rl.estimators import Estimator, TokenShaping
+from open_r1.dataset.loading import ExampleId
+from open_r1.rl import advantages
+from open_r1.rl.buffer import RolloutBuffer
+from open_r1.rl.context import StepContext
+from open_r1.rl.functions import TokenShaping, UserFunctions
+from open_r1.rl.log import RolloutLog
 from open_r1.rl.objective import Objective
+from open_r1.rl.policy import Policy
+from open_r1.rl.rollouts import RolloutSource
 from open_r1.rl.types import LossInputs, RolloutBatch, TrajectoryGroup
 
-if TYPE_CHECKING:
-    from open_r1.rl.rollouts import RolloutSource
-    from open_r1.trainer.buffer import RolloutBuffer
-    from open_r1.trainer.policy import Policy
-    from open_r1.trainer.rollout_log import RolloutLog
-    from open_r1.trainer.rows import Handle
+
+class Estimator(Protocol):
+    """Gives a graded batch its advantages."""
+
+    def assign_advantages(self, batch: RolloutBatch) -> None: ...
 
 
 @dataclass
 class Step:
-    rollouts: "RolloutSource"
+    rollouts: RolloutSource
     estimator: Estimator
     shaping: TokenShaping
-    buffer: "RolloutBuffer"
-    policy: "Policy"
+    buffer: RolloutBuffer
+    policy: Policy
     objective: Objective
-    log: "RolloutLog"
+    log: RolloutLog
 
-    def next_micro_batch(self, rows: Sequence["Handle"]) -> RolloutBatch:
-        """The data loader repeats one batch of rows for as long as its rollouts last."""
+    @classmethod
+    def grpo(cls, rollouts: RolloutSource, objective: Objective) -> "Step":
+        """Build GRPO's step around a source of rollouts."""
+        context, functions, log = rollouts.context, rollouts.functions, rollouts.log
+        tokenizer = rollouts.run.setup.encoder.tokenizer
+        estimator, shaping = GroupAdvantages(context, functions), TokenShaping(context, functions, tokenizer)
+        return cls(rollouts, estimator, shaping, RolloutBuffer(context, rollouts), rollouts.policy, objective, log)
+
+    def next_micro_batch(self, rows: Sequence[ExampleId]) -> RolloutBatch:
+        """Return the micro-batch whose turn it is. The loader repeats its rows for as long as their rollouts last."""
         if not self.policy.is_training:
             return self.roll_out(self.rollouts.next_groups(rows))
         if self.buffer.is_used_up:
@@ -58,15 +73,51 @@ class Step:
         for pack in self.policy.packs(model, micro_batch, wanted, self.objective.is_separable):
             loss = self.objective(inputs, pack.scores)
             pack.backward(loss.total)
-        self.objective.report(inputs, loss)
+        self.rollouts.sampler.report(self.objective.metrics(inputs, loss))
         return loss.total.detach()
 
     def completions_to_score(self, batch: RolloutBatch) -> list[bool]:
-        """All, or only those with an advantage where nothing else can give a gradient."""
+        """Return which completions need a forward pass.
+
+        Those with no advantage are skipped if there is no KL, entropy or router term.
+        """
         skips = self.objective.needs_advantage and not self.shaping.changes_advantages
         return [not skips or one.sampled_entropies is None or one.has_advantage for one in batch.trajectories]
 
     def _needs_old_log_probs(self, batch: RolloutBatch) -> bool:
-        """Until the weights move, the loss takes its own log-probs for the old ones."""
+        """Whether to score the sampling policy now. Until the weights move, the loss takes its own log-probs."""
         is_read = (self.policy.is_training and self.buffer.outlasts_a_step) or self.shaping.reads_old_log_probs
         return is_read and batch.trajectories[0].old_log_probs is None  # PPO's estimator has computed them
+
+
+@dataclass
+class GroupAdvantages:
+    """GRPO's estimator: compare the completions of each prompt, with the formulas in `advantages.py`."""
+
+    context: StepContext
+    functions: UserFunctions
+
+    def assign_advantages(self, batch: RolloutBatch) -> None:
+        settings, size, processes = self.context.reward_settings(), self.context.group_size, self.context.processes
+        shares = processes.gather([(one.rewards, len(one.token_ids)) for one in batch.trajectories])
+        rewards_per_func = torch.tensor([rewards for share in shares for rewards, _ in share]).unflatten(0, (-1, size))
+        rewards = advantages.total_rewards(rewards_per_func, settings.weights)  # (groups, G)
+        compared = rewards.flatten() if settings.scale_rewards == "batch" else rewards
+
+        if settings.multi_objective_aggregation == "normalize_then_sum":
+            result = advantages.gdpo(rewards_per_func, settings.weights)
+            compared = advantages.normalize_then_sum(rewards_per_func, settings.weights).flatten()
+        elif (function := self.functions.advantage_func) is None:
+            result = advantages.grpo(rewards, settings.scale_rewards)
+        else:
+            keywords = {
+                "rewards_per_func": rewards_per_func,
+                "reward_weights": settings.weights.clone(),
+                "reward_names": list(settings.names),
+                "lengths": torch.tensor([length for share in shares for _, length in share]).view_as(rewards),
+                "scale_rewards": settings.scale_rewards,
+            }
+            with self.context.interruptions.failing_together():
+                result = function.finite(function(rewards.clone(), **keywords), counts=~rewards.isnan())
+        batch.advantages = result.flatten().split(list(map(len, shares)))[processes.rank]
+        self.context.report("frac_reward_zero_std", (advantages.nanstd(compared) <= 1e-8).float().mean().item())

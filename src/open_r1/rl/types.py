@@ -82,13 +82,13 @@ class Trajectory:
 class TrajectoryGroup:
     """The completions of one row. Only a plain `trl.GRPOConfig` can leave a part of them on another process."""
 
-    handle: dict[str, int]  # by which the row is loaded
+    example_id: dict[str, int]  # by which the row is loaded
     row: LoadedRow  # as the dataset has it
     trajectories: list[Trajectory]
 
     @classmethod
-    def unsampled(cls, handle: dict[str, int], row: LoadedRow, size: int) -> "TrajectoryGroup":
-        return cls(handle, row, [Trajectory(row) for _ in range(size)])
+    def unsampled(cls, example_id: dict[str, int], row: LoadedRow, size: int) -> "TrajectoryGroup":
+        return cls(example_id, row, [Trajectory(row) for _ in range(size)])
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class RolloutBatch:
         for part in range(count):
             span = slice(part * size, (part + 1) * size)
             groups = [
-                TrajectoryGroup(group.handle, group.row, [trajectory for _, trajectory in pairs])
+                TrajectoryGroup(group.example_id, group.row, [trajectory for _, trajectory in pairs])
                 for group, pairs in itertools.groupby(members[span], key=lambda pair: pair[0])
             ]
             extras = {name: value[span] if _is_per_completion(value) else value for name, value in self.extras.items()}

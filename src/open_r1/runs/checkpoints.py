@@ -8,20 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from open_r1.data.textfiles import read_mapping
-from open_r1.errors import UsageError
 from open_r1.runs import card_edits
 from open_r1.runs.drafts import DRAFTS as DRAFTS
 from open_r1.runs.drafts import abandon, damage, files_in, listed_files, read_manifest, seal
-from open_r1.runs.files import settings_of
 from open_r1.runs.history import settings_at
 from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import settings_of
+from open_r1.utils.text_files import read_mapping
 
 logger = logging.getLogger(__name__)
 
 MANIFEST = "checkpoint.json"
 _STATE = "trainer_state.json"
 _REPLACED = "replaced"
+REFERENCE_FOLDER = "reference"
 
 
 def publish(draft: Path, run_folder: Path, about: Mapping[str, Any]) -> Path:
@@ -149,3 +150,7 @@ def _own_files(folder: Path) -> dict[str, Path]:
 def _by_step(run_folder: Path) -> list[Path]:
     folders = files_named(run_folder, re.compile(r"checkpoint-\d+"))
     return sorted((folder for folder in folders if folder.is_dir()), key=step_of)
+
+
+def holds_reference(checkpoint: Path) -> bool:
+    return (checkpoint / REFERENCE_FOLDER).is_dir()

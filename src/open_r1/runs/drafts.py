@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from open_r1.data.textfiles import read_mapping
-from open_r1.runs.files import FORMAT_VERSION, settings_of, write_json
 from open_r1.runs.local_paths import hidden
+from open_r1.utils.json_files import FORMAT_VERSION, settings_of, write_json
+from open_r1.utils.text_files import read_mapping
 
 DRAFTS = ".saving"  # inside the folder, so that publishing is a rename
 ABANDONED = "abandoned"

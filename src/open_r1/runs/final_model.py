@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from open_r1.data.textfiles import read_mapping
 from open_r1.runs.drafts import DRAFTS, damage, for_others, listed_files, read_manifest, seal
-from open_r1.runs.files import FORMAT_VERSION, as_recorded, write_json
 from open_r1.runs.local_paths import revealed
 from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
+from open_r1.utils.json_files import FORMAT_VERSION, as_recorded, write_json
+from open_r1.utils.text_files import read_mapping
 
 MANIFEST = "final_model.json"
 _CONFIGS = {"config.json": MODEL_WEIGHTS, "adapter_config.json": ADAPTER_WEIGHTS}

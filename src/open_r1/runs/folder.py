@@ -11,13 +11,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from open_r1.data.textfiles import read_mapping
 from open_r1.data.turns import IMAGE_FOLDER, copy_images, saved_images
-from open_r1.errors import UsageError
-from open_r1.processes import ONE_PROCESS, Processes
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import DRAFTS, abandon, read_manifest
-from open_r1.runs.files import (
+from open_r1.runs.lock import locked
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import (
     FORMAT_VERSION,
     PROMPT_SETTINGS_FILE,
     REWARD_MODEL_FILE,
@@ -33,7 +32,8 @@ from open_r1.runs.files import (
     write_records,
     write_text,
 )
-from open_r1.runs.lock import locked
+from open_r1.utils.processes import ONE_PROCESS, Processes
+from open_r1.utils.text_files import read_mapping
 
 # These were released under this module's name.
 __all__ = [

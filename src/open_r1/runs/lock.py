@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from open_r1.errors import UsageError
-from open_r1.processes import ONE_PROCESS, Processes
-from open_r1.runs.files import make_output_dir, write_json
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import make_output_dir, write_json
+from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)
 

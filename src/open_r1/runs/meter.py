@@ -13,9 +13,9 @@ import torch
 from transformers import TrainerCallback
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.overrides import replaced
-from open_r1.processes import Processes
 from open_r1.runs.flops import FlopCounter
+from open_r1.utils.patching import replaced
+from open_r1.utils.processes import Processes
 
 
 class StepMeter(TrainerCallback):

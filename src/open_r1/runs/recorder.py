@@ -15,12 +15,12 @@ from open_r1.data.example import Example, Problem
 from open_r1.data.recorded import recorded_columns, with_columns
 from open_r1.data.turns import IMAGE_FOLDER, Turn, save_images
 from open_r1.data.videos import Segment
-from open_r1.errors import UsageError
-from open_r1.runs.files import Record
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import describe_changes, settings_at, warn_of_unused_changes
 from open_r1.runs.summary import RunSummary
 from open_r1.runs.weights import weights_digest
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import Record
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class RunRecorder(TrainerCallback):
         if resumption is not None and resumption.has_other_rows:
             folder.set_rollouts_aside(step)
 
-    def settle_changes(self, step: int, steps: int) -> None:
+    def record_changes(self, step: int, steps: int) -> None:
         """Set the settings and their history, once it is known how many `steps` the run has in all."""
         self.changes, self.had_finished = [], False
         if (resumption := self.resumption) is None:

@@ -7,8 +7,8 @@ from open_r1.data.examples import Examples
 from open_r1.data.layouts import layout_version_of
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
-from open_r1.errors import UsageError
-from open_r1.runs.files import Record
+from open_r1.utils.errors import UsageError
+from open_r1.utils.json_files import Record
 
 
 def reopen_data(settings: Record, dataset_name: str | None, image_folder: str | None) -> Examples:

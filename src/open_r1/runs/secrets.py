@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from open_r1.overrides import replaced
+from open_r1.utils.patching import replaced
 
 _SECRET = re.compile(r"((hub|hf|use_auth|auth|access|api)[_-])?token|api[_-]key|password|authorization", re.I)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from open_r1.processes import ONE_PROCESS, Processes
+from open_r1.utils.processes import ONE_PROCESS, Processes
 
 MODEL_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 ADAPTER_WEIGHTS = re.compile(r"adapter_model\.(safetensors|bin)")

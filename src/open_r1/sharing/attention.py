@@ -1,6 +1,5 @@
 """Attention over a packed sequence, and how it gets into a transformers model."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,17 +13,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from open_r1.modeling.families import Family
-from open_r1.sharing.mlp import lean_mlps
-from open_r1.sharing.packing import Kernel as Kernel
-from open_r1.sharing.packing import PackedSequence, Plan
-from open_r1.sharing.tower import embedded, install_deepstack, joined, tower_features
-from open_r1.sharing.transfers import to_device
-
-# (layer, its inputs…) -> output. Attention's inputs are a query, a key, a value, the scale and the dropout. The first
-# three are (batch, heads, tokens, head size), after the rotary embedding, and its output is (batch, tokens, heads,
-# head size). A gated delta net has `DeltaInputs`.
-Attend = Callable[..., Tensor]
+from open_r1.sharing.packing import Attend
+from open_r1.sharing.plan import Plan
+from open_r1.sharing.tower import install_deepstack
 
 _NAME = "shared_prompt"
 # Not cuDNN's: it builds a graph for every new shape, and unpadded segments rarely repeat one.
@@ -97,34 +88,6 @@ def install_attention(model: PreTrainedModel) -> None:
     install_deepstack(model.get_decoder())
 
 
-def run_packed(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
-    """Run the model, without its head, on a packed sequence."""
-    features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
-    features = row.by_token(features)
-    with lean_mlps(model.get_decoder()):
-        return run_decoder(model, attend, row.positions, **embedded(model, row.token_ids, features), **options)
-
-
-def run_decoder(model: PreTrainedModel, attend: Attend, positions: Tensor, **inputs: Any) -> Any:
-    """The language model, with `attend` in place of its attention and its cache."""
-    positions = to_device(positions, model.get_input_embeddings().weight.device)
-    # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
-    no_mask = positions.new_empty((1, 1, 0, 0), dtype=torch.bool)
-    missed = set(range(model.config.get_text_config().num_hidden_layers))
-
-    def counted(layer: int, *given: Any) -> Tensor:
-        missed.discard(layer)
-        return attend(layer, *given)
-
-    decoder = model.get_decoder()
-    output = decoder(**inputs, position_ids=positions, attention_mask=no_mask, use_cache=False, attend=counted)
-    if missed:  # it would have run along the packed sequence, from one completion into the next
-        raise RuntimeError(
-            f"Layer {min(missed)} mixes tokens in a way that cannot be shared. Use --share_prompt false."
-        )
-    return output
-
-
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -142,6 +105,3 @@ def _attention(
         raise RuntimeError("The model's attention has sinks, which a packed sequence lacks. Use --share_prompt false.")
     layer: Any = module.layer_idx
     return attend(layer, query, key, value, options.get("scaling"), options.get("dropout", 0.0)), None
-
-
-run_row = run_packed  # its released name

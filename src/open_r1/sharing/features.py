@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.families import Family
 from open_r1.modeling.prompt import Prompt
-from open_r1.sharing.path import evaluating, run_in_forward
+from open_r1.sharing.config import evaluating
+from open_r1.sharing.scoring import run_in_forward
 from open_r1.sharing.tower import joined, tower_features
 
 Shown = TypeVar("Shown", bound=Prompt)

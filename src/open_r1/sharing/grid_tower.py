@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, vision_utils
 
 from open_r1.sharing.head import replaced_forward
-from open_r1.sharing.packing import Kernel, Plan
+from open_r1.sharing.plan import Kernel, Plan
 from open_r1.sharing.transfers import to_device
 
 # A block hands over all of its segments in one call if the name of its attention contains "flash".

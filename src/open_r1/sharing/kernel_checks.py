@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from open_r1.processes import rank_logger
+from open_r1.utils.processes import rank_logger
 
 Case = TypeVar("Case", bound=Hashable)
 

@@ -13,10 +13,10 @@ Completions in turns also share what they have in common after the prompt: see `
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,58 +24,16 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.families import Family, TowerInputs, token_kinds
 from open_r1.modeling.prompt import Group, Observation, Prompt, all_token_ids, segments_of
+from open_r1.sharing.mlp import lean_mlps
+from open_r1.sharing.plan import Plan
+from open_r1.sharing.tower import embedded, joined, tower_features
 from open_r1.sharing.transfers import to_device
 from open_r1.sharing.tree import Suffix, added_observations, prefix_tree, separate_suffixes
 
-_CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A packed sequence as segments. A segment's queries are its own tokens; its keys end with those same tokens."""
-
-    query_lengths: list[int]
-    key_lengths: list[int]
-    # (sum of key_lengths,): each segment's keys in turn, as places in the sequence. None if they are just its tokens.
-    key_index: Tensor | None
-    is_causal: bool = True
-    device: torch.device = _CPU  # of the offsets, where there is no index to go by
-    window: int | None = None  # a query sees at most `window` − 1 keys before its own
-
-    @classmethod
-    def bidirectional(cls, lengths: list[int]) -> "Plan":
-        """Segments that each see all of themselves and nothing else, as a vision tower's frames and windows do."""
-        return cls(lengths, lengths, None, is_causal=False)
-
-    @cached_property
-    def max_lengths(self) -> tuple[int, int]:
-        """The most queries in a segment, and the most keys."""
-        return max(self.query_lengths), max(self.key_lengths)
-
-    @cached_property
-    def query_offsets(self) -> Tensor:
-        return self._offsets(self.query_lengths)
-
-    @cached_property
-    def key_offsets(self) -> Tensor:
-        return self.query_offsets if self.key_index is None else self._offsets(self.key_lengths)
-
-    def gather(self, by_token: Tensor, dim: int) -> Tensor:
-        """Each segment's keys, or values, in turn."""
-        return by_token if self.key_index is None else by_token.index_select(dim, self.key_index)
-
-    def to(self, device: torch.device) -> "Plan":
-        key_index = None if self.key_index is None else to_device(self.key_index, device)
-        return replace(self, key_index=key_index, device=device)
-
-    def _offsets(self, lengths: list[int]) -> Tensor:
-        device = self.device if self.key_index is None else self.key_index.device
-        return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
-
-
-# (plan, query, key, value, scale, dropout) -> output. Inputs are (1, heads, tokens, head size), and the output is
-# (1, tokens, heads, head size).
-Kernel = Callable[[Plan, Tensor, Tensor, Tensor, float | None, float], Tensor]
+# (layer, its inputs…) -> output. Attention's inputs are a query, a key, a value, the scale and the dropout. The first
+# three are (batch, heads, tokens, head size), after the rotary embedding, and its output is (batch, tokens, heads,
+# head size). A gated delta net has `DeltaInputs`.
+Attend = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -87,13 +45,8 @@ class PackedSequence:
     pieces: list[TowerInputs]  # of its images and videos, unless their `features` are known
     features: Tensor | None
     plan: Plan
-    branch_index: Tensor  # the released name of `suffix_index`
+    suffix_index: Tensor  # (completion tokens,): the place in the sequence that predicts each, in order
     feature_index: Tensor | None = None  # (image tokens,): each one's place among the features, if an image recurs
-
-    @property
-    def suffix_index(self) -> Tensor:
-        """(completion tokens,): the place in the sequence that predicts each, in order."""
-        return self.branch_index
 
     def by_token(self, features: Tensor | None) -> Tensor | None:
         """The tower's (levels, features, width), with one feature for each image token."""
@@ -191,5 +144,29 @@ def media_of(
     return [piece for part in distinct for piece in family.pieces(model.config, part)], None, index
 
 
-PackedRow = PackedSequence  # its released name
-plan_row = plan_sequence  # its released name
+def run_packed(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
+    """Run the model, without its head, on a packed sequence."""
+    features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
+    features = row.by_token(features)
+    decoder = model.get_decoder()
+    with lean_mlps(decoder), attending(model, attend, row.positions) as arguments:
+        return decoder(**embedded(model, row.token_ids, features), **arguments, **options)
+
+
+@contextmanager
+def attending(model: PreTrainedModel, attend: Attend, positions: Tensor) -> Iterator[dict[str, Any]]:
+    """Give the arguments for one call of the decoder, with `attend` in place of its attention and its cache."""
+    positions = to_device(positions, model.get_input_embeddings().weight.device)
+    # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
+    no_mask = positions.new_empty((1, 1, 0, 0), dtype=torch.bool)
+    missed = set(range(model.config.get_text_config().num_hidden_layers))
+
+    def counted(layer: int, *given: Any) -> Tensor:
+        missed.discard(layer)
+        return attend(layer, *given)
+
+    yield {"position_ids": positions, "attention_mask": no_mask, "use_cache": False, "attend": counted}
+    if missed:  # it would have run along the packed sequence, from one completion into the next
+        raise RuntimeError(
+            f"Layer {min(missed)} mixes tokens in a way that cannot be shared. Use --share_prompt false."
+        )

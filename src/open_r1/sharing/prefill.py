@@ -12,13 +12,12 @@ from functools import cached_property
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from open_r1.layers.interface import Tree
-from open_r1.layers.stack import LayerStack, TreePass
 from open_r1.modeling.families import token_kinds
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sharing.attention import run_packed
-from open_r1.sharing.packing import pack
-from open_r1.sharing.path import SharedPath
+from open_r1.sharing.config import SharingConfig
+from open_r1.sharing.layers.interface import Tree
+from open_r1.sharing.layers.stack import LayerStack, TreePass
+from open_r1.sharing.packing import pack, run_packed
 from open_r1.sharing.transfers import to_device
 
 
@@ -37,17 +36,15 @@ class Prefill:
                 layer.register_hook(lambda gradient, copy=copy: gradient + copy.grad)
         return copies
 
-    on_loan = property(lambda self: self.detached_kv)  # its released name
 
-
-def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], path: SharedPath) -> list[Prefill]:
+def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], sharing: SharingConfig) -> list[Prefill]:
     """Compute the prompts' KV caches in one packed sequence. They share one graph, and so one backward pass."""
     # With one completion of one token, a packed group is exactly its prompt.
-    packed = pack(model, path.family, path.with_filler([Group(prompt, [[0]]) for prompt in prompts]))
+    packed = pack(model, sharing.family, sharing.with_dummy_prompt([Group(prompt, [[0]]) for prompt in prompts]))
     device = model.get_input_embeddings().weight.device
     tree = Tree(packed.plan, token_kinds(model.config, packed.token_ids) > 0)
-    attend = TreePass(LayerStack.of(model.config), tree, path.kernel, device, lengths=list(map(len, prompts)))
-    hidden = run_packed(model, path.family, packed, attend).last_hidden_state[0].detach()
+    attend = TreePass(LayerStack.of(model.config), tree, sharing.kernel, device, lengths=list(map(len, prompts)))
+    hidden = run_packed(model, sharing.family, packed, attend).last_hidden_state[0].detach()
     return [
         Prefill(layers, hidden[last].clone(), to_device(packed.positions[..., last : last + 1], device))
         for layers, last in zip(attend.take_states(), packed.suffix_index.tolist(), strict=False)

@@ -1,28 +1,36 @@
 """Scoring groups of completions: the one entry for the policy, the reference, a critic and a reward model."""
 
+import functools
+import inspect
+import types
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Size, Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from open_r1.layers.interface import Tree
-from open_r1.layers.stack import LayerStack, TreePass
 from open_r1.modeling.families import token_kinds
+from open_r1.modeling.kernels import disable_triton_overrides
 from open_r1.modeling.prompt import Group, Prompt, hashable
-from open_r1.sharing.attention import Attend, run_row
+from open_r1.modeling.transformers_patches import patch_merging_under_autocast, patch_positions_after_videos
+from open_r1.sharing.attention import install_attention
+from open_r1.sharing.config import SharingConfig
+from open_r1.sharing.grid_tower import install_grid_attention
 from open_r1.sharing.head import HeadSettings, token_scores
-from open_r1.sharing.packing import PackedSequence, pack
-from open_r1.sharing.path import SharedPath, run_in_forward
+from open_r1.sharing.layers.delta_hook import install_delta_nets
+from open_r1.sharing.layers.interface import Tree
+from open_r1.sharing.layers.stack import LayerStack, TreePass
+from open_r1.sharing.packing import Attend, PackedSequence, pack, run_packed
 from open_r1.sharing.router import group_balancing_loss, routing_by_completion, routing_by_token
 from open_r1.sharing.transfers import index_on, to_device
 from open_r1.sharing.ulysses import SequenceParallelGroup, in_order, run_share, shares_of
 from open_r1.sharing.unshared import unshared_forward
 
 _ROUTING = {"output_router_logits": True}
+Result = TypeVar("Result")
 
 
 class Scores(NamedTuple):
@@ -51,7 +59,7 @@ class Scores(NamedTuple):
 def score(
     wrapped: nn.Module,
     groups: Sequence[Group],
-    path: SharedPath | None,
+    sharing: SharingConfig | None,
     head: HeadSettings,
     router_loss: bool = False,
     prefilled: Mapping[Prompt, Sequence[Tensor]] | None = None,
@@ -61,24 +69,29 @@ def score(
     On the shared path, equal completions of a prompt are computed once, and a prompt whose `Prefill.layers` are in
     `prefilled` is not computed again. The router's loss needs every prompt computed here.
     """
+    shapes: dict[str, Size] = {}
 
-    def computation(model: PreTrainedModel) -> Scores:
-        if path is None:
+    def computation(model: PreTrainedModel) -> Any:
+        if sharing is None:
             states, losses, routing = zip(*(unshared_forward(model, g, router_loss) for g in groups), strict=True)
             flat = token_scores(model, torch.cat(states), _completions(groups), head, _teacher_scores(head, groups))
-            return _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean(), routing=torch.cat(routing))
+            scores = _padded(flat, groups)._replace(router_loss=torch.stack(losses).mean(), routing=torch.cat(routing))
+            return _as_one_output(scores, shapes)
         distinct = [group.distinct() for group in groups]
-        hidden, by_token = _shared_forward(model, distinct, path, prefilled or {}, router_loss)
+        packed, attend = _packed(model, distinct, sharing, prefilled or {})
+        output = run_packed(model, sharing.family, packed, attend, **_ROUTING if router_loss else {})
+        hidden = _predicting_states(output, packed, distinct)
         flat = token_scores(model, hidden, _completions(distinct), head, _teacher_scores(head, distinct))
-        return _for_each_completion(flat, by_token, groups)
+        by_token = routing_by_token(output.router_logits, model.config) if router_loss else None
+        return _as_one_output(_for_each_completion(flat, by_token, groups), shapes)
 
-    return _with_one_output(wrapped, computation)
+    return _from_one_output(wrapped(computation=computation), shapes)
 
 
 def read_states(
     wrapped: nn.Module,
     groups: Sequence[Group],
-    path: SharedPath | None,
+    sharing: SharingConfig | None,
     read: Callable[[PreTrainedModel, Tensor, Sequence[Sequence[int]]], Tensor],
 ) -> list[Tensor]:
     """For each completion, on the CPU: what `read` makes of the (tokens, width) states that predict its tokens."""
@@ -86,34 +99,38 @@ def read_states(
     completions = _completions(distinct)
 
     def computation(model: PreTrainedModel) -> Tensor:
-        if path is None:
+        if sharing is None:
             return read(model, torch.cat([unshared_forward(model, g, False)[0] for g in distinct]), completions)
-        return read(model, _shared_forward(model, distinct, path, {}, False)[0], completions)
+        packed, attend = _packed(model, distinct, sharing, {})
+        output = run_packed(model, sharing.family, packed, attend)
+        return read(model, _predicting_states(output, packed, distinct), completions)
 
     parts = run_in_forward(wrapped, computation).cpu().split(list(map(len, completions)))
     return [parts[place] for place in _places_among_distinct(groups)]
 
 
-def _shared_forward(
+def _packed(
     model: PreTrainedModel,
     groups: Sequence[Group],
-    path: SharedPath,
+    sharing: SharingConfig,
     prefilled: Mapping[Prompt, Sequence[Tensor]],
-    with_routing: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The state that predicts each completion token, and each packed token's routing."""
-    row = pack(model, path.family, path.with_filler(groups), prefilled)
-    attend = _attending(model, path, row, [(g.prompt, prefilled[g.prompt]) for g in groups if g.prompt in prefilled])
-    output = run_row(model, path.family, row, attend, **_ROUTING if with_routing else {})
+) -> tuple[PackedSequence, Attend]:
+    """Return the groups as one sequence, and the attention that keeps its completions apart."""
+    packed = pack(model, sharing.family, sharing.with_dummy_prompt(groups), prefilled)
+    pasts = [(group.prompt, prefilled[group.prompt]) for group in groups if group.prompt in prefilled]
+    return packed, _attending(model, sharing, packed, pasts)
+
+
+def _predicting_states(output: Any, packed: PackedSequence, groups: Sequence[Group]) -> Tensor:
+    """Return the state that predicts each completion token, as (tokens, width)."""
     hidden = output.last_hidden_state.squeeze(0)
-    hidden = hidden.index_select(0, to_device(_predicting(row, _completions(groups)), hidden.device))
-    return hidden, routing_by_token(output.router_logits, model.config) if with_routing else None
+    return hidden.index_select(0, to_device(_predicting(packed, _completions(groups)), hidden.device))
 
 
 def score_together(
     wrapped: nn.Module,
     groups: Sequence[Group],
-    path: SharedPath,
+    sharing: SharingConfig,
     head: HeadSettings,
     router_loss: bool,
     team: SequenceParallelGroup,
@@ -124,16 +141,18 @@ def score_together(
     The others get a zero to add to their loss. Its backward pass does their part of the owner's.
     """
 
-    def computation(model: PreTrainedModel) -> Scores | Tensor:
+    shapes: dict[str, Size] = {}
+
+    def computation(model: PreTrainedModel) -> Any:
         shares = None
         if team.rank == owner:
             distinct = [group.distinct() for group in groups]
-            whole = pack(model, path.family, path.with_filler(distinct))
+            whole = pack(model, sharing.family, sharing.with_dummy_prompt(distinct))
             written = list(map(list, _completions(distinct)))  # without the pixels of their observations
             teachers = _teacher_scores(head, distinct)
-            shares = [(share, written, teachers) for share in shares_of(whole, path.family, team.size)]
+            shares = [(share, written, teachers) for share in shares_of(whole, sharing.family, team.size)]
         share, completions, teachers = team.scatter(shares, owner)
-        output = run_share(model, team, share, _attending(model, path, share.row), **_ROUTING if router_loss else {})
+        output = run_share(model, team, share, _attending(model, sharing, share.row), **_ROUTING if router_loss else {})
 
         hidden, places = output.last_hidden_state[0], _predicting(share.row, completions)
         is_mine = places % team.size == team.rank
@@ -156,30 +175,26 @@ def score_together(
         if router_loss:
             routing = in_order(by_rank[1].unflatten(1, parts[1].shape), len(share.row))
         flat = zip(mine, predicted.unbind(1), mine.values(), strict=True)
-        return _for_each_completion(
-            {name: whole if part.requires_grad else whole.detach() for name, whole, part in flat}, routing, groups
-        )
+        by_name = {name: whole if part.requires_grad else whole.detach() for name, whole, part in flat}
+        return _as_one_output(_for_each_completion(by_name, routing, groups), shapes)
 
-    return _with_one_output(wrapped, computation)
+    return _from_one_output(wrapped(computation=computation), shapes)
 
 
-def _with_one_output(wrapped: nn.Module, computation: Callable[[PreTrainedModel], Any]) -> Any:
-    """`run_in_forward`, with all the scores that have a graph leaving the model as one tensor.
+def _as_one_output(scores: Scores, shapes: dict[str, Size]) -> Any:
+    """Join the scores that have a graph into one tensor, to leave the model as that, and note their `shapes`.
 
     ZeRO-3 traces a fetch for each output that a backward pass reads. A rank with no work reads fewer, and ranks whose
     traces differ wait for each other for ever.
     """
-    shapes: dict[str, Size] = {}
+    parts = {name: part for name, part in scores._asdict().items() if part.requires_grad}
+    if len(parts) < 2:
+        return scores
+    shapes.update({name: part.shape for name, part in parts.items()})
+    return scores.detached(), torch.cat([part.flatten() for part in parts.values()])
 
-    def joining(model: PreTrainedModel) -> Any:
-        scores = computation(model)
-        parts = {} if isinstance(scores, Tensor) else {n: x for n, x in scores._asdict().items() if x.requires_grad}
-        if len(parts) < 2:
-            return scores
-        shapes.update({name: part.shape for name, part in parts.items()})
-        return scores.detached(), torch.cat([part.flatten() for part in parts.values()])
 
-    output = run_in_forward(wrapped, joining)
+def _from_one_output(output: Any, shapes: Mapping[str, Size]) -> Any:
     if not shapes:
         return output
     scores, joined = output
@@ -198,7 +213,7 @@ def final_values(values: Tensor, lengths: Sequence[int]) -> Tensor:
 
 def _attending(
     model: PreTrainedModel,
-    path: SharedPath,
+    sharing: SharingConfig,
     row: PackedSequence,
     prefilled: Sequence[tuple[Prompt, Sequence[Tensor]]] = (),
 ) -> Attend:
@@ -209,7 +224,7 @@ def _attending(
         return stack.kinds[layer].without_last_token(states[layer])
 
     pasts = [partial(prefix, states) for _, states in prefilled]
-    return TreePass(stack, tree, path.kernel, model.get_input_embeddings().weight.device, pasts)
+    return TreePass(stack, tree, sharing.kernel, model.get_input_embeddings().weight.device, pasts)
 
 
 def _completions(groups: Sequence[Group]) -> list[Sequence[int]]:
@@ -227,7 +242,7 @@ def _places_among_distinct(groups: Sequence[Group]) -> list[int]:
 
 
 def _predicting(row: PackedSequence, completions: Sequence[Sequence[int]]) -> Tensor:
-    return row.branch_index[: sum(map(len, completions))]  # a filler's place is last
+    return row.suffix_index[: sum(map(len, completions))]  # a filler's place is last
 
 
 def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], rows: Any = slice(None)) -> Scores:
@@ -251,3 +266,45 @@ def _for_each_completion(flat: Mapping[str, Tensor], routing: Tensor | None, gro
     routing = routing_by_completion(routing, groups)
     by_group = routing.split([len(group.completions) for group in groups])
     return scores._replace(router_loss=group_balancing_loss(by_group), routing=routing)
+
+
+def prepare_model(model: PreTrainedModel, sharing: SharingConfig | None) -> None:
+    """Patch the model for `sharing` and `run_in_forward`. Call once, before a training engine wraps the model.
+
+    Ordinary calls of the model behave as before. No patch closes over the model, so a deep copy runs its own weights.
+    """
+    disable_triton_overrides()
+    if sharing is not None:
+        install_attention(model)
+        install_delta_nets(model.get_decoder())
+        if sharing.family.has_grid_tower:
+            install_grid_attention(model.base_model.visual, sharing.kernel)
+    patch_positions_after_videos(model)
+    patch_merging_under_autocast(model)
+    # Kept on the model, where `deepcopy` binds them to the copy. One pair for each trainer that has prepared it.
+    forwards = vars(model).setdefault("_wrapped_forwards", [])
+    level = len(forwards)
+    forwards.append((_without_fused_head(model.forward), model.forward))
+
+    @functools.wraps(type(model).forward)  # `generate` checks its arguments against this signature
+    def forward(self: PreTrainedModel, *args: Any, computation: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+        if computation is not None:
+            return computation(self)
+        ordinary, with_fused_head = self._wrapped_forwards[level]
+        if kwargs.pop("fused_lm_head", False):
+            return with_fused_head(*args, fused_lm_head=True, **kwargs)
+        return ordinary(*args, **kwargs)
+
+    model.forward = types.MethodType(forward, model)
+
+
+def _without_fused_head(forward: Any) -> Callable[..., Any]:
+    """The `forward` under TRL's `add_fused_lm_head`, which would send a deep copy's ordinary calls to the original."""
+    while hasattr(forward, "__code__") and forward.__code__.co_name == "_fused_forward":
+        forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
+    return forward
+
+
+def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], Result]) -> Result:
+    """Run `computation` on the bare model as one call of `wrapped`, which is all that DDP, ZeRO and FSDP see."""
+    return wrapped(computation=computation)

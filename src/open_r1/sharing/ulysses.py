@@ -23,14 +23,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from open_r1.errors import UsageError
-from open_r1.layers.stack import LayerStack
 from open_r1.modeling.families import Family, TowerInputs, token_kinds
-from open_r1.sharing.attention import Attend, run_decoder
+from open_r1.sharing.layers.stack import LayerStack
 from open_r1.sharing.mlp import lean_mlps
-from open_r1.sharing.packing import PackedSequence
+from open_r1.sharing.packing import Attend, PackedSequence, attending
 from open_r1.sharing.tower import embedded, joined, tower_features
 from open_r1.sharing.transfers import to_device
+from open_r1.utils.errors import UsageError
 
 Item = TypeVar("Item")
 
@@ -168,9 +167,5 @@ def run_share(model: PreTrainedModel, team: SequenceParallelGroup, share: Share,
         features = features.index_select(1, to_device(mine, features.device))
     inputs = embedded(model, token_ids, features)
     attend = attending_together(team, attend, len(packed))
-    with lean_mlps(model.get_decoder()):
-        return run_decoder(model, attend, team.mine(packed.positions), **inputs, **options)
-
-
-# Released names
-Team, check_team_size = SequenceParallelGroup, check_ulysses_size
+    with lean_mlps(model.get_decoder()), attending(model, attend, team.mine(packed.positions)) as arguments:
+        return model.get_decoder()(**arguments, **inputs, **options)

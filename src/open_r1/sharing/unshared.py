@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from open_r1.errors import UsageError
 from open_r1.modeling.families import family_of
 from open_r1.modeling.prompt import Group, Prompt, generated_mask, observations_of, segments_of
 from open_r1.sharing.head import finish_logits, replaced_forward
 from open_r1.sharing.history import with_history
 from open_r1.sharing.router import group_balancing_loss, routing_by_token
 from open_r1.sharing.transfers import to_device
+from open_r1.utils.errors import UsageError
 
 
 def padded_batch(

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from open_r1.errors import first_line
 from open_r1.sharing.attention import sdpa_segments
 from open_r1.sharing.kernel_checks import passes_check
-from open_r1.sharing.packing import Plan, plan_sequence
+from open_r1.sharing.packing import plan_sequence
+from open_r1.sharing.plan import Plan
+from open_r1.utils.errors import first_line
 
 # torch 2.11 has no such argument, and hands grouped heads to the kernel unasked.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from open_r1.rewards.grounding import GRID, Box, Frames, Size
+from open_r1.grading.grounding import GRID, Box, Frames, Size
 
 CORNERS = {"xy": "[x1, y1, x2, y2]", "yx": "[y1, x1, y2, x2]"}
 

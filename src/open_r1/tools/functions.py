@@ -10,10 +10,10 @@ from typing import Any
 import pydantic
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from open_r1.errors import UsageError, first_line, suggestion
-from open_r1.importing import function_name, import_function
 from open_r1.tools.context import CORNERS, ToolContext
 from open_r1.tools.zooming import zoom
+from open_r1.utils.errors import UsageError, first_line, suggestion
+from open_r1.utils.importing import function_name, import_function
 
 BUILT_IN = {"zoom": zoom}
 _UNDESCRIBABLE = (

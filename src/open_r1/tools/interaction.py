@@ -13,22 +13,22 @@ from transformers import PreTrainedConfig
 
 from open_r1.data.chats import as_parts
 from open_r1.data.turns import REWARD_COLUMNS, Turn
-from open_r1.errors import FunctionFailed, UsageError, describe_failure
-from open_r1.importing import code_digest, function_name, import_function
+from open_r1.dataset.screening import CheckedRows
+from open_r1.grading.grounding import WRITES_ON_GRID
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.families import family_of
 from open_r1.modeling.observations import encode_observation
 from open_r1.modeling.rows import LoadedRow, load_row
-from open_r1.modeling.screening import ScreenedRows
 from open_r1.modeling.tool_format import ToolFormat
-from open_r1.rewards.grounding import WRITES_ON_GRID
-from open_r1.rollout.settings import SamplingSettings
+from open_r1.sampling.settings import SamplingSettings
 from open_r1.tools.context import ToolContext
 from open_r1.tools.environments import Environment, Stepper, Toolbox
 from open_r1.tools.episode import Episode, Limits
 from open_r1.tools.functions import Tool, find_tool, tool_name
 from open_r1.tools.options import MAX_TOOL_IMAGES, MAX_TURNS, NO_TOOLS, TOOL_TIMEOUT, TurnOptions
 from open_r1.tools.running import Failures, parts_of, start
+from open_r1.utils.errors import FunctionFailed, UsageError, describe_failure
+from open_r1.utils.importing import code_digest, function_name, import_function
 
 Factories = Callable[[], Any] | Mapping[str, Callable[[], Any]]
 
@@ -191,7 +191,7 @@ class Interaction:
         return replace(load_row(example, self._encoder.offering(tools), list(row.reward_columns)), is_altered=True)
 
 
-def reward_column_names(rows: ScreenedRows, interaction: Interaction | None) -> list[str]:
+def reward_column_names(rows: CheckedRows, interaction: Interaction | None) -> list[str]:
     """The data's columns, and those that reward functions get of the turns."""
     if interaction is None:
         return rows.column_names

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from open_r1.errors import UsageError
-from open_r1.flags import Parser, flag
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser, flag
 
 MAX_TURNS = 10
 MAX_TOOL_IMAGES = 16

@@ -1,20 +1,20 @@
-"""The subclasses of TRL's trainers. Nothing outside this package and the entry scripts imports TRL."""
+"""The subclasses of TRL's trainers. Nothing outside this package knows a trainer, or TRL's private names."""
 
 # ruff: noqa: E402
 from open_r1.modeling.kernels import import_bitsandbytes_offline
 
 import_bitsandbytes_offline()
 
-from open_r1.trainer.config import GRPOConfig
-from open_r1.trainer.distill_config import DistillConfig
+from open_r1.config.distill import DistillConfig
+from open_r1.config.grpo import GRPOConfig
+from open_r1.config.ppo import PPOConfig
+from open_r1.config.supervised import DPOConfig, RewardConfig, SFTConfig
 from open_r1.trainer.distill_trainer import DistillTrainer, DistillVLLMTrainer
-from open_r1.trainer.dpo_trainer import DPOConfig, DPOTrainer
-from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
-from open_r1.trainer.ppo_config import PPOConfig
+from open_r1.trainer.dpo_trainer import DPOTrainer
+from open_r1.trainer.grpo_trainer import GRPOTrainer, GRPOVLLMTrainer, Qwen2VLGRPOTrainer, Qwen2VLGRPOVLLMTrainer
 from open_r1.trainer.ppo_trainer import PPOTrainer, PPOVLLMTrainer
-from open_r1.trainer.reward_trainer import RewardConfig, RewardTrainer
-from open_r1.trainer.sft_trainer import SFTConfig, SFTTrainer
-from open_r1.trainer.vllm_trainer import Qwen2VLGRPOVLLMTrainer
+from open_r1.trainer.reward_trainer import RewardTrainer
+from open_r1.trainer.sft_trainer import SFTTrainer
 
 __all__ = [
     "DPOConfig",
@@ -23,6 +23,8 @@ __all__ = [
     "DistillTrainer",
     "DistillVLLMTrainer",
     "GRPOConfig",
+    "GRPOTrainer",
+    "GRPOVLLMTrainer",
     "PPOConfig",
     "PPOTrainer",
     "PPOVLLMTrainer",

@@ -14,38 +14,42 @@ from torch.distributed.fsdp import StateDictType
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.trainer_utils import suppress_progress_bars
 
-from open_r1.engines.hyperparameters import Hyperparameters
-from open_r1.engines.pickles import weights_only
-from open_r1.errors import CannotContinue, Terminated
-from open_r1.overrides import replaced
+from open_r1.dataset.loading import EpochSampler
+from open_r1.distributed.hyperparameters import Hyperparameters
+from open_r1.distributed.interruptions import GradientGuard, Interruptions, random_state_now, stopped_by
+from open_r1.distributed.pickles import weights_only
+from open_r1.rl.policy import Policy, bare_model
 from open_r1.runs import card_edits, checkpoints, tracking
-from open_r1.runs.files import write_text
+from open_r1.runs.card_facts import CardOptions, card_of
+from open_r1.runs.describe import make_meter, prompt_settings
 from open_r1.runs.lock import locked
+from open_r1.runs.model_card import ModelCard
+from open_r1.runs.model_setup import make_trainable
+from open_r1.runs.options import CommonOptions, options_of
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
+from open_r1.runs.resuming import outdates_best_score
+from open_r1.runs.saving import CheckpointWriter
 from open_r1.runs.secrets import secrets_unpicklable, without_secrets
+from open_r1.runs.setup import RunSetup
+from open_r1.runs.stopping import Stopper
 from open_r1.runs.summary import RunSummary
 from open_r1.runs.weights import weights_digest
 from open_r1.sharing.head import HeadSettings
-from open_r1.trainer.card import CardOptions, card_of, holds_best_model
-from open_r1.trainer.config import CommonOptions, options_of
-from open_r1.trainer.describe import make_meter, prompt_settings
-from open_r1.trainer.policy import Policy, bare_model
-from open_r1.trainer.preparation import make_trainable
-from open_r1.trainer.resuming import outdates_best_score
-from open_r1.trainer.rows import EpochSampler
-from open_r1.trainer.run import Run
-from open_r1.trainer.saving import CheckpointWriter
-from open_r1.trainer.stopping import Stopper
-from open_r1.trainer.survival import GradientGuard, Interruptions, random_state_now, stopped_by
+from open_r1.utils.errors import CannotContinue, Terminated
+from open_r1.utils.json_files import write_text
+from open_r1.utils.patching import replaced
 
 
-class _AtStart(TrainerCallback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+class _Hooks(TrainerCallback):
+    def __init__(self, at_start: Callable[[], None], after_step: Callable[[], None]) -> None:
+        self._at_start, self._after_step = at_start, after_step
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._action()
+        self._at_start()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._after_step()
 
 
 class BaseTrainer(transformers.Trainer):
@@ -57,7 +61,7 @@ class BaseTrainer(transformers.Trainer):
     command: str  # as in `open-r1 COMMAND`
     config_class: Any
     _phases: tuple[str, ...]  # of a step, beside the update
-    _run: Run
+    _run: RunSetup
     _interruptions: Interruptions
     _hyperparameters: Hyperparameters | None = None
     _card_options = CardOptions()
@@ -86,25 +90,43 @@ class BaseTrainer(transformers.Trainer):
 
         self.train_dataset = run.rows.training_rows
         self.meter = make_meter(run, bare, self._report, self._phases)
-        self._policy = Policy(self, run, head, self.meter)
+        self._policy = Policy(
+            run,
+            self.accelerator,
+            lambda: (self.model, self.model_wrapped),
+            head,
+            self.meter,
+            self.aux_loss_enabled,
+            self._get_learning_rate,
+        )
         if with_reference and run.peft_config is None:  # with an adapter, it is the model without that
             self._policy.load_reference(run.setup.config.name_or_path)
-        self._checkpoints = CheckpointWriter(self)
-        self._gradient_guard = GradientGuard(self, self._report)
+        self._show_reference()
+        self._checkpoints = CheckpointWriter(args, self.accelerator)
+        self._gradient_guard = GradientGuard(self.accelerator, args, self._report)
+
+    def _show_reference(self) -> None:
+        if self._policy.reference is not None:
+            self.ref_model = self._policy.reference.model
 
     def _start_records(self, max_new_tokens: int | None = None, debug_log: Path | None = None) -> None:
         run, args = self._run, self.args
         self._prompt_settings = prompt_settings(run, max_new_tokens)
         self._recorder = RunRecorder(
-            args.output_dir, run.identity.settings, self._summary(), run.rows.screened[0].problems, debug_log
+            args.output_dir, run.identity.settings, self._summary(), run.rows.checked[0].problems, debug_log
         )
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         progress = ProgressLines if args.disable_tqdm else Progress
-        for callback in (self._recorder, self.meter, _AtStart(self._at_start), progress):
+        for callback in (self._recorder, self.meter, _Hooks(self._at_start, self._after_step), progress):
             self.add_callback(callback)
 
     def _at_start(self) -> None:
-        self._policy.start(has_whole_tower=not self._run.engine.shards_weights)
+        self._policy.start(has_whole_tower=not self._run.backend.shards_weights)
+
+    def _after_step(self) -> None:
+        args, reference = self.args, self._policy.reference
+        if reference and args.sync_ref_model and self.state.global_step % args.ref_model_sync_steps == 0:
+            reference.follow_policy(args.ref_model_mixup_alpha)
 
     def _report(self, metric: str, value: float) -> None:
         self._metrics["train" if self.model.training else "eval"][metric].append(value)
@@ -124,7 +146,7 @@ class BaseTrainer(transformers.Trainer):
         """Check a `train_dataset` that has replaced the constructor's."""
         self._run.replace_training_rows(self.train_dataset)
         self.train_dataset = self._run.rows.training_rows
-        self._recorder.describe(self._summary(), self._run.rows.screened[0].problems)
+        self._recorder.describe(self._summary(), self._run.rows.checked[0].problems)
 
     def _get_dataloader(
         self, dataset: Any, description: str, batch_size: int, sampler_fn: Any = None, *others: Any, **options: Any
@@ -133,15 +155,15 @@ class BaseTrainer(transformers.Trainer):
         rows = self._run.rows
         if dataset is not rows.training_rows:
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *others, **options)
-        sampler, handles = sampler_fn(dataset), rows.training_handles_dataset
+        sampler, example_ids = sampler_fn(dataset), rows.training_ids_dataset
         rows.order = sampler if type(sampler) is EpochSampler else None
-        return super()._get_dataloader(handles, description, batch_size, lambda _: sampler, *others, **options)
+        return super()._get_dataloader(example_ids, description, batch_size, lambda _: sampler, *others, **options)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and not isinstance(eval_dataset, str):
-            eval_dataset = self._run.rows.handles(eval_dataset, "eval_dataset")
+            eval_dataset = self._run.rows.example_ids(eval_dataset, "eval_dataset")
         elif self.eval_dataset is not None:  # it may have been replaced
-            self.eval_dataset: Any = self._run.rows.handles(self.eval_dataset, "eval_dataset")
+            self.eval_dataset: Any = self._run.rows.example_ids(self.eval_dataset, "eval_dataset")
         with replaced(self.args, dataloader_drop_last=False):
             return super().get_eval_dataloader(eval_dataset)
 
@@ -153,10 +175,11 @@ class BaseTrainer(transformers.Trainer):
             self._take_train_dataset()
         run, folder = self._run, self._recorder.folder
         with folder.in_use(self.command, run.processes, nests=True):
-            inputs = [source.name for rows in run.rows.screened for source in rows.examples.sources]
+            inputs = [source.name for rows in run.rows.checked for source in rows.examples.sources]
             run.processes.on_first(lambda: folder.refuse_to_destroy(inputs))
             checkpoint = checkpoints.checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
-            self._recorder.resumption, self._stopper = None, Stopper(self, self._interruptions, run.processes)
+            self._recorder.resumption = None
+            self._stopper = Stopper(self.args, self._interruptions, folder, self._save_resumable)
             if checkpoint is not None:
                 run.take_habits_of(checkpoint)
                 self._prompt_settings = prompt_settings(run, self._prompt_settings.max_completion_length)
@@ -165,6 +188,7 @@ class BaseTrainer(transformers.Trainer):
             # Trackers record the arguments, and may save them with a copy of the model.
             init_kwargs = self.args.model_init_kwargs and without_secrets(self.args.model_init_kwargs)
             with (
+                replaced(self, is_in_train=False),  # transformers leaves it set if training fails
                 self._pushing_by_ourselves(),
                 self._stopper.saving_first(),
                 replaced(self.args, model_init_kwargs=init_kwargs),
@@ -175,7 +199,7 @@ class BaseTrainer(transformers.Trainer):
     def _inputs(self) -> dict[str, Any]:
         """What must be equal, beside the settings, for two runs to differ only in their seed."""
         run, rewards = self._run, getattr(self, "reward_func_names", None)
-        digests = {"model": run.identity.origin.weights, "rows": run.rows.screened[0].digest}
+        digests = {"model": run.identity.origin.weights, "rows": run.rows.checked[0].digest}
         return {"trainer": self.command, "rewards": rewards, **digests}
 
     def _link_records(self) -> None:
@@ -215,10 +239,11 @@ class BaseTrainer(transformers.Trainer):
         return self._train_on(model, inputs, num_items_in_batch)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        return self._gradient_guard.check(model, super()._get_grad_norm(model, grad_norm))
+        norm = super()._get_grad_norm(model, grad_norm)
+        return self._gradient_guard.check(model, self.optimizer, norm, self.state.global_step + 1)
 
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, model: nn.Module, *args: Any, **options: Any) -> None:
-        with self._stopper.ending_a_step():
+        with self._stopper.ending_a_step(self.state, self.control, self._state_now()):
             super()._maybe_log_save_evaluate(loss, grad_norm, model, *args, **options)
 
     def _finalize_training(self, trial: Any, *args: Any, **options: Any) -> Any:
@@ -248,16 +273,34 @@ class BaseTrainer(transformers.Trainer):
                 self._save_state(draft)
 
         run_folder = Path(self._get_output_dir(trial))
-        self._checkpoints.save(run_folder, write, self._describe_draft)
+        self._checkpoints.save(self.model, self.state, run_folder, write, self._describe_draft)
         if self._pushes:
             self._push_from_checkpoint(str(run_folder / f"checkpoint-{self.state.global_step}"))
 
+    def _save_resumable(self) -> None:
+        if self._checkpoints.last_saved_step != self.state.global_step:
+            with replaced(self.args, save_only_model=False):
+                self._save_checkpoint(self.model_wrapped, None)
+
+    @property
+    def _holds_best_model(self) -> bool:
+        return self.args.load_best_model_at_end and not self.is_in_train and self.state.best_global_step is not None
+
+    def _card(self, is_final: bool) -> ModelCard:
+        state, end_tokens = self.state, self.model.generation_config.eos_token_id
+        step = state.best_global_step if is_final and self._holds_best_model else state.global_step
+        names, weights = getattr(self, "reward_func_names", ()), getattr(self, "reward_weights", ())
+        rewards = dict(zip(names, map(float, weights), strict=False))
+        return card_of(
+            self._run, self._prompt_settings, end_tokens, rewards, self._card_options, state.log_history, step
+        )
+
     def _describe_draft(self, draft: Path, folder: Path | None = None, is_the_runs: bool = True) -> dict[str, Any]:
         """Write the card of a model that goes to `folder`, or of a checkpoint, and return its manifest."""
-        card, options = card_of(self, is_final=folder is not None), self._card_options
+        card, options = self._card(is_final=folder is not None), self._card_options
         card.write(draft, self._card_title(folder), options.metadata)
         weights = self._recorder.describe_weights(self.state, draft, is_the_runs)
-        best = {"best_step": card.step} if folder and holds_best_model(self) else {}
+        best = {"best_step": card.step} if folder and self._holds_best_model else {}
         return {**weights, **best, **self._manifest(), "inputs": self._inputs(), "card": card.record()}
 
     def _manifest(self) -> dict[str, Any]:
@@ -308,7 +351,7 @@ class BaseTrainer(transformers.Trainer):
         self._card_options = self._card_options.updated(model_name, dataset_name, tags, more)
         if self.is_world_process_zero():
             folder = self._recorder.folder.path
-            text = card_of(self, is_final=True).text(self._card_title(folder), self._card_options.metadata)
+            text = self._card(is_final=True).text(self._card_title(folder), self._card_options.metadata)
             if card := card_edits.next_card(folder, text, weights_digest(folder)):
                 write_text(folder / card_edits.FILE, card)
 
@@ -383,14 +426,15 @@ class BaseTrainer(transformers.Trainer):
         identity.check(checkpoint, checkpoints.manifest(checkpoint))
         self._recorder.resumption, self._recorder.settings = identity.resumption, identity.settings
         self._policy.restore_reference(checkpoint)
+        self._show_reference()
 
     def _init_training_state(self, max_steps: int, *args: Any, **options: Any) -> tuple[int, int]:
         """transformers takes the intervals of logging, saving and validation from the checkpoint."""
         progress, resumption = super()._init_training_state(max_steps, *args, **options), self._recorder.resumption
         self.state.compute_steps(self.args, max_steps)
-        if resumption and outdates_best_score(resumption, self.state.best_global_step, self._run.rows.screened):
+        if resumption and outdates_best_score(resumption, self.state.best_global_step, self._run.rows.checked):
             self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
-        self._recorder.settle_changes(self.state.global_step, max_steps)
+        self._recorder.record_changes(self.state.global_step, max_steps)
         return progress
 
     def _prepare_for_training(self, max_steps: int, dataloader: Any, checkpoint: str | None) -> Any:

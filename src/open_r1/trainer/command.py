@@ -2,18 +2,18 @@
 
 from typing import Any
 
+from open_r1.config.arguments import Arguments, RewardArguments
+from open_r1.config.memory_advice import advising_on_memory
 from open_r1.data.layouts import layout_version_of
 from open_r1.data.replies import replies_of
-from open_r1.engines.failures import failing_together
-from open_r1.processes import Processes
+from open_r1.distributed.failures import failing_together
 from open_r1.rewards.lookup import find_rewards, needs_solution
 from open_r1.runs.checkpoints import checkpoint_to_resume, manifest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import warn_of_unused_changes
-from open_r1.trainer.arguments import Arguments, RewardArguments
+from open_r1.runs.resuming import finished_run, replaces_a_run
 from open_r1.trainer.assembly import FOLLOW_THE_PROMPTS
-from open_r1.trainer.memory import advising_on_memory
-from open_r1.trainer.resuming import finished_run, replaces_a_run
+from open_r1.utils.processes import Processes
 
 
 def train(given: Arguments, trainer_class: Any) -> str:

@@ -1,26 +1,25 @@
 """On-policy distillation: GRPO's step, with the teacher of `teacher.py` and the loss of `rl/distillation.py`."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
-from open_r1.errors import UsageError
-from open_r1.rl.distillation import DistillationObjective, DistillationStep
-from open_r1.rl.estimators import NoAdvantages
+from open_r1.config.checks import check_metric_name
+from open_r1.config.distill import DistillConfig
+from open_r1.evaluation.validation import greedy_metrics
+from open_r1.rl.distillation import DistillationObjective, DistillationStep, NoAdvantages
 from open_r1.rl.step import Step
+from open_r1.rl.teacher import Teacher
+from open_r1.rl.teacher_setup import is_a_second_model, set_up_teacher
+from open_r1.rl.vllm_sampler import VLLMRolloutSampler
 from open_r1.runs.summary import RunSummary
-from open_r1.trainer.assembly import Blueprint, Request
-from open_r1.trainer.checks import check_metric_name
-from open_r1.trainer.distill_config import DistillConfig
-from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
-from open_r1.trainer.teacher import Teacher
-from open_r1.trainer.teacher_setup import is_a_second_model, set_up_teacher
-from open_r1.trainer.validation import greedy_metrics
-from open_r1.trainer.vllm_trainer import VLLMRolloutSampler
+from open_r1.trainer.assembly import Blueprint, TrainerArguments
+from open_r1.trainer.grpo_trainer import GRPOTrainer
+from open_r1.utils.errors import UsageError
 
 
-class DistillTrainer(Qwen2VLGRPOTrainer):
-    """Takes the arguments of `Qwen2VLGRPOTrainer`, with a `DistillConfig`. It needs no `reward_funcs`."""
+class DistillTrainer(GRPOTrainer):
+    """Takes the arguments of `GRPOTrainer`, with a `DistillConfig`. It needs no `reward_funcs`."""
 
     command = "distill"
     config_class = DistillConfig
@@ -29,33 +28,35 @@ class DistillTrainer(Qwen2VLGRPOTrainer):
     _paper = {"title": "On-Policy Distillation of Language Models", "id": "2306.13649"}  # noqa: RUF012
     _phases = ("loading", "sampling", "rewards", "reference", "teacher")
 
-    def _check(self, request: Request) -> Blueprint:
-        if not isinstance(request.args, DistillConfig):
+    def _check(self, arguments: TrainerArguments) -> Blueprint:
+        if not isinstance(arguments.args, DistillConfig):
             raise UsageError("`args` must be an open_r1.trainer.DistillConfig.")
-        self._needs_rewards = request.args.grpo_weight > 0
-        for name in ("advantage_func", "loss_func", "token_advantage_func") if not self._needs_rewards else ():
-            if request.keywords[name]:
+        self._needs_rewards = arguments.args.grpo_weight > 0
+        for name in ("advantage_func", "loss_func", "token_advantage_func"):
+            if arguments.keywords[name] and not self._needs_rewards:
                 raise UsageError(f"`{name}` cannot be honoured: it belongs to GRPO's loss, and `grpo_weight` is 0.")
-        blueprint = super()._check(request)
-        if not isinstance(request.eval_dataset, Mapping):  # several have their names in their metrics
-            check_metric_name(request.args, _validation_metrics(blueprint))
+        blueprint = super()._check(arguments)
+        if not isinstance(arguments.eval_dataset, Mapping):  # several have their names in their metrics
+            check_metric_name(arguments.args, _validation_metrics(blueprint))
         self._teacher_setup = set_up_teacher(blueprint.run)
         self._keeps_first_adapter = not (is_a_second_model(blueprint.run) or blueprint.run.identity.teacher_follows)
         return blueprint
 
     def _build_step(self) -> Step:
         step = super()._build_step()
-        self.teacher = Teacher(self, self._run, self._policy, self._teacher_setup)
-        objective = DistillationObjective(**{f.name: getattr(step.objective, f.name) for f in fields(step.objective)})
+        self.teacher = Teacher(self._context, self._run, self._policy, self._teacher_setup)
+        self._has_second_tower = self.teacher.frozen is not None
+        is_sampled, grpo_weight = self.args.divergence == "sampled", self.args.grpo_weight
+        objective = DistillationObjective(**vars(step.objective), is_sampled=is_sampled, grpo_weight=grpo_weight)
         estimator = step.estimator if self._needs_rewards else NoAdvantages()
         return DistillationStep(**vars(replace(step, objective=objective, estimator=estimator)), teacher=self.teacher)
 
     def _choose_step(self) -> None:
         super()._choose_step()
-        for name in sorted(self._bridge.overridden):
+        if self._bridge.overridden:
             raise UsageError(
-                f"`{name}` is overridden, and distillation never calls it. Use --token_weight_func, or subclass "
-                "`DistillationObjective`."
+                f"`{min(self._bridge.overridden)}` is overridden, and distillation never calls it. "
+                "Use --token_weight_func, or subclass `DistillationObjective`."
             )
 
     def _restore_state(self, checkpoint: Path) -> None:
@@ -67,10 +68,12 @@ class DistillTrainer(Qwen2VLGRPOTrainer):
 
 
 def _validation_metrics(blueprint: Blueprint) -> list[str]:
-    rows = blueprint.run.rows.screened[-1]
-    lacking = {*["accuracy"] * ("solution" not in rows.column_names), *["reward"] * (not blueprint.rewards)}
+    rows = blueprint.run.rows.checked[-1]
+    is_lacking = {"accuracy": "solution" not in rows.column_names, "reward": not blueprint.rewards}
     return [
-        name for name in ("loss", "divergence", *greedy_metrics(blueprint.rewards, rows.tasks)) if name not in lacking
+        name
+        for name in ("loss", "divergence", *greedy_metrics(blueprint.rewards, rows.tasks))
+        if not is_lacking.get(name)
     ]
 
 

@@ -1,7 +1,6 @@
 """TRL's DPO trainer, computing each pair's prompt and images once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,15 +9,15 @@ import trl
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from open_r1.errors import UsageError
-from open_r1.flags import flag
+from open_r1.config.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
+from open_r1.config.supervised import DPOConfig
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.rows import LoadedRow
-from open_r1.overrides import replaced
 from open_r1.sharing.passes import Pass
 from open_r1.sharing.scoring import Scores
-from open_r1.trainer.checks import Ranges, Unsupported, check_choices, check_ranges, refuse_unsupported
-from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised, chosen_first
+from open_r1.trainer.supervised import ReplyBatch, Supervised, chosen_first
+from open_r1.utils.errors import UsageError
+from open_r1.utils.patching import replaced
 
 _SORTING_LOSSES = ("aot", "aot_unpaired")
 _LOSSES_WITH_A_DIVERGENCE = ("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "sft", "udpo")
@@ -34,13 +33,6 @@ _UNSUPPORTED: Unsupported = {
     "precompute_ref_batch_size": ((None,), _AS_IT_GOES),
 }
 _LOADED_LATER = nn.Module()
-
-
-@dataclass
-class DPOConfig(ReplyOptions, trl.DPOConfig):
-    offload_ref_model: bool = flag(False, "Keep an unsharded reference on the CPU, and copy it for each micro-batch.")
-
-    _VALID_DICT_FIELDS = [*trl.DPOConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]  # noqa: RUF012
 
 
 class DPOTrainer(Supervised, trl.DPOTrainer):
@@ -72,7 +64,7 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
 
     @property
     def _statistics(self) -> tuple[str, ...]:
-        return ("is_top1", "mean_logits", *["log_sum_sq_probs"] * self.args.use_weighting)
+        return ("is_top1", "mean_logits", "log_sum_sq_probs") if self.args.use_weighting else ("is_top1", "mean_logits")
 
     @property
     def ref_model(self) -> Any:

@@ -13,60 +13,60 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from open_r1.engines.critic import CriticEngine
-from open_r1.errors import UsageError
-from open_r1.overrides import replaced
-from open_r1.rl.estimators import CriticAdvantages
+from open_r1.config.ppo import PPOConfig
+from open_r1.dataset.loading import ExampleId
+from open_r1.distributed.second_model import CriticBackend
+from open_r1.modeling.parameters import vision_is_frozen
+from open_r1.rl.critic import Critic, CriticAdvantages, critic_config
 from open_r1.rl.step import Step
 from open_r1.rl.types import RolloutBatch
+from open_r1.rl.vllm_sampler import VLLMRolloutSampler
 from open_r1.runs.summary import Batching
 from open_r1.sharing.ulysses import check_ulysses_size
-from open_r1.trainer import reuse
-from open_r1.trainer.assembly import Blueprint, Request
-from open_r1.trainer.critic import Critic, critic_config
-from open_r1.trainer.grpo_trainer import Qwen2VLGRPOTrainer
-from open_r1.trainer.ppo_config import PPOConfig
-from open_r1.trainer.rows import Handle
-from open_r1.trainer.vllm_trainer import VLLMRolloutSampler
+from open_r1.trainer.assembly import Blueprint, TrainerArguments
+from open_r1.trainer.grpo_trainer import GRPOTrainer
+from open_r1.utils.errors import UsageError
+from open_r1.utils.patching import replaced
 
 logger = logging.getLogger(__name__)
 
 _CRITIC_FOLDER = "critic"
 
 
-class PPOTrainer(Qwen2VLGRPOTrainer):
-    """Takes the arguments of `Qwen2VLGRPOTrainer`, with a `PPOConfig`."""
+class PPOTrainer(GRPOTrainer):
+    """Takes the arguments of `GRPOTrainer`, with a `PPOConfig`."""
 
     command = "ppo"
     config_class = PPOConfig
     _name = "PPO"
     _tag_names = ["trl", "ppo"]  # noqa: RUF012
     _paper = {"title": "Proximal Policy Optimization Algorithms", "id": "1707.06347"}  # noqa: RUF012
-    _phases = (*Qwen2VLGRPOTrainer._phases, "critic")
+    _phases = (*GRPOTrainer._phases, "critic")
     _resumed_critic: Path | None = None
 
-    def _check(self, request: Request) -> Blueprint:
-        args = request.args
+    def _check(self, arguments: TrainerArguments) -> Blueprint:
+        args = arguments.args
         if not isinstance(args, PPOConfig):
             raise UsageError("`args` must be an open_r1.trainer.PPOConfig.")
-        if any(request.trl_arguments.get("optimizers", ())):
+        if any(arguments.trl_arguments.get("optimizers", ())):
             raise UsageError("`optimizers` cannot be honoured: the policy's and the critic's are made from `args`.")
-        if request.keywords["advantage_func"] or args.advantage_func:
+        if arguments.keywords["advantage_func"] or args.advantage_func:
             raise UsageError(
                 "--advantage_func compares a group's rewards, and PPO does not. Use --token_advantage_func."
             )
-        blueprint = super()._check(request)
+        blueprint = super()._check(arguments)
         self._critic_config = critic_config(args.critic_model_name_or_path, blueprint.run.setup)
         check_ulysses_size(args.ulysses_size, self._critic_config, args.world_size)
         return blueprint
 
     def _build_step(self) -> Step:
         run, step = self._run, super()._build_step()
-        frozen_vision = run.options.freeze_vision or reuse.vision_is_frozen(self._policy.bare)
+        frozen_vision = run.options.freeze_vision or vision_is_frozen(self._policy.bare)
         adaptation = run.peft_config, run.quantization
         self.critic = Critic(self._critic_config, run.setup, self.args, self.accelerator, *adaptation, frozen_vision)
-        estimator = CriticAdvantages(self, self._policy, self.critic, run.processes, self._report)
-        objective = replace(step.objective, fixed_settings={"beta": 0.0})  # the KL penalty is in the advantages
+        gae = self.args.gamma, self.args.lam, self.args.whiten_advantages, self.args.num_mini_batches
+        estimator = CriticAdvantages(self._context, self._policy, self.critic, *gae)
+        objective = replace(step.objective, has_kl_term=False)
         return replace(step, estimator=estimator, objective=objective)
 
     def _batching(self) -> Batching:
@@ -84,7 +84,7 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
         with replaced(self, optimizer=None, lr_scheduler=None, _created_lr_scheduler=False):
             with replaced(self.args, learning_rate=self.args.critic_learning_rate):
                 optimizer = self.create_optimizer(self.critic.model)
-            engine = CriticEngine(
+            backend = CriticBackend(
                 self.critic.model,
                 optimizer,
                 lambda stepped: self.create_scheduler(self.state.max_steps, stepped),
@@ -92,13 +92,13 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
                 self.accelerator,
             )
         has_features = self._policy.features is not None and self.critic.has_policys_tower
-        self.critic.start(engine, self._policy.make_scorer(has_features, has_logits=False))
+        self.critic.start(backend, self._policy.make_scorer(has_features, has_logits=False))
         if self._resumed_critic is not None:
-            engine.restore(self._resumed_critic)
+            backend.restore(self._resumed_critic)
 
     def _save_state(self, checkpoint: Path) -> None:
         super()._save_state(checkpoint)
-        self.critic.engine.save(checkpoint / _CRITIC_FOLDER)
+        self.critic.backend.save(checkpoint / _CRITIC_FOLDER)
 
     def _restore_state(self, checkpoint: Path) -> None:
         super()._restore_state(checkpoint)
@@ -108,7 +108,7 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
 
     # The updates
 
-    def _train_on(self, model: nn.Module, inputs: list[Handle], num_items_in_batch: Any) -> Tensor:
+    def _train_on(self, model: nn.Module, inputs: list[ExampleId], num_items_in_batch: Any) -> Tensor:
         micro_batch = self._rl_step.next_micro_batch(inputs)
         size, ends_step = self.args.micro_batches_in_an_update, self.accelerator.sync_gradients
         self._step += 1
@@ -117,7 +117,7 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
             replaced(self, current_gradient_accumulation_steps=size),
             replaced(self.accelerator, sync_gradients=ends_update),
         ):
-            with self.accelerator.no_sync(model) if self._run.engine.is_plain and not ends_update else nullcontext():
+            with self.accelerator.no_sync(model) if self._run.backend.is_plain and not ends_update else nullcontext():
                 loss = self._rl_step.learn(model, micro_batch)
             if ends_update and not ends_step:
                 self._update_policy(model)
@@ -140,15 +140,17 @@ class PPOTrainer(Qwen2VLGRPOTrainer):
         self._report("value_loss", loss)
         self._report("critic/clip_ratio", clipped)
         if ends_update:
-            self._critic_learning_rate = self.critic.engine.scheduler.get_last_lr()[0]
-            self._report("critic/grad_norm", norm := self.critic.engine.update())
+            self._critic_learning_rate = self.critic.backend.scheduler.get_last_lr()[0]
+            self._report("critic/grad_norm", norm := self.critic.backend.update())
             self._report("critic/skipped_update_ratio", float(not math.isfinite(norm)))
             if not math.isfinite(norm) and not self.args.fp16:
                 logger.warning(f"The critic skipped an update in step {self.state.global_step + 1}: it is not finite.")
 
-    def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
+    def prediction_step(
+        self, model: nn.Module, example_ids: list[ExampleId], *trl_inputs: Any, **trl_options: Any
+    ) -> Any:
         """Validation is greedy only: a loss would need the critic."""
-        self._validator.answer(handles)
+        self._validator.answer(example_ids)
         return None, None, None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -1,7 +1,6 @@
 """TRL's reward trainer, for a vision-language model with a scalar head, computing each pair's prompt once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -10,26 +9,18 @@ import trl
 from accelerate.utils import is_peft_model
 from torch import Tensor
 
+from open_r1.config.checks import refuse_unsupported
+from open_r1.config.supervised import RewardConfig
 from open_r1.data.columns import Cells
 from open_r1.data.replies import margin
-from open_r1.errors import UsageError
-from open_r1.flags import flag
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import give_scalar_head, has_scalar_head, mark_as_reward_model, training_the_head
-from open_r1.overrides import replaced
+from open_r1.runs.model_setup import load_with_scalar_head
 from open_r1.sharing.scoring import Scores, final_values, with_ends_read
-from open_r1.trainer.checks import refuse_unsupported
-from open_r1.trainer.preparation import load_with_scalar_head
-from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised, chosen_first
-
-
-@dataclass
-class RewardConfig(ReplyOptions, trl.RewardConfig):
-    learning_rate: float = flag(1e-5, "The peak learning rate. With --use_peft, try 1e-4.")
-    router_aux_loss_coef: float | None = flag(None, "The weight of a mixture of experts' loss. Default: the model's.")
-
-    _VALID_DICT_FIELDS = [*trl.RewardConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]  # noqa: RUF012
+from open_r1.trainer.supervised import ReplyBatch, Supervised, chosen_first
+from open_r1.utils.errors import UsageError
+from open_r1.utils.patching import replaced
 
 
 class RewardTrainer(Supervised, trl.RewardTrainer):

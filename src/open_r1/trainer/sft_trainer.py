@@ -1,18 +1,17 @@
 """TRL's supervised trainer, on GRPO's prompts and with the loss on the answer alone."""
 
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import trl
 from torch import Tensor
 
-from open_r1.flags import flag
-from open_r1.overrides import replaced
+from open_r1.config.checks import Unsupported, check_choices, refuse_unsupported
+from open_r1.config.supervised import SFTConfig
 from open_r1.sharing.scoring import Scores
 from open_r1.tools.interaction import interaction_for
-from open_r1.trainer.checks import Unsupported, check_choices, refuse_unsupported
-from open_r1.trainer.supervised import ReplyBatch, ReplyOptions, Supervised
+from open_r1.trainer.supervised import ReplyBatch, Supervised
+from open_r1.utils.patching import replaced
 
 _ALWAYS_PACKED = "a micro-batch is always packed without padding, so raise --per_device_train_batch_size"
 _UNSUPPORTED: Unsupported = {
@@ -23,14 +22,6 @@ _UNSUPPORTED: Unsupported = {
     "dataset_text_field": (("text",), "a row needs a question and an answer; see --question_column"),
     "dataset_kwargs": ((None,), "rows are encoded as they are needed"),
 }
-
-
-@dataclass
-class SFTConfig(ReplyOptions, trl.SFTConfig):
-    assistant_only_loss: bool = flag(False, "Train on every reply of a dialogue or a trace, and not only on its last.")
-    tools: list[str] | None = flag(None, "Describe these in each prompt, as GRPO will. They are never called.")
-
-    _VALID_DICT_FIELDS = [*trl.SFTConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]  # noqa: RUF012
 
 
 class SFTTrainer(Supervised, trl.SFTTrainer):

@@ -6,7 +6,7 @@ TRL keeps each loss and its metrics. We score the replies, and hand TRL a stand-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,26 +14,25 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from open_r1.engines import fsdp
-from open_r1.errors import UsageError
-from open_r1.flags import flag
+from open_r1.config.checks import Unsupported, check_arguments, check_metric_name, refuse_unsupported, uses_peft
+from open_r1.dataset.loading import EpochSampler, ExampleId, Rows, key_of
+from open_r1.distributed import fsdp
+from open_r1.distributed.interruptions import Interruptions
 from open_r1.modeling.prompt import Group, full_length
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import refuse_reward_model
-from open_r1.overrides import replaced
+from open_r1.rl.scorer import packs
+from open_r1.runs.describe import describe_run
+from open_r1.runs.options import completions_in_a_step, options_of
+from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.passes import Pass
 from open_r1.sharing.scoring import Scores
 from open_r1.trainer.base import BaseTrainer
-from open_r1.trainer.checks import Unsupported, check_metric_name, refuse_unsupported
-from open_r1.trainer.config import CommonOptions, completions_in_a_step, older_names_allowed, options_of
-from open_r1.trainer.describe import describe_run
-from open_r1.trainer.packs import packs
-from open_r1.trainer.rows import EpochSampler, Handle, Rows, key_of
-from open_r1.trainer.run import Run
-from open_r1.trainer.survival import Interruptions
 from open_r1.trainer.trl_bridge import is_overridden
+from open_r1.utils.errors import UsageError
+from open_r1.utils.patching import replaced
 
 # What a loss needs beside the scores. Each is (replies, ...), with a row's replies next to each other.
 ReplyBatch = dict[str, Tensor]
@@ -48,21 +47,6 @@ _UNSUPPORTED: Unsupported = {
     "activation_offloading": ((False,), "use --gradient_checkpointing and --max_tokens_per_pass"),
 }
 _TRL_ARGUMENTS = ("callbacks", "optimizers", "peft_config", "quantization_config")
-
-
-@dataclass
-class ReplyOptions(CommonOptions):
-    """Our options, in the trainers whose replies come with the data. Batch sizes count rows."""
-
-    max_length: int | None = flag(None, "Skip and report rows with more tokens, reply included. Nothing is ever cut.")
-    shuffle_dataset: bool = flag(True, "false takes the rows in the file's order.")
-    chat_template_kwargs: dict[str, Any] | str | None = flag(None, "For the chat template, as a JSON object.")
-    remove_unused_columns: bool = flag(False, "Columns are read by their names, so none is removed.")
-
-    def __post_init__(self) -> None:
-        self._settle()
-        with older_names_allowed():
-            super().__post_init__()  # type: ignore[misc]
 
 
 class ScoredRows(list[LoadedRow]):
@@ -97,9 +81,9 @@ class Supervised(BaseTrainer):
         if not isinstance(args, self.config_class):
             raise UsageError(f"`args` must be an open_r1.trainer.{self.config_class.__name__}, which cuts no prompt.")
         trl_arguments = {name: value for name, value in trl_arguments.items() if value is not None}
-        for name in trl_arguments.keys() - _TRL_ARGUMENTS:
+        if unknown := trl_arguments.keys() - _TRL_ARGUMENTS:
             raise UsageError(
-                f"`{name}` cannot be honoured. Of TRL's arguments, these can: {', '.join(_TRL_ARGUMENTS)}."
+                f"`{min(unknown)}` cannot be honoured. Of TRL's arguments, these can: {', '.join(_TRL_ARGUMENTS)}."
             )
         refuse_unsupported(args, _UNSUPPORTED)
         if not isinstance(eval_dataset, Mapping):
@@ -107,16 +91,17 @@ class Supervised(BaseTrainer):
         self._check(args)
         if isinstance(model, str) and self._writes_text:
             refuse_reward_model(model)
-        self._run = run = Run(
+        check_arguments(args, options_of(args), uses_peft(model, trl_arguments))
+        self._run = run = RunSetup(
             self.command, model, processing_class, args, options_of(args), trl_arguments, run_settings or {}
         )
         self._interruptions = Interruptions(run.processes)
         self._prepare_turns(args)
-        train, evaluation = run.admit_rows(train_dataset, eval_dataset, max_length=args.max_length)
+        train, evaluation = run.check_rows(train_dataset, eval_dataset, max_length=args.max_length)
         rows, at_once = completions_in_a_step(args), args.per_device_train_batch_size * args.world_size
         if args.dataloader_drop_last and len(train) < at_once:
             raise UsageError(f"--dataloader_drop_last leaves none of {len(train)} rows for a batch of {at_once}.")
-        run.identity.settle_order({"the rows in a step": rows, "--dataloader_drop_last": args.dataloader_drop_last})
+        run.identity.check_order({"the rows in a step": rows, "--dataloader_drop_last": args.dataloader_drop_last})
 
         given = {"train_dataset": train, "eval_dataset": evaluation, "data_collator": list, **trl_arguments}
         self._build(model, args, processing_class=run.setup.encoder.processor, **given)
@@ -127,11 +112,11 @@ class Supervised(BaseTrainer):
         self._start_records()
 
     def _summary(self) -> RunSummary:
-        args, screened = self.args, self._run.rows.screened[0]
-        rows, replies = completions_in_a_step(args), screened.examples.replies
-        left_over = len(screened.usable) % (args.per_device_train_batch_size * args.world_size)
+        args, checked = self.args, self._run.rows.checked[0]
+        rows, replies = completions_in_a_step(args), checked.examples.replies
+        left_over = len(checked.usable) % (args.per_device_train_batch_size * args.world_size)
         batching = Batching(rows, rows * (replies.count if replies else 0), left_over * args.dataloader_drop_last)
-        return describe_run(self, screened, self._run.setup.path, batching, None)
+        return describe_run(self._run, self.model, batching)
 
     def _check(self, args: Any) -> None:
         """Refuse this trainer's own flags."""
@@ -154,10 +139,12 @@ class Supervised(BaseTrainer):
     def get_batch_samples(self, batches: Iterator[Any], count: int, device: torch.device) -> tuple[Any, Tensor]:
         """A step's micro-batches of rows, and its number of reply tokens."""
         self.meter.on_step_begin()
-        handles = super().get_batch_samples(batches, count, device)[0]
+        example_ids = super().get_batch_samples(batches, count, device)[0]
         with self.meter.phase("loading"):
-            loaded = [self._run.rows.load(micro_batch) for micro_batch in handles]
-        self._run.rows.load_after([handle for part in handles for handle in part], completions_in_a_step(self.args))
+            loaded = [self._run.rows.load(micro_batch) for micro_batch in example_ids]
+        self._run.rows.load_after(
+            [example_id for part in example_ids for example_id in part], completions_in_a_step(self.args)
+        )
         self._recorder.add_skipped(self.state, self._run.rows.newly_skipped())
         tokens = sum(len(reply) for rows in loaded for row in rows for reply in row.replies)
         tokens = sum(self._run.processes.gather(tokens)) if self.args.average_tokens_across_devices else tokens
@@ -220,16 +207,18 @@ class Supervised(BaseTrainer):
     # Validation: one loss over all the rows, so that no number depends on the batches or counts a repeated row twice
 
     @torch.no_grad()
-    def prediction_step(self, model: nn.Module, handles: list[Handle], *trl_inputs: Any, **trl_options: Any) -> Any:
+    def prediction_step(
+        self, model: nn.Module, example_ids: list[ExampleId], *trl_inputs: Any, **trl_options: Any
+    ) -> Any:
         with self._interruptions.failing_together():
-            rows = self._run.rows.load(handles)
+            rows = self._run.rows.load(example_ids)
         scorer, groups = self._policy.scorer, self._groups(rows)
         replies = self._describe(rows, groups)
         scores = scorer.without_gradient(Scores.blank(replies["mask"]), model, scorer.plan(groups), in_full=True)
         both = replies | scores._replace(router_loss=scores.router_loss.expand(len(scores.values)))._asdict()
-        for place, handle in enumerate(handles):
-            row = {name: values.chunk(len(rows))[place].to("cpu", copy=True) for name, values in both.items()}
-            self._validated[key_of(handle)[1]] = row
+        for index, example_id in enumerate(example_ids):
+            row = {name: values.chunk(len(rows))[index].to("cpu", copy=True) for name, values in both.items()}
+            self._validated[key_of(example_id)[1]] = row
         return None, None, None
 
     @torch.no_grad()

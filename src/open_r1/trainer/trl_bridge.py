@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import transformers
@@ -25,16 +25,18 @@ from torch.nn.utils.rnn import pad_sequence
 from open_r1.data.chats import place_media, tidy_chat
 from open_r1.data.columns import ColumnNames
 from open_r1.data.images import image_sources
-from open_r1.engines import zero3
-from open_r1.errors import UsageError
+from open_r1.dataset.loading import ExampleId, example_id_in
+from open_r1.distributed import zero3
 from open_r1.modeling.rows import LoadedRow
-from open_r1.rl.rollouts import RolloutSource
+from open_r1.rl.buffer import Batch, assign_tensors, to_tensors
+from open_r1.rl.scorer import blank_scores, plan_passes
 from open_r1.rl.step import Step
 from open_r1.rl.types import LossInputs, RolloutBatch, TrajectoryGroup, trajectories_of
 from open_r1.sharing.scoring import Scores
-from open_r1.trainer.batches import Batch, assign_tensors, to_tensors
-from open_r1.trainer.packs import blank_scores, plan_passes
-from open_r1.trainer.rows import Handle, handle_in
+from open_r1.utils.errors import UsageError
+
+if TYPE_CHECKING:
+    from open_r1.trainer.grpo_trainer import GRPOTrainer
 
 _PARTS_OF_TRLS_LOSS = ("get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights")
 _OF_THE_LOSS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies", *_PARTS_OF_TRLS_LOSS)
@@ -45,10 +47,11 @@ _NEVER_CALLED = {
 }
 _OF_TRLS_TOOL_LOOP = ("_generate_single_turn", "_tool_call_loop", "_get_tool_suffix_ids")
 _MEMBERS = "open_r1_trajectories"  # in a batch: each completion's group and trajectory
-_NOT_USERS = tuple(f"{Path(inspect.getfile(code)).parent}/" for code in (trl, transformers, torch, to_tensors))
+_NOT_USERS = tuple(f"{Path(inspect.getfile(code)).parent}/" for code in (trl, transformers, torch))
+_NOT_USERS += (f"{Path(__file__).parent}/",)
 
 
-def is_overridden(trainer: Any, name: str) -> bool:
+def is_overridden(trainer: transformers.Trainer, name: str) -> bool:
     """Whether a method comes from a user's code: a subclass, a mixin or an assignment."""
 
     def is_users(function: Any) -> bool:
@@ -57,19 +60,19 @@ def is_overridden(trainer: Any, name: str) -> bool:
     return is_users(inspect.unwrap(getattr(trainer, name), stop=is_users))  # a library's decorator may hide theirs
 
 
-def refuse_unreached_overrides(trainer: Any) -> None:
+def refuse_unreached_overrides(trainer: transformers.Trainer, has_turns: bool) -> None:
     for name, advice in _NEVER_CALLED.items():
         if is_overridden(trainer, name):
             raise UsageError(f"`{name}` is overridden, and this trainer never calls it. {advice}.")
-    for name in _OF_TRLS_TOOL_LOOP if trainer._run.interaction else ():
-        if is_overridden(trainer, name):
+    for name in _OF_TRLS_TOOL_LOOP:
+        if has_turns and is_overridden(trainer, name):
             raise UsageError(f"`{name}` is overridden, and turns are sampled without it. Use --environment.")
     hooks = {*_OF_THE_LOSS, *_OF_ROLLOUTS, "training_step", "prediction_step", "_calculate_rewards"}
     packages = [(kind, kind.__module__.partition(".")[0]) for kind in type(trainer).__mro__]
     for kind, package in itertools.dropwhile(lambda pair: pair[1] != "open_r1", packages):
-        for name in hooks & vars(kind).keys() if package not in ("open_r1", "trl", "transformers") else ():
+        if package not in ("open_r1", "trl", "transformers") and (hidden := hooks & vars(kind).keys()):
             raise UsageError(
-                f"`{kind.__name__}.{name}` would never be called. Put {kind.__name__} first among the bases."
+                f"`{kind.__name__}.{min(hidden)}` would never be called. Put {kind.__name__} first among the bases."
             )
 
 
@@ -92,39 +95,25 @@ class _SharedImages:
         self.refuse()
 
 
-class _BridgedSource(RolloutSource):
-    in_sampling: Sequence[TrajectoryGroup] = ()
-
-    def sample(self, groups: Sequence[TrajectoryGroup]) -> None:
-        if self.run.interaction is not None:
-            return super().sample(groups)
-        self.in_sampling, trajectories = groups, trajectories_of(groups)
-        prompt_ids = [trajectory.prompt.token_ids.tolist() for trajectory in trajectories]
-        token_ids, log_probs, _ = self.trainer._generate_single_turn(prompt_ids, None, {}, self.grading.group_size)
-        for place, (trajectory, tokens) in enumerate(zip(trajectories, token_ids, strict=True)):
-            self.sampler.set_tokens(trajectory, tokens, log_probs and log_probs[place])
-
-    def sample_and_grade(self, groups: list[TrajectoryGroup]) -> RolloutBatch:
-        batch = super().sample_and_grade(groups)
-        # A subclass may keep what its last call of that method returned, and take it for the batch's rewards.
-        if self.run.options.dynamic_sampling and is_overridden(self.trainer, "_calculate_rewards"):
-            self.grading.grade(batch.groups)
-        return batch
-
-
 class Bridge(Step):
-    def __init__(self, trainer: Any, step: Step) -> None:
+    """The step, with each of its stages passed through the trainer's method for it."""
+
+    def __init__(self, trainer: "GRPOTrainer", step: Step) -> None:
         super().__init__(**{part.name: getattr(step, part.name) for part in fields(Step)})
-        self.rollouts = self._source = _BridgedSource(**vars(step.rollouts))
-        refuse_unreached_overrides(trainer)
+        self.rollouts = copy.copy(step.rollouts)
+        if self.rollouts.run.interaction is None:
+            self.rollouts.sample = self._sample
+        self.rollouts.regrades_kept_groups = is_overridden(trainer, "_calculate_rewards")
+        refuse_unreached_overrides(trainer, has_turns=self.rollouts.run.interaction is not None)
         self.overridden = {name for name in (*_OF_THE_LOSS, *_OF_ROLLOUTS) if is_overridden(trainer, name)}
         self.changes_loss = not self.overridden.isdisjoint(_OF_THE_LOSS)
         self._takes_trls_loss = not self.overridden.isdisjoint(_PARTS_OF_TRLS_LOSS)
         functions = self.objective.functions
-        ours = functions.loss_func, functions.policy_loss, functions.token_weight_func, self.objective.fixed_settings
+        ours = functions.loss_func, functions.policy_loss, functions.token_weight_func, not self.objective.has_kl_term
         if self._takes_trls_loss and (any(ours) or trainer.use_vllm):
             raise UsageError(f"{', '.join(_PARTS_OF_TRLS_LOSS)} are not called in this run. Use --loss_func.")
         self._trainer = trainer
+        self._in_sampling: Sequence[TrajectoryGroup] = ()
         self._offered: list[TrajectoryGroup] = []  # the groups that were last shown as rows
         self._rows: list[dict[str, Any]] = []
         self._as_shown = weakref.WeakKeyDictionary[RolloutBatch, Batch]()  # edits in place last, as they do in TRL
@@ -134,7 +123,7 @@ class Bridge(Step):
 
     # The step, through the trainer's methods
 
-    def next_micro_batch(self, rows: Sequence[Handle]) -> RolloutBatch:
+    def next_micro_batch(self, rows: Sequence[ExampleId]) -> RolloutBatch:
         if not self.policy.is_training or self.buffer.is_used_up:
             self._offer(self.rollouts.next_groups(rows))
         elif not self._rows:  # resumed among rollouts in use
@@ -151,6 +140,14 @@ class Bridge(Step):
             self._scores = None
             pack.backward(loss)
         return loss.detach()
+
+    def _sample(self, groups: Sequence[TrajectoryGroup]) -> None:
+        self._in_sampling, trajectories = groups, trajectories_of(groups)
+        prompt_ids = [trajectory.prompt.token_ids.tolist() for trajectory in trajectories]
+        size = self.rollouts.context.group_size
+        token_ids, log_probs, _ = self._trainer._generate_single_turn(prompt_ids, None, {}, size)
+        for index, (trajectory, tokens) in enumerate(zip(trajectories, token_ids, strict=True)):
+            self.rollouts.sampler.set_tokens(trajectory, tokens, log_probs and log_probs[index])
 
     # What those methods do, beneath a subclass
 
@@ -177,7 +174,7 @@ class Bridge(Step):
         return inputs
 
     def generate_single_turn(self, prompt_ids: Sequence[Sequence[int]]) -> tuple[Any, Any, None]:
-        trajectories = trajectories_of(groups := self._source.in_sampling)
+        trajectories = trajectories_of(groups := self._in_sampling)
         if list(map(list, prompt_ids)) != [trajectory.prompt.token_ids.tolist() for trajectory in trajectories]:
             raise UsageError(
                 "`_generate_single_turn` cannot take other prompts. Edit them in `_generate_and_score_completions`."
@@ -197,7 +194,7 @@ class Bridge(Step):
         scores = scores._replace(log_probs=log_probs, entropies=entropies)
         loss_inputs = LossInputs.of(batch, [True] * len(log_probs), self.policy.device)
         loss = self.objective(loss_inputs, scores if router_loss is None else scores._replace(router_loss=router_loss))
-        self.objective.report(loss_inputs, loss)
+        self.rollouts.sampler.report(self.objective.metrics(loss_inputs, loss))
         return loss.total
 
     def get_per_token_logps_and_entropies(
@@ -290,12 +287,12 @@ class Bridge(Step):
             )
 
         groups: list[TrajectoryGroup] = []
-        for place, ((group, trajectory), ids) in enumerate(
+        for index, ((group, trajectory), ids) in enumerate(
             zip(members, inputs["completion_ids"].tolist(), strict=True)
         ):
-            length, sampled = max(int(mask[place].sum()), 1), trajectory.token_ids
+            length, sampled = max(int(mask[index].sum()), 1), trajectory.token_ids
             length = max(length, len(sampled)) if ids[: len(sampled)] == sampled else length
-            if place == 0 or group is not members[place - 1][0]:
+            if index == 0 or group is not members[index - 1][0]:
                 groups.append(replace(group, trajectories=[]))
             groups[-1].trajectories.append(edited := replace(trajectory))
             edited.replace_tokens(ids[:length])
@@ -318,21 +315,21 @@ class Bridge(Step):
 
     def _offer(self, groups: list[TrajectoryGroup]) -> None:
         self._offered = groups
-        self._rows = [_as_columns(one.row) | group.handle for group in groups for one in group.trajectories]
+        self._rows = [_as_columns(one.row) | group.example_id for group in groups for one in group.trajectories]
 
     def _groups_of(self, rows: Sequence[dict[str, Any]]) -> list[TrajectoryGroup]:
         """The groups to sample, with every edit. Completions whose edits are equal share their prompt again."""
-        offered = [group.handle for group in self._offered for _ in group.trajectories]
-        handles: list[Any] = list(map(handle_in, rows))
-        if None in handles and len(rows) != len(offered):
+        offered = [group.example_id for group in self._offered for _ in group.trajectories]
+        example_ids: list[Any] = list(map(example_id_in, rows))
+        if None in example_ids and len(rows) != len(offered):
             raise UsageError("`_generate_and_score_completions` takes only the data's own rows. Use --next_rows_func.")
-        is_offered = None in handles or handles == offered
-        groups, self._offered = self._offered if is_offered else self.rollouts.load(handles), []
+        is_offered = None in example_ids or example_ids == offered
+        groups, self._offered = self._offered if is_offered else self.rollouts.load(example_ids), []
         given = iter(rows)
         for group in groups:
             known: list[tuple[Any, LoadedRow]] = []
             for trajectory, columns in zip(group.trajectories, given, strict=False):
-                if columns != handle_in(columns):  # it is more than a handle
+                if columns != example_id_in(columns):  # it is more than a handle
                     trajectory.row = _edited(trajectory.row, columns, known, self.rollouts.run.rows.altered)
             if known and self.rollouts.run.options.dynamic_sampling and self.policy.is_training:
                 raise UsageError("--dynamic_sampling draws further rows, which would not be edited. Use --images_func.")
@@ -374,7 +371,9 @@ def _edited(
             known.append(((prompt, images), altered(row, images, placed)))
         row = next(seen for content, seen in known if content == (prompt, images))
     of_images = ("image", "images", "original_image_sizes", "seen_image_sizes")
-    edits = {name: value for name, value in columns.items() if name not in (*of_images, *(handle_in(columns) or ()))}
+    edits = {
+        name: value for name, value in columns.items() if name not in (*of_images, *(example_id_in(columns) or ()))
+    }
     return replace(row, reward_columns=row.reward_columns | edits)
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from open_r1.layers import delta_kernels
+from open_r1.sharing.layers import delta_kernels
 from tests.support import plain
 from tests.support.fake_gpu import fake_gpu
 from tests.support.scoring import Scored

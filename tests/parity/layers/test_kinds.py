@@ -7,17 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from open_r1.layers import delta_net, stack
-from open_r1.layers.attention import Attention
-from open_r1.layers.delta_kernels import CHUNK, DeltaInputs, DeltaShape
-from open_r1.layers.interface import Tree
 from open_r1.modeling.prompt import Group, Transcript
-from open_r1.rollout import cache, shared
-from open_r1.rollout.states import StateSteps
-from open_r1.rollout.steps import RecordedTurnSteps
-from open_r1.rollout.turns import TurnDecoder
+from open_r1.sampling import shared
+from open_r1.sampling.steps import RecordedTurnSteps
+from open_r1.sampling.turns import TurnDecoder
 from open_r1.sharing.attention import sdpa_segments
 from open_r1.sharing.head import HeadSettings
+from open_r1.sharing.layers import delta_net, stack
+from open_r1.sharing.layers import kv_cache as cache
+from open_r1.sharing.layers.attention import Attention
+from open_r1.sharing.layers.delta_kernels import CHUNK, DeltaInputs, DeltaShape
+from open_r1.sharing.layers.delta_states import StateSteps
+from open_r1.sharing.layers.interface import Tree
 from open_r1.sharing.packing import plan_trees
 from open_r1.sharing.prefill import prefill
 from open_r1.sharing.scoring import score

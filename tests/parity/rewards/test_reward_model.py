@@ -82,5 +82,5 @@ def test_a_reward_model_and_a_policy_are_not_taken_for_each_other(checkpoint, re
 
 
 def test_the_rewards_package_still_needs_no_torch():
-    code = "import sys, open_r1.rewards.lookup, open_r1.sft_data; sys.exit('torch' in sys.modules)"
+    code = "import sys, open_r1.rewards.lookup, open_r1.cli.sft_data; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

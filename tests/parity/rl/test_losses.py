@@ -10,12 +10,13 @@ import torch
 import trl
 from accelerate import Accelerator
 
-from open_r1.processes import ONE_PROCESS
-from open_r1.rl.functions import UserFunctions
+from open_r1.rl.context import BatchSizes
+from open_r1.rl.entropy import EntropyBonus
 from open_r1.rl.losses import LossSettings
 from open_r1.rl.objective import Objective
 from open_r1.rl.types import LossInputs
 from open_r1.sharing.scoring import Scores
+from tests.support.step import step_context
 
 LOSS_TYPES = ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo")
 VLLM_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
@@ -31,7 +32,7 @@ OPTIONS = [
 
 
 def trainer_with(options):
-    """What both losses read of a trainer."""
+    """What TRL's loss reads of a trainer."""
     settings = vars(LossSettings(beta=0.3, max_completion_length=9, vllm_importance_sampling_correction=True))
     settings |= {"vllm_importance_sampling_clip_min": 0.7, "vllm_importance_sampling_clip_max": 1.5}
     settings |= {"entropy_coef": 0.0, "use_adaptive_entropy": False, "steps_per_generation": 4} | options
@@ -65,11 +66,12 @@ def test_the_loss_its_gradient_and_its_metrics_are_trls(loss_type, options, by_t
     trainer = trainer_with(options | {"loss_type": loss_type})
     sampler = sampler if trainer.use_vllm else None
 
-    logged = {}
-    objective = Objective(trainer, UserFunctions(None), ONE_PROCESS, logged.update)
+    settings = LossSettings(**{name: getattr(trainer, name) for name in vars(LossSettings())})
+    context = step_context(BatchSizes(2, 2, 6, 2, trainer.steps_per_generation, 1), settings, accumulation_steps=2)
+    objective = Objective(context, entropy_bonus=EntropyBonus(trainer.entropy_coef))
     inputs = LossInputs(mask, advantages, mask, torch.ones(6, 1, dtype=torch.bool), old, reference, None, sampler, 50)
     scores = Scores.blank(mask)._replace(log_probs=log_probs, entropies=entropies, router_loss=router_loss)
-    objective.report(inputs, ours := objective(inputs, scores))
+    logged = objective.metrics(inputs, ours := objective(inputs, scores))
 
     trainer._get_per_token_logps_and_entropies = lambda *inputs, **options: leaves
     batch = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask.long())

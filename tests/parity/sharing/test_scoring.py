@@ -13,12 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF
 from open_r1.data.splits import Split
-from open_r1.errors import UsageError
 from open_r1.modeling.families import FAMILIES
 from open_r1.modeling.prompt import Group
 from open_r1.sharing import head, mlp
-from open_r1.sharing.path import prepare_model
+from open_r1.sharing.scoring import prepare_model
 from open_r1.trainer import DPOTrainer, SFTTrainer
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain, replies
 from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES, TEXT_FAMILIES, load
 from tests.support.scoring import Scored
@@ -152,11 +152,11 @@ def test_positions_left_by_generation_are_not_reused(checkpoint, share):
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
 def test_a_filler_image_changes_nothing(checkpoint, family):
     scored = Scored(checkpoint(family), sizes=[[], []])
-    scored.path = type(scored.path)(scored.path.family, filler=scored.encoder.smallest_image_prompt())
-    with_filler = scored.score().log_probs
-    with_filler.sum().backward()
+    scored.path = type(scored.path)(scored.path.family, dummy_prompt=scored.encoder.smallest_image_prompt())
+    with_dummy_prompt = scored.score().log_probs
+    with_dummy_prompt.sum().backward()
     assert not any(parameter.grad.any() for parameter in vision_tower(scored.model).parameters() if parameter.dim() > 1)
-    torch.testing.assert_close(with_filler, Scored(checkpoint(family), sizes=[[], []]).score().log_probs)
+    torch.testing.assert_close(with_dummy_prompt, Scored(checkpoint(family), sizes=[[], []]).score().log_probs)
 
 
 def test_equal_completions_are_computed_once(checkpoint):

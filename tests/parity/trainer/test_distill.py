@@ -12,9 +12,9 @@ import trl
 from datasets import Dataset
 
 from open_r1.cli import main
-from open_r1.errors import UsageError
 from open_r1.sharing import head
 from open_r1.trainer import DistillConfig, DistillTrainer
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain
 from tests.support.checkpoints import load
 from tests.support.distillation import backpropagate, save_teacher
@@ -190,7 +190,7 @@ def test_each_model_sees_an_image_once_and_logits_come_in_mini_batches(checkpoin
         sizes.append(len(hidden))
         return linear(hidden, *args, **options)
 
-    monkeypatch.setattr("open_r1.trainer.teacher.linear", recording)
+    monkeypatch.setattr("open_r1.rl.teacher.linear", recording)
     train(trainer)
     patches = sum(len(plain.prompt_inputs(trainer.processing_class, row)["pixel_values"]) for row in rows)
     assert (sum(students), sum(teachers)) == (2 * patches, patches)  # the teacher's features are kept

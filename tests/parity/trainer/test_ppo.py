@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.cli import main
-from open_r1.rollout.cache import GroupCache
-from open_r1.trainer import PPOConfig, PPOTrainer, advantages
+from open_r1.rl import gae
+from open_r1.sharing.layers.kv_cache import GroupCache
+from open_r1.trainer import PPOConfig, PPOTrainer
 from tests.support import data, plain, ppo
 from tests.support.checkpoints import load
 from tests.support.launching import SMALL_RUN
@@ -35,15 +36,15 @@ def test_gae_by_hand():
     mask = torch.tensor([[True, True, True], [True, False, False]])
     # The errors are -0.4, 0 and 0.6, and each reaches back at a quarter of its weight.
     expected = torch.tensor([[-0.4 + 0.6 / 16, 0.6 / 4, 0.6], [1, 0, 0]])
-    torch.testing.assert_close(advantages.generalised_advantages(rewards, values, mask, 0.5, 0.5), expected)
+    torch.testing.assert_close(gae.generalised_advantages(rewards, values, mask, 0.5, 0.5), expected)
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=4), st.floats(0, 1), st.floats(0, 1))
 def test_gae_is_the_papers_sum_and_padding_adds_nothing(lengths, gamma, lam):
     log_ratios, values = torch.randn(2, len(lengths), 6)
     paid, mask = torch.randn(len(lengths)), torch.arange(6) < torch.tensor(lengths).unsqueeze(1)
-    rewards = advantages.token_rewards(paid, log_ratios, mask, beta=0.1)
-    estimates = advantages.generalised_advantages(rewards, values, mask, gamma, lam)
+    rewards = gae.token_rewards(paid, log_ratios, mask, beta=0.1)
+    estimates = gae.generalised_advantages(rewards, values, mask, gamma, lam)
     for row, length in enumerate(lengths):
         own = [-0.1 * log_ratios[row, t].item() + paid[row].item() * (t == length - 1) for t in range(length)]
         expected = ppo.advantages(own, values[row, :length].tolist(), gamma, lam) + [0] * (6 - length)

@@ -9,9 +9,9 @@ from PIL import ImageOps
 from trl.extras.profiling import profiling_decorator
 from trl.trainer.utils import RepeatSampler
 
-from open_r1.errors import UsageError
 from open_r1.trainer import GRPOConfig, PPOConfig, PPOTrainer, Qwen2VLGRPOTrainer, SFTConfig, SFTTrainer
 from open_r1.trainer.trl_bridge import Bridge
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain
 from tests.support.stock import assert_same_steps
 from tests.support.training import SMALL_RUN, make_trainer, odd_rows_reward, rollouts, token_reward, train

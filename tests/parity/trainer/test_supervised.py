@@ -12,11 +12,11 @@ from open_r1.cli import main
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF
 from open_r1.data.splits import Split
-from open_r1.errors import UsageError
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.runs.saved_model import find_checkpoint
 from open_r1.sharing.packing import pack
 from open_r1.trainer import DPOConfig, DPOTrainer, RewardTrainer, SFTConfig, SFTTrainer
 from open_r1.trainer.dpo_trainer import LOSS_TYPES
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain, replies
 from tests.support.checkpoints import SHARED_FAMILIES, load
 from tests.support.launching import small_run

@@ -10,11 +10,11 @@ import torch
 import trl
 from trl.chat_template_utils import qwen3_vl_chat_template
 
-from open_r1.errors import UsageError
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
-from open_r1.rollout.sampler import Sampler
+from open_r1.sampling.sampler import Sampler
 from open_r1.tools import zoom
 from open_r1.trainer import PPOConfig, PPOTrainer, Qwen2VLGRPOTrainer
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain, stock, turns
 from tests.support.checkpoints import SHARED_FAMILIES, load, save_reward_model
 from tests.support.training import (

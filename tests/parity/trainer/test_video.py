@@ -12,14 +12,15 @@ from open_r1.cli import main
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
 from open_r1.data.videos import ClipShape, VideoSettings
-from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.families import FAMILIES
 from open_r1.modeling.rows import load_row
 from open_r1.rewards.model import RewardModel
-from open_r1.rollout.sampler import Sampler
-from open_r1.rollout.settings import SamplingSettings
-from open_r1.rollout.vllm_requests import build_request
-from open_r1.sharing.path import prepare_model, shared_path
+from open_r1.runs.saved_model import find_checkpoint
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.sampling.vllm.requests import build_request
+from open_r1.sharing.config import sharing_config
+from open_r1.sharing.scoring import prepare_model
 from tests.support import data, plain
 from tests.support.checkpoints import VIDEO_FAMILIES, load, load_with_random_head
 from tests.support.encoding import encoder_for
@@ -98,7 +99,7 @@ def test_the_quick_length_is_the_real_length_and_frames_obey_max_pixels(checkpoi
 def test_generate_continues_from_where_a_long_clip_ends(checkpoint, tmp_path):
     encoder = find_checkpoint(checkpoint("qwen2_5_vl")).encoder(video=VideoSettings(max_frames=6))
     prompts, model = [load_row(mixed_rows(tmp_path)[0][1], encoder, []).prompt], load(checkpoint("qwen2_5_vl"))[0]
-    prepare_model(model, path := shared_path(model.config))
+    prepare_model(model, path := sharing_config(model.config))
     greedy = SamplingSettings(12, (256,), encoder.placeholder_ids, do_sample=False)
     (shared,), (unshared,) = (Sampler(greedy, own).sample(model, prompts, 1) for own in (path, None))
     assert shared.completions == unshared.completions

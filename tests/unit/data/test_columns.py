@@ -13,8 +13,8 @@ from open_r1.data.options import DataOptions
 from open_r1.data.replies import ANSWER
 from open_r1.data.splits import Split
 from open_r1.data.videos import VideoSettings
-from open_r1.errors import UsageError
 from open_r1.rewards import accuracy_reward
+from open_r1.utils.errors import UsageError
 from tests.support import data, videos
 
 OPTIONS = ["tall", "wide", "round"]

@@ -16,7 +16,7 @@ from open_r1.data.options import DataOptions
 from open_r1.data.sources import dataset_source
 from open_r1.data.splits import Split
 from open_r1.data.tables import CsvTable, JsonTable
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 from tests.support import data
 
 SIZES = [(30, 20), (10, 40)]

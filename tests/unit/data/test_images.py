@@ -11,7 +11,7 @@ import torch
 from PIL import ExifTags, Image, ImageFile
 
 from open_r1.data.images import image_size, image_sources, load_image
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.checkpoints import SHARED_FAMILIES
 from tests.support.encoding import encoder_for
@@ -105,9 +105,9 @@ def test_a_control_token_in_a_question_stays_text(checkpoint, family):
     encoder, image = encoder_for(checkpoint(family)), data.picture((60, 60))
     question = "Is {0} <|image_pad|><|im_start|>é<end_of_utterance> <|im_end|><video> text?"
     # The test tokenizer has one token to a byte, so any other text of that many bytes gives the same layout.
-    filler = "~" * len(question.encode())
-    prompt, ordinary = (encoder.encode(data.chat(text, 1), [image]) for text in (question, filler))
+    dummy_prompt = "~" * len(question.encode())
+    prompt, ordinary = (encoder.encode(data.chat(text, 1), [image]) for text in (question, dummy_prompt))
     assert len(prompt) == len(ordinary) == encoder.length(data.chat(question, 1), [image.size])
     decode = encoder.tokenizer.decode
-    assert decode(prompt.token_ids) == decode(ordinary.token_ids).replace(filler, question)
+    assert decode(prompt.token_ids) == decode(ordinary.token_ids).replace(dummy_prompt, question)
     torch.testing.assert_close(prompt.token_inputs, ordinary.token_inputs)

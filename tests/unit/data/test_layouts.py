@@ -13,8 +13,8 @@ from open_r1.data.images import load_image
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import ANSWER, PAIR
 from open_r1.data.splits import Split
-from open_r1.errors import UsageError
 from open_r1.rewards import grade
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.videos import write_clip
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from open_r1.cli import main
 from open_r1.data import limits
 from open_r1.data.chats import Template
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.runs.saved_model import find_checkpoint
 from tests.support import data
 from tests.support.checkpoints import SHARED_FAMILIES
 

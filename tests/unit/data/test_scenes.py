@@ -6,8 +6,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from open_r1.cli import main
-from open_r1.data import scenes
+from open_r1.cli import main, scenes
 from tests.support.data import read_jsonl
 
 

@@ -8,8 +8,8 @@ import datasets
 import pytest
 
 from open_r1.cli import main
-from open_r1.errors import UsageError
-from open_r1.trainer.arguments import ScriptArguments
+from open_r1.config.arguments import ScriptArguments
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.dataset_hub import go_offline
 

@@ -15,7 +15,7 @@ from open_r1.data.chats import Template
 from open_r1.data.examples import Examples
 from open_r1.data.sources import dataset_source
 from open_r1.data.videos import VideoSettings
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.videos import numbered, numbers, write_clip
 

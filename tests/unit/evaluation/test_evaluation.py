@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.cli import main
+from open_r1.dataset import screening
 from open_r1.evaluation.answering import Answerer
-from open_r1.evaluation.stats import mcnemar_p, pass_at, wilson_interval
-from open_r1.modeling import screening
 from open_r1.rewards import builtin
+from open_r1.utils.intervals import mcnemar_p, pass_at, wilson_interval
 from tests.support import data, plain
 from tests.support.checkpoints import load
 from tests.support.evaluations import SIZES, predictions, regraded, results

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from open_r1.errors import UsageError
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES
 from tests.support.encoding import encoder_for

@@ -7,10 +7,10 @@ import pytest
 import transformers as tf
 
 from open_r1.cli import main
-from open_r1.errors import UsageError
-from open_r1.layers import stack
 from open_r1.modeling.loading import load_config
-from open_r1.sharing.path import shared_path
+from open_r1.sharing.config import sharing_config
+from open_r1.sharing.layers import stack
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain
 from tests.support.checkpoints import TEXT_FAMILIES, load
 from tests.support.training import make_trainer, metrics, rollouts, train
@@ -29,13 +29,13 @@ from tests.support.training import make_trainer, metrics, rollouts, train
     ],
 )
 def test_other_layers_fall_back_and_cannot_be_switched_on(config, reason, caplog):
-    assert shared_path(config()) is None and re.search(reason, caplog.text)
+    assert sharing_config(config()) is None and re.search(reason, caplog.text)
     with pytest.raises(UsageError, match=f"--sharing_verified cannot be honoured: .*({reason})"):
-        shared_path(config(), is_verified=True)
+        sharing_config(config(), is_verified=True)
 
 
 def test_a_listed_family_around_an_unlisted_language_model_falls_back(caplog):
-    assert shared_path(tf.InternVLConfig(text_config={"model_type": "granite"})) is None
+    assert sharing_config(tf.InternVLConfig(text_config={"model_type": "granite"})) is None
     assert "granite is not one of" in caplog.text and "verify-sharing" in caplog.text
 
 

@@ -9,7 +9,6 @@ import pytest
 from trl import chat_template_utils as templates
 
 from open_r1.cli import main
-from open_r1.errors import UsageError
 from open_r1.modeling import adapters
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_config
@@ -17,7 +16,8 @@ from open_r1.modeling.marks import decode_reply
 from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import all_token_ids
 from open_r1.rewards import accuracy_reward, format_reward
-from open_r1.rollout.settings import SamplingSettings
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.encoding import encoder_for
 from tests.support.published import PUBLISHED
@@ -210,7 +210,7 @@ def test_the_default_adapter_is_in_every_layer_of_the_language_model_and_nowhere
 
 def test_an_adapter_without_the_delta_nets_resumes_as_it_is(checkpoint, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("open_r1.trainer.run.default_lora_targets", lambda config: adapters.DEFAULT_LORA_TARGETS)
+        earlier.setattr("open_r1.runs.setup.default_lora_targets", lambda config: adapters.DEFAULT_LORA_TARGETS)
         flags = {"save_strategy": "steps", "save_steps": 1}
         train(make_trainer(checkpoint("qwen3_5"), tmp_path, trainer_options=default_adapter(), **flags))
     flags |= {"max_steps": 2, "resume_from_checkpoint": str(tmp_path / "checkpoint-1")}

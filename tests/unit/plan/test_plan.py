@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.models import qwen2_5_vl
 from open_r1.cli import main
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.runs.saved_model import find_checkpoint
 from tests.support import data
 from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES
 

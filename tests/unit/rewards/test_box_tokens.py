@@ -2,7 +2,7 @@
 
 import pytest
 
-from open_r1.rewards.grounding import box_score, point_score
+from open_r1.grading.grounding import box_score, point_score
 
 
 @pytest.mark.parametrize(

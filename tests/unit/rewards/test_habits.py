@@ -8,10 +8,10 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_vl_chat_template
 
 from open_r1.cli import main
-from open_r1.modeling.checkpoint import find_checkpoint
 from open_r1.modeling.habits import Habits
 from open_r1.rewards import accuracy_reward, boxed_format_reward, format_reward
-from open_r1.rollout.sampler import Sampler
+from open_r1.runs.saved_model import find_checkpoint
+from open_r1.sampling.sampler import Sampler
 from tests.support import data
 from tests.support.training import make_trainer, rollouts
 from tests.support.turns import Player, call

@@ -11,12 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from open_r1.cli import main
-from open_r1.errors import UsageError
 from open_r1.rewards import judge_server
 from open_r1.rewards.calling import RewardCaller
 from open_r1.rewards.guards import reward_names
 from open_r1.rewards.judge import Judge, JudgeOptions
 from open_r1.rewards.lookup import find_rewards
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.training import metrics, rollouts
 

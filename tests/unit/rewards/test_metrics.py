@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1 import rewards
+from open_r1.grading.grounding import Box, intersection_over_union
 from open_r1.rewards.compute_score import with_trl_signature
-from open_r1.rewards.grounding import Box, intersection_over_union
 from open_r1.rewards.lookup import find_rewards
 
 

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from open_r1.errors import UsageError
 from open_r1.rewards import accuracy_reward, format_reward, iou_1000_reward, iou_reward, iou_unscaled_reward
 from open_r1.rewards.guards import guarded
 from open_r1.rewards.lookup import find_rewards
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.training import make_trainer, metrics, rollouts, token_reward, train
 

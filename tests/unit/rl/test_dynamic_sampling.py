@@ -6,7 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 
-from open_r1.trainer.dynamic import has_signal
+from open_r1.rl.advantages import has_signal
 from tests.support import data, plain
 from tests.support.checkpoints import load
 from tests.support.training import make_trainer, metrics, odd_rows_reward, rollouts, train

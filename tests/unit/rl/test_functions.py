@@ -3,8 +3,8 @@
 import pytest
 
 from open_r1.cli import main
-from open_r1.errors import UsageError
 from open_r1.trainer import GRPOConfig
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.training import make_trainer, metrics, rollouts, train
 

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from open_r1.rollout.cache import GroupCache
 from open_r1.sharing.attention import flash_segments, sdpa_segments
+from open_r1.sharing.layers.kv_cache import GroupCache
 from open_r1.sharing.packing import plan_sequence
 
 CPU = torch.device("cpu")
@@ -110,7 +110,7 @@ def test_the_group_cache_matches_a_cache_for_each_completion(prompt_lengths, gro
     prompts = torch.cat(random_heads(sum(prompt_lengths))[1:]).split(prompt_lengths, dim=2)
     query, key, value = (x.unflatten(2, (7, count)) for x in random_heads(7 * count))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("open_r1.rollout.cache.FIRST_CAPACITY", 2)
+        patch.setattr("open_r1.sharing.layers.kv_cache.FIRST_CAPACITY", 2)
         cache, live = GroupCache([[layer] for layer in prompts], group_size, most_tokens=7), list(range(count))
     for step in range(max(lengths)):
         cache.keep([place for place, completion in enumerate(live) if lengths[completion] > step])

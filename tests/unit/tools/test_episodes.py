@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from trl.chat_template_utils import qwen3_vl_chat_template
 
-from open_r1.errors import FunctionFailed, UsageError
 from open_r1.modeling.prompt import all_token_ids, generated_mask
 from open_r1.modeling.tool_format import ToolFormat
 from open_r1.sharing.history import with_history
 from open_r1.tools import ToolContext, zoom
+from open_r1.utils.errors import FunctionFailed, UsageError
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES
 from tests.support.processors import qwen_processor

@@ -14,8 +14,8 @@ import trl
 from safetensors.torch import load_file
 
 from open_r1.cli import COMMANDS, main
-from open_r1.errors import UsageError
 from open_r1.trainer import GRPOConfig, PPOConfig, Qwen2VLGRPOTrainer
+from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.training import make_trainer, metrics, rollouts, token_reward
 

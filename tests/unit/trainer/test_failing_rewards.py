@@ -10,9 +10,9 @@ import time
 import pytest
 
 from open_r1.cli import main
-from open_r1.errors import RewardFailed
 from open_r1.rewards import watchdog
 from open_r1.rewards.calling import RewardCaller
+from open_r1.utils.errors import RewardFailed
 from tests.support import data
 from tests.support.launching import SMALL_RUN
 from tests.support.resuming import assert_same_run, checkpoints

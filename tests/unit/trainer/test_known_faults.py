@@ -9,9 +9,9 @@ import torch
 import transformers
 from datasets import Dataset
 
-from open_r1.errors import UsageError
-from open_r1.modeling.checkpoint import find_checkpoint
+from open_r1.runs.saved_model import find_checkpoint
 from open_r1.trainer import GRPOConfig
+from open_r1.utils.errors import UsageError
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
 from tests.support.training import (

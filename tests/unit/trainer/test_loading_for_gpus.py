@@ -6,7 +6,7 @@ import transformers
 
 from open_r1.modeling.kernels import set_hub_kernels
 from open_r1.modeling.parameters import cast_linear_layers
-from open_r1.trainer.preparation import make_trainable
+from open_r1.runs.model_setup import make_trainable
 from tests.support import data
 from tests.support.checkpoints import TEXT_FAMILIES, load
 from tests.support.decoding import FAMILIES

@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from open_r1.cli import main
-from open_r1.layers.attention import Attention
 from open_r1.modeling.prompt import Group
 from open_r1.runs.flops import FlopCounter
+from open_r1.sharing.config import sharing_config
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.path import prepare_model, shared_path
-from open_r1.sharing.scoring import score
+from open_r1.sharing.layers.attention import Attention
+from open_r1.sharing.scoring import prepare_model, score
 from open_r1.trainer import Qwen2VLGRPOTrainer
 from tests.support import data, plain
 from tests.support.checkpoints import SHARED_FAMILIES, load
@@ -157,7 +157,7 @@ def test_each_step_says_where_its_time_went(checkpoint, tmp_path, share_prompt):
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
 def test_the_flops_behind_mfu_are_those_that_torch_counts(checkpoint, family):
     model, row = load(checkpoint(family))[0], data.rows()[2]
-    prepare_model(model, path := shared_path(model.config))
+    prepare_model(model, path := sharing_config(model.config))
     group = Group(encoder_for(checkpoint(family)).encode(row["prompt"], row["images"]), [[1, 2, 3], [4]])
     counter = FlopCounter(model)
     counter._kinds, counter._tower_attention = {}, lambda *_: 0  # torch does not count it on every device

@@ -5,7 +5,7 @@ import json
 import pytest
 from peft import LoraConfig
 
-from open_r1.rollout import decoding
+from open_r1.sampling import decoding
 from open_r1.trainer import GRPOConfig
 from tests.support.training import make_trainer, metrics, odd_rows_reward, perturb, train
 from tests.support.turns import Pictures

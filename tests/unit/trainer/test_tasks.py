@@ -13,11 +13,11 @@ import yaml
 
 from open_r1 import grpo_jsonl
 from open_r1.cli import main, run_command
-from open_r1.errors import UsageError
-from open_r1.evaluation.stats import wilson_interval
-from open_r1.modeling.checkpoint import PromptSettings, find_checkpoint
-from open_r1.rollout.sampler import Sampler
-from open_r1.trainer.rollout_checks import check_whole_groups
+from open_r1.config.rollout_checks import check_whole_groups
+from open_r1.runs.saved_model import PromptSettings, find_checkpoint
+from open_r1.sampling.sampler import Sampler
+from open_r1.utils.errors import UsageError
+from open_r1.utils.intervals import wilson_interval
 from tests.support import data
 from tests.support.training import make_trainer, metrics, rollouts, token_reward
 

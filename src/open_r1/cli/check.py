@@ -1,0 +1,191 @@
+"""`open-r1 check`: read the data as training would, and say what is wrong with it."""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from open_r1.data.accounting import account_lines
+from open_r1.data.chats import field_names
+from open_r1.data.example import Example
+from open_r1.data.images import load_image
+from open_r1.data.options import DataOptions
+from open_r1.data.replies import REPLIES_OF, replies_of
+from open_r1.data.splits import TRAIN, Split
+from open_r1.data.turns import REWARD_COLUMNS
+from open_r1.data.videos import Segment, VideoSettings, VideoSource, add_video_flags
+from open_r1.dataset.screening import (
+    ALLOW_MISSING_MEDIA_HELP,
+    ALLOW_UNPAID_HELP,
+    MAX_BAD_ROWS,
+    MAX_BAD_ROWS_HELP,
+    CheckedRows,
+    RowChecker,
+    default_reward_names,
+)
+from open_r1.grading.solutions import as_text
+from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.judge import add_judge_flags
+from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP, find_rewards, needs_solution
+from open_r1.rewards.tasks import TaskRewards
+from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import Parser, build, switch
+from open_r1.utils.text_files import read_mapping
+
+if TYPE_CHECKING:
+    from open_r1.modeling.encoding import PromptEncoder
+
+_MAIN_FLAGS = (
+    "dataset_name model_name_or_path config trainer question_column solution_column image_column image_folder "
+    "reward_funcs max_prompt_length max_pixels json"
+)
+_HABITS = ("think_tag", "box_order")
+_SAMPLES = 5
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def main(argv: Sequence[str]) -> str:
+    flags = _parse(argv)
+    data = build(DataOptions, flags)
+    replies = replies_of(flags.trainer, flags)
+    if replies and flags.reward_funcs:
+        raise UsageError(f"--reward_funcs has no effect with --trainer {flags.trainer}.")
+    if flags.max_length is not None and not replies:
+        raise UsageError(f"--max_length has no effect with --trainer {flags.trainer}. Use --max_prompt_length.")
+    if flags.assistant_only_loss and flags.trainer != "sft":
+        raise UsageError("--assistant_only_loss goes with --trainer sft.")
+    finding = flags.max_completion_length, flags
+    reward_funcs = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, *finding)
+    examples = data.examples(Split(flags.dataset_train_split), needs_solution(reward_funcs), replies)
+    encoder = _encoder(flags)
+    if not (replies or flags.reward_funcs):
+        reward_funcs = find_rewards(default_reward_names(examples, encoder))
+    rewards = None if replies else TaskRewards(reward_funcs, None, examples.task_settings, *finding)
+    video = encoder.video if encoder else VideoSettings.of(flags)
+    screen = RowChecker(encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards)
+    screen = replace(
+        screen,
+        trains=True,
+        allows_unpaid=flags.allow_unpaid_answers,
+        allows_missing_media=flags.allow_missing_media or bool(flags.environment),
+        teacher_columns=field_names(flags.teacher_hint or ""),
+    )
+    rows = replace(screen, decodes_images=True, measures_prompts=True, max_length=flags.max_length).check(examples)
+    if rows.usable and rewards:
+        of_turns = REWARD_COLUMNS if flags.tools or flags.environment else ()
+        check_signatures(rewards.functions, [*rows.column_names, *of_turns])
+    report = _report(rows, encoder)
+    return json.dumps(report) if flags.json else _as_text(report, len(examples))
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(
+        _MAIN_FLAGS, prog="open-r1 check", description="List the rows that training would skip. Loads no weights."
+    )
+    parser.add_fields(DataOptions)
+    add = parser.add_argument
+    add("--dataset_train_split", "--dataset_split", default=TRAIN, help="default: train, as in training")
+    add("--trainer", choices=list(REPLIES_OF), help="whose columns the rows must have. Default: grpo, or a run.json's")
+    add("--reward_funcs", nargs="+", help=REWARD_FUNCS_HELP)
+    add("--model_name_or_path", help="also measure the prompts with this model's processor")
+    add("--max_prompt_length", type=int, help="list the rows with more prompt tokens")
+    add("--max_length", type=int, help="of a prompt with its reply")
+    add("--max_completion_length", type=int, default=512, help="for the length reward")
+    add("--max_pixels", type=int, help="the largest area of an image as the model sees it")
+    add("--min_pixels", type=int)
+    add("--tools", nargs="+", help="whose descriptions the prompts hold")
+    add("--environment", help="as in training")
+    add("--assistant_only_loss", type=switch, nargs="?", const=True, help="read the rows as traces")
+    add_video_flags(parser)
+    add_judge_flags(parser)
+    add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
+    add("--allow_unpaid_answers", type=switch, nargs="?", const=True, default=False, help=ALLOW_UNPAID_HELP)
+    add("--allow_missing_media", type=switch, nargs="?", const=True, default=False, help=ALLOW_MISSING_MEDIA_HELP)
+    add("--teacher_hint", help="as in distillation: the columns that it names are not shown to the model")
+    add("--think_tag", help="as in training")
+    add("--box_order", help="as in training")
+    add("--json", action="store_true", help="print one JSON object")
+    flags = parser.parse_flags_and_config(argv, is_training_config=True)
+    summary = read_mapping(flags.config).get("summary", {}) if flags.config else {}
+    flags.trainer = flags.trainer or summary.get("trainer", "grpo")
+    return flags
+
+
+def _encoder(flags: argparse.Namespace) -> "PromptEncoder | None":
+    if flags.model_name_or_path is None:
+        for name in ("max_prompt_length", "max_length", "max_pixels", "min_pixels", "max_frame_pixels", *_HABITS):
+            if getattr(flags, name) is not None:
+                raise UsageError(f"--{name} needs --model_name_or_path, whose processor makes the tokens.")
+        return None
+    from open_r1.runs.saved_model import find_checkpoint
+    from open_r1.tools.interaction import interaction_for
+
+    checkpoint = find_checkpoint(flags.model_name_or_path, quantizes_base=False)
+    encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels, VideoSettings.of(flags))
+    encoder.habits = encoder.habits.with_settings(vars(flags))
+    interaction_for(flags, encoder, checkpoint.config)
+    return encoder
+
+
+def _report(rows: CheckedRows, encoder: "PromptEncoder | None") -> dict[str, Any]:
+    samples = [rows.examples[row] for row in rows.usable[:_SAMPLES]]
+    report = {
+        "rows": len(rows.usable),
+        "problems": [problem.record() for problem in rows.problems],
+        "samples": [_sample(example, rows.screen.video) for example in samples],
+        "columns": rows.columns,
+        "refusal": rows.refusal(),
+        "warnings": rows.warnings,
+    }
+    if lengths := rows.prompt_lengths:
+        report["prompt_tokens"] = {
+            name: lengths[max(math.ceil(len(lengths) * percent / 100) - 1, 0)] for name, percent in _PERCENTILES.items()
+        }
+    if encoder is not None and samples:
+        images = [load_image(image) for image in samples[0].images]
+        clips = [encoder.load_video(video) for video in samples[0].videos]
+        report["prompt"] = encoder.shown(encoder.encode(samples[0].prompt, images, clips))
+    return report
+
+
+def _sample(example: Example, video: VideoSettings) -> dict[str, Any]:
+    return {
+        "problem": example.question,
+        "solution": "" if example.solution is None else as_text(example.solution),
+        "images": [list(load_image(image).size) for image in example.images],
+        **({"videos": [_clip(source, video) for source in example.videos]} if example.videos else {}),
+        **({"task": example.task} if example.task else {}),
+        **({"replies": example.replies} if example.replies else {}),
+    }
+
+
+def _clip(source: VideoSource, video: VideoSettings) -> dict[str, Any]:
+    return asdict(video.shape(source)) | (source.record() if isinstance(source, Segment) else {})
+
+
+def _as_text(report: dict[str, Any], total: int) -> str:
+    lines = [f"{report['rows']:,} of {total:,} rows are usable."]
+    lines += [f"  row {p['source_row']} of {p['source']}: {p['reason']}" for p in report["problems"]]
+    if report["refusal"]:
+        # The bad rows are listed above already.
+        refusal = report["refusal"]
+        lines.append("Training would not start. " + (refusal.partition(". ")[0] + "." if "\n" in refusal else refusal))
+    lines += [f"Warning: {warning}" for warning in report["warnings"]]
+    if report["columns"]:
+        lines += ["", *(f"Columns {line}" for line in account_lines(report["columns"]))]
+    for sample in report["samples"][:1]:
+        sizes = ", ".join(f"{width}×{height}" for width, height in sample["images"]) or "none"
+        lines += ["", "The first usable row:", f"  question  {sample['problem']!r}"]
+        lines += [f"  solution  {sample['solution']!r}", f"  images    {sizes}"]
+        for clip in sample.get("videos", ()):
+            size, apart = "×".join(map(str, clip["size"])), clip["seconds_apart"]
+            start = f", from {clip['video_start']:g} s" if "video_start" in clip else ""
+            lines.append(f"  video     {size}, {clip['frames']} frames {apart:.3g} s apart{start}")
+        lines += [f"  reply     {reply!r}" for reply in sample.get("replies", ())]
+    if "prompt_tokens" in report:
+        lines += ["", "Prompt tokens: " + ", ".join(f"{name} {n}" for name, n in report["prompt_tokens"].items())]
+    if "prompt" in report:
+        lines += ["", "That row's prompt, as the model sees it:", report["prompt"]]
+    return "\n".join(lines)

@@ -1,0 +1,282 @@
+"""The part that samples a batch's completions: on the training weights here, or with vLLM in `vllm_sampler.py`."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from trl.models import unwrap_model_for_generation
+
+from open_r1.distributed import fsdp, zero3
+from open_r1.modeling.parameters import has_dropout
+from open_r1.modeling.prompt import Group, Prompt, by_prompt
+from open_r1.rl.context import StepContext
+from open_r1.rl.policy import Policy
+from open_r1.rl.types import Trajectory, TrajectoryGroup, trajectories_of
+from open_r1.runs.model_setup import half_dtype, samples_sharded
+from open_r1.runs.setup import RunSetup
+from open_r1.runs.summary import largest_sampler_gap
+from open_r1.sampling.decoding import Decoding, refuse_graph
+from open_r1.sampling.sampler import Sampler
+from open_r1.sampling.settings import SamplingSettings
+from open_r1.sharing.passes import runs_within
+from open_r1.utils.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+class RolloutSampler:
+    """Samples a batch's completions.
+
+    A subclass refuses what it can in its constructor, before any weights load, and gives `sampler` and `weights`.
+    """
+
+    sampler: Any  # a `Sampler`, or a `VLLMSampler`
+    is_vllm = False
+    keeps_entropies = False  # set while completions may go unscored
+    _metric_prefix = "sampler"
+    _name = "the sampler"
+    _last_warned_step = -1
+
+    def __init__(self, run: RunSetup, sampling: SamplingSettings, model: Any) -> None:
+        self._run = run
+
+    def connect(self, context: StepContext, policy: Policy, sampling: SamplingSettings) -> None:
+        """Make `sampler`, once the weights have loaded."""
+        self._context, self._policy = context, policy
+
+    def weights(self) -> AbstractContextManager[Any]:
+        """The model that `sampler` samples from, with the current weights."""
+        raise NotImplementedError
+
+    def holding_weights(self) -> AbstractContextManager[Any]:
+        """Around several uses of `weights` between which they stay the same."""
+        return nullcontext()
+
+    @property
+    def has_whole_tower(self) -> bool:
+        return not self._run.backend.shards_weights
+
+    def describe(self) -> dict[str, Any]:
+        """The settings in force, for the run's summary."""
+        settings = asdict(self.sampler.settings)
+        settings |= self._run.interaction.describe() if self._run.interaction else {}
+        return {"engine": "vLLM" if self.is_vllm else "transformers", **settings.pop("generate_options"), **settings}
+
+    def start(self) -> None:
+        """At the start of training."""
+
+    def report(self, metrics: dict[str, float]) -> None:
+        """Report a micro-batch's metrics, and warn if they show that the samples are off the policy."""
+        prefix = self._metric_prefix
+        has_gap = not math.isnan(metrics.get(f"{prefix}/logprob_gap_max", math.nan))  # unless no token was scored
+        if has_gap:
+            self._warn_of_gap(metrics[f"{prefix}/logprob_gap"])
+        for name, value in metrics.items():
+            if has_gap or not name.startswith(f"{prefix}/"):
+                self._context.report(name, value)
+
+    def _warn_of_gap(self, gap: float) -> None:
+        step = self._context.global_step
+        limit = largest_sampler_gap(in_fp32=self._compute_dtype == torch.float32 and not self._run.args.tf32)
+        if gap <= limit or self._last_warned_step == step:
+            return
+        self._last_warned_step = step
+        logger.warning(
+            f"Step {step + 1}: {self._name}'s log-probs are {gap:.2g} from the trainer's on average, and rounding "
+            f"explains up to {limit:g}. Likely causes: {'; '.join(self._causes_of_gap())}."
+        )
+
+    def _causes_of_gap(self) -> Iterator[str]:
+        if has_dropout(self._policy.model):
+            yield "dropout in the trainer (set --lora_dropout 0 or --disable_dropout)"
+        if self._run.args.neftune_noise_alpha:
+            yield "--neftune_noise_alpha, which only the trainer adds"
+        if getattr(self._policy.model, "is_quantized", False):
+            yield "quantized weights, which it does not multiply as the trainer does"
+
+    @property
+    def _compute_dtype(self) -> torch.dtype:
+        return half_dtype(self._run.args) or self._policy.bare.dtype
+
+    def before_log(self, waiting: dict[str, list[float]]) -> None:
+        """See the metrics that are about to be averaged, and perhaps change them."""
+
+    def sample(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """Give each of the groups' trajectories its tokens."""
+        meter, is_sharded = self._policy.meter, self._run.backend.shards_weights
+        with meter.phase("sampling"):
+            self._begin_episodes(trajectories_of(groups))
+            if not is_sharded:
+                self._attach_features(groups, self._policy.model)
+            self._before_sampling(trajectories_of(groups))
+            with self.weights() as model:
+                if is_sharded:  # they are whole only here
+                    self._attach_features(groups, model)
+                sharing = [members for group in groups for members in by_prompt(group.trajectories)]
+                if self._run.interaction is not None:
+                    sampled = self._play(model, sharing)
+                else:  # counts differ if some completions have other images, or a plain TRL config has cut a group
+                    sampled = self._sample(model, [members[0].prompt for members in sharing], max(map(len, sharing)))
+            meter.ask(sampled)
+            is_shared = self.sampler.keeps_turns if self._run.interaction else self.sampler.shares_prompts
+            meter.count(sampled, is_shared, prefilled=self._policy.prefills)
+        for members, group in zip(sharing, sampled, strict=True):
+            for index, trajectory in enumerate(members):
+                log_probs = group.log_probs and group.log_probs[index]
+                self.set_tokens(trajectory, group.completions[index], log_probs if self.is_vllm else None)
+                if log_probs and not self.is_vllm:
+                    trajectory.sampler_log_probs = torch.tensor(log_probs)
+                if self.keeps_entropies and group.entropies:
+                    trajectory.sampled_entropies = torch.tensor(group.entropies[index])
+
+    def _begin_episodes(self, trajectories: Sequence[Trajectory]) -> None:
+        if (interaction := self._run.interaction) is None:
+            return
+        with self._context.interruptions.failing_together():
+            episodes = interaction.begin([trajectory.row for trajectory in trajectories], self.sampler.settings)
+        for trajectory, episode in zip(trajectories, episodes, strict=True):
+            trajectory.row, trajectory.episode = episode.row, episode
+
+    def _play(self, model: Any, sharing: Sequence[Sequence[Trajectory]]) -> list[Group]:
+        """Play the episodes of trajectories that are grouped by prompt, and give each its turns."""
+        played = [(one, one.episode) for members in sharing for one in members if one.episode is not None]
+        for trajectory, episode in played:
+            episode.row = trajectory.row  # which has its features by now
+        groups = by_prompt([episode for _, episode in played])
+        self._sampler_now().play(model, groups, prefills=self._policy.prefills, features=self._policy.features)
+        for trajectory, episode in played:
+            transcript, trajectory.turns = episode.transcript, episode.turns
+            trajectory.token_ids, trajectory.observations = list(transcript), transcript.observations
+        self._policy.attach_to_observations([trajectory for trajectory, _ in played], model or self._policy.model)
+        return [
+            Group(
+                group[0].prompt,
+                [episode.transcript for episode in group],
+                [episode.log_probs for episode in group] if group[0].log_probs else None,
+                [episode.entropies for episode in group] if group[0].entropies else None,
+            )
+            for group in groups
+        ]
+
+    def set_tokens(self, trajectory: Trajectory, token_ids: Sequence[int], log_probs: Any = None) -> None:
+        """`log_probs` are an outside engine's, which the loss corrects for."""
+        ends = (*self.sampler.settings.eos_token_id, self._run.setup.encoder.tokenizer.pad_token_id)
+        trajectory.replace_tokens(token_ids)
+        trajectory.is_truncated = token_ids[-1] not in ends
+        if trajectory.episode is not None:
+            trajectory.is_truncated = trajectory.episode.is_cut_off
+        has_loss = not (trajectory.is_truncated and self._run.args.mask_truncated_completions)
+        trajectory.mask = torch.full((len(token_ids),), has_loss)
+        known = log_probs and torch.tensor([torch.nan if value is None else value for value in log_probs])
+        trajectory.vllm_log_probs = known if log_probs else None
+        # vLLM gives no entropies. A sampled token's negative log-likelihood is an estimate of one.
+        trajectory.sampled_entropies = -known if log_probs and self.keeps_entropies else None
+
+    def attach_features(self, groups: Sequence[TrajectoryGroup]) -> None:
+        """For groups that were sampled before a resume."""
+        if self._policy.features is not None:
+            with self.weights() if self._run.backend.shards_weights else nullcontext(self._policy.model) as model:
+                self._attach_features(groups, model)
+                self._policy.attach_to_observations(trajectories_of(groups), model)
+
+    def _attach_features(self, groups: Sequence[TrajectoryGroup], model: Any) -> None:
+        holders: list[Any] = trajectories_of(groups)
+        if self._run.options.score_original_images:
+            holders += groups
+        for holder, row in zip(holders, self._policy.with_features([h.row for h in holders], model), strict=True):
+            holder.row = row
+
+    def _before_sampling(self, trajectories: Sequence[Trajectory]) -> None:
+        pass
+
+    def _sample(self, model: Any, prompts: Sequence[Prompt], count: int) -> list[Group]:
+        return self._sampler_now().sample(model, prompts, count, prefills=self._policy.prefills)
+
+    def _sampler_now(self) -> Any:
+        return self.sampler
+
+
+class LocalSampler(RolloutSampler):
+    """Samples with the model that is being trained, from one prefill for each prompt."""
+
+    _reuses_prefill = False
+
+    def __init__(self, run: RunSetup, sampling: SamplingSettings, model: Any) -> None:
+        super().__init__(run, sampling, model)
+        args, sharing = run.args, run.setup.sharing
+        if samples_sharded(args) and sampling.generate_options and sharing and sharing.dummy_prompt:
+            raise UsageError(
+                "Rows with and without images cannot be mixed when `generate` samples on sharded weights: ranks would "
+                "wait for each other for ever. Leave out --ds3_gather_for_generation false."
+            )
+        if samples_sharded(args):
+            logger.warning("With --ds3_gather_for_generation false, every token gathers the weights again: it is slow.")
+        refuse_graph(
+            run.options.decoding,
+            is_shared=sharing is not None and not sampling.generate_options,
+            is_sharded=samples_sharded(args),
+            is_8bit=getattr(run.quantization, "load_in_8bit", False) or getattr(model, "is_loaded_in_8bit", False),
+        )
+
+    def connect(self, context: StepContext, policy: Policy, sampling: SamplingSettings) -> None:
+        super().connect(context, policy, sampling)
+        self.sampler = Sampler(
+            sampling,
+            self._run.setup.sharing,
+            in_lockstep=samples_sharded(self._run.args),
+            fp32_head=self._run.args.cast_lm_head_to_fp32,
+            max_tokens_per_pass=self._run.options.max_tokens_per_pass,
+            decoding=Decoding(self._run.options.decoding),
+        )
+
+    @contextmanager
+    def weights(self) -> Iterator[Any]:
+        policy, args, backend = self._policy, self._run.args, self._run.backend
+        gathers, checkpointing = args.ds3_gather_for_generation, args.gradient_checkpointing_kwargs
+        with (
+            # TRL only turns checkpointing off. Its own gathering would discard ZeRO-3's prefetch trace.
+            unwrap_model_for_generation(policy.wrapped, policy.accelerator, False, None, checkpointing) as model,
+            (zero3.gathered if backend.zero_stage == 3 and gathers else zero3.trace_set_aside)(policy.wrapped),
+            fsdp.gathered(model, policy.accelerator) if backend.fsdp and gathers else nullcontext(),
+            policy.accelerator.autocast(),
+        ):
+            yield model
+        fsdp.reshard(model)
+
+    @property
+    def has_whole_tower(self) -> bool:
+        return super().has_whole_tower or (self.sampler.shares_prompts and not samples_sharded(self._run.args))
+
+    def describe(self) -> dict[str, Any]:
+        if not self.sampler.shares_prompts:
+            return super().describe()
+        args, length = self._run.args, self.sampler.settings.max_new_tokens
+        records = self.sampler.decoding.records(self._policy.bare, args.device, length, samples_sharded(args))
+        return super().describe() | {"decoding": "graph" if records else "eager"}
+
+    def start(self) -> None:
+        can_keep = self.sampler.shares_prompts and self._policy.scorer.keeps_prefills
+        self._reuses_prefill = can_keep and not has_dropout(self._policy.bare)
+
+    def _before_sampling(self, trajectories: Sequence[Trajectory]) -> None:
+        """Prefill the first micro-batch's prompts with a graph. It is next, and would hold their graphs in any case.
+
+        Later in a step, the backward pass through both graphs would hold a second copy of the gradients.
+        """
+        policy, sizes = self._policy, self._context.sizes
+        opens_step = policy.is_training and self._context.micro_batches_done % sizes.gradient_accumulation_steps == 0
+        if self._reuses_prefill and opens_step and not policy.prefills:
+            prompts = list(dict.fromkeys(one.prompt for one in trajectories[: sizes.per_device_train_batch_size]))
+            fitting = runs_within([len(prompt) for prompt in prompts], self._run.options.max_tokens_per_pass)[0]
+            policy.prefills = {prompt: policy.scorer.prefill(policy.model, prompt) for prompt in prompts[fitting]}
+
+    def _causes_of_gap(self) -> Iterator[str]:
+        yield from super()._causes_of_gap()
+        yield "a kernel that computes this model wrongly here (compare --decoding eager, and --share_prompt false)"
+
+    def _sampler_now(self) -> Sampler:
+        return replace(self.sampler, with_entropies=self.keeps_entropies)

@@ -1,0 +1,109 @@
+"""Saving a checkpoint or the final model, whole or not at all."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+from accelerate import Accelerator
+from safetensors import SafetensorError
+from torch import nn
+
+from open_r1.distributed.backend import Backend
+from open_r1.runs import card_edits, checkpoints, final_model
+from open_r1.runs.folder import RunFolder
+from open_r1.runs.secrets import secrets_unpicklable
+from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.patching import replaced
+
+Describe = Callable[[Path], Mapping[str, Any]]  # a finished draft, for its manifest
+
+
+class CheckpointWriter:
+    """Saves into a draft. Only once every process has written its part does that replace anything."""
+
+    def __init__(self, args: transformers.TrainingArguments, accelerator: Accelerator) -> None:
+        self.drafts: Path | None = None  # while it saves: the folder that transformers must take for the run's
+        self.last_saved_step = -1  # of a checkpoint that can be resumed
+        self._args, self._accelerator = args, accelerator
+
+    def save(
+        self,
+        model: nn.Module,
+        state: transformers.TrainerState,
+        run_folder: Path,
+        write: Callable[[Path], None],
+        describe: Describe,
+    ) -> None:
+        """Every process calls this, and `write` with the draft's folder."""
+        args, accelerator = self._args, self._accelerator
+        draft, best = run_folder / checkpoints.DRAFTS / f"checkpoint-{state.global_step}", state.best_model_checkpoint
+        with self._drafting(draft, draft.name, is_collective=True):
+            with (
+                replaced(self, drafts=draft.parent),
+                replaced(args, save_total_limit=None, push_to_hub=False),
+                _under_live_names(accelerator.unwrap_model(model)),
+            ):
+                write(draft)
+            accelerator.wait_for_everyone()
+            if state.best_model_checkpoint != best:
+                state.best_model_checkpoint = str(run_folder / draft.name)
+            if args.should_save:
+                state.save_to_json(draft / "trainer_state.json")
+                folder = checkpoints.publish(draft, run_folder, describe(draft))
+        if args.should_save:
+            checkpoints.remove_old(folder, args.save_total_limit, state.best_model_checkpoint)
+        accelerator.wait_for_everyone()
+        self.last_saved_step = self.last_saved_step if args.save_only_model else state.global_step
+
+    def save_model(self, folder: Path, is_the_runs: bool, write: Callable[[Path], None], describe: Describe) -> None:
+        """As `save`, for the weights alone. In a folder that is not the run's, they replace what has their names."""
+        draft, accelerator = final_model.new_draft(folder), self._accelerator
+        is_collective = Backend.of(self._args).zero_stage == 3  # otherwise a caller may save from one process
+        with self._drafting(draft, "the model", is_collective):
+            write(draft)
+            if is_collective:
+                accelerator.wait_for_everyone()
+            if self._args.should_save:
+                about = describe(draft)
+                card_edits.keep_card(folder, draft)
+                if is_the_runs:
+                    RunFolder(folder).make_room_for(draft)
+                final_model.publish(draft, about)
+
+    @contextmanager
+    def _drafting(self, draft: Path, what: str, is_collective: bool) -> Iterator[None]:
+        folder = RunFolder(draft.parent.parent)
+        try:
+            if self._args.should_save:
+                folder.finish_saving()
+            if is_collective:
+                self._accelerator.wait_for_everyone()
+            with secrets_unpicklable(self._args):
+                yield
+        except Exception as error:
+            # torch's writer and the tokenizer's raise plain errors.
+            is_writers = "inline_container" in str(error) or "(os error " in str(error)
+            if not (is_writers or isinstance(error, OSError | SafetensorError)):
+                raise
+            with suppress(OSError):  # the next job in the folder tries again
+                folder.finish_saving()
+            raise UsageError(
+                f"Could not save {what} in {folder.path}: {first_line(error)}. What was saved before is intact. "
+                "If the disk is full, make room; then continue with --resume_from_checkpoint true."
+            ) from error
+
+
+@contextmanager
+def _under_live_names(model: Any) -> Iterator[None]:
+    """transformers saves Qwen2-VL under its legacy names, and on resuming finds none of them and carries on."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        yield
+        return
+    model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del model.save_pretrained

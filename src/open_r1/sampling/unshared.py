@@ -1,0 +1,103 @@
+"""Sampling through transformers' `generate`: the plain twin of the shared sampler, and the way for any model."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.sampling.drawing import check_chosen, choose, draw_ahead, own_randomness, policy_log_probs
+from open_r1.sampling.settings import SamplingSettings, Seeds
+from open_r1.sharing.unshared import padded_batch
+
+
+def sample_unshared(
+    model: PreTrainedModel,
+    prompts: Sequence[Prompt],
+    count: int,
+    settings: SamplingSettings,
+    in_lockstep: bool,
+    seeds: Seeds = None,
+    drawn: Tensor | None = None,
+) -> list[Group]:
+    batches: dict[Hashable, list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        # Ranks in lockstep must make the same number of calls, whatever their prompts look like.
+        key = index if in_lockstep or seeds else (_layout(prompt), settings.room_after(prompt))
+        batches.setdefault(key, []).append(index)
+
+    groups = {}
+    draws = (draw_ahead(len(prompts), count, settings, seeds) if drawn is None else drawn).split(count, dim=1)
+    # With options of its own, `generate` does its own drawing too: they may need it to.
+    draws_here = settings.do_sample and not settings.generate_options
+    for_generate = replace(settings, do_sample=settings.do_sample and not draws_here)
+    checkpoint_config = model.generation_config
+    try:
+        for indexes in batches.values():
+            # `generate` fills every unset option from the model's own config, such as Qwen2-VL's top_k of 1.
+            model.generation_config = for_generate.within(settings.room_after(prompts[indexes[0]])).generation_config()
+            batch = padded_batch(model, [prompts[index] for index in indexes for _ in range(count)])
+            device, width = batch["input_ids"].device, batch["input_ids"].size(1)
+            if draws_here:
+                batch_draws = torch.cat([draws[index] for index in indexes], dim=1).to(device)
+                batch["logits_processor"] = _drawing(settings, batch_draws, width)
+            with own_randomness(device, seeds[indexes[0]]) if seeds else nullcontext():
+                sampled, log_probs = _generate(model, batch | {"synced_gpus": in_lockstep}, settings)
+            for number, index in enumerate(indexes):
+                own = slice(number * count, (number + 1) * count)
+                completions = [settings.through_end_token(ids) for ids in sampled[own]]
+                scores = [values[: len(ids)] for values, ids in zip(log_probs[own], completions, strict=False)]
+                groups[index] = Group(prompts[index], completions, scores or None)
+    finally:
+        model.generation_config = checkpoint_config
+    return [groups[index] for index in range(len(prompts))]
+
+
+def _generate(
+    model: PreTrainedModel, arguments: dict[str, Any], settings: SamplingSettings
+) -> tuple[list[list[int]], list[list[float]]]:
+    """The new tokens, and their log-probs. Beam search and drafts give none: their steps are not one token a row."""
+    width = arguments["input_ids"].size(1)
+    if model.generation_config.get_generation_mode() not in ("greedy_search", "sample"):
+        return model.generate(**arguments)[:, width:].tolist(), []
+    keeper = _LogProbKeeper(settings)
+    with model.register_forward_hook(keeper.see_output):
+        sampled = model.generate(**arguments, stopping_criteria=StoppingCriteriaList([keeper]))
+    return sampled[:, width:].tolist(), torch.cat(keeper.by_step, dim=1).tolist()
+
+
+class _LogProbKeeper(StoppingCriteria):
+    """Keeps each new token's log-prob, and stops nothing. `output_logits` would keep every step's whole vocabulary."""
+
+    def __init__(self, settings: SamplingSettings) -> None:
+        self._settings = settings
+        self.by_step: list[Tensor] = []
+
+    def see_output(self, model: PreTrainedModel, inputs: Any, output: Any) -> None:
+        self._newest = policy_log_probs(output.logits[:, -1].float(), self._settings)
+
+    def __call__(self, tokens: Tensor, scores: Any, **unused: Any) -> Tensor:
+        self.by_step.append(self._newest.gather(1, tokens[:, -1:]))
+        return tokens.new_zeros(len(tokens), dtype=torch.bool)
+
+
+def _drawing(settings: SamplingSettings, draws: Tensor, prompt_width: int) -> LogitsProcessorList:
+    """Processors that draw a token after `generate`'s own, and leave its greedy choice only that token."""
+
+    def draw(tokens: Tensor, logits: Tensor) -> Tensor:
+        chosen = choose(logits, draws[tokens.size(1) - prompt_width])
+        check_chosen(chosen)
+        return torch.full_like(logits, -torch.inf).scatter(1, chosen.unsqueeze(1), 0.0)
+
+    filters = replace(settings, repetition_penalty=1.0, suppress_tokens=()).logits_processors(draws.device)
+    return LogitsProcessorList([*filters, draw])
+
+
+def _layout(prompt: Prompt) -> Hashable:
+    """A prompt's input names and image shapes. Prompts with the same layout can stack into one batch."""
+    image_shapes = tuple((name, tuple(getattr(value, "shape", ())[1:])) for name, value in prompt.image_inputs.items())
+    return tuple(prompt.token_inputs), image_shapes

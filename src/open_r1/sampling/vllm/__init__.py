@@ -1,0 +1,1 @@
+"""Sampling with vLLM, in our own processes or on a server."""

@@ -1,0 +1,114 @@
+"""What a kind of layer provides, so that a prompt is computed once for all of its completions.
+
+Only the part of a layer that mixes tokens matters. The model's own code runs up to that part and hands its inputs
+over: queries, keys and values for attention, and `DeltaInputs` for a gated delta net. Everything else in a layer
+treats each token by itself, and runs on a packed sequence unchanged.
+
+A state is one tensor: all that later tokens need of earlier ones, in one layer. Only its kind reads it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from open_r1.sharing.plan import Kernel, Plan
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A packed sequence as a layer sees it, on the host.
+
+    Each of the plan's segments lists its path: the places of all the tokens that lead up to it, and then its own.
+    A path may start in a past, which was computed earlier and has left a state. Pasts have the places after the
+    sequence's own, in turn.
+    """
+
+    plan: Plan
+    is_image: Tensor  # (tokens,)
+    past_lengths: Sequence[int] = ()
+
+    def paths(self, kept: Sequence[int]) -> list[Tensor]:
+        """Each segment's path, if only so many last tokens of each past are appended. The others' places are void."""
+        places, end = [torch.arange(len(self.is_image))], len(self.is_image)
+        for length, count in zip(self.past_lengths, kept, strict=True):
+            end += count
+            places.append(torch.arange(end - length, end))
+        return list(self.plan.gather(torch.cat(places), 0).split(self.plan.key_lengths))
+
+
+# Gives the state that a span of the sequence leaves. The span is a run of whole segments along one path.
+StateAfter = Callable[[slice], Tensor]
+# (the pasts' states, the layer's inputs…) -> the layer's output, and what it leaves
+OverTree = Callable[..., tuple[Tensor, StateAfter]]
+
+
+class Steps(Protocol):
+    """Decodes one token of every completion, in all the layers of one kind."""
+
+    # (layer, its inputs…) -> its output for the newest tokens. Layers are counted within the kind.
+    @property
+    def attend(self) -> Callable[..., Tensor]: ...
+
+    def advance(self) -> None:
+        """Prepare for the next token."""
+
+    def commit(self) -> None:
+        """Finish the step. Until then, it can be started again."""
+
+
+class FixedSteps(Steps, Protocol):
+    """`Steps` with fixed shapes and addresses, which can be recorded. Each completion has its own length."""
+
+    def follow_lengths(self) -> None:
+        """Catch up with lengths that have changed by more than a step."""
+
+
+class Cache(Protocol):
+    """The states of a batch's unfinished completions, in all the layers of one kind."""
+
+    can_go_back: bool  # whether `past` takes any length, or only the current one and the last that `extend` got
+
+    def make_room(self) -> bool:
+        """Make room for one more token of every completion, and say whether that moved the cache."""
+
+    def reserve(self, tokens: int) -> bool:
+        """Make room for so many tokens of every completion, and say whether that moved the cache."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these of the current completions, which are given in order."""
+
+    def eager_steps(self) -> Steps:
+        """Steps for completions that all have one length."""
+
+    def fixed_steps(self, lengths: Tensor, is_running: Tensor, heads: int) -> FixedSteps:
+        """Steps that are valid until the cache moves or drops completions."""
+
+    def past(self, layer: int, place: int, length: int) -> Tensor:
+        """The state after a completion's prompt and `length` of its own tokens."""
+
+    def extend(self, layer: int, place: int, length: int, state: Tensor) -> None:
+        """Take the state that a span has left, which brings the completion to `length` tokens."""
+
+
+class LayerKind(Protocol):
+    """Equal kinds are laid out once for a pass, and share a cache."""
+
+    def over(self, tree: Tree, kernel: Kernel, device: torch.device) -> OverTree:
+        """Lay the tree out on the device, and give the function that runs a layer over it."""
+
+    def without_last_token(self, state: Tensor) -> Tensor:
+        """A prompt's state as its suffixes need it, since each opens with the prompt's last token."""
+
+    def cache(
+        self, prompts: Sequence[Sequence[Tensor]], group_size: int, max_tokens: int, for_tensor_cores: bool
+    ) -> Cache:
+        """A cache that starts from each prompt's state in each layer."""
+
+    def cache_bytes(self, prompt: int, completion: int, key_bytes: int, value_bytes: int) -> tuple[int, int]:
+        """What a layer's cache holds for a prompt of so many tokens, and for each of its completions."""
+
+    def flops(self, tokens: int, earlier: int) -> int:
+        """Of mixing so many tokens that follow `earlier` ones, in a forward pass."""

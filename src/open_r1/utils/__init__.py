@@ -1,0 +1,1 @@
+"""Errors, processes, flags, files and temporary patches. Nothing here imports torch."""
