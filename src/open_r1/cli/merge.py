@@ -7,15 +7,16 @@ from pathlib import Path
 import torch
 from transformers.hf_argparser import string_to_bool
 
+from open_r1.modeling.checkpoint import Checkpoint
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.scalar import has_scalar_head, is_reward_model, mark_as_reward_model
+from open_r1.modeling.weight_files import weights_digest
 from open_r1.runs import final_model
 from open_r1.runs.card_edits import keep_card
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.model_card import ModelCard
 from open_r1.runs.provenance import training_of_model
-from open_r1.runs.saved_model import QUANTIZE_BASE_HELP, Checkpoint, find_checkpoint
-from open_r1.runs.weights import weights_digest
+from open_r1.runs.saved_model import QUANTIZE_BASE_HELP, find_checkpoint
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import Parser
 

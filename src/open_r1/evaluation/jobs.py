@@ -16,6 +16,7 @@ from open_r1.data.videos import VideoSettings
 from open_r1.dataset.screening import CheckedRows, RowChecker
 from open_r1.evaluation.predictions import Grader
 from open_r1.grading.grounding import solution_boxes
+from open_r1.modeling.checkpoint import Checkpoint
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.rows import LoadedRow, load_row
@@ -26,7 +27,7 @@ from open_r1.rewards.judge import ask_test_questions
 from open_r1.rewards.lookup import TEXT_REWARDS, find_rewards, is_built_in, needs_solution, own_metric
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.runs.model_card import ModelCard
-from open_r1.runs.saved_model import Checkpoint, find_checkpoint
+from open_r1.runs.saved_model import find_checkpoint
 from open_r1.sampling.decoding import refuse_graph
 from open_r1.sampling.vllm.requests import check_image_count, check_model
 from open_r1.sharing.config import sharing_obstacle
@@ -103,7 +104,7 @@ def plan_jobs(
                 task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
                 grading = replace(screen, rewards=task_rewards, allows_unpaid=flags.allow_unpaid_answers)
                 rows = grading.usable_rows(examples, processes)
-                check_signatures(task_rewards.functions, reward_column_names(rows, interaction))
+                check_signatures(task_rewards.functions, reward_column_names(rows.column_names, interaction))
                 _refuse_unloaded_rewards(checkpoint, rows, flags)
                 ask_test_questions(task_rewards.functions)
                 call = RewardCaller(flags.reward_timeout)

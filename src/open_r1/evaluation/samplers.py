@@ -10,9 +10,10 @@ import torch
 from transformers import GenerationConfig
 
 from open_r1.dataset.screening import CheckedRows
+from open_r1.modeling.checkpoint import Checkpoint
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import attention_for
-from open_r1.runs.saved_model import Checkpoint, files_for_vllm
+from open_r1.runs.saved_model import files_for_vllm
 from open_r1.sampling.decoding import Decoding
 from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings

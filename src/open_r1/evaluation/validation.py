@@ -18,6 +18,7 @@ from open_r1.evaluation import results
 from open_r1.evaluation.answering import Answerer, Episodes
 from open_r1.evaluation.predictions import Grader, Prediction
 from open_r1.evaluation.score import ACCURACY, is_averaged
+from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.rows import LoadedRow
 from open_r1.rewards.builtin import accuracy_reward
 from open_r1.rewards.calling import RewardCaller
@@ -26,7 +27,6 @@ from open_r1.rewards.lookup import BUILT_IN, is_function, is_metric
 from open_r1.rewards.tasks import TaskRewards, Term
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.runs.folder import RunFolder
-from open_r1.runs.saved_model import PromptSettings
 from open_r1.sampling.drawing import own_randomness
 from open_r1.utils.processes import Processes
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from open_r1.evaluation.compare import differences
 from open_r1.evaluation.results import data_in_words
 from open_r1.evaluation.score import Score
+from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 from open_r1.report.reading import RunRecords
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.provenance import Training, step_by_path
-from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import Record, settings_of
 from open_r1.utils.text_files import read_mapping

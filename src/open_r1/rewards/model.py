@@ -15,12 +15,12 @@ from open_r1.data.chats import place_media, tidy_chat
 from open_r1.data.images import image_sources, load_image
 from open_r1.data.videos import Clip, video_sources
 from open_r1.distributed.pinning import pin
+from open_r1.modeling.checkpoint import read_checkpoint
 from open_r1.modeling.loading import loading_whole
 from open_r1.modeling.parameters import visiting
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import is_reward_model
 from open_r1.rewards.builtin import Completion, completion_text
-from open_r1.runs.saved_model import find_checkpoint
 from open_r1.sampling.drawing import own_randomness
 from open_r1.sharing.config import sharing_config
 from open_r1.sharing.head import HeadSettings
@@ -40,7 +40,7 @@ class RewardModel:
         if not is_reward_model(str(folder)):
             raise UsageError(f"{folder} is not a reward model. Train one with open-r1 reward-model.")
         self.__name__ = Path(folder).resolve().name  # the reward's name in the logs
-        self._checkpoint = find_checkpoint(str(folder), quantizes_base=False)  # it rests on the CPU between calls
+        self._checkpoint = read_checkpoint(str(folder))  # never quantized, since it rests on the CPU between calls
         self._encoder = self._checkpoint.encoder()
         self._path = sharing_config(self._checkpoint.config)
         self._dtype = dtype

@@ -9,8 +9,8 @@ from typing import Any
 from open_r1.data.chats import Template, texts
 from open_r1.data.example import BadRow
 from open_r1.dataset.screening import CheckedRows
+from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.runs.model_card import ModelCard
-from open_r1.runs.saved_model import PromptSettings
 from open_r1.runs.setup import RunSetup
 
 _METHODS = {

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 from open_r1.runs import card_edits
 from open_r1.runs.drafts import DRAFTS as DRAFTS
 from open_r1.runs.drafts import abandon, damage, files_in, listed_files, read_manifest, seal
 from open_r1.runs.history import settings_at
-from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import settings_of
 from open_r1.utils.text_files import read_mapping

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from open_r1.data.chats import Template
 from open_r1.data.tasks import NO_TASK
 from open_r1.modeling.adapters import quantization_record
+from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.parameters import count_parameters
 from open_r1.rewards.lookup import BUILT_IN, own_metric
@@ -17,7 +18,6 @@ from open_r1.runs.flops import FlopCounter, peak_tflops
 from open_r1.runs.meter import StepMeter
 from open_r1.runs.model_setup import half_dtype
 from open_r1.runs.options import kl_weight
-from open_r1.runs.saved_model import PromptSettings
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.attention import flash_segments

@@ -11,10 +11,10 @@ from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 
+from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
 from open_r1.runs import card_edits, final_model, uploads
 from open_r1.runs.drafts import files_in
 from open_r1.runs.model_card import on_the_hub
-from open_r1.runs.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS
 from open_r1.utils.errors import UsageError, first_line
 from open_r1.utils.json_files import write_text
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.modeling.loading import weights_folder
+from open_r1.modeling.weight_files import weights_digest
 from open_r1.runs import checkpoints, final_model
-from open_r1.runs.weights import weights_digest
 from open_r1.utils.errors import UsageError
 from open_r1.utils.processes import Processes
 

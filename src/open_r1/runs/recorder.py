@@ -15,10 +15,10 @@ from open_r1.data.example import Example, Problem
 from open_r1.data.recorded import recorded_columns, with_columns
 from open_r1.data.turns import IMAGE_FOLDER, Turn, save_images
 from open_r1.data.videos import Segment
+from open_r1.modeling.weight_files import weights_digest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import describe_changes, settings_at, warn_of_unused_changes
 from open_r1.runs.summary import RunSummary
-from open_r1.runs.weights import weights_digest
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import Record
 

@@ -20,6 +20,7 @@ from open_r1.dataset.screening import RowChecker
 from open_r1.distributed.backend import Backend
 from open_r1.distributed.devices import refuse_unusable_gpu
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, default_lora_targets
+from open_r1.modeling.checkpoint import saved_prompt_settings
 from open_r1.modeling.habits import Habits
 from open_r1.runs.checkpoints import checkpoint_to_resume, manifest
 from open_r1.runs.hub import HubRepository
@@ -27,7 +28,6 @@ from open_r1.runs.identity import Identity
 from open_r1.runs.model_setup import for_mixed_rows, is_reentrant, set_up_model
 from open_r1.runs.options import CommonOptions, RolloutOptions, data_seed
 from open_r1.runs.resuming import finished_run
-from open_r1.runs.saved_model import saved_prompt_settings
 from open_r1.sharing.ulysses import SequenceParallelGroup
 from open_r1.tools.interaction import Interaction
 from open_r1.utils.errors import UsageError

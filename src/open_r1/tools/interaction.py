@@ -5,22 +5,20 @@ import functools
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from transformers import PreTrainedConfig
 
 from open_r1.data.chats import as_parts
 from open_r1.data.turns import REWARD_COLUMNS, Turn
-from open_r1.dataset.screening import CheckedRows
 from open_r1.grading.grounding import WRITES_ON_GRID
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.families import family_of
 from open_r1.modeling.observations import encode_observation
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.modeling.tool_format import ToolFormat
-from open_r1.sampling.settings import SamplingSettings
 from open_r1.tools.context import ToolContext
 from open_r1.tools.environments import Environment, Stepper, Toolbox
 from open_r1.tools.episode import Episode, Limits
@@ -31,6 +29,18 @@ from open_r1.utils.errors import FunctionFailed, UsageError, describe_failure
 from open_r1.utils.importing import code_digest, function_name, import_function
 
 Factories = Callable[[], Any] | Mapping[str, Callable[[], Any]]
+
+
+class LengthLimits(Protocol):
+    """Where a completion ends: the part of `SamplingSettings` that an episode reads."""
+
+    @property
+    def max_new_tokens(self) -> int: ...
+
+    @property
+    def eos_token_id(self) -> tuple[int, ...]: ...
+
+    def room_after(self, prompt: Sized) -> int: ...
 
 
 def interaction_of(
@@ -130,7 +140,7 @@ class Interaction:
         if None not in self._factories and "environment" not in names:
             raise UsageError("`environment_factory` is a dict, so the data needs an `environment` column to choose by.")
 
-    def begin(self, rows: Sequence[LoadedRow], settings: SamplingSettings) -> list[Episode]:
+    def begin(self, rows: Sequence[LoadedRow], settings: LengthLimits) -> list[Episode]:
         """An episode for each row. Those that start alike still share their prompt."""
         options, tokens = self.options, settings.max_new_tokens
         turns, turn_tokens = options.max_turns or MAX_TURNS, options.max_turn_length or tokens
@@ -139,7 +149,7 @@ class Interaction:
         return [self._episode(row, settings, limits, known) for row in rows]
 
     def _episode(
-        self, row: LoadedRow, settings: SamplingSettings, limits: Limits, known: list[tuple[Any, LoadedRow]]
+        self, row: LoadedRow, settings: LengthLimits, limits: Limits, known: list[tuple[Any, LoadedRow]]
     ) -> Episode:
         name = None if None in self._factories else row.reward_columns.get("environment")
         if name not in self._factories:
@@ -191,12 +201,12 @@ class Interaction:
         return replace(load_row(example, self._encoder.offering(tools), list(row.reward_columns)), is_altered=True)
 
 
-def reward_column_names(rows: CheckedRows, interaction: Interaction | None) -> list[str]:
+def reward_column_names(names: Sequence[str], interaction: Interaction | None) -> list[str]:
     """The data's columns, and those that reward functions get of the turns."""
     if interaction is None:
-        return rows.column_names
-    interaction.check_columns(rows.column_names)
-    return [*rows.column_names, *REWARD_COLUMNS]
+        return list(names)
+    interaction.check_columns(names)
+    return [*names, *REWARD_COLUMNS]
 
 
 def _find_environment(given: Any) -> Any:

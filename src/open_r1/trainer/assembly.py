@@ -155,7 +155,9 @@ class Blueprint:
         checked = self.run.rows.checked
         rollout_checks.check_enough_rows(self.run.args, len(checked[0].usable), len(checked[0].problems))
         for rows in checked:
-            check_signatures(list(filter(is_function, self.rewards)), reward_column_names(rows, self.run.interaction))
+            check_signatures(
+                list(filter(is_function, self.rewards)), reward_column_names(rows.column_names, self.run.interaction)
+            )
 
 
 def _default_rewards(run: RunSetup, rows: Examples, earlier: Mapping[str, Any]) -> list[str]:

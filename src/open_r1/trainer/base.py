@@ -18,6 +18,7 @@ from open_r1.dataset.loading import EpochSampler
 from open_r1.distributed.hyperparameters import Hyperparameters
 from open_r1.distributed.interruptions import GradientGuard, Interruptions, random_state_now, stopped_by
 from open_r1.distributed.pickles import weights_only
+from open_r1.modeling.weight_files import weights_digest
 from open_r1.rl.policy import Policy, bare_model
 from open_r1.runs import card_edits, checkpoints, tracking
 from open_r1.runs.card_facts import CardOptions, card_of
@@ -34,7 +35,6 @@ from open_r1.runs.secrets import secrets_unpicklable, without_secrets
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.stopping import Stopper
 from open_r1.runs.summary import RunSummary
-from open_r1.runs.weights import weights_digest
 from open_r1.sharing.head import HeadSettings
 from open_r1.utils.errors import CannotContinue, Terminated
 from open_r1.utils.json_files import write_text

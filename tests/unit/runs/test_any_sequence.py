@@ -21,7 +21,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from open_r1.runs.weights import weights_digest
+from open_r1.modeling.weight_files import weights_digest
 from tests.support import data
 from tests.support.checkpoints import load
 from tests.support.jobs import after_step, contents
