@@ -172,7 +172,8 @@ def test_every_flag_that_the_docs_or_a_message_name_exists(monkeypatch):
     for command in COMMANDS:
         assert status_of([command, "--help"]) == 0
     advising = [
-        data.ROOT / "src/open_r1" / name for name in ("report/findings.py", "plan/remedies.py", "trainer/memory.py")
+        data.ROOT / "src/open_r1" / name
+        for name in ("report/findings.py", "plan/remedies.py", "config/memory_advice.py")
     ]
     for file in [*PAGES, *advising]:
         named = re.findall(r"(?<![\w-])--([a-z][\w-]*\w)(?![\w*-])", file.read_text(encoding="utf-8"))

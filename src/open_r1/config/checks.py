@@ -103,7 +103,7 @@ def _check_optimizer(args: Any, options: RolloutOptions, has_adapter: bool) -> N
             raise UsageError(f"{optimizer} cannot step FSDP's shards. Use --pure_bf16, DDP or DeepSpeed.")
     obstacles = {
         "DeepSpeed keeps fp32 master weights": engine.zero_stage is not None,
-        "an adapter is small, and stays in fp32": uses_peft,
+        "an adapter is small, and stays in fp32": has_adapter,
         "--fp16 is another precision": args.fp16,
         f"it brings its own AdamW, in place of {optimizer}": args.optim not in ("adamw_torch", "adamw_torch_fused"),
     }

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -81,10 +80,3 @@ def has_dropout(model: nn.Module) -> bool:
     """A prefill with dropout could not serve sampling, which has none."""
     rates = (m.p if isinstance(m, nn.Dropout) else getattr(m, "attention_dropout", 0) for m in model.modules())
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def vision_is_frozen(policy: PreTrainedModel) -> bool:
-    """And has no adapter, which would be switched off for the reference."""
-    vision = vision_parameters(policy)
-    adapted = tuple(f"{name}." for name, module in policy.named_modules() if isinstance(module, BaseTunerLayer))
-    return bool(vision) and not any(part.requires_grad or name.startswith(adapted) for name, part in vision.items())

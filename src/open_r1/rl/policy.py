@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import is_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import use_adapter
 
 from open_r1.distributed import fsdp, zero3
-from open_r1.modeling.parameters import vision_is_frozen, vision_parameters
+from open_r1.modeling.parameters import vision_parameters
 from open_r1.modeling.prompt import Transcript, observations_of
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import has_scalar_head
@@ -253,3 +254,10 @@ class Policy:
             with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
                 yield self.model
                 fsdp.reshard(adapted)  # or the adapter would come back only in the gathered copies
+
+
+def vision_is_frozen(policy: PreTrainedModel) -> bool:
+    """And has no adapter, which would be switched off for the reference."""
+    vision = vision_parameters(policy)
+    adapted = tuple(f"{name}." for name, module in policy.named_modules() if isinstance(module, BaseTunerLayer))
+    return bool(vision) and not any(part.requires_grad or name.startswith(adapted) for name, part in vision.items())

@@ -190,7 +190,7 @@ def test_the_same_draws_give_generates_tokens_far_past_the_window(checkpoint, fa
     policy = Policy(checkpoint(family))
     policy.prompts = [group.prompt for group in with_long_prompts(checkpoint(family)).groups]
     lengths = {"min_new_tokens": 2 * WINDOW, "max_new_tokens": 4 * WINDOW}
-    expected = tokens(policy.sample(replace(policy.sampler("eager", **lengths), path=None)))
+    expected = tokens(policy.sample(replace(policy.sampler("eager", **lengths), sharing=None)))
     assert len(set(map(len, expected))) > 2
     for decoding in ("eager", "graph"):
         assert tokens(policy.sample(policy.sampler(decoding, **lengths))) == expected
@@ -200,7 +200,7 @@ def test_the_same_draws_give_generates_tokens_far_past_the_window(checkpoint, fa
 @pytest.mark.parametrize("error", [-1, 1])
 def test_sampling_differs_when_the_window_is_off_by_one(checkpoint, monkeypatch, error):
     policy = Policy(checkpoint("gemma3"))
-    expected = tokens(policy.sample(replace(policy.sampler("eager"), path=None)))
+    expected = tokens(policy.sample(replace(policy.sampler("eager"), sharing=None)))
     miscount(monkeypatch, window=WINDOW + error)
     assert tokens(policy.sample(policy.sampler("eager"))) != expected
 

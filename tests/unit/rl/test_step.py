@@ -46,7 +46,7 @@ def even_tokens(completion_ids, **columns):
 def test_the_step_learns_with_no_trainer(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.Trainer, "__init__", None)
     args = GRPOConfig(tmp_path, use_cpu=True, bf16=False, num_generations=16, max_completion_length=2, beta=0.0)
-    model, accelerator, metrics = load(checkpoint()).train(), Accelerator(cpu=True), defaultdict(list)
+    model, accelerator, metrics = load(checkpoint())[0].train(), Accelerator(cpu=True), defaultdict(list)
     run = RunSetup("grpo", model, None, args, options_of(args), {}, {})
     rows = DataOptions(str(data.write_r1v_file(tmp_path / "data", [[(56, 56)]]))).examples(Split(), False)
     run.check_rows(rows, None)
@@ -88,6 +88,7 @@ def test_the_docs_list_every_file_on_the_way_to_the_gradient(checkpoint, tmp_pat
         "Grading.call_functions",
         "grpo",
         "RolloutBuffer.fill",
+        "Policy.reference_log_probs",
         "token_scores",
         "clipped",
     }
