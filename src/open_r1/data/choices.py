@@ -9,7 +9,7 @@ from open_r1.data.chats import Chat, texts
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
 from open_r1.data.layouts import Role
 from open_r1.data.option_lists import options_in, without_labels
-from open_r1.grading.choices import LETTERS, listed_letters, solution_letters
+from open_r1.grading.reading import LETTERS, listed_letters, solution_letters
 from open_r1.grading.solutions import accepted_answers, as_text, solution_text
 from open_r1.utils.errors import UsageError
 
@@ -22,8 +22,12 @@ def read_options(cells: Cells, names: ColumnNames, solution: Any, are_numbered: 
     name, cell = cells.first(names.options)
     if name is not None:
         options = _texts(unpacked(cell))
-        if options is None and names.options_column:
-            raise UsageError(f"its {name} is not a list of options: {cell!r:.60}")
+        is_text = isinstance(cell, str) and cell.strip().lower() not in ("nan", "none", "null", "n/a", "-")
+        if options is None and (names.options_column or (is_text and isinstance(unpacked(cell), str))):
+            raise UsageError(
+                f"its {name} is not a list of options: {cell!r:.60}. Label them A., B. and so on, or pass "
+                "--options_column none"
+            )
         return ([], []) if options is None else (_checked(options), [name])
     if are_numbered and len(numbered := numbered_options(cells, names)) > 1:
         return _checked(numbered), list(number_columns(cells, names).values())

@@ -44,7 +44,7 @@ def missing_media(source: Source, examples: Sequence[Example]) -> str | None:
     cells = _unread_cells(examples)
     named = {column: kind for column, values in cells.items() if (kind := _named_kind(column, values))}
     found = {column: kind for column, values in cells.items() if (kind := _kind_on_disk(values, source.image_folder))}
-    speaking = [(example, words) for example in examples if (words := _mention(example.question))]
+    speaking = [(example, words) for example in examples if (words := _mention(example, source))]
 
     # Any column of small numbers names files in a folder of 0.png, 1.png and so on.
     naming = named | {column: kind for column, kind in found.items() if not str(cells[column][0]).isdecimal()}
@@ -85,9 +85,13 @@ def _advice(column: str, kind: str, cell: Any) -> str:
     return f"Pass --{kind}_column {column}, with --image_folder if the files are not beside the data."
 
 
-def _mention(question: str) -> str | None:
-    words = _SPEAKS.search(question)
-    return words[0] if words and not _DRAWN.search(question) else None
+def _mention(example: Example, source: Source) -> str | None:
+    """Return the words with which a question speaks of a picture, unless it or its passage holds that as text."""
+    words = _SPEAKS.search(example.question)
+    has_passage = any(column.lower() in source.columns.passages for column in example.column_use.shown)
+    if not words or _DRAWN.search(example.question) or (has_passage and "table" in words[0].lower()):
+        return None
+    return words[0]
 
 
 def _unread_cells(examples: Sequence[Example]) -> dict[str, list[Any]]:

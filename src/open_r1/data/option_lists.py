@@ -5,10 +5,10 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from open_r1.grading.choices import LETTERS, split_label
+from open_r1.grading.reading import LETTERS, split_label
 
 _LABEL = r"(?:[(（]([A-Z])[)）]|([A-Z])[.):．、：）])[ \t]*"
-_LABELS = (re.compile(rf"^[ \t]*{_LABEL}", re.M), re.compile(rf"(?<![^\s;；。]){_LABEL}"))  # on lines, or in one
+_LABELS = (re.compile(rf"^[ \t]*{_LABEL}", re.M), re.compile(rf"(?<![^\s,;；。]){_LABEL}"))  # on lines, or in one
 
 
 def option_lines(options: Sequence[str]) -> str:
@@ -26,13 +26,14 @@ def without_labels(options: Sequence[object]) -> list[str]:
 def options_in(text: str) -> tuple[str, ...]:
     """Return the options that a text lists: what follows each label in its last run of A, B and so on."""
     for pattern in _LABELS:
-        run: list[re.Match[str]] = []
+        runs: list[list[re.Match[str]]] = []
         for label in pattern.finditer(text):
-            if (letter := label[1] or label[2]) == "A":
-                run = [label]
-            elif run and LETTERS.index(letter) == len(run):
-                run.append(label)
-        if len(run) > 1:
+            number = LETTERS.index(label[1] or label[2])
+            if number == 0:
+                runs.append([label])
+            elif run := next((run for run in reversed(runs[-2:]) if len(run) == number), None):
+                run.append(label)  # perhaps to the run before the last, since an option's own text may hold an "A."
+        if run := next((run for run in reversed(runs) if len(run) > 1), None):
             options = [text[label.end() : after.start()].strip() for label, after in itertools.pairwise(run)]
             # Instructions may follow the last option, so it has several lines only if another one does.
             end = "\n\n" if any("\n" in option for option in options) else "\n"

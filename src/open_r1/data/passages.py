@@ -6,14 +6,18 @@ from typing import Any
 
 from open_r1.data.chats import Chat, texts, with_texts
 from open_r1.data.columns import Cells, ColumnNames, kind_of, unpacked
+from open_r1.grading.finding import find_answers
 from open_r1.grading.solutions import as_text, solution_text
+from open_r1.grading.verdict import grade
 from open_r1.utils.errors import UsageError
 
 _LEADING_MARKS = re.compile(r"\s*(?:<(?:image|video)>\s*)*")
 _SENTENCE = re.compile(r"\S+(?:\s+\S+){3}|\S\s+\S+[.!?:]\s*$|[\u3002\uff01\uff1f]|[\u4e00-\u9fff]{8}")
 
 
-def read_passages(cells: Cells, names: ColumnNames, left_out: Collection[str], solution: Any) -> dict[str, str]:
+def read_passages(
+    cells: Cells, names: ColumnNames, left_out: Collection[str], solution: Any, options: Sequence[str]
+) -> dict[str, str]:
     """Return the row's passages by column, without the columns in `left_out`."""
     passages = {}
     for name, cell in cells.filled([name for name in names.passages if name.lower() not in left_out]).items():
@@ -26,7 +30,7 @@ def read_passages(cells: Cells, names: ColumnNames, left_out: Collection[str], s
             continue
         if text.strip() in ("", "nan") or kind_of(text):
             continue
-        if not names.passage_column and solution is not None and _gives_away(text, solution_text(solution)):
+        if not names.passage_column and solution is not None and _gives_away(text, solution, options):
             raise UsageError(
                 f"its {name} would be shown to the model, and states the solution. "
                 f"Pass --passage_column none to hide it, or --passage_column {name} to show it"
@@ -53,11 +57,11 @@ def is_sentence(cell: Any) -> bool:
     return isinstance(cell, str) and bool(_SENTENCE.search(cell[:200]))
 
 
-def _gives_away(passage: str, solution: str) -> bool:
-    said = rf"(?:(?:the )?(?:correct |final |right )?answer(?: is|:) )?[($]?{re.escape(solution)}[)$]?\.?"
-    last_sentence = re.split(r"(?<=[.!?])\s+|\n", passage[-2 * len(solution) - 60 :])[-1]
-    is_declared = "answer" in last_sentence.lower() or last_sentence == passage
-    return f"\\boxed{{{solution}}}" in passage or (is_declared and bool(re.fullmatch(said, last_sentence, re.I)))
+def _gives_away(passage: str, solution: Any, options: Sequence[str]) -> bool:
+    """Whether the passage is the solution, or would be paid for an answer that it boxes or declares."""
+    is_marked = "\\boxed" in passage or any(answer.is_declared for answer in find_answers(passage))
+    is_bare = passage.strip("($). ").lower() == solution_text(solution).lower()
+    return is_bare or (is_marked and grade(passage, solution, options).correct)
 
 
 def _spaced(text: str) -> str:

@@ -111,7 +111,7 @@ class RowReader:
             instructions = f"{template.text} {template.system_prompt} {cells.first(names.system)[1]} {untagged[:-1]}"
             solution = self._conventions.in_words(solution, "".join(untagged[-1:]), instructions)
         videos, segment_columns = segments.cut(found.videos, cells, names, "\n".join(untagged), solution)
-        passages = self._passages(cells, template, solution, is_whole=is_prompt or is_ready)
+        passages = self._passages(cells, template, solution, option_texts, is_whole=is_prompt or is_ready)
         chat = with_passages(chat, list(passages.values()))
         chat, lines, images = _with_images_placed(chat, lines, found, template)
         with_options = _with_lines(chat, lines)
@@ -163,13 +163,15 @@ class RowReader:
         refuse_long_text([as_text(solution)], "solution")
         return name, solution
 
-    def _passages(self, cells: Cells, template: Template, solution: Any, is_whole: bool) -> dict[str, str]:
+    def _passages(
+        self, cells: Cells, template: Template, solution: Any, options: Sequence[str], is_whole: bool
+    ) -> dict[str, str]:
         """Return the passages that the template does not place. A whole prompt takes none, unless a flag names it."""
         is_chosen = self._names.passage_column is not None
         if is_whole and not is_chosen:
             return {}
         left_out = {*map(str.lower, template.field_names), *(() if is_chosen else self.hidden)}
-        passages = read_passages(cells, self._names, left_out, solution)
+        passages = read_passages(cells, self._names, left_out, solution, options)
         for name, text in passages.items():
             _refuse_half_characters(text, name)
             refuse_long_text([text], name)

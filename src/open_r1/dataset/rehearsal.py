@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from open_r1.data.columns import SIZE_COLUMNS
-from open_r1.grading.choices import solution_letters
 from open_r1.grading.grounding import GRID, WRITES_ON_GRID, Box, Frames, Size, solution_boxes
+from open_r1.grading.reading import solution_letters
 from open_r1.grading.solutions import accepted_answers, is_prose, solution_text
 from open_r1.grading.values import Several, Text, read_value
 from open_r1.rewards.lookup import (

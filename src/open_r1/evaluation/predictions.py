@@ -10,7 +10,7 @@ from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
 from open_r1.data.recorded import with_columns
 from open_r1.data.turns import REWARD_COLUMNS, Turn, recorded_turns, reward_columns
-from open_r1.grading.blocks import final_text, is_well_formed
+from open_r1.grading.finding import final_text, is_well_formed
 from open_r1.grading.grounding import solution_boxes
 from open_r1.grading.solutions import flaw_of, is_prose, solution_text
 from open_r1.grading.verdict import Verdict, extract_answer

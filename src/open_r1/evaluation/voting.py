@@ -11,9 +11,8 @@ from fractions import Fraction
 from open_r1.data.option_lists import options_in
 from open_r1.evaluation.predictions import Prediction
 from open_r1.grading.arithmetic import Real, value_of
-from open_r1.grading.choices import LETTERS, listed_letters
 from open_r1.grading.finding import LONGEST_ANSWER, Answer
-from open_r1.grading.reading import read_answer
+from open_r1.grading.reading import LETTERS, listed_letters, read_answer
 from open_r1.grading.solutions import accepted_answers
 from open_r1.grading.symbolic import CheckStopped
 from open_r1.grading.values import Formula, Number, Several, Value, read_value
@@ -56,7 +55,7 @@ def _key(value: Value) -> Hashable:
         return tuple(map(_key, value.items))
     if isinstance(value, Formula):
         parts = re.split("([=,<>≠≤≥])", value.latex)
-        return tuple(_rounded(value_of(part, at_a_point=True)) or part.replace(" ", "") for part in parts)
+        return tuple(_rounded(value_of(part, at=1)) or part.replace(" ", "") for part in parts)
     return value.words
 
 

@@ -18,7 +18,7 @@ _VARIABLE = re.compile(rf"(?:[a-hj-zA-Zα-ω]|\\(?:var)?(?:{_GREEK}))'*(?:_(?:\w
 _TOKEN = re.compile(rf"{_NUMBER}|{_VARIABLE.pattern}|\\[a-z]+|\S", re.ASCII)
 _MIXED_NUMBER = re.compile(r"(?<![\d./^])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))(?![\d.])")
 _CODE = re.compile(r"\d+(?:-\d+)+|\d+(?:[/:]\d+){2,}")  # a date or a score: not a sum
-_MAX_BITS = 20_000  # of an exact power or factorial
+_MAX_BITS = 20_000  # of an exact value, so that no sum or product takes long
 _LARGEST_FLOAT = 1e10  # beyond it, floats cannot tell neighbouring answers apart
 _FUNCTIONS = {"\\sin": math.sin, "\\cos": math.cos, "\\tan": math.tan, "\\ln": math.log, "\\log": math.log10}
 _CONSTANTS = {"\\pi": math.pi, "e": math.e}
@@ -26,12 +26,12 @@ _CLOSING = {"(": ")", "{": "}", "[": "]"}
 _FACTOR_OPENINGS = ("\\sqrt", "\\frac", *_CLOSING, *_CONSTANTS, *_FUNCTIONS)
 
 
-def value_of(formula: str, at_a_point: bool = False) -> Real | None:
+def value_of(formula: str, at: int = 0) -> Real | None:
     """Return a formula's value: None if it cannot be read, and NaN if it has no finite real one, as `9^9^9^9`.
 
-    Variables are read only `at_a_point`, where each has a fixed value. Formulas that agree there are equal.
+    Variables are read only at a point: each then has a fixed value between `at` and twice that.
     """
-    reader = _Reader(_TOKEN.findall(_MIXED_NUMBER.sub(_mixed_number, formula)), at_a_point)
+    reader = _Reader(_TOKEN.findall(_MIXED_NUMBER.sub(_mixed_number, formula)), at)
     try:
         value = reader.ratio()
     except (SyntaxError, RecursionError):
@@ -57,26 +57,27 @@ def is_close(one: Real, other: Real, tolerance: float) -> bool:
     return max(one, -one, other, -other) < 1e300 and math.isclose(one, other, rel_tol=tolerance)
 
 
+def _bounded(value: Real, times: Real = 1) -> Real:
+    if isinstance(value, Fraction) and max(map(int.bit_length, value.as_integer_ratio())) * times > _MAX_BITS:
+        raise OverflowError
+    return value
+
+
 def _power(base: Real, exponent: Real) -> Real:
     is_exact = isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1
-    if not is_exact:
-        return math.pow(base, exponent)
-    if max(part.bit_length() for part in base.as_integer_ratio()) * abs(int(exponent)) > _MAX_BITS:
-        raise OverflowError
-    return base ** int(exponent)
+    return _bounded(base, abs(int(exponent))) ** int(exponent) if is_exact else math.pow(base, exponent)
 
 
 def _mixed_number(found: re.Match[str]) -> str:
-    whole, above, below = (group for group in found.groups() if group)
+    whole, above, below = filter(None, found.groups())
     return f"({whole}+{above}/{below})" if int(above) < int(below) else found[0]
 
 
 class _Reader:
     """Recursive descent, from the loosest operator to the tightest."""
 
-    def __init__(self, tokens: list[str], has_variables: bool) -> None:
-        self.tokens = tokens[::-1]
-        self._has_variables = has_variables
+    def __init__(self, tokens: list[str], at: int) -> None:
+        self.tokens, self._at = tokens[::-1], at
 
     def ratio(self) -> Real:
         value = self._sum()
@@ -85,12 +86,13 @@ class _Reader:
     def _sum(self) -> Real:
         value = self._product()
         while operator := self._take("+", "-"):
-            value = value + self._product() if operator == "+" else value - self._product()
+            value = _bounded(value + self._product() if operator == "+" else value - self._product())
         return value
 
     def _product(self) -> Real:
         value = self._signed()
         while True:
+            _bounded(value)
             if operator := self._take("*", "/"):
                 value = value * self._signed() if operator == "*" else value / self._signed()
             elif self._next() in _FACTOR_OPENINGS or _VARIABLE.fullmatch(self._next()):
@@ -103,8 +105,7 @@ class _Reader:
             return -self._signed() if sign == "-" else self._signed()
         base = self._atom()
         if self._take("!"):
-            is_exact = base == int(base) and base * int(base).bit_length() <= _MAX_BITS
-            base = Fraction(math.factorial(int(base))) if is_exact else math.nan
+            base = Fraction(math.factorial(int(_bounded(Fraction(base), base)))) if base % 1 == 0 else math.nan
         return _power(base, self._signed()) if self._take("^") else base
 
     def _atom(self) -> Real:
@@ -115,8 +116,8 @@ class _Reader:
             return _CONSTANTS[token]
         if token in _FUNCTIONS:
             return self._applied(_FUNCTIONS[token])
-        if self._has_variables and _VARIABLE.fullmatch(token):
-            return 1 + xxh32_intdigest(re.sub(r"[{} ]|(?<=\\)var", "", token).encode()) / 2**32
+        if self._at and _VARIABLE.fullmatch(token):
+            return self._at * (1 + xxh32_intdigest(re.sub(r"[{} ]|(?<=\\)var", "", token).encode()) / 2**32)
         if token == "\\frac":
             return self._atom() / self._atom()
         if token == "\\sqrt":
@@ -148,4 +149,4 @@ class _Reader:
         return self.tokens[-1] if self.tokens else ""
 
     def _take(self, *wanted: str) -> str | None:
-        return self.tokens.pop() if self.tokens and self.tokens[-1] in wanted else None
+        return self.tokens.pop() if self.tokens and self._next() in wanted else None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from open_r1.grading.blocks import answer_blocks, outside_thinking
+from open_r1.grading.finding import answer_blocks, outside_thinking
 from open_r1.grading.solutions import as_text
 
 Size = tuple[int, int]  # width and height

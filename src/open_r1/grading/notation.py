@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from num2words import num2words
 
 _SMALL = {num2words(value): value for value in range(100)}
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _PARTS = {"half": 2, "halve": 2, "quarter": 4} | {num2words(part, to="ordinal"): part for part in range(3, 11)}
 
 _BELOW_100 = rf"(?:{'|'.join(reversed(_SMALL)).replace('-', '[- ]')})\b"
@@ -73,8 +73,7 @@ _SYMBOLS = (
     (r"\\gt(?![a-z])", ">"),
     (r"\\Omega\b", "Ω"),
     (r"\\[cdt]frac", r"\\frac"),
-    (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
-    (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"\\frac ?(\d) ?(?:(\d)|\{([^{}]*)\})", r"\\frac{\1}{\2\3}"),
     (r"π|(?<![a-zA-Z\\])[Pp]i(?![a-zA-Z])", r"\\pi "),
     (r"√|(?<![a-zA-Z\\])sqrt|\b(?:the )?square root of |根号", r"\\sqrt"),
     ("∛", r"\\sqrt[3]"),
@@ -90,7 +89,7 @@ _OPERATOR_WORDS = (
     *((rf"(?<=[\d}}]) {word} (?=[\d\\])", sign) for word, sign in (("plus", "+"), ("times", "*"), ("divided by", "/"))),
     (r"(?<=\d) squared\b", "^2"),
     (r"(?<=\d) cubed\b", "^3"),
-    *((rf"(?<=\d) {word}\b", f"({value})") for word, value in _SCALES.items()),
+    *((rf"(?<=\d) {word}s?\b", f"({value})") for word, value in _SCALES.items()),
     *((rf"(?<=\d){sign}(?![米克])", f"e{power}") for sign, power in (("百", 2), ("千", 3), ("万", 4), ("亿", 8))),
     *((rf"(?:(?<=\d)|\b[Aa])[- ]{word}s?\b", f"/{value}") for word, value in _PARTS.items()),
     (r"(?<![\w})\]] )(?<![\w})\]])/(?=\d)", "1/"),
@@ -144,7 +143,5 @@ def _english_value(words: re.Match[str]) -> str:
 
 
 def _chinese_value(number: re.Match[str]) -> str:
-    if not number[0]:
-        return ""
     tens = _CHINESE_DIGITS.get(number["tens"], 1) if number["ten"] else 0
-    return str(10 * tens + _CHINESE_DIGITS.get(number["ones"], 0))
+    return number[0] and str(10 * tens + _CHINESE_DIGITS.get(number["ones"], 0))

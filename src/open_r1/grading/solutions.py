@@ -3,8 +3,7 @@
 import json
 import re
 
-from open_r1.grading.blocks import answer_blocks, closing_boxes, joined
-from open_r1.grading.finding import LONGEST_ANSWER
+from open_r1.grading.finding import LONGEST_ANSWER, answer_blocks, closing_boxes, joined
 from open_r1.grading.notation import plain
 
 _WORDS_OF_PROSE = 12

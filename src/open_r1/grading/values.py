@@ -5,14 +5,14 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from open_r1.grading.arithmetic import Real, is_close, value_of
+from open_r1.grading.arithmetic import Real, value_of
 from open_r1.grading.notation import folded, in_symbols, plain
 from open_r1.grading.units import split_unit
 
 # A text with one of these words does not assert what it names. Bounds do that only to a number that they stand by.
 DOUBT = re.compile(
-    r"\b(?:not|never|neither|nor|cannot|unable|impossible|insufficient|except|but|wrong|incorrect|unlike|or|either"
-    r"|maybe|perhaps|possibly|whether)\b|n['’]t|\?|[不非或]|无法",
+    r"\b(?:not|never|neither|nor|cannot|unable|impossible|insufficient|except|but|wrong|incorrect|false|or|either"
+    r"|maybe|perhaps|possibly|whether|unlike(?:ly)?|doubt|eliminat\w+|exclud\w+)\b|n['’]t|\?|[不非或错]|无法",
     re.I,
 )
 BOUND = re.compile(
@@ -21,9 +21,7 @@ BOUND = re.compile(
 
 _RANGE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)%? ?(?:-|to) ?(\d{1,20}(?:\.\d{1,20})?)", re.ASCII)
 _NAME = re.compile(r"(?:(?!\d)(?:_\{[^=]*\}|\([^=()]*\)|[^-+*^=<>≠≤≥,])+)?")
-_BRACKET_OR_SEPARATOR = re.compile(
-    r"([(\[{]|\\begin)|([)\]}]|\\end)|[,;\n] ?(?:and |or )?|(?<![a-zA-Z\\])(?:and|or)(?![a-z])|[和或]"
-)
+_SEPARATOR = re.compile(r"([(\[{]|\\begin)|([)\]}]|\\end)|[,;\n]|(?<![a-zA-Z\\])(?:and|or)(?![a-z])|[和或]")
 _FORMULA_SIGN = re.compile(r"\\[a-zA-Z{]|[\^_=<>≠≤≥±∞+*]|\d ?[a-zA-Zα-ω]|[\da-z] ?[-/,;] ?-?(?:\d|\w\b)|^-|\w\(|\d!")
 _WORD = re.compile(r"(?<![\\a-zA-Z{])[A-Za-z][a-z]{3,}|(?<![\\\w])(?:is|are|the|so|if)\b|[\u4e00-\u9fff]")
 UPRIGHT = re.compile(r"\\(?:text|mathrm|mbox)")
@@ -53,7 +51,7 @@ class Text(NamedTuple):
 class Several(NamedTuple):
     items: tuple["Value", ...]
     latex: str
-    is_a_set: bool  # it says "and" or "or", so its order means nothing
+    joint: str  # "and" or "or", if it says so
 
 
 Value = Number | Formula | Text | Several
@@ -66,14 +64,15 @@ def read_value(text: str, question: str = "", is_set_apart: bool = False) -> Val
     parts = _split_list(formula)
     items = tuple(_read_item(part, question, is_set_apart) for part in parts)
     if len(items) > 1:
-        return Several(items, ", ".join(parts), is_a_set=bool(re.search(r"\b(?:and|or)\b|[和或]", formula)))
+        joint = "or" if re.search(r"\bor\b|或", formula) else "and" if re.search(r"\band\b|和", formula) else ""
+        return Several(items, ", ".join(parts), joint)
     return items[0] if items else Text(folded(plain(text)))
 
 
 def _split_list(formula: str) -> list[str]:
     """Split at the commas, lines, "and" and "or" that stand in no bracket."""
     items, start, depth = [], 0, 0
-    for mark in _BRACKET_OR_SEPARATOR.finditer(formula):
+    for mark in _SEPARATOR.finditer(formula):
         depth += bool(mark[1]) - bool(mark[2])
         if depth == 0 and not mark.lastindex:
             items.append(formula[start : mark.start()])
@@ -97,13 +96,22 @@ def _read_item(formula: str, question: str, is_set_apart: bool) -> Value:
 def _read_number(formula: str, question: str, is_set_apart: bool) -> Number | None:
     if "≈" in formula:
         exact, about = (_read_number(part.strip(), question, is_set_apart) for part in formula.split("≈")[-2:])
-        if exact and about and is_close(exact.value, about.value, 0.05):
+        if exact and about and is_rounded(exact.value, about):
             return exact._replace(unit=about.unit, rounded=about.value)
         return None if exact or _WORD.search(formula) or DOUBT.search(formula) else about
     name, constant = split_name(formula)
     amount, unit = split_unit(constant, question, is_set_apart)
     value, is_hedged = value_of(amount.replace("°", "")), DOUBT.search(f"{name} {unit}") or BOUND.search(unit)
     return None if value is None or is_hedged else Number(value, amount, unit, name)
+
+
+def is_rounded(value: Real, decimal: Number, digits: int = 0) -> bool:
+    """Whether a decimal is the value, rounded. One with fewer decimals, or significant `digits`, counts as exact."""
+    written = re.fullmatch(r"-?(\d*)\.?(\d*)", decimal.latex)
+    if not written or min(len(written[2]), len((written[1] + written[2]).lstrip("0"))) < digits:
+        return False
+    half = Fraction(1, 2 * 10 ** min(len(written[2]), 14))
+    return decimal.value - half <= value <= decimal.value + half
 
 
 def split_name(formula: str) -> tuple[str, str]:

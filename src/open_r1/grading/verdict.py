@@ -4,19 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from open_r1.grading.choices import (
-    LETTERS,
-    Options,
-    listed_letters,
-    quoted_options,
-    read_choice,
-    solution_letters,
-    split_label,
-)
+from open_r1.grading import reading
 from open_r1.grading.comparing import order_counts, same
 from open_r1.grading.finding import LONGEST_ANSWER, Answer, find_answers
 from open_r1.grading.notation import folded, plain, sentences
-from open_r1.grading.reading import read_answer
+from open_r1.grading.reading import LETTERS, Options, listed_letters, read_answer, solution_letters, split_label
 from open_r1.grading.solutions import accepted_answers
 from open_r1.grading.symbolic import CheckStopped
 from open_r1.grading.values import Text, Value, read_value
@@ -40,9 +32,7 @@ def grade(completion: str, solution: object, options: Sequence[str] = (), questi
     """Return the answer that a completion gives, and whether it is right. `options` are the texts of A, B…"""
     question = question[-2 * LONGEST_ANSWER :]
     accepted = list(dict.fromkeys(accepted_answers(solution)))
-    if (
-        isinstance(solution, str) and solution.startswith("[") and solution not in accepted
-    ):  # the list itself may be what was asked for
+    if isinstance(solution, str) and solution.startswith("["):  # the list itself may be what was asked for
         accepted.append(solution)
     answers = find_answers(completion, quotable=[text for text in (*accepted, *options) if len(text) <= LONGEST_ANSWER])
     if not 0 < len(answers) <= _MOST_ANSWERS:
@@ -81,11 +71,12 @@ def _is_right(answer: Answer, solution: str, options: Sequence[str], question: s
         return True
     if letters := solution_letters(solution, options):
         by_letter = dict(zip(LETTERS, options, strict=False))
-        chosen = chosen_options(answer, by_letter, question)
-        if plain(solution) not in by_letter and len(twins := quoted_options(plain(solution), by_letter)) > 1:
+        chosen, twins = chosen_options(answer, by_letter, question), reading.quoted_options(plain(solution), by_letter)
+        if plain(solution) not in by_letter and len(twins) > 1:
             return bool(chosen) and set(chosen) <= set(twins)
         return _same_letters(chosen, letters, question)
-    expected = _read_solution(solution, question)
+    is_a_code = re.fullmatch(r"0\d+", solution) and not _ASKS_FOR_AN_AMOUNT.search(question)  # AIME pads its answers
+    expected = Text(solution) if is_a_code else read_value(solution, question)
     if isinstance(expected, Text) and folded(plain(answer.text)) == folded(plain(solution)):
         return True
     label, option = split_label(plain(solution))
@@ -98,11 +89,6 @@ def _is_right(answer: Answer, solution: str, options: Sequence[str], question: s
     return _has_value(answer, expected, question)
 
 
-def _read_solution(solution: str, question: str) -> Value:
-    is_a_code = re.fullmatch(r"0\d+", solution) and not _ASKS_FOR_AN_AMOUNT.search(question)  # AIME pads its answers
-    return Text(solution) if is_a_code else read_value(solution, question)
-
-
 def _has_value(answer: Answer, expected: Value, question: str) -> bool:
     value = read_answer(answer, expected, question)
     return value is not None and same(value, expected, question)
@@ -110,7 +96,7 @@ def _has_value(answer: Answer, expected: Value, question: str) -> bool:
 
 def chosen_options(answer: Answer, options: Options, question: str) -> str:
     """The options that an answer names or, if it names none, those whose value it has."""
-    letters = read_choice(answer, options)
+    letters = reading.read_choice(answer, options)
     if letters != "":
         return letters or ""
     known = {letter: read_value(text, question) for letter, text in options.items() if 0 < len(text) <= LONGEST_ANSWER}

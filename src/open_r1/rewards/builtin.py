@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from open_r1.data.option_lists import options_in, without_labels
-from open_r1.grading.blocks import is_well_boxed, is_well_formed
+from open_r1.grading.finding import is_well_boxed, is_well_formed
 from open_r1.grading.grounding import GRID, Frames, Size, box_score, point_score
 from open_r1.grading.verdict import Verdict, grade
 from open_r1.utils.processes import rank_logger

@@ -11,8 +11,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from open_r1.grading.blocks import final_text, outside_thinking
-from open_r1.grading.finding import LONGEST_ANSWER
+from open_r1.grading.finding import LONGEST_ANSWER, final_text, outside_thinking
 from open_r1.grading.solutions import accepted_answers
 from open_r1.grading.verdict import Verdict
 from open_r1.rewards.builtin import Completion, completion_text, grade_each

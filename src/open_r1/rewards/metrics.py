@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from open_r1.grading.blocks import final_text
-from open_r1.grading.finding import LONGEST_ANSWER
+from open_r1.grading.finding import LONGEST_ANSWER, final_text
 from open_r1.grading.solutions import accepted_answers
 from open_r1.rewards.builtin import Completion, completion_text
 

@@ -125,12 +125,24 @@ def test_images_keep_their_places_beside_a_passage(saved):
     assert [part.get("text") for part in within.prompt[0]["content"]] == ["See ", None, ".\nQ"]
 
 
-@pytest.mark.parametrize("hint", ["2", "Count them. The answer is 2.", r"So \boxed{2}"])
+@pytest.mark.parametrize("hint", ["2", "Count them. The answer is 2.", "So the answer is **two**.", r"So \boxed{2}"])
 def test_a_hint_that_states_the_solution_is_not_shown_unasked(saved, hint):
     file = saved({"question": "Q", "answer": "2", "hint": hint})
     with pytest.raises(UsageError, match=r"states the solution\. Pass --passage_column none"):
         read(file)
     assert read(file, passage_column="hint")[0].question == f"{hint}\nQ"
+
+
+def test_a_hint_that_names_the_right_option_is_not_shown_unasked(saved):
+    with pytest.raises(UsageError, match="states the solution"):
+        read(saved({"question": "Q", "options": ["box", "disc"], "answer": "B", "hint": "The answer is disc."}))
+
+
+def test_options_that_cannot_be_read_make_a_bad_row(saved):
+    file = saved({"question": "Q", "options": "red; blue", "answer": "red"})
+    with pytest.raises(UsageError, match=r"not a list of options.*--options_column none"):
+        read(file)
+    assert read(file, options_column="none")[0].options == ()
 
 
 def test_a_passage_that_is_left_out_gets_a_warning(saved, check):

@@ -1,10 +1,13 @@
 """Which answers `accuracy` pays, and which completions `format` does."""
 
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from open_r1.data.option_lists import option_lines, options_in
+from open_r1.grading.arithmetic import value_of
 from open_r1.grading.solutions import flaw_of
 from open_r1.rewards import (
     accuracy_reward,
@@ -209,6 +212,10 @@ def test_equal_forms_are_right_and_fragments_lists_and_blanks_are_wrong(solution
         ("So it's 40°, not 50°.", "50", False),
         ("It is 2. Or 3.", "3", False),
         ("1\n2\n3", "3", False),
+        ("3\nThe count is 4", "3", False),
+        ("Answer: four\nAnswer: 3", "3", False),
+        ("\\boxed{3} (or 4)", "3", False),
+        ("- \\boxed{3}\n- 2 red", "3", True),
         ("", "3", False),
         ("<think>Maybe <answer>3</answer>. Let me check", "3", False),
         ("There are 2 towns with more than 500 people.", "2", True),
@@ -253,7 +260,8 @@ def test_where_the_answer_is_found(completion, solution, correct):
             "pear | plum | fig",
             "A",
             "A | A. pear | The answer is (A).\n\n(B) is too dark. | A, since it is green",
-            "A\nB\nC | Answer: A\nB | A. pear\n\nB. plum | Any but A | 不选A | (a) yes, (b) no | The M&A team",
+            "A\nB\nC | Answer: A\nB | A. pear\n\nB. plum | Any but A | 不选A | (a) yes, (b) no | The M&A team | "
+            "A/B/C | A (plum) | A. Actually B | \\boxed{A} and C | Eliminate option A",
         ),
         ("1 | 2 | 3 | 4", "B, D", "BD | D and B", "B | A, B, D"),
     ],
@@ -273,6 +281,8 @@ def test_options_are_found_in_a_question_as_they_were_written(options):
     ("text", "options"),
     [
         ("Size? A. 3, 4;B. 4, 3; C. none", ("3, 4", "4, 3", "none")),
+        ("A. 1,B. 2,C. 3", ("1", "2", "3")),
+        ("A. Point B; B. Point A. It is higher; C. None", ("Point B", "Point A. It is higher", "None")),
         ("哪个？\nA．甲\nB．乙", ("甲", "乙")),
         ("Which?\nA. x\nB. y\nAnswer briefly.", ("x", "y")),
         ("Which?\nA. x\n1\nB. x\n2\n\nAnswer briefly.", ("x\n1", "x\n2")),
@@ -305,7 +315,14 @@ def test_a_list_of_options_wins_over_what_the_question_seems_to_list():
         ("", "$2", "200 cents | 2 dollars | 2", "2 cents"),
         ("", "36 km/h", "10 m/s | 36 km per hour", "36 m/s"),
         ("", "4 cats", "4 | four cats | 4 black cats", "4 dogs"),
+        ("", "20°C", "20 degrees celsius | 20°", "20 dB/m | 0°F"),
+        ("", "5 km", "5 KM | 5000 Meters", "5 CM | 5 Meters | 5 分钟"),
+        ("", "5 m east", "5 m east | 500 cm east | 5", "5 m west"),
+        ("A cart of mass m hangs.", "2.5\\mathrm{mg}", "2.5mg | 5mg/2", "2.5"),
+        # An exact value beside a rounded one
+        ("", "7.8", "70/9 ≈ 7.8", "7.6 ≈ 7.8 | 70/9"),
         # The question, copied
+        ("Evaluate \\binom{6}{2}.", "15", "15", "\\binom{6}{2}"),
         ("Add 26 and 9.", "35", "35 | 26 + 9 = 35", "26 + 9 | 9+26 | 5*7"),
         ("What is 2^6?", "64", "64", "2^6 | 8^2"),
         ("Reduce 12/18.", "2/3", "\\frac{2}{3}", "12/18 | 4/6"),
@@ -317,6 +334,12 @@ def test_a_list_of_options_wins_over_what_the_question_seems_to_list():
         ("Give the values of p and q.", "2, 5", "2 and 5", "5, 2"),
         ("Solve the system.", "x=2, y=5", "y=5, x=2 | 2, 5", "5, 2 | x=5, y=2"),
         ("Find all solutions.", "2, 5", "5, 2 | 5 or 2", "5 | 2, 5, 6"),
+        ("List all of them, from least to greatest.", "1, 2", "1, 2", "2, 1"),
+        ("Find all roots.", "1, 1, 2", "1, 1, 2", "1, 2 | 1, 2, 2"),
+        ("What can x be?", "-1, 3", "x=3 or x=-1", "3"),
+        ("", "x<0 or x>2", "x>2 or x<0", "x<0 and x>2"),
+        ("", "4-x", "-(x-4)", "\\sqrt{(x-4)^2}"),
+        ("", "7:00", "07:00 | The time is 7:00", "8:00 | 7"),
         ("Which route is shortest?", "A-B-C", "A-B-C", "A-C-B"),
         # How solutions are written
         ("", "Area $=12.5 \\mathrm{~cm}^{2}$", "12.5 | 12.5 cm² | A = 12.5", "12.5 cm | 12"),
@@ -328,7 +351,7 @@ def test_a_list_of_options_wins_over_what_the_question_seems_to_list():
         ("Find the remainder.", "042", "42", "420"),
         ("", "60${}^\\circ $", "60 | 60°", "6"),
         ("", "0.2<OR>a fifth<OR>twenty", "1/5 | twenty", "5 | 0.2 or twenty"),
-        ("", "cat<AND>dog", "dog and cat | The pets are cat, dog", "cat | cat, dog, bird"),
+        ("", "cat<AND>dog", "dog and cat | The pets are cat, dog", "cat | cat, dog, bird | cat or dog"),
         ("", "2*z**4 + 3*z**3", "z^3(2z+3)", "3*z**3 + 4*z**2"),
         ("", "['7.5']", "7.5 | ['7.5']", "7"),
         # math-verify ignores case and primes
@@ -388,6 +411,21 @@ def test_options_are_read_from_their_column_under_another_trainer():
 
 def test_letters_keep_their_order_where_they_are_no_options():
     assert not grade("<answer>BCA</answer>", "ABC", question="Which angle is right?").correct
+
+
+units = st.lists(
+    st.sampled_from(["m", "°", "°C", "degrees", "celsius", "dB", "/", "^2", "per", "%", "K", "米", "cats"]), max_size=3
+)
+
+
+@given(units, units, st.sampled_from(["0", "5", "10^{400}"]))
+def test_any_two_units_get_a_verdict(one, other, amount):
+    assert accuracy_reward([f"{amount} {' '.join(one)}"], [f"7 {' '.join(other)}"]) == [0]
+
+
+def test_exact_arithmetic_is_bounded():
+    assert math.isnan(value_of("*".join(["1000!"] * 330)))
+    assert math.isnan(value_of("+".join(f"1/{9999 - i}^{{999}}" for i in range(140))))
 
 
 def test_a_row_without_a_solution_is_not_graded():

@@ -39,7 +39,7 @@ formulas = st.recursive(
 @given(formulas, formulas)
 def test_values_at_a_point_agree_with_math_verify(one, other):
     for answer, solution in ((one, other), (f"{one}-({other})", f"-{other}+{one}"), (f"2*{one}", f"{one}+{one}")):
-        values = (value_of(formula, at_a_point=True) for formula in (answer, solution))
+        values = (value_of(formula, at=1) for formula in (answer, solution))
         assert same_value(*values) == symbolic.verify(answer, solution)
 
 
