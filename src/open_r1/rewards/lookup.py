@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 if TYPE_CHECKING:
     pass
 
@@ -140,4 +138,4 @@ def _length_penalty(name: str, free_tokens: int | None, max_tokens: int | None) 
 
 def is_function(reward: Any) -> bool:
     """Whether a reward is a function, and not a reward model or the name of one."""
-    return callable(reward) and not isinstance(reward, nn.Module)
+    return callable(reward) and not hasattr(reward, "named_parameters")  # this module imports no torch
