@@ -16,15 +16,15 @@ from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.splits import TRAIN, Split
 from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.data.videos import Segment, VideoSettings, VideoSource, add_video_flags
-from open_r1.dataset.screening import (
+from open_r1.dataset.checking import (
     ALLOW_MISSING_MEDIA_HELP,
     ALLOW_UNPAID_HELP,
     MAX_BAD_ROWS,
     MAX_BAD_ROWS_HELP,
     CheckedRows,
     RowChecker,
-    default_reward_names,
 )
+from open_r1.dataset.rehearsal import default_reward_names
 from open_r1.grading.solutions import as_text
 from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.judge import add_judge_flags
@@ -64,15 +64,17 @@ def main(argv: Sequence[str]) -> str:
         reward_funcs = find_rewards(default_reward_names(examples, encoder))
     rewards = None if replies else TaskRewards(reward_funcs, None, examples.task_settings, *finding)
     video = encoder.video if encoder else VideoSettings.of(flags)
-    screen = RowChecker(encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards)
-    screen = replace(
-        screen,
+    checker = RowChecker(
+        encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards
+    )
+    checker = replace(
+        checker,
         trains=True,
         allows_unpaid=flags.allow_unpaid_answers,
         allows_missing_media=flags.allow_missing_media or bool(flags.environment),
         teacher_columns=field_names(flags.teacher_hint or ""),
     )
-    rows = replace(screen, decodes_images=True, measures_prompts=True, max_length=flags.max_length).check(examples)
+    rows = replace(checker, decodes_images=True, measures_prompts=True, max_length=flags.max_length).check(examples)
     if rows.usable and rewards:
         of_turns = REWARD_COLUMNS if flags.tools or flags.environment else ()
         check_signatures(rewards.functions, [*rows.column_names, *of_turns])
@@ -134,7 +136,7 @@ def _report(rows: CheckedRows, encoder: "PromptEncoder | None") -> dict[str, Any
     report = {
         "rows": len(rows.usable),
         "problems": [problem.record() for problem in rows.problems],
-        "samples": [_sample(example, rows.screen.video) for example in samples],
+        "samples": [_sample(example, rows.checker.video) for example in samples],
         "columns": rows.columns,
         "refusal": rows.refusal(),
         "warnings": rows.warnings,

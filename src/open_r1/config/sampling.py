@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 import trl
 from transformers import GenerationConfig, PreTrainedConfig
 
-from open_r1.dataset.screening import CheckedRows
+from open_r1.dataset.checking import CheckedRows
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import context_length
 from open_r1.sampling.settings import SamplingSettings

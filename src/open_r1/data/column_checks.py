@@ -2,16 +2,18 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from open_r1.data import choices
 from open_r1.data.chats import chat_or_text
-from open_r1.data.columns import DIALOGUE_COLUMNS, Cells, is_withheld, unpacked
-from open_r1.data.conventions import Conventions, question_cell, readable_rows, solution_cell
+from open_r1.data.columns import DIALOGUE_COLUMNS, Cells, ColumnNames, is_withheld, unpacked
+from open_r1.data.conventions import Conventions, question_cell, solution_cell
 from open_r1.data.example import Place
 from open_r1.data.layouts import Role, is_fallback, names_of
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source
+from open_r1.data.tables import readable_rows
 from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 _ROWS_TO_FIND_A_COLUMN = 1000
 _LEAST_WITHHELD = 10  # fewer rows may all have the true answer -1
 _PICKS_AN_ANSWER = re.compile(r"label|gold|target|(?:correct|right|gold|gt)(?:_\w+)?|answer_(?:id|idx|index|key)", re.I)
+_LIKE_OPTIONS = re.compile("option|choice|candidate|alternative|distractor", re.I)
 
 
 def check_columns(source: Source, needs_solution: bool, replies: Replies | None) -> None:
@@ -43,7 +46,7 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
     if names.segment_columns:
         wanted |= {f"segment {column}": [column] for pair in names.segments for column in pair}
     seen: dict[str, None] = {}
-    for cells in readable_rows(source, range(min(len(source.rows), _ROWS_TO_FIND_A_COLUMN))):
+    for cells in readable_rows(source.rows, _ROWS_TO_FIND_A_COLUMN):
         if not seen:
             _refuse_options_as_answers(cells, source)
             _warn_of_rivals(cells, source)
@@ -120,3 +123,53 @@ def _warn_of_rivals(first_row: Cells, source: Source) -> None:
                     f"Reading {used}; --{what}_column chooses another."
                 )
                 break
+
+
+def unshown_passages(cells: Cells, names: ColumnNames, shown: Collection[str], question: str) -> list[str]:
+    """Return a note on each column that has a passage's name and is left out, though no flag says so.
+
+    `shown` are the columns that the model or a teacher sees.
+    """
+    if names.passage_column:
+        return []
+    known = {*(column.strip().lower() for column in shown), names.solution_column}
+    return [
+        f"the column {name} is not shown to the model. --passage_column {name} shows it"
+        for name, cell in cells.filled([name for name in names_of(Role.PASSAGE) if name not in known]).items()
+        if str(cell).strip() not in question and str(cell) not in ("nan", "[]")
+    ]
+
+
+def unread_columns(
+    cells: Cells,
+    names: ColumnNames,
+    media_columns: set[str],
+    option_columns: Sequence[str],
+    question: str,
+    has_replies: bool,
+) -> list[str]:
+    """Return a note on each column that looks like media, tools or options, and that the model does not see."""
+    notes = [
+        f"the column {column} holds an image or a video that the model does not see. See --image_column"
+        for column in cells.unread_media(media_columns | names.known)
+        if "none" not in (names.image_column, names.video_column)
+    ]
+    if has_replies and cells.filled(["tools"]):
+        notes.append("the column tools is not shown to the model. --tools describes functions in each prompt")
+    read = {column.lower() for column in option_columns}
+    for column, cell in cells.row.items():
+        if not names.options or not _LIKE_OPTIONS.search(column) or column.lower() in read:
+            continue
+        items = unpacked(cell)
+        are_options = isinstance(items, list | dict) and len(items) > 1
+        is_one_option = isinstance(items, str) and re.search(r"[_ ](?:\d|[a-z])$|\d$", column, re.I)
+        if (are_options or is_one_option) and not all(
+            str(item) in question for item in (items if are_options else [items])
+        ):
+            notes.append(f"the column {column} looks like options that the model does not see. See --options_column")
+    if not option_columns and names.options and cells.row.keys() >= {"A", "B"} and cells.filled(["A"]):
+        notes.append("the columns A and B are not shown as options, since the solution is none of them")
+    numbered = choices.number_columns(cells, names) if not option_columns else {}
+    if any(re.search(r"[^\W\d]{2}", str(cell)) for cell in cells.filled(list(numbered.values())).values()):
+        notes.append(f"the columns {', '.join(numbered.values())} are not shown as options. See --solution_column")
+    return notes

@@ -180,12 +180,12 @@ class Cells:
         return self._cells[key]
 
 
-def has_answers(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> bool:
+def has_answers(rows: Iterable[Cells], columns: Sequence[str]) -> bool:
     """Whether any row has a solution that is more than a stand-in for one that is withheld."""
     outer = {column.lower().partition(".")[0] for column in columns}
-    for row in rows:
+    for whole in rows:
         # A cell at a time, since a row with two columns of one name is for screening to report.
-        cells = (Cells({name: cell}) for name, cell in row.items() if name.strip().lower() in outer)
+        cells = (Cells({name: cell}) for name, cell in whole.row.items() if name.strip().lower() in outer)
         if not all(is_withheld(cell.first(columns)[1]) for cell in cells):
             return True
     return False

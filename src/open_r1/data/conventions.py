@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from open_r1.data import choices, yes_no
+from open_r1.data import choices
 from open_r1.data.chats import chat_or_text, split_reply, texts, tidy_chat
 from open_r1.data.columns import Cells, ColumnNames
 from open_r1.data.layouts import Role, names_of
 from open_r1.data.passages import is_sentence
 from open_r1.data.sources import Source
-from open_r1.data.tables import ArrowTable, CsvTable
+from open_r1.data.tables import ArrowTable, CsvTable, readable_rows
 from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -23,14 +23,14 @@ _YES_NO_SHARE = 0.6  # of the questions. The rest may be statements, or worded i
 _CONTINENTAL = re.compile(r"(-?\d+|-?[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+)(?:,(\d+))?(\D*)")
 _MARKED_ANSWER = re.compile(r"\n#### ([^\n]{1,40})\s*\Z")  # the last line of a worked solution, as in GSM8K
 _PROSE = re.compile(r"[^\W\d_]{2,}|[\u4e00-\u9fff]")
-
-
-def readable_rows(source: Source, rows: range) -> Iterator[Cells]:
-    for row in rows:
-        try:
-            yield Cells(source.rows[row])
-        except UsageError:  # screening reports it with its row
-            continue
+_WORDS = {"1": "Yes", "1.0": "Yes", "0": "No", "0.0": "No"}
+_AUXILIARY = "is|are|was|were|do(?! not)|does|did|has|have|had|can|could|will|would|should|must|whether"
+_OTHER_OPENER = "what|which|who|where|how|why|count|find|compute|calculate"
+_OPENER = re.compile(rf"(?:^|[,:;>])\s*(?:({_AUXILIARY})|{_OTHER_OPENER})\b", re.I)  # of a clause
+_SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
+_SAYS_YES_OR_NO = re.compile(r"\byes\W{1,3}(?:or\W{1,3})?no\b|是否|吗", re.I)
+_SAYS_TO_COUNT = re.compile(r"\bhow (?:many|much)\b|\byou (?:count|tell|find|give|compute|calculate)\b|多少|几", re.I)
+_ASKS_FOR_DIGITS = re.compile(r"\b[01]\W{0,2} (?:or|for|if) \W?(?:[01]\b|yes|no\b|true|false|so\b|it\b|not\b)", re.I)
 
 
 def question_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
@@ -82,12 +82,11 @@ class Conventions:
     """What a source's rows have in common, such as how they number options. Each is found when a row first needs it."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
 
     def sample(self) -> Iterator[Cells]:
         """Rows from all over the source."""
-        count = len(self._source.rows)
-        return readable_rows(self._source, range(0, count, max(count // _ROWS_SAMPLED, 1)))
+        return readable_rows(self.source.rows, step=max(len(self.source.rows) // _ROWS_SAMPLED, 1))
 
     @functools.cached_property
     def columns(self) -> set[str]:
@@ -96,7 +95,7 @@ class Conventions:
     @functools.cached_property
     def first_index(self) -> int | None:
         """The number of option A, if solutions are the options' numbers. Refuses a source that leaves it open."""
-        source, said = self._source, self._source.columns.first_option_number
+        source, said = self.source, self.source.columns.first_option_number
         if not self._may_have_options():
             return None
         rows = self._with_options(self.sample())
@@ -114,7 +113,7 @@ class Conventions:
         if first is None and self.has_numbered_options and 0 in self._number_columns:
             first = 0
         if first is None and len(source.rows) >= 2 * _ROWS_SAMPLED:
-            first = choices.first_index(self._with_options(readable_rows(source, range(len(source.rows)))))
+            first = choices.first_index(self._with_options(readable_rows(source.rows)))
         if first is None:
             raise UsageError(
                 f"The solutions of {source.name} are the numbers of options, and its rows do not show whether A is 0 "
@@ -125,24 +124,24 @@ class Conventions:
 
     def _may_have_options(self) -> bool:
         """Spares reading a sample's embedded images: in Arrow, the first row has every column."""
-        if not isinstance(self._source.rows, ArrowTable):
+        if not isinstance(self.source.rows, ArrowTable):
             return True
-        first = readable_rows(self._source, range(min(len(self._source.rows), 1)))
-        names = self._source.columns
+        first = readable_rows(self.source.rows, stop=1)
+        names = self.source.columns
         has_columns = any(cells.has(names.options) or choices.letter_columns(cells, names) for cells in first)
         return has_columns or self.has_numbered_options
 
     @functools.cached_property
     def _number_columns(self) -> dict[int, str]:
         """The first row's columns such as `a0`."""
-        first = next(readable_rows(self._source, range(len(self._source.rows))), None)
-        return choices.number_columns(first, self._source.columns) if first else {}
+        first = next(readable_rows(self.source.rows), None)
+        return choices.number_columns(first, self.source.columns) if first else {}
 
     @functools.cached_property
     def has_numbered_options(self) -> bool:
         if not self._number_columns:
             return False
-        names = self._source.columns
+        names = self.source.columns
         rows = list(self._read(lambda cells: (solution_cell(cells, names)[1], choices.numbered_options(cells, names))))
         is_named_so = all(len(column) > 3 for column in self._number_columns.values())
         has_words = any(_PROSE.search(option) for _, options in rows for option in options)
@@ -151,24 +150,24 @@ class Conventions:
 
     @functools.cached_property
     def has_system_messages(self) -> bool:
-        names = self._source.columns
+        names = self.source.columns
         return any(map(is_sentence, self._read(lambda cells: cells.first(names.system)[1])))
 
     def in_words(self, solution: Any, question: str, instructions: str) -> Any:
         """Return Yes for 1 and No for 0, if that is what they stand for in this source, and else the solution."""
-        names = self._source.columns
-        if (word := yes_no.as_word(solution)) is None or names.binary_solutions == "numbers":
+        names = self.source.columns
+        if (word := as_word(solution)) is None or names.binary_solutions == "numbers":
             return solution
         if names.binary_solutions == "yes_no":
             return word
-        if names.version == 1 or yes_no.asks_yes_or_no(question) is False or yes_no.asks_for_digits(instructions):
+        if names.version == 1 or asks_yes_or_no(question) is False or asks_for_digits(instructions):
             return solution
         return word if self._answers_yes_or_no else solution
 
     @functools.cached_property
     def _answers_yes_or_no(self) -> bool:
         """Whether every solution is 1 or 0, and most questions ask for a yes or a no."""
-        names, asks = self._source.columns, []
+        names, asks = self.source.columns, []
         for solution, asked in self._read(
             lambda cells: (solution_cell(cells, names)[1], question_cell(cells, names)[1])
         ):
@@ -176,11 +175,11 @@ class Conventions:
                 if isinstance(asked, list):
                     chat, reply = split_reply(tidy_chat(asked)[0])
                     solution, asked = reply if solution is None else solution, "\n".join(texts(chat[-1:]))
-                if solution is not None and yes_no.as_word(solution) is None:
+                if solution is not None and as_word(solution) is None:
                     return False
-                asks.append(bool(yes_no.asks_yes_or_no(str(asked))))
+                asks.append(bool(asks_yes_or_no(str(asked))))
         if is_so := sum(asks) >= max(_YES_NO_SHARE * len(asks), 1):
-            logger.info(f"The solutions 1 and 0 of {self._source.name} are read as Yes and No. See --binary_solutions.")
+            logger.info(f"The solutions 1 and 0 of {self.source.name} are read as Yes and No. See --binary_solutions.")
         return is_so
 
     def _read(self, read: Callable[[Cells], Any]) -> Iterator[Any]:
@@ -194,8 +193,8 @@ class Conventions:
         found = []
         for cells in rows:
             try:
-                solution = solution_cell(cells, self._source.columns)[1]
-                options = choices.read_options(cells, self._source.columns, solution, self.has_numbered_options)[0]
+                solution = solution_cell(cells, self.source.columns)[1]
+                options = choices.read_options(cells, self.source.columns, solution, self.has_numbered_options)[0]
                 found.append((solution, options))
             except UsageError:  # screening reports it with its row
                 continue
@@ -214,7 +213,7 @@ class Conventions:
 
         Spreadsheets put semicolons between cells where a comma is the decimal mark.
         """
-        is_continental = isinstance(self._source.rows, CsvTable) and self._source.rows.delimiter == ";"
+        is_continental = isinstance(self.source.rows, CsvTable) and self.source.rows.delimiter == ";"
         if not (number := is_continental and _CONTINENTAL.fullmatch(solution or "")):
             return solution
         whole, decimals, unit = number.groups()
@@ -229,12 +228,35 @@ class Conventions:
     @functools.cached_property
     def _decimal_marks(self) -> set[str]:
         """The decimal marks of the solutions that can be read in only one way."""
-        solutions = (str(cells.first(self._source.columns.solution)[1]) for cells in self.sample())
+        solutions = (str(cells.first(self.source.columns.solution)[1]) for cells in self.sample())
         clear = (re.fullmatch(r"-?(?:0([.,])\d+|\d+([.,])(?:\d{1,2}|\d{4,}))\D*", solution) for solution in solutions)
         return {number[1] or number[2] for number in clear if number}
 
     @functools.cached_property
     def _embedded_images(self) -> dict[str, Any]:
-        rows = readable_rows(self._source, range(len(self._source.rows)))
-        images = {str(cells.get("index")): cells.first(self._source.columns.images)[1] for cells in rows}
+        rows = readable_rows(self.source.rows)
+        images = {str(cells.get("index")): cells.first(self.source.columns.images)[1] for cells in rows}
         return {index: image for index, image in images.items() if isinstance(image, str) and len(image) >= 64}
+
+
+def as_word(solution: Any) -> str | None:
+    """Return Yes for 1 and No for 0, and None for any other solution."""
+    return _WORDS.get(str(solution).strip()) if isinstance(solution, str | int | float) else None
+
+
+def asks_yes_or_no(question: str) -> bool | None:
+    """Whether the answer is a yes or a no. None if the wording does not show it, as that of a statement does not."""
+    if _SAYS_TO_COUNT.search(question) or asks_for_digits(question):
+        return False
+    if _SAYS_YES_OR_NO.search(question):
+        return True
+    sentences = _SENTENCE_END.split(question)
+    for sentence in reversed([sentence for sentence in sentences if sentence.endswith("?")] or sentences):
+        if opener := _OPENER.search(sentence):
+            return bool(opener[1])
+    return None
+
+
+def asks_for_digits(text: str) -> bool:
+    """Whether the text says to answer with 1 or 0."""
+    return bool(_ASKS_FOR_DIGITS.search(text))

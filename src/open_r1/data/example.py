@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from open_r1.data.accounting import ColumnUse
-from open_r1.data.chats import Chat as Chat
+from open_r1.data.chats import Chat
 from open_r1.data.images import ImageSource
 from open_r1.data.tasks import NO_TASK, Task
 from open_r1.data.turns import Turn

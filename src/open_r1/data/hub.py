@@ -17,10 +17,10 @@ from datasets.packaged_modules.cache.cache import Cache
 from filelock import FileLock
 from huggingface_hub import HfFileSystem
 
-from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, has_answers
+from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, Cells, has_answers
 from open_r1.data.folders import files_by_split
 from open_r1.data.splits import TRAIN, SplitError, is_held_out, split_words
-from open_r1.data.tables import SUFFIXES, ArrowTable, Record, first_rows
+from open_r1.data.tables import SUFFIXES, ArrowTable, Record, readable_rows
 from open_r1.utils.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
@@ -78,9 +78,9 @@ class HubDataset:
         if not self._files:
             if key in self._note:
                 return self._note[key]
-            return has_answers(first_rows(ArrowTable(self.fetch(split)), ROWS_TO_FIND_ANSWERS), columns)
+            return has_answers(readable_rows(ArrowTable(self.fetch(split)), ROWS_TO_FIND_ANSWERS), columns)
         with self._serving(split):
-            found = has_answers(self._peek(split, columns), columns)
+            found = has_answers(map(Cells, self._peek(split, columns)), columns)
         self._remember(key, found)
         return found
 

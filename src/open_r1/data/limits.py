@@ -13,6 +13,7 @@ MAX_DIGITS = 4_300  # Python's own limit
 TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.S)
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class _LongNumber:
@@ -52,3 +53,9 @@ def pruned(text: str) -> str:
             start = token.end() if depth == deepest else start
             depth -= 1
     return "".join(kept) + (text[start:] if depth < deepest else "")
+
+
+def refuse_half_characters(value: Any, what: str) -> None:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if _HALF_A_CHARACTER.search(text):
+        raise UsageError(f"its {what} holds half of a character, such as an emoji that was cut in two")

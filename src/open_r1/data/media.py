@@ -1,19 +1,81 @@
 """Which images and videos a row has, and where its text puts them."""
 
+import itertools
+import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from open_r1.data.chats import Chat, Template, texts, with_texts
 from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, unpacked
+from open_r1.data.conventions import Conventions
+from open_r1.data.images import ImageSource, image_sources
 from open_r1.data.layouts import Role, names_of
+from open_r1.data.videos import Segment, VideoSource, seconds_in, video_sources, whole_video
+from open_r1.grading.solutions import as_text
 from open_r1.utils.errors import UsageError
 
 _NUMBERED_MARK = re.compile(r"<image[_ ]?(\d{1,2})>", re.I)
 _IMG_TAG = re.compile(r"<img>\s*([^<>]+?)\s*</img>")
 _PLACEHOLDER = re.compile("<ref-object>|<bbox>")
+_TIME = re.compile(r"\d{1,6}(?::\d\d){0,2}(?:\.\d+)?")
+_ASKS_FOR_TIMES = re.compile(r"time ?stamps?|start(?:ing)? and end|time (?:span|range|period|interval)", re.I)
+_ROUNDING = 0.51  # seconds by which a solution may differ from the columns
 
 
-def media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[str, Any]]:
+class RowMedia(NamedTuple):
+    images: tuple[ImageSource, ...]
+    numbers: Sequence[int]  # by which marks name the images
+    videos: tuple[VideoSource, ...]
+    counts: dict[str, int]
+    columns: set[str]  # that hold them, or could
+    read: list[str]  # the columns that do
+
+
+def find_media(
+    cells: Cells, conventions: Conventions, inline: Mapping[str, list[Any]], tagged_images: list[str]
+) -> RowMedia:
+    """Find a row's images and videos: in its chat's parts, in `<img>` marks, or else in its columns."""
+    names, folder = conventions.source.columns, conventions.source.image_folder
+    image_cells, video_cells = _media_cells(cells, names)
+    if tagged_images and inline.get("image"):
+        raise UsageError("it has images both in <img> marks and in parts. Use one of the two")
+    # Some datasets list a chat's own images in a column as well.
+    held = inline.get("image") or tagged_images
+    in_columns = [unpacked(conventions.image_named(cell, cells)) for cell in image_cells.values()]
+    images = image_sources(held or in_columns, folder)
+    videos = video_sources(inline.get("video") or unpacked(next(iter(video_cells.values()), None)), folder)
+    if names.version == 1:
+        videos = tuple(map(whole_video, videos))
+    counts = {"image": len(images)}
+    if "video" in inline or videos or cells.has(names.videos):  # elsewhere, <video> is text
+        counts["video"] = len(videos)
+    if not images and not videos:
+        cells.refuse_unrecognised_media(names)
+    numbered = {column: number for number, column in numbered_columns(cells, names)}
+    if not held and len(image_cells) == len(images) and image_cells.keys() <= numbered.keys():
+        numbers = [numbered[column] for column in image_cells]
+    else:  # 0 stands for an only image, which needs no number
+        numbers = [0] if len(images) == 1 else list(range(1, len(images) + 1))
+    columns = {name.strip().lower() for name in (*image_cells, *video_cells, *names.images, *names.videos)}
+    return RowMedia(images, numbers, videos, counts, columns, [*image_cells, *video_cells])
+
+
+def with_images_placed(
+    chat: Chat, option_text: str, found: RowMedia, template: Template
+) -> tuple[Chat, str, tuple[ImageSource, ...]]:
+    """The chat and the options with `<image>` at each numbered mark, and the images in that order."""
+    asking = [turn for turn in chat if turn["role"] != "system"]
+    at = 0 if re.search(r"\{options\}.*\{[qQ]uestion\}", template.text, re.S) else len(texts(asking))
+    pieces = texts(asking)
+    pieces.insert(at, option_text)
+    pieces, order = _at_numbered_marks(pieces, found.numbers, is_one_picture=found.numbers == [0])
+    option_text, marked = pieces.pop(at), iter(with_texts(asking, pieces))
+    chat = [turn if turn["role"] == "system" else next(marked) for turn in chat]
+    return chat, option_text, tuple(found.images[place] for place in order)
+
+
+def _media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[str, Any]]:
     """By column, the cells that hold the row's images, in order, and the one that holds its videos."""
     images, videos = (dict(list(cells.filled(among).items())[:1]) for among in (names.images, names.videos))
     if not names.image_column:
@@ -48,7 +110,7 @@ def without_img_tags(texts: Sequence[str]) -> tuple[list[str], list[str]]:
     return [_IMG_TAG.sub(marked, text) for text in texts], paths
 
 
-def at_numbered_marks(
+def _at_numbered_marks(
     texts: Sequence[str], numbers: Sequence[int], is_one_picture: bool
 ) -> tuple[list[str], list[int]]:
     """Turn marks such as `<image 2>` into `<image>`. Also gives the images' places in `numbers`, in their new order.
@@ -92,3 +154,35 @@ def with_objects(texts: Sequence[str], objects: Any) -> list[str]:
         return str(value)
 
     return [_PLACEHOLDER.sub(filled, text) for text in texts]
+
+
+def cut_to_segment(
+    videos: tuple[VideoSource, ...], cells: Cells, names: ColumnNames, question: str, solution: Any
+) -> tuple[tuple[VideoSource, ...], list[str]]:
+    """Return the row's video cut to its segment, and the columns that gave the times.
+
+    Unless a flag names the columns, a list of frames stays whole, as does a video whose times are the answer.
+    """
+    pairs = (pair for pair in names.segments if all(cells.has([name]) for name in pair) and cells.filled(pair))
+    if not videos or (pair := next(pairs, None)) is None:
+        return videos, []
+    video, *others = videos
+    if isinstance(video, tuple | Segment) and not names.segment_columns:
+        return videos, []
+    if others or isinstance(video, tuple | Segment):
+        raise UsageError(f"its {' and '.join(pair)} can cut only one whole video file. Pass --segment_columns none")
+    filled = cells.filled(pair)
+    start = seconds_in(filled.get(pair[0], 0), pair[0])
+    end = seconds_in(filled[pair[1]], pair[1]) if pair[1] in filled else math.inf
+    if not names.segment_columns and _are_the_answer(start, end, question, solution):
+        return videos, []
+    return (Segment(video, start, end),), list(filled)
+
+
+def _are_the_answer(start: float, end: float, question: str, solution: Any) -> bool:
+    """Whether the task is to find these times, as in temporal grounding."""
+    if solution is None:
+        return bool(_ASKS_FOR_TIMES.search(question))
+    times = [seconds_in(time, "solution") for time in _TIME.findall(as_text(solution))]
+    neighbours = itertools.pairwise(times)
+    return any(abs(first - start) < _ROUNDING and abs(second - end) < _ROUNDING for first, second in neighbours)

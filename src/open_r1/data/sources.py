@@ -12,7 +12,7 @@ from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, ColumnNames, has_answers
 from open_r1.data.folders import data_files, files_by_split, of_one_format
 from open_r1.data.hub import LOADING_ERRORS, HubDataset, open_builder
 from open_r1.data.splits import WHOLE, Split
-from open_r1.data.tables import SUFFIXES, ArrowTable, Table, first_rows, open_table
+from open_r1.data.tables import SUFFIXES, ArrowTable, Table, open_table, readable_rows
 from open_r1.data.tasks import NO_TASK, Task
 from open_r1.utils.errors import UsageError, first_line
 from open_r1.utils.text_files import read_text
@@ -103,7 +103,7 @@ def _open_saved(path: Path, request: SourceRequest) -> Source:
 
 
 def _has_answers(rows: Table, request: SourceRequest) -> bool:
-    return has_answers(first_rows(rows, ROWS_TO_FIND_ANSWERS), request.columns.solution)
+    return has_answers(readable_rows(rows, ROWS_TO_FIND_ANSWERS), request.columns.solution)
 
 
 def _declares_files(card: Path) -> bool:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock
 
 from open_r1.data import limits
-from open_r1.data.columns import QUESTION_COLUMNS
+from open_r1.data.columns import QUESTION_COLUMNS, Cells
 from open_r1.utils.errors import UsageError, first_line
 from open_r1.utils.text_files import read_text
 
@@ -136,11 +136,12 @@ class CsvTable:
         return {name: value for name, value in zip(self._names, values, strict=False) if name}
 
 
-def first_rows(table: Table, count: int) -> Iterator[Record]:
-    for row in range(min(len(table), count)):
+def readable_rows(table: Table, stop: int | None = None, step: int = 1) -> Iterator[Cells]:
+    """Yield every `step`th row before `stop`, without those that cannot be parsed: `RowChecker` reports them."""
+    for row in range(len(table))[:stop:step]:
         try:
-            yield table[row]
-        except UsageError:  # screening reports it with its row
+            yield Cells(table[row])
+        except UsageError:
             continue
 
 

@@ -17,7 +17,7 @@ from open_r1.data.example import BadRow, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.replies import Replies
 from open_r1.data.sources import dataset_source
-from open_r1.dataset.screening import CheckedRows, RowChecker
+from open_r1.dataset.checking import CheckedRows, RowChecker
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.utils.errors import CannotContinue, UsageError
@@ -58,10 +58,6 @@ def example_id_in(inputs: Mapping[str, Any]) -> ExampleId | None:
     return {name: inputs[name] for name in _ID_COLUMNS} if inputs.keys() >= set(_ID_COLUMNS) else None
 
 
-def training_id(index: int) -> ExampleId:
-    return dict(zip(_ID_COLUMNS, (0, index), strict=True))
-
-
 def _are_ids(rows: Any) -> bool:
     return isinstance(rows, datasets.Dataset) and rows.column_names == _ID_COLUMNS
 
@@ -79,12 +75,12 @@ class RowStore:
     """Screens each dataset once, and stands between it and TRL. The first is the training data."""
 
     def __init__(
-        self, encoder: PromptEncoder, screen: RowChecker, processes: Processes, replies: Replies | None
+        self, encoder: PromptEncoder, checker: RowChecker, processes: Processes, replies: Replies | None
     ) -> None:
         self._replies = replies
         self.checked: list[CheckedRows] = []
         self._encoder = encoder
-        self._checker = screen
+        self._checker = checker
         self._processes = processes
         self._loader = _loading_thread()
         self._ahead: dict[Key, Future[tuple[LoadedRow, list[Problem]]]] = {}
@@ -122,8 +118,8 @@ class RowStore:
             )
         if rows.replies is not self._replies:
             raise UsageError(f"`{name}` was opened for another trainer: its `replies` differ from this one's.")
-        screen = replace(self._checker, decodes_images=decodes_images, digests_rows=name == "train_dataset")
-        return screen.usable_rows(rows, self._processes)
+        checker = replace(self._checker, decodes_images=decodes_images, digests_rows=name == "train_dataset")
+        return checker.usable_rows(rows, self._processes)
 
     def _ids_of(self, dataset: int) -> datasets.Dataset:
         count = len(self.checked[dataset].usable)
@@ -136,7 +132,7 @@ class RowStore:
 
     @staticmethod
     def training_ids(indexes: Sequence[int], repeats: int = 1) -> list[ExampleId]:
-        return [training_id(index) for index in indexes for _ in range(repeats)]
+        return [dict(zip(_ID_COLUMNS, (0, index), strict=True)) for index in indexes for _ in range(repeats)]
 
     def load(self, example_ids: Sequence[ExampleId]) -> list[LoadedRow]:
         """One entry for each handle. Repeats of a handle share one object."""

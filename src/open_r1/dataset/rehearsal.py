@@ -1,13 +1,20 @@
 """A rehearsal: right answers, written as their prompts ask, are graded before any weights load."""
 
+import itertools
+import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from open_r1.data.chats import Template, texts
 from open_r1.data.columns import SIZE_COLUMNS
+from open_r1.data.example import BadRow, Example
+from open_r1.data.examples import Examples
+from open_r1.data.images import image_size
 from open_r1.grading.grounding import GRID, WRITES_ON_GRID, Box, Frames, Size, solution_boxes
 from open_r1.grading.reading import solution_letters
 from open_r1.grading.solutions import accepted_answers, is_prose, solution_text
@@ -18,10 +25,14 @@ from open_r1.rewards.lookup import (
     FORMAT_REWARDS,
     POINT_REWARDS,
     TEXT_REWARDS,
-    deciding_reward,
     is_about_form,
 )
+from open_r1.rewards.tasks import TaskRewards
 
+if TYPE_CHECKING:  # without a model, no torch is needed
+    from open_r1.modeling.encoding import PromptEncoder
+
+_ROWS_REHEARSED = 200  # shared among the sources and tasks, of which each gets at least two
 _FULL_REWARD = 0.9
 _PAID = 0.5  # at which an answer counts as correct
 _HOPELESS = 0.9  # of the rows tried. A few may be paid by luck, as a box in a corner is in any frame
@@ -55,29 +66,85 @@ class _Miss(NamedTuple):
     is_paid: bool = False  # well enough to count as correct
 
 
-def rehearse(cases: Sequence[Case]) -> list[str]:
-    """For each built-in reward that would not pay a right answer: on which row, why, and what fits."""
-    misses: dict[tuple[str, str], list[tuple[Case, _Miss]]] = defaultdict(list)
-    for case in cases:
-        for reward in case.rewards:
-            for miss in _misses(reward, case):
-                misses[miss[:2]].append((case, miss))
-    return [
-        f"The reward {miss.reward} does not fit {len(alike)} of {len(cases)} rows tried, "
-        f"such as {case.row}: {miss.message}"
-        for alike in misses.values()
-        for case, miss in alike[:1]
-    ]
+class Rehearsal(NamedTuple):
+    warnings: list[str]  # for each built-in reward that would not pay a right answer: on which row, why, and what fits
+    unpaid: str | None  # why right answers would go unpaid in all the data, or in one source or task of it
 
 
-def unpaid_answers(cases: Sequence[Case], trains: bool) -> str | None:
-    """Why right answers would go unpaid in all the data, or in one source or task of it, if that is so.
+def choose_cases(
+    examples: Examples, kinds: Sequence[Sequence[int]], encoder: "PromptEncoder | None", rewards: TaskRewards
+) -> list[Case]:
+    """Choose the rows to rehearse, evenly from each of `kinds`: the rows of one source and task."""
+    each = max(_ROWS_REHEARSED // max(len(kinds), 1), 2)
+    chosen = (examples[row] for rows in kinds[:_ROWS_REHEARSED] for row in sorted(rows)[:: math.ceil(len(rows) / each)])
+    return [_case(example, examples, encoder, rewards.of(example.settings)) for example in chosen]
 
-    In training any reward that is not about form may pay them. In an evaluation, only the deciding one counts.
+
+def default_reward_names(examples: Examples, encoder: "PromptEncoder | None") -> list[str]:
+    """Choose rewards for the rows whose task names none.
+
+    They are `accuracy`, or an `iou` for the `box` template, and each format reward that some prompt lets a model earn.
     """
+    if encoder is not None:
+        examples = examples.with_think_tag(encoder.habits.think_tag)
+    cases = []
+    for example in examples.sample(_ROWS_REHEARSED):
+        if not example.settings.reward_funcs:
+            with suppress(BadRow), example.place.named_in_errors():  # `RowChecker` reports it
+                cases.append(_case(example, examples, encoder, ()))
+    deciding = _fitting_box_reward(cases) if cases and all(case.template == "box" for case in cases) else "accuracy"
+    earned = [name for name in FORMAT_REWARDS if any(next(_format(name, case), None) is None for case in cases)]
+    return [deciding, *earned]
+
+
+def _case(example: Example, examples: Examples, encoder: "PromptEncoder | None", rewards: Sequence[Any]) -> Case:
+    prompt = example.prompt if isinstance(example.prompt, str) else "\n".join(texts(example.prompt))
+    size = image_size(example.images[0]) if example.images else None
+    template = example.settings.template(examples.template) or Template()
+    part = example.place.source + (f", task {example.task}" if example.task else "")
+    case = Case(example.place, prompt, example.question, example.solution, rewards, size)
+    case = replace(case, template=template.name, part=part, options=example.options)
+    if encoder is None:
+        return case
+    return replace(
+        case,
+        prompt=prompt + encoder.opened_thinking(example.prompt),
+        seen_size=size and encoder.seen_size(size),
+        model_type=encoder.model_type,
+        skips_thinking=encoder.skips_thinking(example.prompt),
+        think_tag=encoder.habits.think_tag,
+        box_order=encoder.habits.box_order_for(example),
+    )
+
+
+def rehearse(cases: Sequence[Case], trains: bool) -> Rehearsal:
+    """Grade a right answer to each case. In training any reward may pay it, and otherwise only the deciding one."""
+    alike: dict[tuple[str, str], list[tuple[Case, _Miss]]] = defaultdict(list)
     parts: dict[str, list[tuple[Case, _Miss | None]]] = defaultdict(list)
     for case in cases:
-        parts[case.part].append((case, _unpaid(case, trains)))
+        misses = [list(_misses(reward, case)) for reward in case.rewards]
+        for miss in itertools.chain(*misses):
+            alike[miss.reward, miss.cause].append((case, miss))
+        parts[case.part].append((case, _unpaid(case.rewards, misses, trains)))
+    warnings = []
+    for (case, miss), *others in alike.values():
+        warnings.append(
+            f"The reward {miss.reward} does not fit {1 + len(others)} of {len(cases)} rows tried, "
+            f"such as {case.row}: {miss.message}"
+        )
+    return Rehearsal(warnings, _hopeless(parts))
+
+
+def _unpaid(rewards: Sequence[Any], misses: Sequence[Sequence[_Miss]], trains: bool) -> _Miss | None:
+    """Return why no reward that counts pays a case, or None if one does. `misses` has each reward's."""
+    counted = [own for reward, own in zip(rewards, misses, strict=True) if not is_about_form(reward)]
+    counted = (counted or list(misses)) if trains else counted[:1]
+    unpaid = [next((miss for miss in own if not miss.is_paid), None) for own in counted]
+    return unpaid[0] if unpaid and all(unpaid) else None
+
+
+def _hopeless(parts: Mapping[str, Sequence[tuple[Case, _Miss | None]]]) -> str | None:
+    """Say where nearly every case goes unpaid: in all the data, or in one of its `parts`."""
     whole = [tried for part in parts.values() for tried in part]
     large = [(f" in {name}", part) for name, part in parts.items() if len(part) >= _ROWS_OF_A_PART]
     for where, part in [("", whole), *large]:
@@ -91,32 +158,18 @@ def unpaid_answers(cases: Sequence[Case], trains: bool) -> str | None:
     return None
 
 
-def can_earn_format(name: str, case: Case) -> bool:
-    return next(_format(name, case), None) is None
-
-
-def fitting_box_reward(cases: Sequence[Case]) -> str:
+def _fitting_box_reward(cases: Sequence[Case]) -> str:
     """The `iou` whose coordinates are the model's and the solutions'."""
     if sum(_outside(case) is not None for case in cases) > _STRAY_BOXES * len(cases):
         return "iou_unscaled"
     return "iou_1000" if any(map(_on_grid, cases)) else "iou"
 
 
-def _unpaid(case: Case, trains: bool) -> _Miss | None:
-    paying = [reward for reward in case.rewards if not is_about_form(reward)]
-    if trains and not paying:
-        paying = list(case.rewards)
-    elif not trains and paying:
-        paying = [deciding_reward(case.rewards)]
-    misses = [next((miss for miss in _misses(reward, case) if not miss.is_paid), None) for reward in paying]
-    return misses[0] if misses and all(misses) else None
-
-
 def _misses(reward: Any, case: Case) -> Iterator[_Miss]:
     """Nothing for a reward that is not built in, since it is not called."""
     for name, built_in in BUILT_IN.items():
         if reward is built_in:
-            check = _format if name in FORMAT_REWARDS else _text if name in TEXT_REWARDS else _place
+            check = _format if name in FORMAT_REWARDS else _text if name in TEXT_REWARDS else _grounding
             yield from check(name, case)
 
 
@@ -137,7 +190,7 @@ def _text(name: str, case: Case) -> Iterator[_Miss]:
     if case.solution is None:
         return
     if case.image_size and solution_boxes(case.solution):
-        fitting = fitting_box_reward([case])
+        fitting = _fitting_box_reward([case])
         yield _Miss(name, "box", f"the solution is a box, and one that is a pixel off is paid 0. Use {fitting}.")
         return
     options, solution = case.options, solution_text(case.solution)
@@ -163,7 +216,7 @@ def _restates(question: str, solution: str) -> bool:
     return sum(word in asked for word in words) >= len(words) / 2
 
 
-def _place(name: str, case: Case) -> Iterator[_Miss]:
+def _grounding(name: str, case: Case) -> Iterator[_Miss]:
     boxes = list(solution_boxes(case.solution) or ())
     kin = POINT_REWARDS if name in POINT_REWARDS else BOX_REWARDS
     if not boxes or name.endswith("_unscaled") or case.image_size is None:
@@ -227,11 +280,3 @@ def _on_grid(case: Case) -> bool | None:
 
 def _written(coordinates: Sequence[float]) -> str:
     return f"[{', '.join(f'{round(value, 2):g}' for value in coordinates)}]"
-
-
-def default_rewards(cases: Sequence[Case]) -> list[str]:
-    """`accuracy`, or an `iou` for the `box` template; then each format reward that some prompt lets a model earn."""
-    deciding = "accuracy"
-    if cases and all(case.template == "box" for case in cases):
-        deciding = fitting_box_reward(cases)
-    return [deciding, *(name for name in FORMAT_REWARDS if any(can_earn_format(name, case) for case in cases))]

@@ -41,9 +41,6 @@ class Interruptions:
     def is_terminating(self) -> bool:
         return self.received is not None
 
-    def any_is_terminating(self) -> bool:
-        return self.signal_of_any() is not None
-
     def signal_of_any(self) -> signal.Signals | None:
         return next(filter(None, self._processes.gather(self.received)), None)
 

@@ -11,7 +11,7 @@ from transformers.hf_argparser import string_to_bool
 from open_r1.data.chats import PRESETS
 from open_r1.data.options import DataOptions
 from open_r1.data.videos import add_video_flags
-from open_r1.dataset.screening import ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.dataset.checking import ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.evaluation.batching import CPU_BATCH_SIZE
 from open_r1.rewards.calling import TIMEOUT_HELP
 from open_r1.rewards.judge import add_judge_flags

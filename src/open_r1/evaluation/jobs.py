@@ -13,7 +13,7 @@ from open_r1.data.examples import Examples
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, read_tasks
 from open_r1.data.videos import VideoSettings
-from open_r1.dataset.screening import CheckedRows, RowChecker
+from open_r1.dataset.checking import CheckedRows, RowChecker
 from open_r1.evaluation.predictions import Grader
 from open_r1.grading.grounding import solution_boxes
 from open_r1.modeling.checkpoint import Checkpoint
@@ -85,7 +85,7 @@ def plan_jobs(
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
         rewards = find_rewards(names, length, flags)
         rewards += interaction.rewards if interaction and grades else []
-        screen = RowChecker(
+        checker = RowChecker(
             encoder,
             flags.max_prompt_length,
             max_bad_rows=flags.max_bad_rows,
@@ -102,7 +102,7 @@ def plan_jobs(
             examples.task_names -= trained.keys()  # a benchmark need not have them all
             if grades:
                 task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
-                grading = replace(screen, rewards=task_rewards, allows_unpaid=flags.allow_unpaid_answers)
+                grading = replace(checker, rewards=task_rewards, allows_unpaid=flags.allow_unpaid_answers)
                 rows = grading.usable_rows(examples, processes)
                 check_signatures(task_rewards.functions, reward_column_names(rows.column_names, interaction))
                 _refuse_unloaded_rewards(checkpoint, rows, flags)
@@ -110,7 +110,7 @@ def plan_jobs(
                 call = RewardCaller(flags.reward_timeout)
                 grader = Grader(rewards, flags.correct_threshold, None, task_rewards, call)
             else:
-                rows, grader = screen.usable_rows(examples, processes), Grader(())
+                rows, grader = checker.usable_rows(examples, processes), Grader(())
             parts = [model_label] * bool(model_label)
             parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
             folder = Path(flags.output_dir or "", "-".join(parts).replace("/", "-"))

@@ -21,7 +21,7 @@ from open_r1.rewards.lookup import CORRECT_THRESHOLD, Reward, deciding_reward, i
 from open_r1.rewards.tasks import TaskRewards
 
 if TYPE_CHECKING:
-    from open_r1.dataset.screening import CheckedRows
+    from open_r1.dataset.checking import CheckedRows
 
 Prediction = dict[str, Any]
 _Score = tuple[dict[str, float | None], Verdict | None]  # a reply's rewards, and its verdict if `accuracy` decides

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from open_r1.dataset.screening import CheckedRows
+from open_r1.dataset.checking import CheckedRows
 from open_r1.modeling.checkpoint import Checkpoint
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import attention_for

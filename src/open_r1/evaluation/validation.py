@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 
 from open_r1.data.tasks import NO_TASK, Task
+from open_r1.dataset.checking import CheckedRows
 from open_r1.dataset.loading import ExampleId, key_of
-from open_r1.dataset.screening import CheckedRows
 from open_r1.evaluation import results
 from open_r1.evaluation.answering import Answerer, Episodes
 from open_r1.evaluation.predictions import Grader, Prediction

@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedConfig,
 
 from open_r1.data.chats import Template, template_text
 from open_r1.data.videos import VideoSettings
-from open_r1.modeling.adapters import keep_quantized_layout
+from open_r1.modeling.adapters import keep_quantized_layout, rounded_stochastically
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.habits import Habits
 from open_r1.modeling.kernels import import_bitsandbytes_offline
@@ -22,7 +22,6 @@ from open_r1.modeling.loading import (
     model_file,
     weights_folder,
 )
-from open_r1.modeling.rounding import rounded_stochastically
 from open_r1.modeling.scalar import is_reward_model, load_scalar_model
 from open_r1.modeling.weight_files import weights_digest
 from open_r1.utils.errors import UsageError

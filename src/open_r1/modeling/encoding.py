@@ -12,14 +12,13 @@ import numpy as np
 from PIL import Image
 from transformers import GenerationConfig, PreTrainedConfig, ProcessorMixin
 
-from open_r1.data.chats import as_parts, texts
-from open_r1.data.example import Chat
+from open_r1.data.chats import Chat, as_parts, texts
 from open_r1.data.videos import Clip, ClipShape, VideoSettings, VideoSource
 from open_r1.modeling.habits import Habits
 from open_r1.modeling.literals import Literals
 from open_r1.modeling.loading import context_length
 from open_r1.modeling.marks import as_tags, mark_ids, open_thinking, with_marks
-from open_r1.modeling.prompt import LazyUnprocessed, Prompt, Unprocessed
+from open_r1.modeling.prompt import Prompt, Unprocessed
 from open_r1.modeling.sizing import PatchGridSizing, resized, sizing_for, within_aspect
 from open_r1.modeling.tool_format import ToolFormat
 from open_r1.utils.errors import UsageError
@@ -313,9 +312,9 @@ class PromptEncoder:
     ) -> Unprocessed:
         fitted, options = self._sizing.fit([resized(image, within_aspect(*image.size)) for image in images])
         if not videos:
-            return LazyUnprocessed(tokenize, fitted, options)
+            return Unprocessed(tokenize, fitted, options)
         options = {"images_kwargs": options, "videos_kwargs": dict(_AS_THEY_ARE)}
-        return LazyUnprocessed(tokenize, fitted, options, list(map(_with_metadata, videos)))
+        return Unprocessed(tokenize, fitted, options, list(map(_with_metadata, videos)))
 
 
 def _with_metadata(clip: Clip) -> tuple[np.ndarray, dict[str, Any]]:

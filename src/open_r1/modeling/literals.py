@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 
-from open_r1.data.chats import as_parts, texts
-from open_r1.data.example import Chat
+from open_r1.data.chats import Chat, as_parts, texts
 from open_r1.modeling.prompt import Prompt
 
 _BREAK = "qzxliteralxzq"  # letters, which any tokenizer gives back as they were

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from open_r1.data.example import Chat
+from open_r1.data.chats import Chat
 from open_r1.data.turns import Turn
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.marks import RESULT_START, open_thinking

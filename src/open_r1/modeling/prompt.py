@@ -16,24 +16,15 @@ Holder = TypeVar("Holder")
 class Unprocessed:
     """What the processor was given, for an engine that runs a processor of its own."""
 
-    token_ids: list[int]  # with one placeholder for each image and video
+    tokenize: Callable[[], list[int]]
     images: Sequence[Any]
     options: Mapping[str, Any]
     videos: Sequence[tuple[Any, dict[str, Any]]] = ()  # each its frames, and the metadata that has their times
 
-
-class LazyUnprocessed(Unprocessed):
-    """Calls `tokenize` when `token_ids` is first read, which only vLLM does."""
-
-    def __init__(
-        self, tokenize: Callable[[], list[int]], images: Sequence[Any], options: Mapping[str, Any], videos: Any = ()
-    ) -> None:
-        vars(self).update(images=images, options=options, videos=videos)  # the fields are frozen
-        self._tokenize = tokenize
-
     @cached_property
     def token_ids(self) -> list[int]:
-        return self._tokenize()
+        """The tokens with one placeholder for each image and video. Only vLLM reads them, so they are made late."""
+        return self.tokenize()
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.splits import Split, SplitError
 from open_r1.data.videos import VideoSettings
-from open_r1.dataset.screening import with_earlier_turns
+from open_r1.dataset.checking import with_earlier_turns
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_processor
 from open_r1.modeling.shapes import TowerShape

@@ -1,22 +1,11 @@
 """From the names in `--reward_funcs` to functions, and what those need of a solution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    pass
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 from open_r1.grading.grounding import solution_boxes
 from open_r1.grading.solutions import flaw_of
-
-if TYPE_CHECKING:
-    pass
-
-from collections.abc import Callable
-
 from open_r1.rewards import builtin, metrics
 from open_r1.rewards.compute_score import with_trl_signature
 from open_r1.rewards.judge import Judge

@@ -14,10 +14,9 @@ from transformers import PreTrainedModel
 from open_r1.data.chats import place_media, tidy_chat
 from open_r1.data.images import image_sources, load_image
 from open_r1.data.videos import Clip, video_sources
-from open_r1.distributed.pinning import pin
 from open_r1.modeling.checkpoint import read_checkpoint
 from open_r1.modeling.loading import loading_whole
-from open_r1.modeling.parameters import visiting
+from open_r1.modeling.parameters import pin, visiting
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import is_reward_model
 from open_r1.rewards.builtin import Completion, completion_text
@@ -92,8 +91,8 @@ class RewardModel:
         rewards: dict[int, float] = {}
         for forward_pass in (unshared_passes if self._path is None else shared_passes)([group], MAX_TOKENS_PER_PASS):
             values = score(self.model, forward_pass.groups, self._path, HeadSettings()).values
-            lengths = [len(group.completions[index]) for index in forward_pass.rows]
-            rewards.update(zip(forward_pass.rows, final_values(values, lengths).tolist(), strict=True))
+            lengths = [len(group.completions[index]) for index in forward_pass.indexes]
+            rewards.update(zip(forward_pass.indexes, final_values(values, lengths).tolist(), strict=True))
         return [rewards[index] for index in range(len(replies))]
 
     def _clip(self, video: Any) -> Clip:

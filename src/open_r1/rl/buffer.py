@@ -13,7 +13,7 @@ from transformers import TrainerState
 
 from open_r1.data.turns import Turn
 from open_r1.dataset.loading import key_of
-from open_r1.distributed.pickles import weights_only
+from open_r1.distributed.restoring import weights_only
 from open_r1.modeling.prompt import Observation, Prompt
 from open_r1.rl.context import StepContext
 from open_r1.rl.rollouts import RolloutSource

@@ -15,7 +15,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import disable_dropout_in_model
 
 from open_r1.distributed import fsdp
-from open_r1.distributed.second_model import CriticBackend
+from open_r1.distributed.critic_backend import CriticBackend
 from open_r1.modeling.loading import load_config, load_processor
 from open_r1.modeling.prompt import Group, Transcript
 from open_r1.modeling.scalar import training_the_head

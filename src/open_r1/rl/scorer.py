@@ -166,7 +166,7 @@ def _filled(scores: Scores, new: Scores | Tensor, one_pass: Pass) -> Scores:
     """Return the batch's scores with one pass's filled in."""
     if isinstance(new, Tensor):
         return scores._replace(**{name: getattr(scores, name) + new for name in _READ_BY_A_LOSS})
-    indexes = index_on(scores.log_probs.device, one_pass.rows)
+    indexes = index_on(scores.log_probs.device, one_pass.indexes)
 
     def joined(known: Tensor, part: Tensor) -> Tensor:
         if not part.dim():  # a mean over the completions
@@ -182,7 +182,7 @@ def with_router_loss(scores: Scores, passes: Sequence[Pass]) -> Scores:
     """Take the router's loss over whole groups, in however many passes they were scored."""
     indexes: dict[Prompt, list[int]] = {}
     for one_pass in passes:
-        rows = iter(one_pass.rows)
+        rows = iter(one_pass.indexes)
         for group in one_pass.groups:
             indexes.setdefault(group.prompt, []).extend(itertools.islice(rows, len(group.completions)))
     by_group = [scores.routing.index_select(0, index_on(scores.routing.device, rows)) for rows in indexes.values()]
@@ -271,7 +271,7 @@ def plan_passes(
     order = [index for of_prompt in indexes.values() for index in of_prompt]
     scorer.meter.ask(groups, backward=torch.is_grad_enabled())
     passes = scorer.plan(groups, wanted and [wanted[index] for index in order])
-    return [replace(one_pass, rows=[order[row] for row in one_pass.rows]) for one_pass in passes]
+    return [replace(one_pass, indexes=[order[index] for index in one_pass.indexes]) for one_pass in passes]
 
 
 def scored_tokens(trajectory: Trajectory) -> Sequence[int]:

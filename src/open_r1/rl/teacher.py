@@ -93,7 +93,7 @@ class Teacher:
             for one_pass in plan_passes(scorer, self._as_it_sees(batch, model)):
                 meter.count(one_pass.groups, is_shared=sharing is not None)
                 groups = one_pass.groups or [Group(dummy, [[0]])]  # type: ignore[arg-type]
-                scores |= zip(one_pass.rows, read_states(model, groups, sharing, self._read), strict=False)
+                scores |= zip(one_pass.indexes, read_states(model, groups, sharing, self._read), strict=False)
         batch.extras |= {_SCORES: [scores[index] for index in sorted(scores)], _HEAD: self._head}
         if self._hint is not None:
             hinted = statistics.fmean(self._hint.of(group.row.example) is not None for group in batch.groups)

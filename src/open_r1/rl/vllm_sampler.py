@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from trl.generation import vllm_generation
 
-from open_r1.modeling.rounding import rounded_stochastically
+from open_r1.modeling.adapters import rounded_stochastically
 from open_r1.rl.context import StepContext
 from open_r1.rl.metrics import DROPPED_TOKENS, SCORED_TOKENS
 from open_r1.rl.policy import Policy

@@ -8,7 +8,7 @@ from typing import Any
 
 from open_r1.data.chats import Template, texts
 from open_r1.data.example import BadRow
-from open_r1.dataset.screening import CheckedRows
+from open_r1.dataset.checking import CheckedRows
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.runs.model_card import ModelCard
 from open_r1.runs.setup import RunSetup

@@ -10,8 +10,7 @@ from typing import Any
 
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 from open_r1.runs import card_edits
-from open_r1.runs.drafts import DRAFTS as DRAFTS
-from open_r1.runs.drafts import abandon, damage, files_in, listed_files, read_manifest, seal
+from open_r1.runs.drafts import DRAFTS, damage, files_in, listed_files, read_manifest, seal
 from open_r1.runs.history import settings_at
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import settings_of
@@ -66,12 +65,6 @@ def remove_old(newest: Path, limit: int | None, best: str | None) -> None:
     removable = [folder for folder in earlier if best is None or folder.resolve() != Path(best).resolve()]
     for folder in removable[: max(len(earlier) + 1 - limit, 0)] if limit and limit > 0 else ():
         remove(folder)
-
-
-def set_later_ones_aside(resumed: Path, run_folder: Path) -> None:
-    """Move the checkpoints after `resumed` to abandoned/, so that none of them is taken for the newest."""
-    if resumed.resolve().parent == run_folder.resolve() and (later := after(step := step_of(resumed), run_folder)):
-        abandon(run_folder, later, f"after-step-{step}")
 
 
 def of_the_run(run_folder: Path) -> list[Path]:

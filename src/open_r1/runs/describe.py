@@ -31,7 +31,7 @@ def prompt_settings(run: RunSetup, max_new_tokens: int | None) -> PromptSettings
     """How the saved model is to be asked."""
     rows, options = run.rows.checked[0], run.options
     template = rows.examples.template or Template()
-    rewards = rows.screen.rewards.of(NO_TASK) if rows.screen.rewards else []
+    rewards = rows.checker.rewards.of(NO_TASK) if rows.checker.rewards else []
     return PromptSettings(
         template.question,
         template.system_prompt,

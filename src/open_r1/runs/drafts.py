@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from open_r1.runs.local_paths import hidden
+from open_r1.runs.privacy import hidden
 from open_r1.utils.json_files import FORMAT_VERSION, settings_of, write_json
 from open_r1.utils.text_files import read_mapping
 

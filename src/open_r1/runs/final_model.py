@@ -12,7 +12,7 @@ from typing import Any
 
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 from open_r1.runs.drafts import DRAFTS, damage, for_others, listed_files, read_manifest, seal
-from open_r1.runs.local_paths import revealed
+from open_r1.runs.privacy import revealed
 from open_r1.utils.json_files import FORMAT_VERSION, as_recorded, write_json
 from open_r1.utils.text_files import read_mapping
 

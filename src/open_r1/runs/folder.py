@@ -18,39 +18,17 @@ from open_r1.runs.lock import locked
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import (
     FORMAT_VERSION,
-    PROMPT_SETTINGS_FILE,
-    REWARD_MODEL_FILE,
     Record,
     append_records,
     as_recorded,
     keep_records,
-    make_output_dir,
     package_versions,
     read_whole_records,
-    settings_of,
     write_json,
     write_records,
-    write_text,
 )
 from open_r1.utils.processes import ONE_PROCESS, Processes
 from open_r1.utils.text_files import read_mapping
-
-# These were released under this module's name.
-__all__ = [
-    "FORMAT_VERSION",
-    "PROMPT_SETTINGS_FILE",
-    "REWARD_MODEL_FILE",
-    "Record",
-    "RunFolder",
-    "append_records",
-    "make_output_dir",
-    "package_versions",
-    "read_whole_records",
-    "settings_of",
-    "write_json",
-    "write_records",
-    "write_text",
-]
 
 logger = logging.getLogger(__name__)
 

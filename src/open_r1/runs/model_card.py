@@ -20,7 +20,7 @@ from open_r1.evaluation.score import Score
 from open_r1.evaluation.table import markdown_text
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import listed_files, read_manifest
-from open_r1.runs.local_paths import is_hub_name, without_folders, without_paths
+from open_r1.runs.privacy import is_hub_name, without_folders, without_paths
 from open_r1.utils.json_files import Record, write_text
 
 logger = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from open_r1.data.videos import VideoOptions
-from open_r1.dataset.screening import ALLOW_MISSING_MEDIA_HELP, ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.dataset.checking import ALLOW_MISSING_MEDIA_HELP, ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
 from open_r1.distributed.settings import resolve_backend
 from open_r1.rewards.calling import TIMEOUT_HELP
 from open_r1.rewards.judge import JudgeOptions
-from open_r1.runs.secrets import without_secrets
+from open_r1.runs.privacy import without_secrets
 from open_r1.sampling.decoding import DECODING_HELP
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
 from open_r1.tools.options import TurnOptions

@@ -10,7 +10,7 @@ from open_r1.runs import checkpoints, final_model
 from open_r1.runs.drafts import listed_files, read_manifest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import settings_at
-from open_r1.runs.local_paths import hidden
+from open_r1.runs.privacy import hidden
 from open_r1.utils.json_files import Record, read_whole_records, settings_of
 
 Item = TypeVar("Item")

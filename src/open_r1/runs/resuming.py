@@ -14,10 +14,9 @@ from typing import Any
 from transformers import TrainingArguments
 
 from open_r1.data.options import DataOptions
-from open_r1.dataset.screening import CheckedRows
+from open_r1.dataset.checking import CheckedRows
 from open_r1.distributed.backend import Backend
 from open_r1.runs import final_model
-from open_r1.runs.checkpoints import manifest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.options import data_seed
 from open_r1.runs.recorder import Resumption
@@ -119,11 +118,8 @@ def describe_layout(
     }
 
 
-def check_layout(
-    checkpoint: str | Path, layout: dict[str, Any], ignore_data_skip: bool, saved: Record | None = None
-) -> None:
-    """`saved` is the checkpoint's manifest, if that has been read."""
-    saved = manifest(checkpoint) if saved is None else saved
+def check_layout(checkpoint: Path, layout: dict[str, Any], ignore_data_skip: bool, saved: Record) -> None:
+    """Refuse a checkpoint whose manifest, `saved`, has another state or another order of rows."""
     for part in ("state",) if ignore_data_skip else ("state", "order"):
         for name, then in saved.get(part, {}).items():
             if (now := layout[part].get(name, then)) != then:
@@ -172,5 +168,5 @@ def check_adapter(checkpoint: Path, given_then: Record | None, now: Record, may_
             raise _refusal(checkpoint, flag, (given_then or saved)[name], now[name], advice)
 
 
-def _refusal(checkpoint: str | Path, name: str, then: Any, now: Any, advice: str) -> UsageError:
+def _refusal(checkpoint: Path, name: str, then: Any, now: Any, advice: str) -> UsageError:
     return UsageError(f"{checkpoint} cannot be resumed: {name} was {then}, and is now {now}. {advice}")

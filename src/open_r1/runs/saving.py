@@ -13,8 +13,9 @@ from torch import nn
 
 from open_r1.distributed.backend import Backend
 from open_r1.runs import card_edits, checkpoints, final_model
+from open_r1.runs.drafts import DRAFTS
 from open_r1.runs.folder import RunFolder
-from open_r1.runs.secrets import secrets_unpicklable
+from open_r1.runs.privacy import secrets_unpicklable
 from open_r1.utils.errors import UsageError, first_line
 from open_r1.utils.patching import replaced
 
@@ -39,7 +40,7 @@ class CheckpointWriter:
     ) -> None:
         """Every process calls this, and `write` with the draft's folder."""
         args, accelerator = self._args, self._accelerator
-        draft, best = run_folder / checkpoints.DRAFTS / f"checkpoint-{state.global_step}", state.best_model_checkpoint
+        draft, best = run_folder / DRAFTS / f"checkpoint-{state.global_step}", state.best_model_checkpoint
         with self._drafting(draft, draft.name, is_collective=True):
             with (
                 replaced(self, drafts=draft.parent),

@@ -15,8 +15,8 @@ from open_r1.data.chats import field_names
 from open_r1.data.examples import Examples
 from open_r1.data.replies import replies_of
 from open_r1.data.sources import dataset_source
+from open_r1.dataset.checking import RowChecker
 from open_r1.dataset.loading import RowStore
-from open_r1.dataset.screening import RowChecker
 from open_r1.distributed.backend import Backend
 from open_r1.distributed.devices import refuse_unusable_gpu
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, default_lora_targets
@@ -141,17 +141,17 @@ class RunSetup:
         args, options, encoder = self.args, self.options, self.setup.encoder
         if (args.eval_on_start or args.eval_strategy != "no") and evaluation is None:
             raise UsageError("--eval_strategy and --eval_on_start need an `eval_dataset`.")
-        screen = RowChecker(
+        checker = RowChecker(
             encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, video=encoder.video, **checking
         )
         teacher_columns = field_names(getattr(args, "teacher_hint", None) or "")
-        screen = replace(screen, allows_missing_media=options.allow_missing_media, teacher_columns=teacher_columns)
+        checker = replace(checker, allows_missing_media=options.allow_missing_media, teacher_columns=teacher_columns)
         replies = replies_of(self.command, args)
         if replies and isinstance(train, datasets.Dataset):
             self._choose_habits(Examples([dataset_source(train, "train_dataset")], replies=replies))
         elif replies and isinstance(train, Examples):
             self._choose_habits(train)
-        self.rows = RowStore(encoder, screen, self.processes, replies)
+        self.rows = RowStore(encoder, checker, self.processes, replies)
         self.rows.set_training_rows(train)
         evaluation = None if evaluation is None else self.rows.example_ids(evaluation, "eval_dataset")
         self._keep_ranks_in_step()

@@ -44,7 +44,7 @@ class Stopper:
         """Log, validate and save a step inside. A signal at the last step lets the run finish."""
         args, self._step, self._rewinds = self._args, state.global_step, rewinds
         has_more = state.global_step < state.max_steps
-        if stops := self._interruptions.any_is_terminating() and has_more:
+        if stops := self._interruptions.signal_of_any() is not None and has_more:
             control.should_log, control.should_save = True, True
         with replaced(args, save_only_model=args.save_only_model and not stops):
             yield

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from open_r1.data.chats import as_parts
-from open_r1.runs.secrets import command_line_without_secrets
+from open_r1.runs.privacy import command_line_without_secrets
 from open_r1.utils.errors import first_line
 from open_r1.utils.json_files import Record
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import files_in, for_others, listed_files, read_manifest, seal
-from open_r1.runs.local_paths import is_hub_name, without_paths
 from open_r1.runs.model_card import ModelCard
+from open_r1.runs.privacy import is_hub_name, without_paths
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import write_json, write_text
 from open_r1.utils.text_files import read_mapping

@@ -23,8 +23,8 @@ _MIN_BLOCKED_WEIGHTS = 2**18  # below this, joining the blocks' outputs costs mo
 
 
 @contextmanager
-def quick_layers(model: PreTrainedModel, rows: int | None = None) -> Iterator[None]:
-    """Fuse the decoder's norms, for any number of `rows`. The weights must be whole."""
+def quick_layers(model: PreTrainedModel) -> Iterator[None]:
+    """Fuse the decoder's norms. The weights must be whole."""
     with ExitStack() as stack:
         for module in filter(is_rms_norm, model.get_decoder().modules()):
             stack.enter_context(replaced_forward(module, partial(_norm, module.weight, module.variance_epsilon)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sampling.drawing import check_chosen, choose, draw_ahead, own_randomness, policy_log_probs
+from open_r1.sampling.drawing import check_chosen, choose, own_randomness, policy_log_probs
 from open_r1.sampling.settings import SamplingSettings, Seeds
 from open_r1.sharing.unshared import padded_batch
 
@@ -21,8 +21,8 @@ def sample_unshared(
     count: int,
     settings: SamplingSettings,
     in_lockstep: bool,
-    seeds: Seeds = None,
-    drawn: Tensor | None = None,
+    seeds: Seeds,
+    drawn: Tensor,
 ) -> list[Group]:
     batches: dict[Hashable, list[int]] = {}
     for index, prompt in enumerate(prompts):
@@ -31,7 +31,7 @@ def sample_unshared(
         batches.setdefault(key, []).append(index)
 
     groups = {}
-    draws = (draw_ahead(len(prompts), count, settings, seeds) if drawn is None else drawn).split(count, dim=1)
+    draws = drawn.split(count, dim=1)
     # With options of its own, `generate` does its own drawing too: they may need it to.
     draws_here = settings.do_sample and not settings.generate_options
     for_generate = replace(settings, do_sample=settings.do_sample and not draws_here)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from open_r1.modeling.families import Family, TowerInputs
-from open_r1.modeling.prompt import LazyUnprocessed, Observation, Prompt, Segment, Unprocessed
+from open_r1.modeling.prompt import Observation, Prompt, Segment, Unprocessed
 from open_r1.sharing.tower import joined
 
 _AS_SIZED = {"do_resize": False}
@@ -36,7 +36,7 @@ def with_history(prompt: Prompt, segments: Sequence[Segment], family: Family) ->
         if any(map(_is_sized, (own for _, own in given))):  # one call takes them all, so none may be resized in it
             images = [image for part, own in given for image in (own.images if _is_sized(own) else _sized(part, own))]
             options |= {"images_kwargs": _AS_SIZED} if first.videos else _AS_SIZED
-        unprocessed = LazyUnprocessed(unexpanded, images, options, first.videos)
+        unprocessed = Unprocessed(unexpanded, images, options, first.videos)
     return Prompt(torch.cat([part.token_ids for part in parts]), token_inputs, image_inputs, unprocessed)
 
 

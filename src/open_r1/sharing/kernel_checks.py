@@ -1,7 +1,11 @@
 """Trusting a GPU kernel only once it has agreed with its plain twin."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
+
+import torch
+from torch import Tensor
 
 from open_r1.utils.processes import rank_logger
 
@@ -15,3 +19,16 @@ def passes_check(case: Case, verdicts: dict[Case, bool], fault_of: Callable[[Cas
             rank_logger.warning(warning.format(fault))
         verdicts[case] = fault is None
     return verdicts[case]
+
+
+@contextmanager
+def outside_any_pass() -> Iterator[None]:
+    """For a check that may run without a gradient, under autocast, or in a layer whose checkpoint counts saves."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cuda", enabled=False),
+        torch.autocast("cpu", enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        yield

@@ -144,13 +144,13 @@ def media_of(
     return [piece for part in distinct for piece in family.pieces(model.config, part)], None, index
 
 
-def run_packed(model: PreTrainedModel, family: Family, row: PackedSequence, attend: Attend, **options: Any) -> Any:
+def run_packed(model: PreTrainedModel, family: Family, packed: PackedSequence, attend: Attend, **options: Any) -> Any:
     """Run the model, without its head, on a packed sequence."""
-    features = tower_features(model, joined(row.pieces, family)) if row.pieces else row.features
-    features = row.by_token(features)
+    features = tower_features(model, joined(packed.pieces, family)) if packed.pieces else packed.features
+    features = packed.by_token(features)
     decoder = model.get_decoder()
-    with lean_mlps(decoder), attending(model, attend, row.positions) as arguments:
-        return decoder(**embedded(model, row.token_ids, features), **arguments, **options)
+    with lean_mlps(decoder), attending(model, attend, packed.positions) as arguments:
+        return decoder(**embedded(model, packed.token_ids, features), **arguments, **options)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ class Pass:
     """One call of the model. A group that is split has its pieces in consecutive passes."""
 
     groups: list[Group] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)  # each completion's place among those of the batch
+    indexes: list[int] = field(default_factory=list)  # each completion's place among those of the batch
     tokens: int = 0
     finishes: Prompt | None = None  # in place of groups: a split group's prompt, whose backward pass this is
     owner: int | None = None  # under sequence parallelism: the rank, in its group, that has the groups
@@ -30,11 +30,11 @@ def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] |
     passes: list[Pass] = []
     first = 0
     for group in groups:
-        rows_of: dict[Sequence[int], list[int]] = {}
-        for row, completion in enumerate(group.completions, first):
-            if wanted is None or wanted[row]:
-                rows_of.setdefault(hashable(completion), []).append(row)
-        distinct, room = list(rows_of), max(budget - len(group.prompt), budget // 2)
+        indexes_of: dict[Sequence[int], list[int]] = {}
+        for index, completion in enumerate(group.completions, first):
+            if wanted is None or wanted[index]:
+                indexes_of.setdefault(hashable(completion), []).append(index)
+        distinct, room = list(indexes_of), max(budget - len(group.prompt), budget // 2)
         pieces = runs_within(list(map(full_length, distinct)), room)
         if len(pieces) > 1 and added_tokens(distinct) <= room:  # by what its completions share
             pieces = [slice(None)]
@@ -42,9 +42,9 @@ def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] |
             tokens = len(group.prompt) + added_tokens(distinct[piece])
             if not passes or len(pieces) > 1 or passes[-1].tokens + tokens > budget:
                 passes.append(Pass())
-            rows = sorted(row for completion in distinct[piece] for row in rows_of[completion])
-            passes[-1].groups.append(Group(group.prompt, [group.completions[row - first] for row in rows]))
-            passes[-1].rows += rows
+            indexes = sorted(index for completion in distinct[piece] for index in indexes_of[completion])
+            passes[-1].groups.append(Group(group.prompt, [group.completions[index - first] for index in indexes]))
+            passes[-1].indexes += indexes
             passes[-1].tokens += tokens
         first += len(group.completions)
     return passes
@@ -72,8 +72,8 @@ def unshared_passes(groups: Sequence[Group], budget: int) -> list[Pass]:
         width, count = len(group.prompt) + max(map(full_length, group.completions)), len(group.completions)
         has_turns = any(isinstance(completion, Transcript) for completion in group.completions)  # each is a call
         for piece in runs_within([width] * count, 0 if has_turns else budget):
-            rows = list(range(first, first + count)[piece])
-            passes.append(Pass([Group(group.prompt, group.completions[piece])], rows, width * len(rows)))
+            indexes = list(range(first, first + count)[piece])
+            passes.append(Pass([Group(group.prompt, group.completions[piece])], indexes, width * len(indexes)))
         first += count
     return passes
 

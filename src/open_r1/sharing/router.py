@@ -47,8 +47,3 @@ def group_balancing_loss(by_group: Sequence[Tensor]) -> Tensor:
         tokens = mass.sum().detach()  # each token's probabilities add up to 1
         losses.append(len(routing) * len(mass) * (mass * load).sum() / tokens**2)
     return torch.stack(losses).sum() / sum(map(len, by_group))
-
-
-def balancing_loss(routing: Tensor, groups: Sequence[Group]) -> Tensor:
-    """`group_balancing_loss`, from the `routing_by_token` of the groups' packed sequence."""
-    return group_balancing_loss(routing_by_completion(routing, groups).split([len(g.completions) for g in groups]))

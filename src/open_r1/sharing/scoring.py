@@ -133,7 +133,7 @@ def score_together(
     sharing: SharingConfig,
     head: HeadSettings,
     router_loss: bool,
-    team: SequenceParallelGroup,
+    sp_group: SequenceParallelGroup,
     owner: int,
 ) -> Scores | Tensor:
     """`score`, by a sequence-parallel group, of the groups that one of them has.
@@ -145,35 +145,37 @@ def score_together(
 
     def computation(model: PreTrainedModel) -> Any:
         shares = None
-        if team.rank == owner:
+        if sp_group.rank == owner:
             distinct = [group.distinct() for group in groups]
             whole = pack(model, sharing.family, sharing.with_dummy_prompt(distinct))
             written = list(map(list, _completions(distinct)))  # without the pixels of their observations
             teachers = _teacher_scores(head, distinct)
-            shares = [(share, written, teachers) for share in shares_of(whole, sharing.family, team.size)]
-        share, completions, teachers = team.scatter(shares, owner)
-        output = run_share(model, team, share, _attending(model, sharing, share.row), **_ROUTING if router_loss else {})
+            shares = [(share, written, teachers) for share in shares_of(whole, sharing.family, sp_group.size)]
+        share, completions, teachers = sp_group.scatter(shares, owner)
+        output = run_share(
+            model, sp_group, share, _attending(model, sharing, share.packed), **_ROUTING if router_loss else {}
+        )
 
-        hidden, places = output.last_hidden_state[0], _predicting(share.row, completions)
-        is_mine = places % team.size == team.rank
+        hidden, places = output.last_hidden_state[0], _predicting(share.packed, completions)
+        is_mine = places % sp_group.size == sp_group.rank
         keeps = iter(is_mine.tolist())
         my_tokens = [[token for token in completion if next(keeps)] for completion in completions]
-        my_places = to_device(places[is_mine] // team.size, hidden.device)
+        my_places = to_device(places[is_mine] // sp_group.size, hidden.device)
         my_teachers = None if teachers is None else teachers[is_mine]
         mine = token_scores(model, hidden.index_select(0, my_places), my_tokens, head, my_teachers)
         # One table and one exchange, so that its backward pass runs on every rank, whichever scores a loss reads.
         # Its rows are the scored tokens and not their places, since a fork of a prefix tree predicts several.
         scores = torch.stack(list(mine.values()), dim=1)
-        my_rows = to_device(is_mine.nonzero()[:, 0], hidden.device)
-        parts = [scores.new_zeros(len(places), len(mine)).index_copy(0, my_rows, scores)]
+        my_tokens_at = to_device(is_mine.nonzero()[:, 0], hidden.device)
+        parts = [scores.new_zeros(len(places), len(mine)).index_copy(0, my_tokens_at, scores)]
         parts += [routing_by_token(output.router_logits, model.config)] if router_loss else []
-        table = team.exchange(torch.cat([part.flatten() for part in parts]).expand(team.size, -1))
-        if team.rank != owner:
+        table = sp_group.exchange(torch.cat([part.flatten() for part in parts]).expand(sp_group.size, -1))
+        if sp_group.rank != owner:
             return table[:0].sum()
         by_rank = table.split([part.numel() for part in parts], dim=1)
         predicted, routing = by_rank[0].sum(dim=0).view_as(parts[0]), None
         if router_loss:
-            routing = in_order(by_rank[1].unflatten(1, parts[1].shape), len(share.row))
+            routing = in_order(by_rank[1].unflatten(1, parts[1].shape), len(share.packed))
         flat = zip(mine, predicted.unbind(1), mine.values(), strict=True)
         by_name = {name: whole if part.requires_grad else whole.detach() for name, whole, part in flat}
         return _as_one_output(_for_each_completion(by_name, routing, groups), shapes)
@@ -214,11 +216,13 @@ def final_values(values: Tensor, lengths: Sequence[int]) -> Tensor:
 def _attending(
     model: PreTrainedModel,
     sharing: SharingConfig,
-    row: PackedSequence,
+    packed: PackedSequence,
     prefilled: Sequence[tuple[Prompt, Sequence[Tensor]]] = (),
 ) -> Attend:
     stack = LayerStack.of(model.config)
-    tree = Tree(row.plan, token_kinds(model.config, row.token_ids) > 0, [len(prompt) - 1 for prompt, _ in prefilled])
+    tree = Tree(
+        packed.plan, token_kinds(model.config, packed.token_ids) > 0, [len(prompt) - 1 for prompt, _ in prefilled]
+    )
 
     def prefix(states: Sequence[Tensor], layer: int) -> Tensor:
         return stack.kinds[layer].without_last_token(states[layer])
@@ -241,16 +245,16 @@ def _places_among_distinct(groups: Sequence[Group]) -> list[int]:
     return [places.setdefault(key, len(places)) for key in keys]
 
 
-def _predicting(row: PackedSequence, completions: Sequence[Sequence[int]]) -> Tensor:
-    return row.suffix_index[: sum(map(len, completions))]  # a filler's place is last
+def _predicting(packed: PackedSequence, completions: Sequence[Sequence[int]]) -> Tensor:
+    return packed.suffix_index[: sum(map(len, completions))]  # a filler's place is last
 
 
-def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], rows: Any = slice(None)) -> Scores:
+def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], order: Any = slice(None)) -> Scores:
     """Each of `flat`'s (tokens,) as (completions, longest completion), in one gather however many there are."""
     lengths = torch.tensor([len(completion) for completion in _completions(groups)]).unsqueeze(1)
     steps = torch.arange(int(lengths.max()))
     # Past a completion's end, the index points at a zero that is appended to the scores.
-    index = torch.where(steps < lengths, lengths.cumsum(0) - lengths + steps, lengths.sum())[rows]
+    index = torch.where(steps < lengths, lengths.cumsum(0) - lengths + steps, lengths.sum())[order]
     index = to_device(index, next(iter(flat.values())).device)
     padded = {
         name: pad(scores, (0, 1)).index_select(0, index.flatten()).view_as(index) for name, scores in flat.items()

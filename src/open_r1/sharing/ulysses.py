@@ -83,10 +83,6 @@ class SequenceParallelGroup:
         """From every rank's (its tokens, ...) to (tokens, ...)."""
         return in_order(self.exchange(part.expand(self.size, *part.shape)), tokens)
 
-    # Released names
-    deal = scatter
-    place = property(lambda self: self.rank)
-
 
 class _Exchange(torch.autograd.Function):
     """A differentiable all-to-all. torch's own are private or deprecated."""
@@ -107,18 +103,20 @@ def in_order(parts: Tensor, tokens: int) -> Tensor:
     return parts.transpose(0, 1).flatten(0, 1)[:tokens]
 
 
-def attending_together(team: SequenceParallelGroup, attend: Attend, tokens: int) -> Attend:
+def attending_together(sp_group: SequenceParallelGroup, attend: Attend, tokens: int) -> Attend:
     """Wrap `attend` in the exchanges, so that it sees the whole sequence with this rank's heads."""
 
     def together(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        if (copies := math.lcm(key.size(1), team.size) // key.size(1)) > 1:  # every rank needs whole key heads
+        if (copies := math.lcm(key.size(1), sp_group.size) // key.size(1)) > 1:  # every rank needs whole key heads
             key, value = (heads.repeat_interleave(copies, dim=1) for heads in (key, value))
         # One exchange for all three. Each is (ranks, my tokens, a rank's heads, head size).
-        by_rank = [heads[0].unflatten(0, (team.size, -1)).transpose(1, 2) for heads in (query, key, value)]
-        whole = in_order(team.exchange(torch.cat(by_rank, dim=2)), tokens).transpose(0, 1).unsqueeze(0)
+        by_rank = [heads[0].unflatten(0, (sp_group.size, -1)).transpose(1, 2) for heads in (query, key, value)]
+        whole = in_order(sp_group.exchange(torch.cat(by_rank, dim=2)), tokens).transpose(0, 1).unsqueeze(0)
         output = attend(layer, *whole.split([part.size(2) for part in by_rank], dim=1), *options)[0]
-        scattered = pad(output, (0, 0, 0, 0, 0, -tokens % team.size)).unflatten(0, (-1, team.size)).transpose(0, 1)
-        return team.exchange(scattered).transpose(0, 1).flatten(1, 2).unsqueeze(0)
+        scattered = (
+            pad(output, (0, 0, 0, 0, 0, -tokens % sp_group.size)).unflatten(0, (-1, sp_group.size)).transpose(0, 1)
+        )
+        return sp_group.exchange(scattered).transpose(0, 1).flatten(1, 2).unsqueeze(0)
 
     return together
 
@@ -127,45 +125,43 @@ def attending_together(team: SequenceParallelGroup, attend: Attend, tokens: int)
 class Share:
     """A packed sequence as one rank gets it: all of its tokens, and a run of its images' pieces."""
 
-    row: PackedSequence  # the released name of `packed`
+    packed: PackedSequence
     is_spare: bool = False  # no piece was left for this rank, and it repeats one: sharded weights need the call
 
-    @property
-    def packed(self) -> PackedSequence:
-        return self.row
 
-
-def shares_of(row: PackedSequence, family: Family, size: int) -> list[Share]:
-    if not row.pieces:
-        return [Share(row)] * size
-    costs = [_cost(piece) for piece in row.pieces]
+def shares_of(packed: PackedSequence, family: Family, size: int) -> list[Share]:
+    if not packed.pieces:
+        return [Share(packed)] * size
+    costs = [_cost(piece) for piece in packed.pieces]
     middles = [end - cost / 2 for end, cost in zip(itertools.accumulate(costs), costs, strict=True)]
     ranks = [int(middle * size / sum(costs)) for middle in middles]
-    runs = [[piece for piece, owner in zip(row.pieces, ranks, strict=True) if owner == rank] for rank in range(size)]
-    spare = [min(row.pieces, key=_cost)]
-    return [Share(replace(row, pieces=[joined(run or spare, family)]), is_spare=not run) for run in runs]
+    runs = [[piece for piece, owner in zip(packed.pieces, ranks, strict=True) if owner == rank] for rank in range(size)]
+    spare = [min(packed.pieces, key=_cost)]
+    return [Share(replace(packed, pieces=[joined(run or spare, family)]), is_spare=not run) for run in runs]
 
 
 def _cost(piece: TowerInputs) -> int:
     return sum(values.numel() for values in piece.values() if isinstance(values, Tensor))
 
 
-def run_share(model: PreTrainedModel, team: SequenceParallelGroup, share: Share, attend: Attend, **options: Any) -> Any:
+def run_share(
+    model: PreTrainedModel, sp_group: SequenceParallelGroup, share: Share, attend: Attend, **options: Any
+) -> Any:
     """The decoder's output for this rank's tokens."""
     packed, features = share.packed, share.packed.features
     if packed.pieces:
         local = tower_features(model, packed.pieces[0])[:, : 0 if share.is_spare else None]
-        counts = team.gather(local.size(1))
+        counts = sp_group.gather(local.size(1))
         local = pad(local, (0, 0, 0, max(counts) - local.size(1)))
-        everyones = team.exchange(local.expand(team.size, *local.shape))
+        everyones = sp_group.exchange(local.expand(sp_group.size, *local.shape))
         features = torch.cat([part[:, :count] for part, count in zip(everyones, counts, strict=True)], dim=1)
     # Any text token can pad. The sequence's last is one, whereas token 0 might be a placeholder.
-    token_ids = team.mine(pad(packed.token_ids, (0, -len(packed) % team.size), value=int(packed.token_ids[-1])))
+    token_ids = sp_group.mine(pad(packed.token_ids, (0, -len(packed) % sp_group.size), value=int(packed.token_ids[-1])))
     if (features := packed.by_token(features)) is not None:
         places = token_kinds(model.config, packed.token_ids).nonzero()[:, 0]
-        mine = (places % team.size == team.rank).nonzero()[:, 0]
+        mine = (places % sp_group.size == sp_group.rank).nonzero()[:, 0]
         features = features.index_select(1, to_device(mine, features.device))
     inputs = embedded(model, token_ids, features)
-    attend = attending_together(team, attend, len(packed))
-    with lean_mlps(model.get_decoder()), attending(model, attend, team.mine(packed.positions)) as arguments:
+    attend = attending_together(sp_group, attend, len(packed))
+    with lean_mlps(model.get_decoder()), attending(model, attend, sp_group.mine(packed.positions)) as arguments:
         return model.get_decoder()(**arguments, **inputs, **options)

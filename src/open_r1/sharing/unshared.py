@@ -45,13 +45,8 @@ def padded_batch(
     return batch
 
 
-def unshared_states(model: PreTrainedModel, group: Group, router_loss: bool) -> tuple[Tensor, Tensor]:
-    """The hidden state that predicts each completion token, (tokens, width), and the router's loss."""
-    return unshared_forward(model, group, router_loss)[:2]
-
-
 def unshared_forward(model: PreTrainedModel, group: Group, router_loss: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """`unshared_states`, and then the routing that `routing_by_completion` gives on the shared path."""
+    """Return the states that predict the completions' tokens, the router's loss and its `routing_by_completion`."""
     if len(group.completions) > 1 and any(map(observations_of, group.completions)):  # their images do not stack
         alone = (unshared_forward(model, Group(group.prompt, [one]), router_loss) for one in group.completions)
         by_completion, losses, routings = zip(*alone, strict=True)

@@ -1,8 +1,7 @@
 """All of a packed sequence's segments in one attention call, on the flash attention that is built into torch."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from open_r1.sharing.attention import sdpa_segments
-from open_r1.sharing.kernel_checks import passes_check
+from open_r1.sharing.kernel_checks import outside_any_pass, passes_check
 from open_r1.sharing.packing import plan_sequence
 from open_r1.sharing.plan import Plan
 from open_r1.utils.errors import first_line
@@ -80,19 +79,6 @@ def _varlen(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float 
     )
     assert isinstance(output, Tensor)
     return output.unsqueeze(0)
-
-
-@contextmanager
-def outside_any_pass() -> Iterator[None]:
-    """For a check that may run without a gradient, under autocast, or in a layer whose checkpoint counts saves."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cuda", enabled=False),
-        torch.autocast("cpu", enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-    ):
-        yield
 
 
 def _fault(case: Case) -> str | None:

@@ -11,7 +11,7 @@ from open_r1.config.checks import check_arguments, uses_peft
 from open_r1.config.rollout_checks import check_best_metric
 from open_r1.config.sampling import requested_sampling, within_context
 from open_r1.data.examples import Examples
-from open_r1.dataset.screening import default_reward_names
+from open_r1.dataset.rehearsal import default_reward_names
 from open_r1.distributed.interruptions import Interruptions
 from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.rewards.compute_score import with_trl_signature

@@ -15,9 +15,8 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.trainer_utils import suppress_progress_bars
 
 from open_r1.dataset.loading import EpochSampler
-from open_r1.distributed.hyperparameters import Hyperparameters
 from open_r1.distributed.interruptions import GradientGuard, Interruptions, random_state_now, stopped_by
-from open_r1.distributed.pickles import weights_only
+from open_r1.distributed.restoring import Hyperparameters, weights_only
 from open_r1.modeling.weight_files import weights_digest
 from open_r1.rl.policy import Policy, bare_model
 from open_r1.runs import card_edits, checkpoints, tracking
@@ -27,11 +26,11 @@ from open_r1.runs.lock import locked
 from open_r1.runs.model_card import ModelCard
 from open_r1.runs.model_setup import make_trainable
 from open_r1.runs.options import CommonOptions, options_of
+from open_r1.runs.privacy import secrets_unpicklable, without_secrets
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
 from open_r1.runs.resuming import outdates_best_score
 from open_r1.runs.saving import CheckpointWriter
-from open_r1.runs.secrets import secrets_unpicklable, without_secrets
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.stopping import Stopper
 from open_r1.runs.summary import RunSummary

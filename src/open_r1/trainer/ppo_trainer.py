@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from open_r1.config.ppo import PPOConfig
 from open_r1.dataset.loading import ExampleId
-from open_r1.distributed.second_model import CriticBackend
+from open_r1.distributed.critic_backend import CriticBackend
 from open_r1.rl.critic import Critic, CriticAdvantages, critic_config
 from open_r1.rl.policy import vision_is_frozen
 from open_r1.rl.step import Step

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from open_r1.cli import main
-from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
-from open_r1.modeling.rounding import rounded_stochastically
+from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, rounded_stochastically
 from open_r1.rl.vllm_sampler import PolicyWeights
 from open_r1.sampling.weights import DecodingCopy
 from tests.support.checkpoints import load

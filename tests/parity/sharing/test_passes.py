@@ -41,9 +41,9 @@ def pairs(groups):
 @given(batches, st.integers(1, 40), st.lists(st.booleans(), min_size=24, max_size=24))
 def test_shared_passes_hold_each_wanted_completion_once_within_the_budget(groups, budget, wanted):
     passes, everything = shared_passes(groups, budget, wanted), pairs(groups)
-    assert sorted(row for own in passes for row in own.rows) == [r for r in range(len(everything)) if wanted[r]]
+    assert sorted(row for own in passes for row in own.indexes) == [r for r in range(len(everything)) if wanted[r]]
     for own in passes:
-        assert pairs(own.groups) == [everything[row] for row in own.rows]
+        assert pairs(own.groups) == [everything[row] for row in own.indexes]
         distinct = [group.distinct() for group in own.groups]
         assert own.tokens == sum(len(g.prompt) + sum(map(len, g.completions)) for g in distinct)
         if own.tokens > budget:
@@ -61,11 +61,11 @@ def test_shared_passes_hold_each_wanted_completion_once_within_the_budget(groups
 def test_unshared_passes_count_every_copy_of_the_prompt(groups, budget):
     passes = unshared_passes(groups, budget)
     assert [pair for own in passes for pair in pairs(own.groups)] == pairs(groups)
-    assert [row for own in passes for row in own.rows] == list(range(len(pairs(groups))))
+    assert [row for own in passes for row in own.indexes] == list(range(len(pairs(groups))))
     for own in passes:
         (group,) = own.groups
-        padded = len(own.rows) * (len(group.prompt) + max(map(len, group.completions)))
-        assert padded <= budget or len(own.rows) == 1
+        padded = len(own.indexes) * (len(group.prompt) + max(map(len, group.completions)))
+        assert padded <= budget or len(own.indexes) == 1
 
 
 def run(folder, output_dir, watch=lambda trainer: None, **flags):

@@ -8,8 +8,8 @@ import pytest
 from open_r1.cli import main
 from open_r1.data import layouts
 from open_r1.data.chats import texts
-from open_r1.data.digests import row_digest
 from open_r1.data.options import DataOptions
+from open_r1.data.recorded import row_digest
 from open_r1.data.replies import ANSWER
 from open_r1.data.splits import Split
 from open_r1.data.videos import VideoSettings

@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from open_r1.distributed.pinning import pin
-from open_r1.modeling.parameters import visiting
+from open_r1.modeling.parameters import pin, visiting
 from open_r1.rewards.model import RewardModel
 from tests.support.training import make_trainer, metrics
 

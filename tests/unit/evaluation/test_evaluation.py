@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.cli import main
-from open_r1.dataset import screening
+from open_r1.dataset import checking
 from open_r1.evaluation.answering import Answerer
 from open_r1.rewards import builtin
 from open_r1.utils.intervals import mcnemar_p, pass_at, wilson_interval
@@ -185,9 +185,9 @@ def test_one_flag_scores_both_prompts_and_several_checkpoints_share_a_table(chec
 
 
 def test_each_image_is_screened_once_and_each_reply_graded_once(evaluate, monkeypatch):
-    monkeypatch.setattr(screening, "load_image", decode := Mock(wraps=screening.load_image))
+    monkeypatch.setattr(checking, "load_image", decode := Mock(wraps=checking.load_image))
     monkeypatch.setattr(builtin, "grade", graded := Mock(wraps=builtin.grade))
-    monkeypatch.setattr(screening, "rehearse", lambda cases: [])
+    monkeypatch.setattr(checking, "choose_cases", lambda *given: [])
     evaluate("out", "--question_template", "think", "direct", "--allow_unpaid_answers")
     assert (decode.call_count, graded.call_count) == (sum(map(len, SIZES)), 2 * len(SIZES))
 

@@ -19,7 +19,7 @@ import transformers
 from open_r1.cli import main
 from open_r1.evaluation.answering import Answerer
 from open_r1.runs.final_model import listed
-from open_r1.runs.secrets import command_line_without_secrets
+from open_r1.runs.privacy import command_line_without_secrets
 from open_r1.utils import json_files as files
 from tests.support import data
 from tests.support.jobs import TRAINERS, after_step, contents

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from open_r1.sharing.kernel_checks import passes_check
+from open_r1.sharing.kernel_checks import outside_any_pass, passes_check
 from open_r1.sharing.transfers import to_device
-from open_r1.sharing.varlen import outside_any_pass
 from open_r1.utils.errors import first_line
 
 CHUNK = 64  # tokens, within which the rule is a few matrix products

@@ -1,10 +1,15 @@
 """Keeping this machine's paths out of the files that are handed on with a model."""
 
 import hashlib
+import json
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+
+from open_r1.utils.patching import replaced
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_FILE = re.compile(r".*\.(jsonl?|parquet|arrow|csv|tsv|ya?ml|gz|zst)")
@@ -12,6 +17,7 @@ _HUB_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/\w+/?")
 _KEY_OF_PATH = re.compile(r".*_(path|file|dir)|tools|environment|reward_funcs|sources")
 _PLAIN_WORD = re.compile(r"[\w.+,:-]*")
 _HIDDEN = "hidden:"
+_SECRET = re.compile(r"((hub|hf|use_auth|auth|access|api)[_-])?token|api[_-]key|password|authorization", re.I)
 
 
 def is_hub_name(name: str) -> bool:
@@ -81,3 +87,54 @@ def _texts(content: Any) -> Iterator[str]:
     elif isinstance(content, Mapping | list):
         for value in content.values() if isinstance(content, Mapping) else content:
             yield from _texts(value)
+
+
+class _Unpicklable(str):
+    """Text that works as any other, and that is pickled as None."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+
+def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    return _with_secrets(settings, None)
+
+
+def secrets_unpicklable(args: Any) -> AbstractContextManager[None]:
+    """Let transformers save `training_args.bin` without the tokens, while it can still upload with them."""
+    settings = {name: value for name, value in vars(args).items() if isinstance(value, dict | str)}
+    holding = {name: value for name, value in settings.items() if without_secrets({name: value}) != {name: value}}
+    return replaced(args, **_with_secrets(holding, _Unpicklable))
+
+
+def command_line_without_secrets() -> AbstractContextManager[None]:
+    """For a library that records `sys.argv`."""
+    words = []
+    for before, word in zip(["", *sys.argv], sys.argv, strict=False):
+        flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        name = (flag or (before if before.startswith("--") else "")).removeprefix("--")
+        words.append(flag + equals + (value and without_secrets({name: value}).get(name, "…")))
+    return replaced(sys, argv=words)
+
+
+def _with_secrets(settings: Mapping[str, Any], hide: Callable[[str], str] | None) -> dict[str, Any]:
+    """A copy in which each secret, at any depth, has gone through `hide` or else is left out."""
+    copy: dict[str, Any] = {}
+    for name, value in settings.items():
+        if not _SECRET.fullmatch(str(name)):
+            copy[name] = _within(value, hide)
+        elif hide is not None:
+            copy[name] = hide(value) if isinstance(value, str) else value
+    return copy
+
+
+def _within(value: Any, hide: Callable[[str], str] | None) -> Any:
+    if type(value) is dict:
+        return _with_secrets(value, hide)
+    if isinstance(value, str) and value.startswith("{") and _SECRET.search(value):  # a flag's JSON
+        try:
+            given = json.loads(value)
+        except ValueError:  # a template, such as "{question} Explain each token."
+            return value
+        return value if (kept := without_secrets(given)) == given else json.dumps(kept)
+    return value

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from open_r1.distributed.backend import Backend, own_part
-from open_r1.distributed.hyperparameters import Hyperparameters
-from open_r1.distributed.pickles import weights_only
+from open_r1.distributed.restoring import Hyperparameters, weights_only
 
 
 class CriticBackend:

@@ -2,27 +2,24 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from open_r1.data.accounting import ColumnUse, account, account_lines
-from open_r1.data.boxes import boxes_with_sizes, is_inside_out
-from open_r1.data.chats import Template, texts
-from open_r1.data.digests import row_digest
+from open_r1.data.accounting import account, account_lines
 from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
-from open_r1.data.missing_media import missing_media
+from open_r1.data.recorded import row_digest
 from open_r1.data.replies import ANSWER
 from open_r1.data.tasks import Task
 from open_r1.data.videos import VideoSettings
-from open_r1.dataset.rehearsal import Case, default_rewards, rehearse, unpaid_answers
-from open_r1.grading.grounding import written_boxes
-from open_r1.rewards.lookup import BOX_REWARDS, POINT_REWARDS, solution_check
+from open_r1.dataset.rehearsal import choose_cases, rehearse
+from open_r1.dataset.source_checks import SourceFindings, blind_sources, sized_boxes
+from open_r1.rewards.lookup import solution_check
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.utils.errors import UsageError
 from open_r1.utils.processes import ONE_PROCESS, Processes
@@ -37,8 +34,6 @@ MAX_BAD_ROWS_HELP = "Bad rows are skipped and reported. If their share is above 
 ALLOW_UNPAID_HELP = "Go on although the rehearsal finds that the rewards would not pay right answers."
 ALLOW_MISSING_MEDIA_HELP = "Go on although a source has no images or videos, and seems to need them."
 _ROWS_NAMED = 5
-_ROWS_SAMPLED = 200  # of a source, to tell what it is as a whole
-_ROWS_REHEARSED = 200  # shared among the sources and tasks, of which each gets at least two
 
 Kind = tuple[str, str | None, Task]  # of row: its source, its task and that task's settings
 
@@ -56,7 +51,7 @@ class RowChecker:
     max_length: int | None = None  # of a prompt with its longest reply
     video: VideoSettings = field(default_factory=VideoSettings)
     rewards: TaskRewards | None = None  # which take the place of `solution_flaw`, and are rehearsed
-    decoded_sizes: dict[int, list[tuple[int, int]]] | None = None  # by row; screens that share it decode a row once
+    decoded_sizes: dict[int, list[tuple[int, int]]] | None = None  # by row; checkers that share it decode a row once
     digests_rows: bool = False
     trains: bool = False  # then any reward may pay a right answer, and not only the deciding one
     allows_unpaid: bool = False
@@ -78,20 +73,22 @@ class RowChecker:
 
     def check(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "CheckedRows":
         """Sort every row into usable or not. Each process reads a share of them."""
-        examples = _as_asked(examples, self.encoder).hiding(self.teacher_columns)
+        if self.encoder is not None:
+            examples = examples.with_think_tag(self.encoder.habits.think_tag)
+        examples = examples.hiding(self.teacher_columns)
         mine, has_digest = _Findings(), self.digests_rows and not examples.is_transformed
         rows = processes.share(examples.rows)
         for row in tqdm(rows, desc="Checking rows", unit="row", delay=3, leave=False, disable=processes.rank > 0):
             try:
                 example = examples[row]
                 mine.digest += row_digest(example) if has_digest else 0
-                self._note(example, mine.by_source[examples.source_index(row)])
+                mine.by_source[examples.source_index(row)].note(example, self._rewards_of(example.settings))
                 self._inspect(example, mine)
             except BadRow as bad:
                 mine.problems.append(bad.problem)
         shares = processes.gather(mine)
         if count := sum(share.rows_with_earlier_replies for share in shares):
-            advice = " --assistant_only_loss trains on them all." * (examples.replies is ANSWER)
+            advice = " --assistant_only_loss trains on them all." if examples.replies is ANSWER else ""
             logger.warning(
                 f"{count} rows hold several replies. The last is trained on, and the others are its prompt.{advice}"
             )
@@ -100,10 +97,14 @@ class RowChecker:
             by_kind[kind] += kind_rows
         notes = sum((share.notes for share in shares), Counter())
         declared = {name for name in examples.task_names if all(name != task for _, task, _ in by_kind)}
-        cases = self._cases(examples, by_kind) if processes.rank == 0 else []
-        unpaid = None if self.allows_unpaid else processes.gather(unpaid_answers(cases, self.trains))[0]
-        by_source = _merged(shares)
-        boxes, blind = list(_sized_boxes(examples, by_source)), list(self._missing_media(examples, by_source))
+        cases = []
+        if self.rewards is not None and processes.rank == 0:
+            cases = choose_cases(examples, list(by_kind.values()), self.encoder, self.rewards)
+        rehearsal = rehearse(cases, self.trains)
+        by_source: dict[int, SourceFindings] = defaultdict(SourceFindings)
+        for index, found in sorted((item for share in shares for item in share.by_source.items()), key=itemgetter(0)):
+            by_source[index].add(found)
+        boxes, blind = list(sized_boxes(examples, by_source)), self._blind_sources(examples, by_source)
         return CheckedRows(
             examples,
             self,
@@ -121,43 +122,30 @@ class RowChecker:
                 *(f"In {count} rows of {examples.name}, {note}." for note, count in notes.items()),
                 *(f"No row of {examples.name} has the task {name}." for name in sorted(declared)),
                 *(reason for reason, is_refused in boxes + blind if not is_refused),
-                *rehearse(cases),
+                *rehearsal.warnings,
             ],
-            unpaid=unpaid,
+            unpaid=None if self.allows_unpaid else processes.gather(rehearsal.unpaid)[0],
             sized_boxes=next((reason for reason, is_refused in boxes if is_refused), None),
             missing_media=next((reason for reason, is_refused in blind if is_refused), None),
             columns=self._account(examples, by_source),
         )
 
-    def _note(self, example: Example, found: "_SourceFindings") -> None:
-        """Record what a row shows of its source, also if it then turns out to be bad."""
-        found.uses[example.column_use, example.settings] = None
-        found.has_media |= bool(example.images or example.videos or any(t.images for t in example.earlier_turns))
-        if found.inside_out_row is None and self._has_inside_out_box(example):
-            found.inside_out_row = example.place.row
+    def _rewards_of(self, task: Task) -> Sequence[Any]:
+        return self.rewards.of(task) if self.rewards else ()
 
-    def _has_inside_out_box(self, example: Example) -> bool:
-        rewards = self.rewards.of(example.settings) if self.rewards else ()
-        takes_boxes = any(reward in (*BOX_REWARDS.values(), *POINT_REWARDS.values()) for reward in rewards)
-        return takes_boxes and any(map(is_inside_out, written_boxes(example.solution)))
-
-    def _missing_media(self, examples: Examples, by_source: dict[int, "_SourceFindings"]) -> Iterator[tuple[str, bool]]:
-        """Yield why each source that has no images or videos seems to need them, and whether it is refused for that."""
+    def _blind_sources(self, examples: Examples, by_source: dict[int, SourceFindings]) -> list[tuple[str, bool]]:
         if self.allows_missing_media or not (self.encoder is None or self.encoder.takes_images):
-            return
+            return []
         # Tools and environments may bring the images, and `generate` neither trains nor scores.
         has_tools = self.encoder is not None and self.encoder.tools is not None and examples.replies is None
         refuses = not has_tools and bool(self.trains or self.rewards or examples.replies)
-        for index, found in by_source.items():
-            source = examples.sources[index]
-            if not found.has_media and (reason := missing_media(source, examples.sample_of(index, _ROWS_SAMPLED))):
-                yield reason, refuses and source.columns.version > 1  # a resumed run goes on as it began
+        return list(blind_sources(examples, by_source, refuses))
 
-    def _account(self, examples: Examples, by_source: dict[int, "_SourceFindings"]) -> list[dict[str, list[str]]]:
+    def _account(self, examples: Examples, by_source: dict[int, SourceFindings]) -> list[dict[str, list[str]]]:
         uses = defaultdict(list)
         for index, found in by_source.items():
             for use, task in found.uses:
-                uses[examples.sources[index].name].append(use.graded_by(self.rewards.of(task) if self.rewards else ()))
+                uses[examples.sources[index].name].append(use.graded_by(self._rewards_of(task)))
         return account(uses)
 
     def usable_rows(self, examples: Examples, processes: Processes = ONE_PROCESS) -> "CheckedRows":
@@ -185,19 +173,6 @@ class RowChecker:
                 f"To keep them all, {remedy} or lower {bounds}."
             )
         return rows
-
-    def _cases(self, examples: Examples, by_kind: dict[Kind, list[int]]) -> list[Case]:
-        """The rows to rehearse."""
-        if self.rewards is None:
-            return []
-        each = max(_ROWS_REHEARSED // max(len(by_kind), 1), 2)
-        rows = [
-            row
-            for kind_rows in list(by_kind.values())[:_ROWS_REHEARSED]
-            for row in sorted(kind_rows)[:: -(len(kind_rows) // -each)]
-        ]
-        chosen = map(examples.__getitem__, rows)
-        return [_case(example, examples, self.encoder, self.rewards.of(example.settings)) for example in chosen]
 
     def _image_sizes(self, example: Example) -> list[tuple[int, int]]:
         if not self.decodes_images:
@@ -238,9 +213,10 @@ class RowChecker:
         if self.encoder is not None:
             measured = findings.prompt_lengths[-1] if self.measures_prompts or self.limits else None
             _refuse_beyond_context(example, self.encoder, sizes, videos, measured)
-        for video in example.videos if self.decodes_images else ():  # last: one that is too long is not decoded
+        if self.decodes_images:  # last: a video that is too long is not decoded
             with example.place.named_in_errors():
-                self.video.load(video, lambda size: (1, 1))
+                for video in example.videos:
+                    self.video.load(video, lambda size: (1, 1))
         findings.rows_with_earlier_replies += bool(has_unused_replies)
         findings.usable.append(example.place.row)
         findings.by_kind.setdefault((example.place.source, example.task, example.settings), []).append(
@@ -252,40 +228,6 @@ class RowChecker:
         findings.max_videos = max(findings.max_videos, len(videos))
         findings.max_images = max(findings.max_images, len(sizes))
         findings.column_names |= dict.fromkeys(example.columns)
-
-
-def default_reward_names(examples: Examples, encoder: "PromptEncoder | None") -> list[str]:
-    """The rewards that fit the prompts of the rows whose task names none."""
-    examples, cases = _as_asked(examples, encoder), []
-    for example in examples.sample(_ROWS_REHEARSED):
-        if not example.settings.reward_funcs:
-            with suppress(BadRow), example.place.named_in_errors():  # screening reports it
-                cases.append(_case(example, examples, encoder, ()))
-    return default_rewards(cases)
-
-
-def _as_asked(examples: Examples, encoder: "PromptEncoder | None") -> Examples:
-    return examples if encoder is None else examples.with_think_tag(encoder.habits.think_tag)
-
-
-def _case(example: Example, examples: Examples, encoder: "PromptEncoder | None", rewards: Sequence[Any]) -> Case:
-    prompt = example.prompt if isinstance(example.prompt, str) else "\n".join(texts(example.prompt))
-    size = image_size(example.images[0]) if example.images else None
-    template = example.settings.template(examples.template) or Template()
-    part = example.place.source + (f", task {example.task}" if example.task else "")
-    case = Case(example.place, prompt, example.question, example.solution, rewards, size)
-    case = replace(case, template=template.name, part=part, options=example.options)
-    if encoder is None:
-        return case
-    return replace(
-        case,
-        prompt=prompt + encoder.opened_thinking(example.prompt),
-        seen_size=size and encoder.seen_size(size),
-        model_type=encoder.model_type,
-        skips_thinking=encoder.skips_thinking(example.prompt),
-        think_tag=encoder.habits.think_tag,
-        box_order=encoder.habits.box_order_for(example),
-    )
 
 
 def with_earlier_turns(example: Example, encoder: "PromptEncoder | None") -> Example:
@@ -313,37 +255,8 @@ def _refuse_beyond_context(
 
 
 @dataclass
-class _SourceFindings:
-    uses: dict[tuple[ColumnUse, Task], None] = field(default_factory=dict)  # each that its rows have, in order
-    has_media: bool = False
-    inside_out_row: int | None = None  # the first whose box cannot be corners
-
-
-def _sized_boxes(examples: Examples, by_source: dict[int, _SourceFindings]) -> Iterator[tuple[str, bool]]:
-    """Yield why each source's boxes are a place and a size, and whether it is refused for that."""
-    for index, found in by_source.items():
-        names = examples.sources[index].columns
-        if found.inside_out_row is None or names.box_format is not None:
-            continue
-        if reason := boxes_with_sizes(examples[found.inside_out_row], examples.sample_of(index, _ROWS_SAMPLED)):
-            yield reason, names.version > 1
-
-
-def _merged(shares: Sequence["_Findings"]) -> dict[int, _SourceFindings]:
-    """Join the processes' findings on each source."""
-    merged: dict[int, _SourceFindings] = defaultdict(_SourceFindings)
-    for index, found in (item for share in shares for item in share.by_source.items()):
-        whole = merged[index]
-        whole.uses |= found.uses
-        whole.has_media |= found.has_media
-        rows = [row for row in (whole.inside_out_row, found.inside_out_row) if row is not None]
-        whole.inside_out_row = min(rows, default=None)
-    return dict(sorted(merged.items()))
-
-
-@dataclass
 class _Findings:
-    by_source: dict[int, _SourceFindings] = field(default_factory=lambda: defaultdict(_SourceFindings))
+    by_source: dict[int, SourceFindings] = field(default_factory=lambda: defaultdict(SourceFindings))
     digest: int = 0
     usable: list[int] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
@@ -361,7 +274,7 @@ class _Findings:
 @dataclass(frozen=True)
 class CheckedRows:
     examples: Examples
-    screen: RowChecker
+    checker: RowChecker
     usable: list[int]
     problems: list[Problem]  # training adds those that only decoding shows
     prompt_lengths: list[int]  # sorted, with those that are too long; empty unless they were measured
@@ -372,8 +285,8 @@ class CheckedRows:
     column_names: list[str]  # every column that any usable row has
     tasks: dict[str, Task] = field(default_factory=dict)  # of the usable rows
     warnings: list[str] = field(default_factory=list)  # of unread columns and, on rank 0, of rewards that do not fit
-    digest: str | None = None  # of every row that could be read, if the screen takes one
-    unpaid: str | None = None  # why right answers would not be paid, unless the screen allows that
+    digest: str | None = None  # of every row that could be read, if the checker takes one
+    unpaid: str | None = None  # why right answers would not be paid, unless the checker allows that
     sized_boxes: str | None = None  # why a source's boxes are no corners
     missing_media: str | None = None  # why a source would leave the model blind
     columns: list[dict[str, list[str]]] = field(default_factory=list)  # what becomes of each source's
@@ -400,7 +313,7 @@ class CheckedRows:
         """Why the data cannot be used, if that is so."""
         if self.sized_boxes:  # which is why its rows are bad
             return self.sized_boxes
-        bad, total, allowed = self.bad, len(self.examples), self.screen.max_bad_rows
+        bad, total, allowed = self.bad, len(self.examples), self.checker.max_bad_rows
         if len(bad) > allowed * total or len(bad) == total:
             advice = "Mend them, or raise --max_bad_rows" if len(bad) < total else "Mend them"
             return (
@@ -408,14 +321,15 @@ class CheckedRows:
                 f"open-r1 check lists them all. {_listed(bad)}"
             )
         if not self.usable:
-            limits = " or ".join(f"{name} {limit}" for name, limit in self.screen.limits.items())
+            limits = " or ".join(f"{name} {limit}" for name, limit in self.checker.limits.items())
             limits = limits or "the model's context"
             shortest = min(problem.prompt_tokens or 0 for problem in self.too_long)
             return f"Every row of {self.examples.name} is longer than {limits}. The shortest needs {shortest} tokens."
         # One source of a mix can be wholly broken, say by a wrong image folder, and yet be a small share.
         bad_by_source = Counter(problem.place.source for problem in bad)
-        for source in self.examples.sources if allowed < 1 else ():
-            if 1 < bad_by_source[source.name] == len(source.rows if source.selected is None else source.selected):
+        for source in self.examples.sources:
+            rows = source.rows if source.selected is None else source.selected
+            if allowed < 1 and 1 < bad_by_source[source.name] == len(rows):
                 return (
                     f"Every row of {source.name} is bad. {_listed([p for p in bad if p.place.source == source.name])}"
                 )
