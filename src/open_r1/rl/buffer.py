@@ -66,7 +66,7 @@ class RolloutBuffer:
         self._recorded = set()
 
     def micro_batch(self) -> RolloutBatch:
-        """The one whose turn it is. It is recorded at its first use."""
+        """Return the micro-batch whose turn it is, and record it at its first use."""
         turn = self._context.micro_batches_done % len(self._micro_batches)
         if turn not in self._recorded:
             self._recorded.add(turn)
@@ -74,7 +74,7 @@ class RolloutBuffer:
         return self._micro_batches[turn]
 
     def state_now(self) -> Callable[[], None]:
-        """A function that puts the buffer and the count back as they are now."""
+        """Return a function that puts the buffer and the count back as they are now."""
         step, batch = self._context.micro_batches_done, None if self.is_used_up else self._batch
 
         def rewind() -> None:
@@ -83,7 +83,7 @@ class RolloutBuffer:
         return rewind
 
     def save(self, checkpoint: Path) -> None:
-        """Rows are loaded again, so only the prompts that a user's code has altered are kept."""
+        """Save the rollouts that later steps need. Of their prompts, only those that a user's code altered are kept."""
         if self._batch is None or self.is_used_up:
             return
         trajectories = self._batch.trajectories

@@ -41,7 +41,7 @@ def sampler_ratio(log_ratios: Tensor, mask: Tensor, settings: Any) -> tuple[Tens
 
 
 def dropped_tokens(log_ratios: Tensor, mask: Tensor, settings: Any) -> Tensor:
-    """The tokens whose `sampler_ratio` is 0. A long product can underflow, in any mode."""
+    """Mark the tokens whose `sampler_ratio` is 0. A long product can underflow, in any mode."""
     if not settings.vllm_importance_sampling_correction:
         return torch.zeros_like(mask)
     return mask & (sampler_ratio(log_ratios, mask, settings)[1] == 0)

@@ -88,7 +88,7 @@ class Critic:
 
     @torch.no_grad()
     def values(self, batch: RolloutBatch) -> Tensor:
-        """(completions, width) on the CPU: the value of the state before each token."""
+        """Return the value of the state before each token, as (completions, width) on the CPU."""
         with self._scorer.meter.phase("critic"):
             scores = self._scorer.without_gradient(
                 blank_scores(batch, self._args.device), self.model, self._plan(batch)

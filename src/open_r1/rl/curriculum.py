@@ -28,7 +28,7 @@ class Curriculum:
         return max(self._exploration ** self._streaks.get(row, 0), MIN_CHANCE)
 
     def choose(self, scheduled: Sequence[int], usable_rows: Sequence[int], rng: random.Random) -> list[int]:
-        """A batch like `scheduled`, with other rows in the places of those that are skipped. None stands twice."""
+        """Return `scheduled`, with other rows for those that are skipped. No row stands twice."""
         kept = [row if rng.random() < self.chance(row) else None for row in scheduled]
         taken = set(kept)
 

@@ -22,7 +22,7 @@ class EntropyBonus:
         self.is_enabled = self.coefficient != 0 or self.target is not None
 
     def __call__(self, entropies: Tensor, mask: Tensor) -> Tensor | float:
-        """The coefficient times the mean entropy. An adaptive one applies while entropy is at or below its target."""
+        """Return the coefficient times the mean entropy. An adaptive one applies only at or below its target."""
         if not self.is_enabled:
             return 0.0
         applies = self.target is None or self.last_entropy <= self.target

@@ -72,7 +72,7 @@ class UserFunction:
         return result
 
     def finite(self, result: Any, counts: Tensor) -> Tensor:
-        """The result, which must be finite wherever it `counts`. Elsewhere, what is not finite becomes 0."""
+        """Return the result, which must be finite wherever it `counts`. Elsewhere, what is not finite becomes 0."""
         result = self.checked(result, counts.shape).detach().float().cpu()
         if faults := (counts & ~result.isfinite()).nonzero().tolist():
             index = tuple(faults[0])
@@ -98,7 +98,7 @@ class UserFunctions:
 
     @classmethod
     def find(cls, given: Mapping[str, Any], trainer_state: Callable[[], TrainerState]) -> "UserFunctions":
-        """`given` has a function, a name or None for each flag."""
+        """Look the functions up. `given` has a function, a name or None for each flag."""
         found: dict[str, Any] = {}
         for flag, value in given.items():
             if value is None:

@@ -111,7 +111,7 @@ class Grading:
         return rewards.where(mask, torch.nan), mask
 
     def _completion(self, trajectory: Trajectory) -> Any:
-        """The completion as TRL gives it to rewards, but with its thinking and a `<think>` that the template opens."""
+        """Return the completion in TRL's form, but with its thinking, and any `<think>` that the template opened."""
         if trajectory.turns:
             return [turn.message() for turn in trajectory.turns]
         row, tokenizer = trajectory.row, self._run.setup.encoder.tokenizer

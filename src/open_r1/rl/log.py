@@ -95,7 +95,7 @@ class RolloutLog:
     def add_dynamic_sampling(
         self, first: Sequence[TrajectoryGroup], has_signal: Sequence[bool], left_out: Sequence[TrajectoryGroup]
     ) -> None:
-        """TRL's metrics describe the groups that were kept. These describe the policy, from the first draw."""
+        """Report the first draw's metrics, which describe the policy. TRL's describe only the groups that were kept."""
         self.add_task_accuracies(first)
         mine = [trajectory.rewards for trajectory in trajectories_of(first)], has_signal, len(left_out)
         rewards, signals, counts = zip(*self.run.processes.gather(mine), strict=True)
@@ -120,7 +120,7 @@ class RolloutLog:
             self.context.report(f"tasks/{task}/accuracy", is_correct)
 
     def task_summary(self, waiting: Mapping[str, list[float]]) -> dict[str, float]:
-        """Each task's interval and the mean over tasks, from the metrics that wait to be logged."""
+        """Return each task's interval and the mean over tasks, from the metrics that wait to be logged."""
         summary = dict[str, float]()
         by_task = {name: verdicts for name, verdicts in waiting.items() if name.startswith("tasks/")}
         for name, verdicts in by_task.items():
@@ -133,11 +133,11 @@ class RolloutLog:
 
 
 def _without_pixels(trajectory: Trajectory) -> list[dict[str, str]]:
-    """Its turns for a table, whose cells must all be alike."""
+    """Return the turns as text, for a table, whose cells must all be alike."""
     return [{"role": turn.role, "content": "<image>" * len(turn.images) + turn.text} for turn in trajectory.turns]
 
 
 def _by_name(names: Sequence[str], rewards: Sequence[float]) -> dict[str, float]:
-    """Of the terms that share a name, at most one applies."""
+    """Return the rewards by name. Of the terms that share a name, at most one applies."""
     applied = {name: value for name, value in zip(names, rewards, strict=True) if not math.isnan(value)}
     return dict.fromkeys(names, math.nan) | applied

@@ -79,7 +79,7 @@ def loss_metrics(inputs: LossInputs, loss: Loss, settings: LossSettings, process
 
 
 def _token_mean(values: Tensor, mask: Tensor) -> Statistic:
-    """A value that a completion's tokens have in common counts once."""
+    """Average over the tokens. A value that a completion's tokens have in common counts once."""
     return Statistic("mean", values, None if values.size(1) == 1 else mask)
 
 
@@ -132,7 +132,7 @@ def _of_vllm(gaps: Tensor, inputs: LossInputs, settings: LossSettings) -> dict[s
 
 
 def _over_processes(wanted: Mapping[str, Statistic], processes: Processes) -> dict[str, float]:
-    """One wait for the device and one exchange. Of no values, the mean is 0 and the extremes are NaN."""
+    """Reduce over all processes, in one wait and one exchange. Of no values, the mean is 0 and the extremes NaN."""
     parts = []
     for kind, values, mask in wanted.values():
         mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask

@@ -125,7 +125,7 @@ class Objective:
         return self.context.loop().accumulation_steps if self.context.is_training else 1
 
     def mean_tokens(self, inputs: LossInputs) -> float:
-        """The tokens that have a loss, in an average micro-batch. Backends average gradients over the processes."""
+        """Count an average micro-batch's tokens with a loss. Backends average gradients over the processes."""
         micro_batches = self.context.sizes.steps_per_generation if self.context.is_training else 1
         return max(inputs.loss_tokens, 1) / (self.context.processes.count * micro_batches)
 

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 def bare_model(model: nn.Module, accelerator: Accelerator) -> PreTrainedModel:
-    """The transformers model inside a backend's wrapper and an adapter."""
+    """Return the transformers model inside a backend's wrapper and an adapter."""
     unwrapped = accelerator.unwrap_model(model)
     return unwrapped.get_base_model() if is_peft_model(unwrapped) else unwrapped
 
@@ -118,7 +118,7 @@ class Policy:
         return packs(self.scorer, self.learner(model), passes, scores, is_separable, prefills)
 
     def compared_with(self, teacher: TeacherTargets) -> AbstractContextManager[None]:
-        """Scores have their `divergences` inside."""
+        """Compute each token's divergence from the teacher too, inside this context."""
         return replaced(self, scorer=replace(self.scorer, head=replace(self.scorer.head, teacher=teacher)))
 
     def learner(self, model: nn.Module) -> Learner:
@@ -129,7 +129,7 @@ class Policy:
 
         @contextmanager
         def accumulating() -> Iterator[None]:
-            """No step and, under DDP, no reduction."""
+            """Only add up gradients: take no step and, under DDP, make no reduction."""
             no_reduction = accelerator.no_sync(model) if self._run.backend.is_plain else nullcontext()
             with no_reduction, replaced(accelerator, sync_gradients=False):
                 yield
@@ -140,7 +140,7 @@ class Policy:
     # Scoring without a gradient
 
     def log_probs(self, batch: RolloutBatch, wanted: Sequence[bool] | None = None) -> Tensor:
-        """(completions, width) on the CPU, with 0 for those that are not `wanted`."""
+        """Return the policy's log-probs as (completions, width) on the CPU, with 0 for those that are not `wanted`."""
         with self.meter.phase("reference"), self._outside_training():
             return self._log_probs(self.model, batch, wanted)
 
@@ -154,7 +154,7 @@ class Policy:
 
     @torch.no_grad()
     def _log_probs(self, model: nn.Module, batch: RolloutBatch, wanted: Sequence[bool] | None) -> Tensor:
-        """A micro-batch at a time, since that is what is known to fit."""
+        """Score a micro-batch at a time, since that is what is known to fit."""
         count, size = len(batch.trajectories), self._run.args.per_device_train_batch_size
         parts, start = [], 0
         for part in batch.split(count // size if self.is_training and count % size == 0 else 1):
@@ -197,7 +197,7 @@ class Policy:
         )
 
     def with_features(self, rows: Sequence[LoadedRow], model: nn.Module) -> list[LoadedRow]:
-        """The rows with a frozen tower's features, if there is one. Those that shared a prompt still do."""
+        """Attach a frozen tower's features to the rows, if there is one. Those that shared a prompt still do."""
         if self.features is None:
             return list(rows)
         attached = self._attached(model, [row.prompt for row in rows])
@@ -257,7 +257,7 @@ class Policy:
 
 
 def vision_is_frozen(policy: PreTrainedModel) -> bool:
-    """And has no adapter, which would be switched off for the reference."""
+    """Whether the vision tower is frozen and has no adapter, which would be switched off for the reference."""
     vision = vision_parameters(policy)
     adapted = tuple(f"{name}." for name, module in policy.named_modules() if isinstance(module, BaseTunerLayer))
     return bool(vision) and not any(part.requires_grad or name.startswith(adapted) for name, part in vision.items())

@@ -82,7 +82,7 @@ class Reference:
         return all(name in ours and torch.equal(ours[name], own_part(theirs[name]).to(ours[name])) for name in names)
 
     def save(self, checkpoint: Path, is_saving_process: bool) -> None:
-        """A reference that never moved is loaded again by its name."""
+        """Save the weights if they have moved. Otherwise they are loaded again by their name."""
         if self._has_moved and (self._backend.shards_weights or is_saving_process):
             (checkpoint / REFERENCE_FOLDER).mkdir(parents=True, exist_ok=True)
             save_file({name: part.to("cpu", copy=True) for name, part in self._parts().items()}, self._file(checkpoint))

@@ -39,7 +39,7 @@ class RolloutSource:
         self.sample: Callable[[Sequence[TrajectoryGroup]], None] = self.sampler.sample  # a caller may wrap it
 
     def next_groups(self, example_ids: Sequence[ExampleId]) -> list[TrajectoryGroup]:
-        """The groups to sample next, for the rows that the data loader offers."""
+        """Return the groups to sample next, for the rows that the data loader offers."""
         if not self.policy.is_training:
             return self.load(example_ids)
         groups = self._training_groups(self.row_choice.choose(example_ids))
@@ -62,7 +62,7 @@ class RolloutSource:
         return RolloutBatch(groups, [loss_tokens], width=max(len(one.token_ids) for one in trajectories))
 
     def load(self, example_ids: Sequence[ExampleId]) -> list[TrajectoryGroup]:
-        """Decode each row once. Every G handles, counted over all processes, are one group."""
+        """Decode each row once. Every G example ids, counted over all processes, are one group."""
         with self.policy.meter.phase("loading"):
             rows = self.run.rows.load(example_ids)
         first, size = self.run.processes.rank * len(example_ids), self.context.group_size

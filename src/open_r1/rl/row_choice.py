@@ -49,7 +49,7 @@ class RowChoice:
             self._curriculum.observe(visit.row, visit.rewards)
 
     def choose(self, offered: Sequence[ExampleId]) -> Sequence[ExampleId]:
-        """This process's part of what the first one chooses."""
+        """Return this process's part of the rows that the first one chooses."""
         if not self._chooses:
             return offered
         rows, processes, size = self._run.rows, self._run.processes, self._context.group_size
@@ -62,7 +62,7 @@ class RowChoice:
         return rows.training_ids(chosen[processes.rank * count :][:count], size)
 
     def _chosen(self, scheduled: Sequence[int]) -> list[int]:
-        """Both speak of rows by their number in the data, and the loader by their index among the usable ones."""
+        """Ask the curriculum or the function. They take rows' numbers, and the loader indexes among usable rows."""
         usable, function = self._run.rows.checked[0].usable, self._functions.next_rows_func
         rows, rng = (
             [usable[index] for index in scheduled],
@@ -95,7 +95,7 @@ class RowChoice:
         self._add([visit for of_process in self._run.processes.gather(visits) for visit in of_process])
 
     def state_now(self) -> Callable[[], None]:
-        """A function that forgets the visits that come after now."""
+        """Return a function that forgets the visits that come after now."""
         count = len(self.history)
         return lambda: self._start_from(self.history[:count])
 
@@ -104,7 +104,7 @@ class RowChoice:
             (checkpoint / _FILE).write_text(json.dumps(self.history))
 
     def restore(self, checkpoint: Path) -> None:
-        """What other rows earned says nothing about these, so a curriculum on other rows starts afresh."""
+        """Read the history. A curriculum on other rows starts afresh, since that says nothing about them."""
         file, is_stale = (
             checkpoint / _FILE,
             self._run.options.curriculum and self._run.identity.resumption.has_other_rows,

@@ -49,11 +49,11 @@ class RolloutSampler:
         self._context, self._policy = context, policy
 
     def weights(self) -> AbstractContextManager[Any]:
-        """The model that `sampler` samples from, with the current weights."""
+        """Give the model that `sampler` samples from, with the current weights."""
         raise NotImplementedError
 
     def holding_weights(self) -> AbstractContextManager[Any]:
-        """Around several uses of `weights` between which they stay the same."""
+        """Hold the weights for several uses of `weights`, between which they must stay the same."""
         return nullcontext()
 
     @property
@@ -61,13 +61,13 @@ class RolloutSampler:
         return not self._run.backend.shards_weights
 
     def describe(self) -> dict[str, Any]:
-        """The settings in force, for the run's summary."""
+        """Return the settings in force, for the run's summary."""
         settings = asdict(self.sampler.settings)
         settings |= self._run.interaction.describe() if self._run.interaction else {}
         return {"engine": "vLLM" if self.is_vllm else "transformers", **settings.pop("generate_options"), **settings}
 
     def start(self) -> None:
-        """At the start of training."""
+        """Prepare for training, once the backend has wrapped the model."""
 
     def report(self, metrics: dict[str, float]) -> None:
         """Report a micro-batch's metrics, and warn if they show that the samples are off the policy."""
@@ -163,7 +163,7 @@ class RolloutSampler:
         ]
 
     def set_tokens(self, trajectory: Trajectory, token_ids: Sequence[int], log_probs: Any = None) -> None:
-        """`log_probs` are an outside engine's, which the loss corrects for."""
+        """Give a trajectory its tokens and their mask. `log_probs` are vLLM's, which the loss corrects for."""
         ends = (*self.sampler.settings.eos_token_id, self._run.setup.encoder.tokenizer.pad_token_id)
         trajectory.replace_tokens(token_ids)
         trajectory.is_truncated = token_ids[-1] not in ends
@@ -177,7 +177,7 @@ class RolloutSampler:
         trajectory.sampled_entropies = -known if log_probs and self.keeps_entropies else None
 
     def attach_features(self, groups: Sequence[TrajectoryGroup]) -> None:
-        """For groups that were sampled before a resume."""
+        """Attach vision features to groups that were sampled before a resume."""
         if self._policy.features is not None:
             with self.weights() if self._run.backend.shards_weights else nullcontext(self._policy.model) as model:
                 self._attach_features(groups, model)

@@ -116,12 +116,12 @@ class Scorer:
     def without_gradient(
         self, scores: Scores, model: nn.Module, passes: Sequence[Pass], in_full: bool = False
     ) -> Scores:
-        """The log-probs or the values alone, unless `in_full`."""
+        """Score with no graph: the log-probs or the values alone, unless `in_full`."""
         plainest = replace(self, head=replace(self.head, entropies=False, statistics=()), router_loss=False)
         return (self if in_full else plainest).all_at_once(scores, model, passes)
 
     def all_at_once(self, scores: Scores, model: nn.Module, passes: Sequence[Pass]) -> Scores:
-        """Every pass's scores. With gradients on, all of their graphs are held, and no prefill may be kept."""
+        """Score every pass. With gradients on, all of their graphs are held, and no prefill may be kept."""
         prefills = Prefills()
         for index in range(len(passes)):
             new = self.score_pass(model, passes[index:], prefills, reduces=torch.is_grad_enabled())
@@ -275,7 +275,7 @@ def plan_passes(
 
 
 def scored_tokens(trajectory: Trajectory) -> Sequence[int]:
-    """A completion that is masked out whole keeps a single token, so that a backward pass has a graph."""
+    """Return the tokens to score. A completion that is wholly masked keeps one, so that its backward has a graph."""
     return trajectory.transcript if trajectory.mask.any() else trajectory.token_ids[:1]
 
 

@@ -137,7 +137,7 @@ class Teacher:
                 yield self._policy.model
 
     def _as_it_sees(self, batch: RolloutBatch, model: nn.Module) -> RolloutBatch:
-        """The batch with the teacher's own prompts and image features."""
+        """Return the batch with the teacher's own prompts and image features."""
         uses_original = self._run.options.score_original_images
         shown = {one: group.row if uses_original else one.row for group in batch.groups for one in group.trajectories}
         rows = {row.prompt: row for row in shown.values()}
@@ -159,7 +159,7 @@ class Teacher:
         return load_row(replace(row.example, prompt=prompt, images=tuple(row.images)), encoder, ())
 
     def _rows(self, students: list[LoadedRow], model: nn.Module) -> list[LoadedRow]:
-        """The teacher's rows for the student's. A tower that both have computes an image once for the two."""
+        """Return the teacher's rows for the student's. A tower that both have computes an image once for the two."""
         rows, features = list(map(self._row, students)), self._own_features
         if self._setup.sharing is None or self._run.backend.shards_weights or self._run.interaction is not None:
             return rows

@@ -1,4 +1,4 @@
-"""All that is settled about a teacher before any weights load."""
+"""Checking a teacher, before any weights load."""
 
 import copy
 import math
@@ -90,7 +90,7 @@ def _second_model(name: str, run: RunSetup) -> ModelSetup:
 
 
 def _dtype(given: Any, run: RunSetup) -> torch.dtype | None:
-    """The teacher never trains, so it needs no fp32 master weights."""
+    """Choose the teacher's dtype. It never trains, so it needs no fp32 master weights."""
     half = half_dtype(run.args)
     dtype = dtype_named(given or half or run.setup.dtype)
     if run.backend.zero_stage and half and dtype not in (half, None):
@@ -135,7 +135,7 @@ def _check_media(name: str, encoder: PromptEncoder, config: PreTrainedConfig, ru
 
 
 def _check_context(encoder: PromptEncoder, run: RunSetup) -> None:
-    """Rows were screened for the student. Refuse one that is too long as the teacher sees it."""
+    """Refuse a row that is too long as the teacher sees it. Rows were checked only for the student."""
     args, rows, context = run.args, run.rows.checked[0], encoder.context_length
     sees_more = args.teacher_hint or args.teacher_min_pixels or args.teacher_max_pixels
     if context is None or not (sees_more or context < (run.setup.encoder.context_length or math.inf)):

@@ -122,7 +122,7 @@ class RolloutBatch:
         return parts
 
     def padded(self, name: str) -> Tensor | None:
-        """One of the trajectories' tensors as (completions, width), if they have it."""
+        """Return one of the trajectories' tensors as (completions, width), if they have it."""
         parts = [getattr(trajectory, name) for trajectory in self.trajectories]
         return None if parts[0] is None else self._stacked(parts)
 

@@ -161,7 +161,7 @@ class Blueprint:
 
 
 def _default_rewards(run: RunSetup, rows: Examples, earlier: Mapping[str, Any]) -> list[str]:
-    """Those that fit the prompts. A resumed run keeps its own, unless they are code, which no file may choose."""
+    """Name the rewards that fit the prompts. A resumed run keeps its own, but no file may choose code to run."""
     names, template = earlier.get("reward_funcs"), run.identity.settings.get("question_template")
     if not (names and all(map(is_built_in, names)) and earlier.get("question_template") == template):
         names = default_reward_names(rows, run.setup.encoder)

@@ -150,7 +150,7 @@ class BaseTrainer(transformers.Trainer):
     def _get_dataloader(
         self, dataset: Any, description: str, batch_size: int, sampler_fn: Any = None, *others: Any, **options: Any
     ) -> Any:
-        """A sampler may read the training rows' columns. The loader carries only their handles."""
+        """Build a loader of example ids. Its sampler may still read the training rows' columns."""
         rows = self._run.rows
         if dataset is not rows.training_rows:
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *others, **options)
@@ -169,7 +169,7 @@ class BaseTrainer(transformers.Trainer):
     # Training
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
-        """Raises `Terminated` if any process gets SIGTERM or Ctrl-C, and `CannotContinue`, both after saving."""
+        """Train. After saving, raises `Terminated` if any process gets SIGTERM or Ctrl-C, or `CannotContinue`."""
         if self.train_dataset is not self._run.rows.training_rows:
             self._take_train_dataset()
         run, folder = self._run, self._recorder.folder
@@ -196,7 +196,7 @@ class BaseTrainer(transformers.Trainer):
                 return super().train(checkpoint, *args, **options)
 
     def _inputs(self) -> dict[str, Any]:
-        """What must be equal, beside the settings, for two runs to differ only in their seed."""
+        """Return what must be equal, beside the settings, for two runs to differ only in their seed."""
         run, rewards = self._run, getattr(self, "reward_func_names", None)
         digests = {"model": run.identity.origin.weights, "rows": run.rows.checked[0].digest}
         return {"trainer": self.command, "rewards": rewards, **digests}
@@ -229,7 +229,7 @@ class BaseTrainer(transformers.Trainer):
         return metrics
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """transformers' has one backward pass, and a micro-batch here may need several."""
+        """Train on a micro-batch, which may take several backward passes where transformers makes one."""
         model.train()
         if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimizer has modes too
             self.optimizer.train()
@@ -246,7 +246,7 @@ class BaseTrainer(transformers.Trainer):
             super()._maybe_log_save_evaluate(loss, grad_norm, model, *args, **options)
 
     def _finalize_training(self, trial: Any, *args: Any, **options: Any) -> Any:
-        """With a limit of one checkpoint, transformers would remove all but the best, and users' files in them."""
+        """Remove old checkpoints ourselves. With a limit of one, transformers would remove users' files in them too."""
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
         with replaced(self.args, save_total_limit=None):
             output = super()._finalize_training(trial, *args, **options)
@@ -259,7 +259,7 @@ class BaseTrainer(transformers.Trainer):
     # Saving
 
     def _state_now(self) -> list[Callable[[], None]]:
-        """Functions that undo what the next step changes before it can fail, so that resuming is still exact."""
+        """Return functions that undo what the next step changes before it can fail, so that resuming stays exact."""
         return [random_state_now(self.args.device)]
 
     def _get_output_dir(self, trial: Any) -> str:
@@ -311,7 +311,7 @@ class BaseTrainer(transformers.Trainer):
             self._policy.reference.save(checkpoint, self.args.should_save)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Raises `Terminated` once the model is saved, if SIGTERM or Ctrl-C came meanwhile."""
+        """Save the model. Then raise `Terminated`, if SIGTERM or Ctrl-C came meanwhile."""
         folder = Path(output_dir or self.args.output_dir)
         if self._checkpoints.drafts is not None:  # it is part of a checkpoint
             return self._write_model(folder)
@@ -428,7 +428,7 @@ class BaseTrainer(transformers.Trainer):
         self._show_reference()
 
     def _init_training_state(self, max_steps: int, *args: Any, **options: Any) -> tuple[int, int]:
-        """transformers takes the intervals of logging, saving and validation from the checkpoint."""
+        """Apply the given intervals of logging, saving and validation. transformers would take the checkpoint's."""
         progress, resumption = super()._init_training_state(max_steps, *args, **options), self._recorder.resumption
         self.state.compute_steps(self.args, max_steps)
         if resumption and outdates_best_score(resumption, self.state.best_global_step, self._run.rows.checked):
@@ -437,7 +437,7 @@ class BaseTrainer(transformers.Trainer):
         return progress
 
     def _prepare_for_training(self, max_steps: int, dataloader: Any, checkpoint: str | None) -> Any:
-        """This makes the optimizer, and loads the checkpoint's into it."""
+        """Make the optimizer, and load the checkpoint's into it without running any pickled code."""
         self._hyperparameters = None
         with weights_only(checkpoint, self.is_deepspeed_enabled) if checkpoint else nullcontext():
             prepared = super()._prepare_for_training(max_steps, dataloader, checkpoint)

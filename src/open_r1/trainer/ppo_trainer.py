@@ -149,7 +149,7 @@ class PPOTrainer(GRPOTrainer):
     def prediction_step(
         self, model: nn.Module, example_ids: list[ExampleId], *trl_inputs: Any, **trl_options: Any
     ) -> Any:
-        """Validation is greedy only: a loss would need the critic."""
+        """Answer validation rows greedily, and compute no loss, which would need the critic."""
         self._validator.answer(example_ids)
         return None, None, None
 

@@ -40,7 +40,7 @@ class SFTTrainer(Supervised, trl.SFTTrainer):
         self._run.interaction = interaction_for(args, self._run.setup.encoder, self._run.setup.config)
 
     def _build(self, model: Any, args: Any, **trl_arguments: Any) -> None:
-        with replaced(args, assistant_only_loss=False):  # TRL would look for chats among our handles
+        with replaced(args, assistant_only_loss=False):  # TRL would look for chats among our example ids
             super()._build(model, args, **trl_arguments)
 
     def _loss(self, scores: Scores, replies: ReplyBatch, tokens_in_step: Tensor | None) -> Tensor:
