@@ -1,6 +1,6 @@
 """From one row of a source, in whichever layout, to an `Example`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
