@@ -10,7 +10,7 @@ from benchmarks.models import qwen2_5_vl, qwen2_vl
 from benchmarks.processes import describe_machine, launch
 from benchmarks.tables import markdown
 from benchmarks.workloads import MAIN, TEACHER, WORKLOADS, Workload, save_model
-from open_r1.plan.command import main as plan
+from open_r1.cli.plan import main as plan
 from open_r1.plan.estimate import LIBRARIES
 from tests.support.data import read_jsonl, write_r1v_file
 

@@ -12,7 +12,7 @@ _MAIN_FLAGS = "teacher_model_name_or_path teacher_hint beta grpo_weight max_comp
 
 
 def main(argv: Sequence[str]) -> str:
-    given = parse_arguments(argv, DistillTrainer, "Train with on-policy distillation.", _MAIN_FLAGS)
+    given = parse_arguments(argv, "distill", "Train with on-policy distillation.", _MAIN_FLAGS)
     return train(given, DistillVLLMTrainer if given.training.use_vllm else DistillTrainer)
 
 

@@ -12,7 +12,7 @@ _MAIN_FLAGS = "question_template max_length beta"
 
 
 def main(argv: Sequence[str]) -> str:
-    given = parse_arguments(argv, DPOTrainer, "Train on chosen and rejected answers, with DPO.", _MAIN_FLAGS)
+    given = parse_arguments(argv, "dpo", "Train on chosen and rejected answers, with DPO.", _MAIN_FLAGS)
     return train(given, DPOTrainer)
 
 

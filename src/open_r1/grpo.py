@@ -12,7 +12,7 @@ _MAIN_FLAGS = "reward_funcs question_template num_generations max_completion_len
 
 
 def main(argv: Sequence[str], counts_completions: bool = False) -> str:
-    given = parse_arguments(argv, GRPOTrainer, "Train with GRPO.", _MAIN_FLAGS, counts_completions)
+    given = parse_arguments(argv, "grpo", "Train with GRPO.", _MAIN_FLAGS, counts_completions)
     return train(given, GRPOVLLMTrainer if given.training.use_vllm else GRPOTrainer)
 
 

@@ -12,7 +12,7 @@ _MAIN_FLAGS = "reward_funcs max_completion_length num_ppo_epochs critic_model_na
 
 
 def main(argv: Sequence[str]) -> str:
-    given = parse_arguments(argv, PPOTrainer, "Train with PPO.", _MAIN_FLAGS)
+    given = parse_arguments(argv, "ppo", "Train with PPO.", _MAIN_FLAGS)
     return train(given, PPOVLLMTrainer if given.training.use_vllm else PPOTrainer)
 
 

@@ -12,7 +12,7 @@ _MAIN_FLAGS = "question_template max_length num_train_epochs"
 
 
 def main(argv: Sequence[str]) -> str:
-    given = parse_arguments(argv, SFTTrainer, "Train on given answers.", _MAIN_FLAGS)
+    given = parse_arguments(argv, "sft", "Train on given answers.", _MAIN_FLAGS)
     return train(given, SFTTrainer)
 
 

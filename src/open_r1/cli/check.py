@@ -1,37 +1,31 @@
 """`open-r1 check`: read the data as training would, and say what is wrong with it."""
 
-import argparse
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from open_r1.data.accounting import account_lines
 from open_r1.data.chats import field_names
 from open_r1.data.example import Example
 from open_r1.data.images import load_image
-from open_r1.data.options import DataOptions
+from open_r1.data.options import DataOptions, TrainingRowFlags
 from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.splits import TRAIN, Split
 from open_r1.data.turns import REWARD_COLUMNS
-from open_r1.data.videos import Segment, VideoSettings, VideoSource, add_video_flags
-from open_r1.dataset.checking import (
-    ALLOW_MISSING_MEDIA_HELP,
-    ALLOW_UNPAID_HELP,
-    MAX_BAD_ROWS,
-    MAX_BAD_ROWS_HELP,
-    CheckedRows,
-    RowChecker,
-)
-from open_r1.dataset.rehearsal import default_reward_names
+from open_r1.data.videos import Segment, VideoSettings, VideoSource
+from open_r1.dataset.checking import CheckedRows, RowChecker
+from open_r1.dataset.rehearsal import RehearsalFlags, default_reward_names
 from open_r1.grading.solutions import as_text
 from open_r1.rewards.guards import check_signatures
-from open_r1.rewards.judge import add_judge_flags
-from open_r1.rewards.lookup import DEFAULT_REWARDS, REWARD_FUNCS_HELP, find_rewards, needs_solution
+from open_r1.rewards.judge import JudgeFlags
+from open_r1.rewards.lookup import DEFAULT_REWARDS, KNOWN_REWARDS, find_rewards, needs_solution
 from open_r1.rewards.tasks import TaskRewards
+from open_r1.tools.options import ToolFlags
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser, build, switch
+from open_r1.utils.flags import build, flag
+from open_r1.utils.parser import ConfigFlags, Parser
 from open_r1.utils.text_files import read_mapping
 
 if TYPE_CHECKING:
@@ -46,9 +40,36 @@ _SAMPLES = 5
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
+@dataclass
+class TrainerFlags(ConfigFlags):
+    """The flags of `check` and `plan`, which both look at a training command without running it."""
+
+    trainer: str | None = flag(None, "The command to be run. Default: grpo, or a run.json's.", choices=list(REPLIES_OF))
+    json: bool = flag(False, "Print one JSON object.", action="store_true")
+
+
+@dataclass
+class CheckFlags(DataOptions, TrainerFlags, TrainingRowFlags, ToolFlags, JudgeFlags, RehearsalFlags):
+    """List the rows that training would skip. Loads no weights."""
+
+    dataset_train_split: str = flag(TRAIN, "The split to read, as in training.", aliases=["--dataset_split"])
+    reward_funcs: list[str] | None = flag(None, KNOWN_REWARDS)
+    model_name_or_path: str | None = flag(None, "Also measure the prompts with this model's processor.")
+    max_length: int | None = flag(None, "List the rows with more tokens, reply included.")
+    max_completion_length: int = flag(512, "For the length reward.")
+    assistant_only_loss: bool | None = flag(None, "Read the rows as traces.")
+    teacher_hint: str | None = flag(None, "As in distillation: the columns that it names are not shown to the model.")
+
+
+def trainer_of(flags: TrainerFlags) -> str:
+    summary = read_mapping(flags.config).get("summary", {}) if flags.config else {}  # of a run.json
+    return flags.trainer or summary.get("trainer", "grpo")
+
+
 def main(argv: Sequence[str]) -> str:
-    flags = _parse(argv)
-    data = build(DataOptions, flags)
+    parser = Parser([CheckFlags], "open-r1 check", CheckFlags.__doc__, _MAIN_FLAGS)
+    flags = build(CheckFlags, parser.parse_flags_and_config(argv, is_training_config=True))
+    flags.trainer = trainer_of(flags)
     replies = replies_of(flags.trainer, flags)
     if replies and flags.reward_funcs:
         raise UsageError(f"--reward_funcs has no effect with --trainer {flags.trainer}.")
@@ -58,7 +79,7 @@ def main(argv: Sequence[str]) -> str:
         raise UsageError("--assistant_only_loss goes with --trainer sft.")
     finding = flags.max_completion_length, flags
     reward_funcs = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, *finding)
-    examples = data.examples(Split(flags.dataset_train_split), needs_solution(reward_funcs), replies)
+    examples = flags.examples(Split(flags.dataset_train_split), needs_solution(reward_funcs), replies)
     encoder = _encoder(flags)
     if not (replies or flags.reward_funcs):
         reward_funcs = find_rewards(default_reward_names(examples, encoder))
@@ -82,40 +103,7 @@ def main(argv: Sequence[str]) -> str:
     return json.dumps(report) if flags.json else _as_text(report, len(examples))
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(
-        _MAIN_FLAGS, prog="open-r1 check", description="List the rows that training would skip. Loads no weights."
-    )
-    parser.add_fields(DataOptions)
-    add = parser.add_argument
-    add("--dataset_train_split", "--dataset_split", default=TRAIN, help="default: train, as in training")
-    add("--trainer", choices=list(REPLIES_OF), help="whose columns the rows must have. Default: grpo, or a run.json's")
-    add("--reward_funcs", nargs="+", help=REWARD_FUNCS_HELP)
-    add("--model_name_or_path", help="also measure the prompts with this model's processor")
-    add("--max_prompt_length", type=int, help="list the rows with more prompt tokens")
-    add("--max_length", type=int, help="of a prompt with its reply")
-    add("--max_completion_length", type=int, default=512, help="for the length reward")
-    add("--max_pixels", type=int, help="the largest area of an image as the model sees it")
-    add("--min_pixels", type=int)
-    add("--tools", nargs="+", help="whose descriptions the prompts hold")
-    add("--environment", help="as in training")
-    add("--assistant_only_loss", type=switch, nargs="?", const=True, help="read the rows as traces")
-    add_video_flags(parser)
-    add_judge_flags(parser)
-    add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
-    add("--allow_unpaid_answers", type=switch, nargs="?", const=True, default=False, help=ALLOW_UNPAID_HELP)
-    add("--allow_missing_media", type=switch, nargs="?", const=True, default=False, help=ALLOW_MISSING_MEDIA_HELP)
-    add("--teacher_hint", help="as in distillation: the columns that it names are not shown to the model")
-    add("--think_tag", help="as in training")
-    add("--box_order", help="as in training")
-    add("--json", action="store_true", help="print one JSON object")
-    flags = parser.parse_flags_and_config(argv, is_training_config=True)
-    summary = read_mapping(flags.config).get("summary", {}) if flags.config else {}
-    flags.trainer = flags.trainer or summary.get("trainer", "grpo")
-    return flags
-
-
-def _encoder(flags: argparse.Namespace) -> "PromptEncoder | None":
+def _encoder(flags: CheckFlags) -> "PromptEncoder | None":
     if flags.model_name_or_path is None:
         for name in ("max_prompt_length", "max_length", "max_pixels", "min_pixels", "max_frame_pixels", *_HABITS):
             if getattr(flags, name) is not None:

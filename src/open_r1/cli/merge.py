@@ -1,11 +1,10 @@
 """`open-r1 merge`: fold a LoRA adapter into its base model."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-from transformers.hf_argparser import string_to_bool
 
 from open_r1.modeling.checkpoint import Checkpoint
 from open_r1.modeling.encoding import PromptEncoder
@@ -16,25 +15,27 @@ from open_r1.runs.card_edits import keep_card
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.model_card import ModelCard
 from open_r1.runs.provenance import training_of_model
-from open_r1.runs.saved_model import QUANTIZE_BASE_HELP, find_checkpoint
+from open_r1.runs.saved_model import AdapterFlags, find_checkpoint
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser
+from open_r1.utils.flags import REQUIRED, flag
+from open_r1.utils.parser import parse
+
+
+@dataclass(kw_only=True)
+class MergeFlags(AdapterFlags):
+    """Write a LoRA adapter and its base model as one plain model."""
+
+    model_name_or_path: str = flag(REQUIRED, "The adapter: a run's folder or a checkpoint.", aliases=["--adapter"])
+    output_dir: str = flag(REQUIRED, "Where the model goes.")
+    dtype: str = flag(
+        "float32",
+        "16 bits are rounded stochastically, which keeps a small adapter on average.",
+        choices=["float32", "bfloat16", "float16"],
+    )
 
 
 def main(argv: Sequence[str]) -> str:
-    parser = Parser(prog="open-r1 merge", description="Write a LoRA adapter and its base model as one plain model.")
-    add = parser.add_argument
-    add("--model_name_or_path", "--adapter", required=True, help="the adapter: a run's folder or a checkpoint")
-    add("--base_model_name_or_path", help="if the base model has moved")
-    add("--quantize_base", type=string_to_bool, default=True, help=QUANTIZE_BASE_HELP)
-    add("--output_dir", required=True)
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        default="float32",
-        help="16 bits are rounded stochastically, which keeps a small adapter on average",
-    )
-    flags = parser.parse_flags(argv)
+    flags = parse(MergeFlags, argv, "merge")
     adapter = find_checkpoint(flags.model_name_or_path, flags.base_model_name_or_path, flags.quantize_base)
     if adapter.base is None:
         raise UsageError(f"--model_name_or_path {adapter.name} is a whole model, not a LoRA adapter.")

@@ -10,7 +10,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser
+from open_r1.utils.flags import REQUIRED, flag
+from open_r1.utils.parser import parse
 
 QUESTION = "How many shapes are there in the image?"
 SIDE = 256
@@ -76,18 +77,21 @@ def write_split(
             print(json.dumps(record | ({"thinking": f"I count {_WORDS[count - 1]}."} if thinking else {})), file=file)
 
 
+@dataclass
+class SceneFlags:
+    """Draw counting scenes into train.jsonl and test.jsonl."""
+
+    output_dir: Path = flag(REQUIRED, "Where the files and their images go.")
+    train_rows: int = flag(800, "Scenes in train.jsonl.")
+    test_rows: int = flag(200, "Scenes in test.jsonl.")
+    max_shapes: int = flag(5, f"From 1 to {MOST_SHAPES}.")
+    thinking: bool = flag(False, "Add a sentence of it to each row, for open-r1 sft.")
+    guesses: bool = flag(False, "Shuffle the training solutions, so that SFT teaches only their form.")
+    seed: int = flag(0, "The same seed draws the same scenes.")
+
+
 def main(argv: Sequence[str]) -> str:
-    parser = Parser(prog="open-r1 scenes", description="Draw counting scenes into train.jsonl and test.jsonl.")
-    parser.add_argument("--output_dir", type=Path, required=True)
-    parser.add_argument("--train_rows", type=int, default=800)
-    parser.add_argument("--test_rows", type=int, default=200)
-    parser.add_argument("--max_shapes", type=int, default=5, help=f"from 1 to {MOST_SHAPES}")
-    parser.add_argument("--thinking", action="store_true", help="add a sentence of it to each row, for open-r1 sft")
-    parser.add_argument(
-        "--guesses", action="store_true", help="shuffle the training solutions, so that SFT teaches only their form"
-    )
-    parser.add_argument("--seed", type=int, default=0)
-    flags = parser.parse_flags(argv)
+    flags = parse(SceneFlags, argv, "scenes")
     if not 1 <= flags.max_shapes <= MOST_SHAPES:
         raise UsageError(f"--max_shapes must be from 1 to {MOST_SHAPES}, not {flags.max_shapes}.")
     if min(flags.train_rows, flags.test_rows) < 1:

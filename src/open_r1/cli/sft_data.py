@@ -1,11 +1,10 @@
 """`open-r1 sft-data`: rejection sampling. A run's correct rollouts become rows for `open-r1 sft`."""
 
-import argparse
 import json
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +15,11 @@ from open_r1.data.images import image_size, load_image
 from open_r1.data.turns import Turn, recorded_turns
 from open_r1.data.videos import Segment, VideoSettings, whole_video
 from open_r1.runs.folder import RunFolder
-from open_r1.runs.reopening import reopen_data
+from open_r1.runs.reopening import MovedDataFlags, reopen_data
 from open_r1.utils.errors import UsageError, suggestion
-from open_r1.utils.flags import Parser
+from open_r1.utils.flags import REQUIRED, flag
 from open_r1.utils.json_files import Record, make_output_dir, read_whole_records, settings_of, write_records
+from open_r1.utils.parser import parse
 from open_r1.utils.text_files import read_mapping
 
 _PROMPT_FLAGS = ("question_template", "system_prompt", "chat_template_kwargs", "max_pixels", "min_pixels")
@@ -38,8 +38,22 @@ class _Answer(NamedTuple):
         )
 
 
+@dataclass(kw_only=True)
+class SFTDataFlags(MovedDataFlags):
+    """Turn a run's correct rollouts into data for open-r1 sft."""
+
+    run_dir: Path = flag(REQUIRED, "The --output_dir of a GRPO or PPO run, finished or not.", positional=True)
+    output_dir: Path = flag(REQUIRED, "Where train.jsonl goes.")
+    rewards: list[str] = flag(["accuracy"], "Those of the run's rewards that a rollout must have earned.")
+    min_reward: float = flag(1.0, "The least that each of them must have paid.")
+    max_per_row: int | None = flag(None, "Keep only this many answers to a question, the latest. Default: all.")
+    first_option_number: str | None = flag(None, "0 or 1, as in training, for a run that did not record it.")
+
+
 def main(argv: Sequence[str]) -> str:
-    flags = _parse(argv)
+    flags = parse(SFTDataFlags, argv, "sft-data")
+    if flags.max_per_row is not None and flags.max_per_row < 1:
+        raise UsageError(f"--max_per_row must be at least 1, not {flags.max_per_row}.")
     run, file = RunFolder(flags.run_dir), flags.output_dir / "train.jsonl"
     if not (run.run.is_file() and run.rollouts.is_file()):
         raise UsageError(f"{flags.run_dir} holds no rollouts. Name the --output_dir of a GRPO or PPO run.")
@@ -78,26 +92,7 @@ def main(argv: Sequence[str]) -> str:
     )
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(prog="open-r1 sft-data", description="Turn a run's correct rollouts into data for open-r1 sft.")
-    add = parser.add_argument
-    add("run_dir", type=Path, help="the --output_dir of a GRPO or PPO run, finished or not")
-    add("--output_dir", type=Path, required=True)
-    add("--rewards", nargs="+", default=["accuracy"], help="those of the run's rewards that a rollout must have earned")
-    add("--min_reward", type=float, default=1.0, help="the least that each of them must have paid")
-    add("--max_per_row", type=int, help="keep only this many answers to a question, the latest. Default: all")
-    add("--dataset_name", help="the run's data, if it has moved")
-    add("--image_folder", help="the run's images, if they have moved")
-    add("--first_option_number", help="0 or 1, as in training, for a run that did not record it")
-    flags = parser.parse_flags(argv)
-    if flags.max_per_row is not None and flags.max_per_row < 1:
-        raise UsageError(f"--max_per_row must be at least 1, not {flags.max_per_row}.")
-    return flags
-
-
-def _select(
-    run: RunFolder, flags: argparse.Namespace, ends: Sequence[int]
-) -> tuple[dict[int, list[_Answer]], Counter[str]]:
+def _select(run: RunFolder, flags: SFTDataFlags, ends: Sequence[int]) -> tuple[dict[int, list[_Answer]], Counter[str]]:
     """Each row's distinct answers, oldest first, and how many rollouts were left out for each reason."""
     kept: dict[int, list[_Answer]] = defaultdict(list)
     counts: Counter[str] = Counter()

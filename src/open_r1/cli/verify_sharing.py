@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from PIL import Image
@@ -23,7 +24,8 @@ from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.layers.stack import LayerStack
 from open_r1.sharing.scoring import prepare_model, score
 from open_r1.utils.errors import CheckFailed, UsageError, first_line, is_out_of_memory
-from open_r1.utils.flags import Parser
+from open_r1.utils.flags import REQUIRED, flag
+from open_r1.utils.parser import parse
 
 # In fp32, rounding leaves about 1e-5. A wrong position, mask or image gives 1e-2 or more.
 LARGEST_ERROR = 1e-3
@@ -34,11 +36,16 @@ _ROOM_AFTER_THE_REACH = 128  # tokens of the template and a reply
 _MAX_REACH = 16384
 
 
+@dataclass
+class VerifyFlags:
+    """Compare the shared and unshared paths on a model."""
+
+    model_name_or_path: str = flag(REQUIRED, "A model or a LoRA adapter.")
+    use_cpu: bool = flag(False, "If the GPU cannot hold the model twice over in fp32.")
+
+
 def main(argv: Sequence[str]) -> str:
-    parser = Parser(prog="open-r1 verify-sharing", description="Compare the shared and unshared paths on a model.")
-    parser.add_argument("--model_name_or_path", required=True)
-    parser.add_argument("--use_cpu", action="store_true", help="if the GPU cannot hold the model twice over in fp32")
-    flags = parser.parse_flags(argv)
+    flags = parse(VerifyFlags, argv, "verify-sharing")
     if not flags.use_cpu:
         refuse_unusable_gpu()
     name = flags.model_name_or_path

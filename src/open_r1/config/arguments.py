@@ -5,25 +5,37 @@ import copy
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import trl
-from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
 from open_r1.config.checks import require
-from open_r1.config.peer_flags import add_peer_flags, count_prompts, translate_peer_flags
+from open_r1.config.distill import DistillConfig
+from open_r1.config.grpo import GRPOConfig
+from open_r1.config.peer_flags import GroundingFlags, NeedlessFlags, count_prompts, translate_peer_flags
+from open_r1.config.ppo import PPOConfig
+from open_r1.config.supervised import DPOConfig, RewardConfig, SFTConfig
 from open_r1.data.examples import Examples
 from open_r1.data.options import DataOptions
 from open_r1.data.replies import REPLIES_OF, Replies
 from open_r1.data.splits import NoSuchSplit, Split
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
-from open_r1.rewards.lookup import REWARD_FUNCS_HELP
+from open_r1.rewards.lookup import KNOWN_REWARDS
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.flags import Parser, build, flag
+from open_r1.utils.flags import build, flag
+from open_r1.utils.parser import ConfigFlags, Parser
 
 logger = logging.getLogger(__name__)
 
+CONFIG_CLASSES: dict[str, Any] = {
+    "grpo": GRPOConfig,
+    "ppo": PPOConfig,
+    "distill": DistillConfig,
+    "sft": SFTConfig,
+    "dpo": DPOConfig,
+    "reward-model": RewardConfig,
+}
 _MAIN_FLAGS = (
     "model_name_or_path dataset_name output_dir {} per_device_train_batch_size learning_rate max_pixels deepspeed "
     "use_peft config"
@@ -86,16 +98,18 @@ class ScriptArguments(DataOptions, trl.ScriptArguments):
 
 @dataclass
 class RewardArguments(ScriptArguments):
-    reward_funcs: list[str] | None = flag(None, f"Default: those that fit the template. {REWARD_FUNCS_HELP}")
+    reward_funcs: list[str] | None = flag(None, f"Default: those that fit the template. {KNOWN_REWARDS}")
 
 
 @dataclass
 class DistillArguments(RewardArguments):
-    reward_funcs: list[str] = field(default_factory=list, metadata={"help": f"Default: none. {REWARD_FUNCS_HELP}"})
+    reward_funcs: list[str] = flag([], f"Default: none. {KNOWN_REWARDS}")
 
 
-def script_arguments_of(command: str) -> type[ScriptArguments]:
-    return DistillArguments if command == "distill" else ScriptArguments if REPLIES_OF[command] else RewardArguments
+def _script_class(command: str) -> type[ScriptArguments]:
+    if command == "distill":
+        return DistillArguments
+    return ScriptArguments if REPLIES_OF[command] else RewardArguments
 
 
 @dataclass
@@ -150,44 +164,37 @@ class Arguments:
         }
 
 
-class _Parser(Parser, HfArgumentParser):
-    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
-        # A switch whose default is None, as TRL makes `--bf16`, would otherwise demand a value.
-        if options.get("type") is string_to_bool:
-            options |= {"nargs": "?", "const": True}
-        return super().add_argument(*names, **options)
-
-
-def training_parser(config_class: Any, prog: str, script_class: type, about: str, main_flags: str) -> Parser:
-    kinds = [script_class, ModelArguments, config_class]
-    parser = _Parser(main_flags, dataclass_types=kinds, prog=prog, description=about)
+def training_parser(command: str, prog: str, about: str, main_flags: str, other_flags: type = ConfigFlags) -> Parser:
+    """Build the parser of a training command's flags. `other_flags` is `ConfigFlags`, or a subclass with more."""
+    samples = REPLIES_OF[command] is None
+    kinds = [_script_class(command), ModelArguments, CONFIG_CLASSES[command], NeedlessFlags, other_flags]
+    parser = Parser([*kinds, GroundingFlags] if samples else kinds, prog, about, main_flags)
     for action in parser._actions:
         action.help = _IN_SHORT.get(action.dest, action.help)
-    add_peer_flags(parser, samples := issubclass(script_class, RewardArguments))
     if samples:  # sampling has no dropout, so a trainer with it would be off-policy
         parser.set_defaults(lora_dropout=0.0)
     return parser
 
 
 def parse_arguments(
-    argv: Sequence[str], trainer_class: Any, about: str, own_flags: str, counts_completions: bool = False
+    argv: Sequence[str], command: str, about: str, own_flags: str, counts_completions: bool = False
 ) -> Arguments:
-    """`own_flags` are those that this trainer's help leads with, beside every trainer's."""
-    kinds = [script_arguments_of(trainer_class.command), ModelArguments, trainer_class.config_class]
-    main_flags = _MAIN_FLAGS.format(own_flags)
-    parser = training_parser(kinds[2], f"open-r1 {trainer_class.command}", kinds[0], about, main_flags)
+    """Parse a training command. Its help leads with `own_flags`, beside every trainer's main flags."""
+    parser = training_parser(command, f"open-r1 {command}", about, _MAIN_FLAGS.format(own_flags))
     if counts_completions:
         parser.set_defaults(per_device_train_batch_size=8)
-    flags = parse_training_flags(parser, argv)
+    flags = parse_training_flags(parser, argv, command)
     if counts_completions:
         count_prompts(flags)
+    kinds = _script_class(command), ModelArguments, CONFIG_CLASSES[command]
     script, model, training = (_build(kind, flags) for kind in kinds)
     training.model_init_kwargs = model.init_kwargs() | (training.model_init_kwargs or {})
     # Permission to overwrite is for one command. It must not come back through --config run.json.
     return Arguments(script, model, training, asdict(script) | asdict(model) | {"overwrite_output_dir": False})
 
 
-def parse_training_flags(parser: Any, argv: Sequence[str]) -> argparse.Namespace:
+def parse_training_flags(parser: Parser, argv: Sequence[str], command: str) -> argparse.Namespace:
+    """Parse with a `training_parser`, and refuse what is wrong whatever the machine."""
     flags = parser.parse_flags_and_config(argv)
     if not flags.model_name_or_path:
         raise UsageError(f"--model_name_or_path is required. See {parser.prog} --help.")
@@ -202,7 +209,7 @@ def parse_training_flags(parser: Any, argv: Sequence[str]) -> argparse.Namespace
             raise UsageError(f"--{option.name} has no effect without --use_peft, and every weight would be trained.")
         if "bnb" in option.name and not flags.load_in_4bit and getattr(flags, option.name) != option.default:
             raise UsageError(f"--{option.name} has no effect without --load_in_4bit.")
-    for name in parser.dataclass_types[-1]._VALID_DICT_FIELDS:
+    for name in CONFIG_CLASSES[command]._VALID_DICT_FIELDS:
         _check_json(name, getattr(flags, name, None))
     return flags
 

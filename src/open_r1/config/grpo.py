@@ -9,7 +9,7 @@ from typing import Any
 
 import trl
 
-from open_r1.runs.options import _BATCH_SIZES, _RESOLVED, RolloutOptions, _Resolved
+from open_r1.runs.options import BATCH_SIZES, RESOLVED_COUNTS, ResolvedCount, RolloutOptions
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import flag
 from open_r1.utils.patching import replaced
@@ -68,23 +68,23 @@ class GRPOConfig(RolloutOptions, trl.GRPOConfig):
         # TRL's rules for top-p and the repetition penalty under vLLM are about its own way of correcting.
         with older_names_allowed(), replaced(self, use_vllm=False):
             self._run_trls_checks()
-        for name in (*_BATCH_SIZES, *_RESOLVED):
+        for name in (*BATCH_SIZES, *RESOLVED_COUNTS):
             if getattr(self, name) != self._given[name]:
-                setattr(self, name, count := _Resolved(getattr(self, name)))
+                setattr(self, name, count := ResolvedCount(getattr(self, name)))
                 count.given = self._given[name]
 
     def _run_trls_checks(self) -> None:
         if self.num_generations > 1:
             return super().__post_init__()
         # TRL insists on groups of two or more, so it checks a config whose groups are twice the size.
-        sizes = {name: size for name in ("num_generations", *_BATCH_SIZES) if (size := getattr(self, name)) is not None}
+        sizes = {name: size for name in ("num_generations", *BATCH_SIZES) if (size := getattr(self, name)) is not None}
         with replaced(self, **{name: 2 * size for name, size in sizes.items()}):
             super().__post_init__()
         self.generation_batch_size = self.per_device_train_batch_size * self.world_size * self.steps_per_generation
 
     def to_dict(self) -> dict[str, Any]:
         """What wandb shows: batch sizes as they were given."""
-        return super().to_dict() | {name: self._given[name] for name in (*_BATCH_SIZES, *_RESOLVED)}
+        return super().to_dict() | {name: self._given[name] for name in (*BATCH_SIZES, *RESOLVED_COUNTS)}
 
     def _check_counts(self) -> None:
         if self.num_generations < 2:

@@ -2,43 +2,45 @@
 
 import argparse
 import logging
+from dataclasses import dataclass, fields
+from typing import Any
 
 from open_r1.rewards.lookup import DEFAULT_REWARDS
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser, switch
+from open_r1.utils.flags import flag
 
 logger = logging.getLogger(__name__)
 
-_NEEDLESS = {
-    "preprocessing_num_workers": "rows are encoded as they are needed",
-    "arrow_cache_dir": "rows are read in place",
-    "save_safetensors": "weights are always saved so",
-}
-_OF_VLM_R1 = ("task_type", "is_reward_customized_from_vlm_module")
+_ACCEPTED = "Accepted from older scripts: "
 
 
-def add_peer_flags(parser: Parser, samples: bool) -> None:
-    for name, reason in _NEEDLESS.items():
-        parser.add_argument(f"--{name}", nargs="?", const="true", help=f"Accepted from older scripts: {reason}.")
-    if samples:
-        parser.add_argument("--task_type", choices=["rec"], help="VLM-R1's grounding task: --question_template box.")
-        parser.add_argument(
-            "--is_reward_customized_from_vlm_module",
-            type=switch,
-            nargs="?",
-            const=True,
-            help="With --task_type rec, as in VLM-R1: `accuracy` means `iou`.",
-        )
+def _needless(reason: str) -> Any:
+    return flag(None, f"{_ACCEPTED}{reason}.", nargs="?", const="true")
+
+
+@dataclass
+class NeedlessFlags:
+    preprocessing_num_workers: str | None = _needless("rows are encoded as they are needed")
+    arrow_cache_dir: str | None = _needless("rows are read in place")
+    save_safetensors: str | None = _needless("weights are always saved so")
+
+
+@dataclass
+class GroundingFlags:
+    task_type: str | None = flag(None, "VLM-R1's grounding task: --question_template box.", choices=["rec"])
+    is_reward_customized_from_vlm_module: bool | None = flag(
+        None, "With --task_type rec, as in VLM-R1: `accuracy` means `iou`."
+    )
 
 
 def translate_peer_flags(flags: argparse.Namespace) -> None:
-    for name, reason in _NEEDLESS.items():
-        if getattr(flags, name) is not None:
-            logger.warning(f"--{name} has no effect: {reason}.")
+    for option in fields(NeedlessFlags):
+        if getattr(flags, option.name) is not None:
+            logger.warning(f"--{option.name} has no effect: {option.metadata['help'].removeprefix(_ACCEPTED)}")
     if getattr(flags, "packing", False):
         logger.warning("--packing has no effect: rows are always packed, and a batch size still counts rows.")
         flags.packing = False
-    task_type, has_box_reward = (getattr(flags, name, None) for name in _OF_VLM_R1)
+    task_type, has_box_reward = (getattr(flags, option.name, None) for option in fields(GroundingFlags))
     if has_box_reward and not task_type:
         raise UsageError("--is_reward_customized_from_vlm_module needs --task_type rec.")
     if task_type:
@@ -51,7 +53,7 @@ def translate_peer_flags(flags: argparse.Namespace) -> None:
 
 
 def count_prompts(flags: argparse.Namespace) -> None:
-    """VLM-R1's batch size counts completions."""
+    """Turn VLM-R1's batch size, which counts completions, into prompts."""
     completions, size = flags.per_device_train_batch_size, flags.num_generations
     if size < 1 or completions % size:
         raise UsageError(

@@ -1,6 +1,6 @@
 """PPO's settings: GRPO's for sampling and rewards, and its own for the critic and the updates."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from open_r1.config.checks import Ranges, Unsupported, check_ranges, refuse_unsupported
 from open_r1.config.grpo import OF_GROUP_ADVANTAGES, GRPOConfig
@@ -38,12 +38,9 @@ class PPOConfig(GRPOConfig):
     gamma: float = flag(1.0, "The discount for each token.")
     lam: float = flag(0.95, "GAE's lambda. 1 trusts the rewards alone, and 0 the critic.")
     whiten_advantages: bool = flag(True, "Give each batch's advantages a mean of 0 and a variance of 1.")
-    epsilon: float = field(default=0.2, metadata={"help": "The policy's clipping range.", "aliases": ["--cliprange"]})
+    epsilon: float = flag(0.2, "The policy's clipping range.", aliases=["--cliprange"])
     cliprange_value: float = flag(0.2, "How far a value may move from the one that the rollouts were judged by.")
-    beta: float = field(
-        default=0.04,
-        metadata={"help": "The KL penalty in each token's reward. 0 loads no reference.", "aliases": ["--kl_coef"]},
-    )
+    beta: float = flag(0.04, "The KL penalty in each token's reward. 0 loads no reference.", aliases=["--kl_coef"])
     critic_model_name_or_path: str | None = flag(None, "A model or a reward model. Default: --model_name_or_path.")
     critic_learning_rate: float = flag(1e-5, "The critic's peak learning rate, on the policy's schedule.")
     loss_type: str = flag("dapo", "PPO's losses are means over an update's tokens.")

@@ -1,7 +1,7 @@
 """The flags that say which rows to read and how to ask them. Training, `eval` and `check` all take these."""
 
 import logging
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +13,47 @@ from open_r1.data.replies import Replies
 from open_r1.data.sources import Source, SourceRequest, open_sources
 from open_r1.data.splits import Split
 from open_r1.data.tasks import read_tasks
+from open_r1.data.videos import VideoFlags
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import flag
 
 logger = logging.getLogger(__name__)
 
+KNOWN_TEMPLATES = f"A preset ({', '.join(PRESETS)}), text that contains {{question}}, or a .txt file of it."
+
 
 @dataclass
-class DataOptions:
+class PromptFlags(VideoFlags):
+    """How rows become prompts, and how many may fail to."""
+
+    max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
+    min_pixels: int | None = flag(None, "The smallest area of an image as the model sees it.")
+    max_prompt_length: int | None = flag(None, "Skip and report rows with more prompt tokens. Nothing is ever cut.")
+    think_tag: str | None = flag(None, "think or thinking: the tag that the presets ask for. Default: the model's.")
+    box_order: str | None = flag(None, "xy or yx: how the model writes boxes and points. Default: the model's.")
+    max_bad_rows: float = flag(0.2, "Bad rows are skipped and reported. A share above this stops the command.")
+
+
+@dataclass
+class TrainingRowFlags(PromptFlags):
+    allow_missing_media: bool = flag(False, "Go on although a source has no images or videos, and seems to need them.")
+
+
+@dataclass
+class SourceFlags:
+    """Where the rows are, and what their columns hold."""
+
     dataset_name: str | None = flag(None, "A Hub name, a data file, a folder or a data_config YAML.")
     dataset_config: str | None = flag(None, "A subset of a Hub dataset, or of a clone of one.")
     data_file_paths: str | None = flag(None, "Data files with colons between them, in place of --dataset_name.")
     image_folders: str | None = flag(None, "The image folder of each of --data_file_paths, with colons between them.")
-    image_folder: str | None = field(
-        default=None,
-        metadata={
-            "help": "Where relative image and video paths start. Default: beside the data file.",
-            "aliases": ["--image_root"],
-        },
+    image_folder: str | None = flag(
+        None, "Where relative image and video paths start. Default: beside the data file.", aliases=["--image_root"]
     )
     question_column: str | None = flag(None, "The column with the question, if its name is not recognised.")
     solution_column: str | None = flag(None, "The column with the solution, if its name is not recognised.")
     image_column: str | None = flag(None, "The column with the images or their ids, if it is not recognised; or none.")
     video_column: str | None = flag(None, "The column with the videos or their ids, if it is not recognised; or none.")
-    question_template: str | None = flag(
-        None, f"A preset ({', '.join(PRESETS)}), text that contains {{question}}, or a .txt file of it. Default: think."
-    )
-    system_prompt: str | None = flag(None, "A system message for every prompt. Default: none is added.")
     options_column: str | None = flag(None, "The column with the options, if its name is not recognised; or none.")
     task_column: str | None = flag(None, "The column with each row's task, if its name is not recognised.")
     tasks: dict[str, Any] | str | None = flag(None, "A YAML file with some tasks' own templates, rewards and weights.")
@@ -56,6 +70,14 @@ class DataOptions:
     layout_version: int | None = flag(
         None, "1 reads only the columns that the first releases read. Default: the newest, or the resumed run's."
     )
+
+
+@dataclass
+class DataOptions(SourceFlags):
+    """The rows to read, and the template to ask them with."""
+
+    question_template: str | None = flag(None, f"{KNOWN_TEMPLATES} Default: think.")
+    system_prompt: str | None = flag(None, "A system message for every prompt. Default: none is added.")
 
     def __post_init__(self) -> None:
         self.question_template = self.question_template and template_text(self.question_template)

@@ -16,7 +16,7 @@ from PIL import Image
 from open_r1.data.columns import IMAGE_SUFFIXES, SEGMENT_KEYS
 from open_r1.data.images import ImageSource, image_size, image_sources, is_name, load_image, located
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser, flag
+from open_r1.utils.flags import flag
 
 Size = tuple[int, int]  # width and height
 
@@ -72,17 +72,15 @@ VideoSource = Path | bytes | Segment | tuple[ImageSource, ...]  # a file, a part
 
 
 @dataclass
-class VideoOptions:
-    """The video flags, which a training config inherits."""
-
+class VideoFlags:
     video_fps: float = flag(2.0, "Frames taken from each second of a video. A list of frames is read at this rate.")
     max_frames: int = flag(32, "A video that would have more frames gets this many, evenly spread.")
     max_frame_pixels: int | None = flag(None, "The largest area of a frame. Default: 768 tokens', within --max_pixels.")
     max_video_seconds: float = flag(3600.0, "A longer video is a bad row.")
 
 
-class VideoSettings(VideoOptions):
-    """The values of `VideoOptions`, checked."""
+class VideoSettings(VideoFlags):
+    """The values of `VideoFlags`, checked."""
 
     @classmethod
     def of(cls, *holders: Any) -> "VideoSettings":
@@ -150,13 +148,6 @@ class VideoSettings(VideoOptions):
     def _chosen(self, frames: tuple[ImageSource, ...], shape: ClipShape) -> list[ImageSource]:
         places = (int(place * shape.seconds_apart * self.video_fps + 1e-6) for place in range(shape.frames))
         return [frames[min(place, len(frames) - 1)] for place in places]
-
-
-def add_video_flags(parser: Parser, default: str = "") -> None:
-    """Add the video flags, which stay None unless they are given."""
-    for option in fields(VideoOptions):
-        kind = float if isinstance(option.default, float) else int
-        parser.add_argument(f"--{option.name}", type=kind, help=f"{option.metadata['help']} {default}")
 
 
 def video_sources(cell: Any, folder: Path) -> tuple[VideoSource, ...]:

@@ -13,6 +13,7 @@ from open_r1.data.accounting import account, account_lines
 from open_r1.data.example import BadRow, Example, Problem
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
+from open_r1.data.options import PromptFlags
 from open_r1.data.recorded import row_digest
 from open_r1.data.replies import ANSWER
 from open_r1.data.tasks import Task
@@ -29,10 +30,6 @@ if TYPE_CHECKING:  # without a model, no torch is needed
 
 logger = logging.getLogger(__name__)
 
-MAX_BAD_ROWS = 0.2
-MAX_BAD_ROWS_HELP = "Bad rows are skipped and reported. If their share is above this, the command stops."
-ALLOW_UNPAID_HELP = "Go on although the rehearsal finds that the rewards would not pay right answers."
-ALLOW_MISSING_MEDIA_HELP = "Go on although a source has no images or videos, and seems to need them."
 _ROWS_NAMED = 5
 
 Kind = tuple[str, str | None, Task]  # of row: its source, its task and that task's settings
@@ -45,7 +42,7 @@ class RowChecker:
     encoder: "PromptEncoder | None" = None
     max_prompt_length: int | None = None
     solution_flaw: Callable[[Any], str | None] | None = None
-    max_bad_rows: float = MAX_BAD_ROWS
+    max_bad_rows: float = PromptFlags.max_bad_rows
     decodes_images: bool = False  # otherwise only their headers and endings are read
     measures_prompts: bool = False
     max_length: int | None = None  # of a prompt with its longest reply

@@ -28,6 +28,7 @@ from open_r1.rewards.lookup import (
     is_about_form,
 )
 from open_r1.rewards.tasks import TaskRewards
+from open_r1.utils.flags import flag
 
 if TYPE_CHECKING:  # without a model, no torch is needed
     from open_r1.modeling.encoding import PromptEncoder
@@ -39,6 +40,13 @@ _HOPELESS = 0.9  # of the rows tried. A few may be paid by luck, as a box in a c
 _ROWS_OF_A_PART = 5  # tried, before a source or a task is refused by itself
 _STRAY_BOXES = 0.2  # of the rows. If more lie outside their images, they are not in pixels
 _OVERHANG = 1.02  # of an image's sides, for boxes that were drawn a little beyond its edge
+
+
+@dataclass
+class RehearsalFlags:
+    allow_unpaid_answers: bool = flag(
+        False, "Go on although the rehearsal finds that the rewards would not pay right answers."
+    )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 The recipes run this as `python -m open_r1.distributed.devices PROCESSES FLAGS` before they launch any rank.
 """
 
-import argparse
 import logging
 import os
 import re
@@ -19,6 +18,8 @@ import torch
 
 from open_r1.distributed.backend import is_set
 from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.flags import flag
+from open_r1.utils.parser import ConfigFlags, peek
 from open_r1.utils.text_files import read_mapping
 
 logger = logging.getLogger(__name__)
@@ -161,15 +162,17 @@ def _cure(gpu: _Gpu) -> str:
     return f"To use the GPU, {', and '.join(steps)}."
 
 
+@dataclass
+class _LaunchFlags(ConfigFlags):
+    help: str | None = flag(None, "Only explain the flags.", aliases=["-h"], nargs="?", const="")
+    use_cpu: bool | None = flag(None, "Train on the CPU.")
+
+
 def main(argv: Sequence[str]) -> int:
     """Check for a launch of so many processes, or `auto`, unless its flags ask for help or for the CPU."""
     processes, *flags = argv
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-h", "--help", nargs="*")
-    parser.add_argument("--use_cpu", "--use-cpu", nargs="?", const="true")
-    parser.add_argument("--config", type=Path)
-    given = parser.parse_known_args(flags)[0]
     try:
+        given = peek(_LaunchFlags, flags, "open-r1 grpo")
         if given.use_cpu is None and given.config is not None and given.config.is_file():
             given.use_cpu = read_mapping(given.config).get("use_cpu")
         if given.help is None and str(given.use_cpu).lower() not in ("true", "t", "yes", "y", "1"):

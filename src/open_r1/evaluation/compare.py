@@ -1,6 +1,5 @@
-"""`open-r1 compare`: evaluations of the same rows in one table, each tested against the first."""
+"""Evaluations of the same rows in one table, each tested against the first."""
 
-import logging
 import os
 import statistics
 from collections.abc import Mapping, Sequence
@@ -11,36 +10,10 @@ from typing import Any
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.score import Score, is_graded, left_out, row_score
-from open_r1.evaluation.table import FORMATS, Line, as_markdown, format_of, mean_of_seeds, mean_of_tasks, save
-from open_r1.runs.provenance import Training, by_seed, common_name, training_of_evaluation
+from open_r1.evaluation.table import Line, as_markdown, mean_of_seeds, mean_of_tasks
+from open_r1.runs.provenance import Training, by_seed, common_name
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser
 from open_r1.utils.intervals import mcnemar_p
-
-logger = logging.getLogger(__name__)
-
-
-def main(argv: Sequence[str]) -> str:
-    parser = Parser(prog="open-r1 compare", description="Compare evaluations of the same rows with the first one.")
-    add = parser.add_argument
-    add("folders", nargs="+", type=Path, help="folders that open-r1 eval wrote. Seeds of one run are averaged")
-    add("--format", choices=list(FORMATS), help="of what is printed. Default: that of --output, or markdown")
-    add("--output", type=Path, help="a .md, .csv or .tex file to write the table to, as well as printing it")
-    add("--hide_seeds", action="store_true", help="give only the mean and spread of seeds, without a line for each")
-    flags = parser.parse_flags(argv)
-    if len(folders := flags.folders) < 2:
-        raise UsageError("Name two or more folders that open-r1 eval wrote.")
-    saved_as = flags.output and format_of(flags.output, "--output")
-    style = flags.format or saved_as or "markdown"
-    predictions, settings = zip(*map(results.load, folders), strict=True)
-    trainings = list(map(training_of_evaluation, settings, folders))
-    evaluations = list(zip(display_names(folders), predictions, strict=True))
-    lines, notes = compared(evaluations, settings, trainings, flags.hide_seeds)
-    for note in notes if style == "csv" else ():
-        logger.warning(note)
-    if flags.output:
-        save(flags.output, f"{FORMATS[saved_as](lines, notes)}\n", "--output")
-    return FORMATS[style](lines, notes)
 
 
 def short_names(paths: Sequence[str | Path]) -> list[str]:

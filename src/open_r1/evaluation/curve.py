@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from open_r1.evaluation.compare import short_names
-from open_r1.evaluation.earlier import set_aside
-from open_r1.evaluation.results import Results
+from open_r1.evaluation.results import Results, set_aside
 from open_r1.evaluation.table import as_csv, line_of_results
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 from open_r1.runs import checkpoints, final_model

@@ -1,140 +1,120 @@
 """The flags of `open-r1 eval`, most of which `open-r1 generate` has too."""
 
-import argparse
 import json
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import torch
-from transformers.hf_argparser import string_to_bool
 
-from open_r1.data.chats import PRESETS
-from open_r1.data.options import DataOptions
-from open_r1.data.videos import add_video_flags
-from open_r1.dataset.checking import ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
-from open_r1.evaluation.batching import CPU_BATCH_SIZE
-from open_r1.rewards.calling import TIMEOUT_HELP
-from open_r1.rewards.judge import add_judge_flags
-from open_r1.rewards.lookup import CORRECT_THRESHOLD, REWARD_FUNCS_HELP
-from open_r1.runs.saved_model import QUANTIZE_BASE_HELP
-from open_r1.sampling.decoding import DECODING_HELP, DECODINGS
+from open_r1.data.options import KNOWN_TEMPLATES, PromptFlags, SourceFlags
+from open_r1.data.videos import VideoFlags
+from open_r1.dataset.rehearsal import RehearsalFlags
+from open_r1.rewards.calling import TimeoutFlags
+from open_r1.rewards.judge import JudgeFlags
+from open_r1.rewards.lookup import CORRECT_THRESHOLD, KNOWN_REWARDS
+from open_r1.runs.saved_model import AdapterFlags
+from open_r1.sampling.decoding import Decoding, DecodingFlags
 from open_r1.sampling.vllm.requests import require_vllm
-from open_r1.tools.options import add_turn_flags
+from open_r1.sharing.config import SharingFlags
+from open_r1.tools.options import TurnFlags
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser
+from open_r1.utils.flags import REQUIRED, build, flag
+from open_r1.utils.parser import Parser
 
-TEMPLATE_HELP = f"{', '.join(PRESETS)}, text that contains {{question}}, or a .txt file"
-_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
-_MAIN_FLAGS = (
-    "model_name_or_path dataset_name output_dir all_checkpoints dataset_split question_template "
-    "max_completion_length max_pixels reward_funcs num_generations batch_size dtype use_vllm"
-)
-_SWITCH: dict[str, Any] = {"type": string_to_bool, "nargs": "?", "const": True}
+CPU_BATCH_SIZE = 8
 _LEAST = {"batch_size": 1, "max_completion_length": 1, "num_generations": 0, "top_k": 0}
+_AS_TRAINED = (
+    "Unless they are given, the limits of images and videos, the tags and the tools are as the checkpoint was\n"
+    "trained. `none` leaves its tools or environment out."
+)
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(
-        _MAIN_FLAGS, prog="open-r1 eval", description="Score checkpoints with training's own prompts and grader."
-    )
-    add = parser.add_argument
-    add("--model_name_or_path", nargs="+", required=True, help="models or LoRA adapters; several are compared")
-    add("--all_checkpoints", **_SWITCH, default=False, help="score every checkpoint of a run's folder, into one curve")
-    add("--output_dir", required=True, help="where results.json and predictions.jsonl go")
-    about = f"{TEMPLATE_HELP}; several are compared. Default: the checkpoint's, or think"
-    add("--question_template", nargs="+", help=about)
-    add(
-        "--reward_funcs",
-        nargs="+",
-        help=f"the first decides what is correct; default: the run's own metric, or accuracy. {REWARD_FUNCS_HELP}",
-    )
-    add("--reward_timeout", type=float, help=TIMEOUT_HELP)
-    add("--allow_unpaid_answers", **_SWITCH, default=False, help=ALLOW_UNPAID_HELP)
-    add("--leave_out_bad_rows", **_SWITCH, default=False, help="bad and over-long rows count as wrong without it")
-    add_judge_flags(parser)
-    add(
-        "--correct_threshold",
-        type=float,
-        default=CORRECT_THRESHOLD,
-        help="what the first reward must pay for a correct answer",
-    )
-    return parse_with_answering_flags(parser, argv)
+@dataclass(kw_only=True)
+class AnsweringFlags(SourceFlags, PromptFlags, TurnFlags, AdapterFlags, SharingFlags, DecodingFlags):
+    """Which rows a checkpoint answers, and how."""
 
-
-def parse_with_answering_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
-    """Add the flags that `eval` and `generate` share, parse, and refuse what cannot work."""
-    add = parser.add_argument
-    add("--base_model_name_or_path", help="for an adapter whose base model has moved")
-    add("--quantize_base", **_SWITCH, default=True, help=QUANTIZE_BASE_HELP)
-    parser.add_fields(DataOptions, without=("question_template", "system_prompt"))
-    add("--dataset_split", "--dataset_test_split", help="default: the held-out split; train only by name")
-    add("--system_prompt", help='default: the checkpoint\'s; "" for none')
-    add(
-        "--chat_template_kwargs",
-        type=json.loads,
-        help="a JSON object, such as enable_thinking; default: the checkpoint's",
+    output_dir: str | None = flag(None, "Where answers.jsonl goes. Without it, the answers are printed as JSON lines.")
+    dataset_split: str | None = flag(
+        None, "Default: the held-out split; train only by name.", aliases=["--dataset_test_split"]
     )
-    add("--think_tag", help="think or thinking: the tag that the presets ask for; default: the checkpoint's")
-    add("--box_order", help="xy or yx: how the model writes boxes and points; default: the checkpoint's")
-    add("--max_pixels", type=int, help="default: the checkpoint's")
-    add("--min_pixels", type=int, help="default: the checkpoint's")
-    add_video_flags(parser, "Unless given, as the checkpoint was trained.")
-    add("--max_completion_length", type=int, help="default: the checkpoint's, or 512")
-    add_turn_flags(parser, "Unless given, as the checkpoint was trained. `none` leaves its tools or environment out.")
-    add("--max_prompt_length", type=int, help="rows with more prompt tokens are reported, and not asked")
-    add("--max_bad_rows", type=float, default=MAX_BAD_ROWS, help=MAX_BAD_ROWS_HELP)
-    add(
-        "--num_generations",
-        "--num_samples",
-        type=int,
-        default=0,
-        help="samples of each row, beside its greedy answer; eval gives their pass@k and majority vote",
+    question_template: list[str] | None = flag(
+        None, f"{KNOWN_TEMPLATES} eval compares several. Default: the checkpoint's, or think."
     )
-    for name, default in _SAMPLING_DEFAULTS.items():
-        add(f"--{name}", type=type(default), default=default, help="for those samples")
-    add("--seed", type=int, default=0, help="for those samples")
-    add(
-        "--batch_size",
-        type=int,
-        help="rows at once on each device; default: what fits a GPU, 8 on a CPU, 256 with vLLM",
+    system_prompt: str | None = flag(None, 'Default: the checkpoint\'s; "" for none.')
+    chat_template_kwargs: dict[str, Any] | None = flag(
+        None, "A JSON object, such as enable_thinking. Default: the checkpoint's.", convert=json.loads
     )
-    add(
-        "--dtype",
+    max_completion_length: int | None = flag(None, "Default: the checkpoint's, or 512.")
+    num_generations: int = flag(
+        0,
+        "Samples of each row, beside its greedy answer. eval gives their pass@k and majority vote.",
+        aliases=["--num_samples"],
+    )
+    temperature: float = flag(1.0, "For the samples.")
+    top_p: float = flag(1.0, "For the samples.")
+    top_k: int = flag(0, "For the samples.")
+    seed: int = flag(0, "For the samples.")
+    batch_size: int | None = flag(
+        None, "Rows at once on each device. Default: what fits a GPU, 8 on a CPU, 256 with vLLM."
+    )
+    dtype: str = flag(
+        None,  # until `resolve_dtype` has seen the devices
+        "What the model computes in. Default: bfloat16 on a GPU from Ampere on, and float32 elsewhere.",
         choices=["float32", "bfloat16", "float16", "auto"],
-        help="what the model computes in; default: bfloat16 on a GPU from Ampere on, and float32 elsewhere",
     )
-    add("--attn_implementation")
-    add("--decoding", choices=DECODINGS, default="auto", help=DECODING_HELP)
-    add("--share_prompt", **_SWITCH, default=True, help="false uses `generate`")
-    add("--sharing_verified", **_SWITCH, default=False, help="see verify-sharing")
-    add("--use_vllm", **_SWITCH, default=False, help="sample with vLLM")
-    add("--vllm_gpu_memory_utilization", type=float, default=0.8)
-    add("--vllm_engine_kwargs", type=json.loads, help="other arguments of vllm.LLM, as a JSON object")
-    flags = parser.parse_flags(argv)
-    if not isinstance(flags.chat_template_kwargs, dict | None):
-        raise UsageError("--chat_template_kwargs must be a JSON object, such as '{\"enable_thinking\": true}'.")
-    # For a GPU, it depends on the model and the prompts.
-    if flags.batch_size is None and (flags.use_vllm or not torch.cuda.is_available()):
-        flags.batch_size = 256 if flags.use_vllm else CPU_BATCH_SIZE
-    if flags.sharing_verified and (flags.use_vllm or not flags.share_prompt):
-        raise UsageError("--sharing_verified has no effect with --use_vllm or --share_prompt false.")
-    if flags.use_vllm:
-        if flags.attn_implementation or not flags.share_prompt or flags.decoding != "auto":
-            raise UsageError("--decoding, --attn_implementation and --share_prompt have no effect with --use_vllm.")
-        require_vllm()
-    elif flags.vllm_engine_kwargs:
-        raise UsageError("--vllm_engine_kwargs has no effect without --use_vllm.")
+    attn_implementation: str | None = flag(None, "As in transformers, such as sdpa.")
+    use_vllm: bool = flag(False, "Sample with vLLM.")
+    vllm_gpu_memory_utilization: float = flag(0.8, "vLLM's share of each GPU.")
+    vllm_engine_kwargs: dict[str, Any] | None = flag(
+        None, "Other arguments of vllm.LLM, as a JSON object.", convert=json.loads
+    )
 
-    for name, least in _LEAST.items():
-        if getattr(flags, name) is not None and getattr(flags, name) < least:
-            raise UsageError(f"--{name} must be at least {least}, not {getattr(flags, name)}.")
-    if not (flags.temperature > 0 and 0 < flags.top_p <= 1):
-        raise UsageError(
-            "--temperature must be above 0, and --top_p above 0 and at most 1. The first answer is greedy."
-        )
-    for name, default in _SAMPLING_DEFAULTS.items():
-        if getattr(flags, name) != default and not flags.num_generations:
+    @classmethod
+    def parse(cls, argv: Sequence[str], command: str, main_flags: str) -> Self:
+        parser = Parser([cls], f"open-r1 {command}", f"{cls.__doc__}\n{_AS_TRAINED}", main_flags)
+        parser.set_defaults(**{option.name: None for option in fields(VideoFlags)})  # to tell which were given
+        return build(cls, parser.parse_flags(argv))
+
+    def __post_init__(self) -> None:
+        Decoding(self.decoding)  # which refuses an unknown mode
+        if not isinstance(self.chat_template_kwargs, dict | None):
+            raise UsageError("--chat_template_kwargs must be a JSON object, such as '{\"enable_thinking\": true}'.")
+        # For a GPU, it depends on the model and the prompts.
+        if self.batch_size is None and (self.use_vllm or not torch.cuda.is_available()):
+            self.batch_size = 256 if self.use_vllm else CPU_BATCH_SIZE
+        if self.sharing_verified and (self.use_vllm or not self.share_prompt):
+            raise UsageError("--sharing_verified has no effect with --use_vllm or --share_prompt false.")
+        if self.use_vllm:
+            if self.attn_implementation or not self.share_prompt or self.decoding != "auto":
+                raise UsageError("--decoding, --attn_implementation and --share_prompt have no effect with --use_vllm.")
+            require_vllm()
+        elif self.vllm_engine_kwargs:
+            raise UsageError("--vllm_engine_kwargs has no effect without --use_vllm.")
+
+        for name, least in _LEAST.items():
+            if getattr(self, name) is not None and getattr(self, name) < least:
+                raise UsageError(f"--{name} must be at least {least}, not {getattr(self, name)}.")
+        if not (self.temperature > 0 and 0 < self.top_p <= 1):
             raise UsageError(
-                f"--{name} applies to samples, and the first answer is greedy. Add --num_generations 8, say."
+                "--temperature must be above 0, and --top_p above 0 and at most 1. The first answer is greedy."
             )
-    return flags
+        for name in ("temperature", "top_p", "top_k"):
+            if getattr(self, name) != getattr(AnsweringFlags, name) and not self.num_generations:
+                raise UsageError(
+                    f"--{name} applies to samples, and the first answer is greedy. Add --num_generations 8, say."
+                )
+
+
+@dataclass(kw_only=True)
+class EvalFlags(AnsweringFlags, JudgeFlags, TimeoutFlags, RehearsalFlags):
+    """Score checkpoints with training's own prompts and grader."""
+
+    model_name_or_path: list[str] = flag(REQUIRED, "Models or LoRA adapters. Several are compared.")
+    all_checkpoints: bool = flag(False, "Score every checkpoint of a run's folder, into one curve.")
+    output_dir: str = flag(REQUIRED, "Where results.json and predictions.jsonl go.")
+    reward_funcs: list[str] | None = flag(
+        None, f"{KNOWN_REWARDS} The first decides what is correct. Default: the run's own metric, or accuracy."
+    )
+    correct_threshold: float = flag(CORRECT_THRESHOLD, "What the first reward must pay for a correct answer.")
+    leave_out_bad_rows: bool = flag(False, "Take bad and over-long rows out of the total. Otherwise they are wrong.")

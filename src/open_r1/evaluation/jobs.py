@@ -1,6 +1,5 @@
-"""What `eval` and `generate` settle before any weights load: each checkpoint, how it is asked, and its rows."""
+"""The jobs of `eval` and `generate`, made before any weights load: each checkpoint, how it is asked, and its rows."""
 
-import argparse
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, read_tasks
 from open_r1.data.videos import VideoSettings
 from open_r1.dataset.checking import CheckedRows, RowChecker
+from open_r1.evaluation.flags import AnsweringFlags, EvalFlags
 from open_r1.evaluation.predictions import Grader
 from open_r1.grading.grounding import solution_boxes
 from open_r1.modeling.checkpoint import Checkpoint
@@ -66,17 +66,20 @@ class EvaluationJob:
 
 
 def plan_jobs(
-    flags: argparse.Namespace,
+    flags: AnsweringFlags,
     sources: Sequence[Source],
     models: Mapping[str, str],
     processes: Processes,
-    grades: bool = True,
 ) -> list[EvaluationJob]:
     """A job for each model and template. `models` are by their labels, and an empty label writes to --output_dir."""
-    templates, jobs = list(dict.fromkeys(flags.question_template or [None])), []
+    templates: list[str | None] = [*dict.fromkeys(flags.question_template or ())] or [None]
+    jobs = []
     decoded_sizes: dict[int, list[tuple[int, int]]] = {}
     checkpoints = {label: _checkpoint(model, flags) for label, model in models.items()}
-    names = flags.reward_funcs or [_metric(checkpoints.values(), sources)] if grades else []
+    given_rewards, names = None, []
+    if isinstance(flags, EvalFlags):  # `generate` grades nothing
+        given_rewards = flags.reward_funcs
+        names = given_rewards or [_metric(checkpoints.values(), sources)]
     for model_label, checkpoint in checkpoints.items():
         video = VideoSettings.of(flags, checkpoint.trained_with)
         encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels, video)
@@ -84,7 +87,7 @@ def plan_jobs(
         interaction = interaction_of(_turn_options(checkpoint, flags), encoder, checkpoint.config)
         length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
         rewards = find_rewards(names, length, flags)
-        rewards += interaction.rewards if interaction and grades else []
+        rewards += interaction.rewards if interaction and names else []
         checker = RowChecker(
             encoder,
             flags.max_prompt_length,
@@ -96,23 +99,28 @@ def plan_jobs(
         )
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)
-            tasks, trained = read_tasks(flags.tasks), _trained_tasks(checkpoint, given, flags)
+            tasks, trained = (
+                read_tasks(flags.tasks),
+                _trained_tasks(checkpoint, given, flags.system_prompt, given_rewards),
+            )
             tasks = trained | {name: task.over(trained.get(name, NO_TASK)) for name, task in tasks.items()}
             examples = Examples(sources, template, needs_solution(rewards), tasks=tasks)
             examples.task_names -= trained.keys()  # a benchmark need not have them all
-            if grades:
+            if isinstance(flags, EvalFlags):
                 task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
                 grading = replace(checker, rewards=task_rewards, allows_unpaid=flags.allow_unpaid_answers)
                 rows = grading.usable_rows(examples, processes)
                 check_signatures(task_rewards.functions, reward_column_names(rows.column_names, interaction))
-                _refuse_unloaded_rewards(checkpoint, rows, flags)
+                if not given_rewards:
+                    _refuse_unloaded_rewards(checkpoint, rows)
                 ask_test_questions(task_rewards.functions)
                 call = RewardCaller(flags.reward_timeout)
                 grader = Grader(rewards, flags.correct_threshold, None, task_rewards, call)
             else:
                 rows, grader = checker.usable_rows(examples, processes), Grader(())
-            parts = [model_label] * bool(model_label)
-            parts += [given if given in PRESETS else f"template{number}"] * (len(templates) > 1)
+            parts = [model_label] if model_label else []
+            if len(templates) > 1:
+                parts.append(given if given and given in PRESETS else f"template{number}")
             folder = Path(flags.output_dir or "", "-".join(parts).replace("/", "-"))
             asking = checkpoint, template, encoder, rows, grader, length, interaction
             jobs.append(EvaluationJob(", ".join(parts), folder, *asking, names))
@@ -126,11 +134,12 @@ def plan_jobs(
 
 def refuse_to_replace(sources: Sequence[Source], files: Iterable[Path]) -> None:
     written = set(map(Path.resolve, files))
-    for source in (source for source in sources if Path(source.name).resolve() in written):
-        raise UsageError(f"{source.name} is the data, and the results would replace it. Choose another --output_dir.")
+    for name in (source.name for source in sources):
+        if Path(name).resolve() in written:
+            raise UsageError(f"{name} is the data, and the results would replace it. Choose another --output_dir.")
 
 
-def _checkpoint(model: str, flags: argparse.Namespace) -> Checkpoint:
+def _checkpoint(model: str, flags: AnsweringFlags) -> Checkpoint:
     refuse_reward_model(model)
     checkpoint = find_checkpoint(model, flags.base_model_name_or_path, flags.quantize_base)
     if (given := flags.chat_template_kwargs) is not None:
@@ -161,7 +170,7 @@ def _trained_metric(checkpoint: Checkpoint) -> str | None:
     return own_metric([name.removesuffix("_reward") for name in card.rewards]) if card and not card.tasks else None
 
 
-def _turn_options(checkpoint: Checkpoint, flags: argparse.Namespace) -> TurnOptions:
+def _turn_options(checkpoint: Checkpoint, flags: AnsweringFlags) -> TurnOptions:
     """As the checkpoint was trained, except for what flags say. Its file chooses no code to run."""
     trained = TurnOptions.of(checkpoint.trained_with)
     if NO_TOOLS in (flags.environment, *(flags.tools or ())):
@@ -177,21 +186,23 @@ def _turn_options(checkpoint: Checkpoint, flags: argparse.Namespace) -> TurnOpti
     return TurnOptions.of(flags, trained)
 
 
-def _trained_tasks(checkpoint: Checkpoint, template: str | None, flags: argparse.Namespace) -> dict[str, Task]:
+def _trained_tasks(
+    checkpoint: Checkpoint, template: str | None, system_prompt: str | None, reward_funcs: Sequence[str] | None
+) -> dict[str, Task]:
     """The tasks as the checkpoint was trained on them, except for what flags say. Its file chooses no code to run."""
     tasks = {}
     for name, saved in (checkpoint.trained_with.tasks or {}).items():
         rewards = tuple(saved.get("reward_funcs", ()))
         tasks[name] = Task(
             saved.get("question_template") if template is None else None,
-            saved.get("system_prompt") if flags.system_prompt is None else None,
-            rewards if rewards and not flags.reward_funcs and all(map(is_built_in, rewards)) else None,
+            saved.get("system_prompt") if system_prompt is None else None,
+            rewards if rewards and not reward_funcs and all(map(is_built_in, rewards)) else None,
         )
     return tasks
 
 
-def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: CheckedRows, flags: argparse.Namespace) -> None:
-    for name, saved in (checkpoint.trained_with.tasks or {}).items() if not flags.reward_funcs else ():
+def _refuse_unloaded_rewards(checkpoint: Checkpoint, rows: CheckedRows) -> None:
+    for name, saved in (checkpoint.trained_with.tasks or {}).items():
         if saved.get("reward_funcs") and name in rows.tasks and not rows.tasks[name].reward_funcs:
             raise UsageError(
                 f"The task {name} was trained with {' '.join(saved['reward_funcs'])}. "

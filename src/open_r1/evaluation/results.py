@@ -1,5 +1,7 @@
 """What predictions add up to, and the two files that hold an evaluation."""
 
+import itertools
+import logging
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +12,8 @@ import xxhash
 
 from open_r1.data.tables import JsonTable
 from open_r1.data.tasks import task_name
-from open_r1.data.turns import save_images
+from open_r1.data.turns import copy_images, save_images
 from open_r1.data.videos import VideoSettings
-from open_r1.evaluation.earlier import set_aside
 from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.score import ACCURACY, Score, left_out
 from open_r1.evaluation.voting import majority_is_right
@@ -62,6 +63,7 @@ _WHAT_WAS_SCORED = ("weights", "base_model_name_or_path", "quantization", "dtype
 _OF_SAMPLES = ("num_generations", "temperature", "top_p", "top_k", "seed")
 _USUAL = {"reward_funcs": ["accuracy"], "correct_threshold": CORRECT_THRESHOLD, **vars(VideoSettings())}
 _USUAL |= {"think_tag": "think", "box_order": "xy", "judge_after_rules": False}
+logger = logging.getLogger(__name__)
 
 
 def tally(predictions: Sequence[Prediction]) -> Results:
@@ -267,3 +269,15 @@ def _is_prediction(record: Prediction) -> bool:
 def _mean(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
+
+
+def set_aside(folder: Path, names: Sequence[str]) -> None:
+    """Move those of the named files that exist to a new subfolder, `earlier-N`."""
+    if not (files := [folder / name for name in names if (folder / name).exists()]):
+        return
+    kept = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}").exists())
+    kept.mkdir()
+    copy_images(folder, kept)
+    for file in files:
+        file.rename(kept / file.name)
+    logger.warning(f"{folder} already held {' and '.join(file.name for file in files)}, now in {kept}.")

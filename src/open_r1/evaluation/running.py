@@ -1,6 +1,5 @@
 """Loading a job's model and answering its rows, over however many processes were launched."""
 
-import argparse
 import datetime
 import itertools
 import logging
@@ -12,11 +11,12 @@ from dataclasses import asdict
 
 import torch
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from open_r1.distributed.devices import refuse_unusable_gpu
 from open_r1.distributed.failures import failing_together
 from open_r1.evaluation.answering import Answerer
-from open_r1.evaluation.batching import CPU_BATCH_SIZE, gpu_batch_size
+from open_r1.evaluation.flags import CPU_BATCH_SIZE, AnsweringFlags
 from open_r1.evaluation.jobs import EvaluationJob
 from open_r1.evaluation.predictions import AnsweredRow, Prediction
 from open_r1.evaluation.progress import SavedProgress
@@ -25,9 +25,13 @@ from open_r1.modeling.loading import usable_attention
 from open_r1.modeling.rows import LoadedRow
 from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings
+from open_r1.sharing.layers.stack import LayerStack
 from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)
+_MAX_COMPLETIONS = 256  # up to about this many, a GPU's step takes as long as reading the weights
+_USABLE_MEMORY = 0.7  # of a GPU. The rest is for the prefill's activations and the allocator
+_BYTES_FOR_A_LOGIT = 32  # through the filters and the draw
 
 
 @contextmanager
@@ -47,7 +51,7 @@ def launched_processes() -> Iterator[tuple[Processes, torch.device]]:
     torch.distributed.destroy_process_group()
 
 
-def resolve_dtype(flags: argparse.Namespace, device: torch.device, processes: Processes) -> None:
+def resolve_dtype(flags: AnsweringFlags, device: torch.device, processes: Processes) -> None:
     """Give `--dtype` its default, which is the same in every process."""
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     flags.dtype = flags.dtype or ("bfloat16" if all(processes.gather(has_bf16)) else "float32")
@@ -55,13 +59,13 @@ def resolve_dtype(flags: argparse.Namespace, device: torch.device, processes: Pr
         logger.info(f"With --dtype {flags.dtype}, rounding can change a close answer with --batch_size.")
 
 
-def attention_of(flags: argparse.Namespace, device: torch.device) -> str | None:
+def attention_of(flags: AnsweringFlags, device: torch.device) -> str | None:
     return usable_attention(flags.attn_implementation, device, half_precision=flags.dtype != "float32")
 
 
 def loading(
     jobs: Sequence[EvaluationJob],
-    flags: argparse.Namespace,
+    flags: AnsweringFlags,
     attention: str | None,
     device: torch.device,
     processes: Processes,
@@ -79,7 +83,7 @@ def loading(
 class Answering:
     """One job's way through its rows. With an --output_dir, answers wait there until `finish`."""
 
-    def __init__(self, job: EvaluationJob, loaded: Loaded, flags: argparse.Namespace, processes: Processes) -> None:
+    def __init__(self, job: EvaluationJob, loaded: Loaded, flags: AnsweringFlags, processes: Processes) -> None:
         self._job, self._model, self._processes = job, loaded.model, processes
         sampling = SamplingSettings(
             job.max_completion_length,
@@ -145,3 +149,18 @@ class Answering:
         size = gpu_batch_size(self._model, memory, rows, *lengths, group_size=max(self._answerer.samples, 1))
         logger.info(f"Taking {size} rows at once. --batch_size sets another number.")
         return size
+
+
+def gpu_batch_size(
+    model: PreTrainedModel, memory: float, rows: int, prompt_tokens: int, completion_tokens: int, group_size: int
+) -> int:
+    """As many of a process's `rows` as fit in `memory` bytes at their full length, and at least a CPU's batch."""
+    text, size = model.config.get_text_config(), model.dtype.itemsize
+    weights = 2 * size * model.num_parameters()  # with the copy for recorded decoding
+    sizes = prompt_tokens, completion_tokens, torch.float32.itemsize, size
+    for_a_prompt, for_a_completion = LayerStack.of(model.config).cache_bytes(*sizes)
+    # The prefill has a prompt's keys too, and a cache that grows or shrinks exists twice for a moment.
+    for_a_row = 2 * (for_a_prompt + group_size * for_a_completion)
+    for_a_row += group_size * text.vocab_size * _BYTES_FOR_A_LOGIT
+    fitting = math.floor((_USABLE_MEMORY * memory - weights) / for_a_row)
+    return max(min(fitting, rows, _MAX_COMPLETIONS // group_size), CPU_BATCH_SIZE)

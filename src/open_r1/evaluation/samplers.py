@@ -1,6 +1,5 @@
 """Loading a checkpoint to sample from, with transformers or with vLLM."""
 
-import argparse
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from open_r1.dataset.checking import CheckedRows
+from open_r1.evaluation.flags import AnsweringFlags
 from open_r1.modeling.checkpoint import Checkpoint
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import attention_for
@@ -33,13 +33,13 @@ class Loaded:
 
 @contextmanager
 def with_transformers(
-    checkpoint: Checkpoint, flags: argparse.Namespace, attention: str | None, device: torch.device
+    checkpoint: Checkpoint, flags: AnsweringFlags, attention: str | None, device: torch.device
 ) -> Iterator[Loaded]:
     attention = attention_for(checkpoint.config, attention)
     sharing = sharing_config(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
     model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
     prepare_model(model, sharing)
-    decoding = Decoding(getattr(flags, "decoding", "auto"))
+    decoding = Decoding(flags.decoding)
     yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, sharing, decoding=decoding))
 
 
@@ -49,7 +49,7 @@ def with_vllm(
     encoder: PromptEncoder,
     datasets: Sequence[CheckedRows],
     completion_length: int,
-    flags: argparse.Namespace,
+    flags: AnsweringFlags,
     device: torch.device,
     processes: Processes,
     tool_images: int = 0,
@@ -62,7 +62,7 @@ def with_vllm(
         context_length=min(needed, encoder.context_length or needed),
         most_images=max(rows.most_images for rows in datasets) + tool_images or 1,
         most_videos=max(rows.most_videos for rows in datasets),
-        sequences=flags.batch_size * max(flags.num_generations, 1),
+        sequences=(flags.batch_size or 1) * max(flags.num_generations, 1),
         memory_share=flags.vllm_gpu_memory_utilization,
         options=flags.vllm_engine_kwargs or {},
     )

@@ -40,7 +40,7 @@ class PromptSettings:
     # For the record. The processor that is saved with the weights already holds them.
     min_pixels: int | None = None
     max_pixels: int | None = None
-    # `VideoOptions`
+    # `VideoFlags`
     video_fps: float | None = None
     max_frames: int | None = None
     max_frame_pixels: int | None = None

@@ -16,10 +16,14 @@ from open_r1.rewards.lookup import ABOUT_FORM, Reward
 from open_r1.rewards.watchdog import watching
 from open_r1.utils.errors import UsageError
 from open_r1.utils.event_loop import running_event_loop
-
-TIMEOUT_HELP = "Seconds that one call of a reward function may take. Default: no limit."
+from open_r1.utils.flags import flag
 
 Values = list[float | None]
+
+
+@dataclass
+class TimeoutFlags:
+    reward_timeout: float | None = flag(None, "Seconds that one call of a reward function may take. Default: no limit.")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from open_r1.grading.verdict import Verdict
 from open_r1.rewards.builtin import Completion, completion_text, grade_each
 from open_r1.rewards.judge_server import JudgeServer, NoReply
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser, flag, switch
+from open_r1.utils.flags import flag
 from open_r1.utils.processes import rank_logger
 from open_r1.utils.text_files import read_text
 
@@ -38,11 +38,8 @@ _ASKINGS = 3  # of one prompt
 
 
 @dataclass
-class JudgeOptions:
-    """The judge's flags, which a training config inherits.
-
-    The key comes from OPENAI_API_KEY alone, so no file records it.
-    """
+class JudgeFlags:
+    """The judge's flags. Its key comes from OPENAI_API_KEY alone, so no file records it."""
 
     judge_base_url: str | None = flag(None, "The judge's address, up to /v1. Default: OPENAI_BASE_URL.")
     judge_model: str | None = flag(None, "The judge's name at that address. Default: the only model served there.")
@@ -55,14 +52,6 @@ class JudgeOptions:
     judge_after_rules: bool = flag(False, "Pay what `accuracy` pays, and ask the judge only about the rest.")
 
 
-def add_judge_flags(parser: Parser) -> None:
-    for option in fields(JudgeOptions):
-        kind: Any = {"type": int} if type(option.default) is int else {}
-        if option.default is False:
-            kind = {"type": switch, "nargs": "?", "const": True}
-        parser.add_argument(f"--{option.name}", default=option.default, help=option.metadata["help"], **kind)
-
-
 class Judge:
     """A reward of 1 or 0, or None where the judge gives no verdict.
 
@@ -72,8 +61,8 @@ class Judge:
     __name__ = "judge_reward"
 
     def __init__(self, options: Any = None) -> None:
-        """Check the options, without asking the server. `options` has the fields of `JudgeOptions`."""
-        self._options = options = options or JudgeOptions()
+        """Check the options, without asking the server. `options` has the fields of `JudgeFlags`."""
+        self._options = options = options or JudgeFlags()
         self._server, self._prompt = JudgeServer(options), options.judge_prompt or DEFAULT_PROMPT
         self._verdicts: dict[bytes, float] = {}
         if self._prompt.lower().endswith(".txt") and not _FIELD.search(self._prompt):

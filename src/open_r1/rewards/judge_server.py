@@ -28,7 +28,7 @@ class NoReply(Exception):
 
 
 class JudgeServer:
-    """An OpenAI-compatible address. `options` has the fields of `JudgeOptions`."""
+    """An OpenAI-compatible address. `options` has the fields of `JudgeFlags`."""
 
     def __init__(self, options: Any) -> None:
         from_environment = os.environ.get("OPENAI_BASE_URL", "")

@@ -34,7 +34,7 @@ FORMAT_REWARDS: dict[str, Reward] = {"format": builtin.format_reward, "boxed_for
 BUILT_IN: dict[str, Reward] = {**TEXT_REWARDS, **FORMAT_REWARDS, **BOX_REWARDS, **POINT_REWARDS}
 DEFAULT_REWARDS = ("accuracy", "format")
 ABOUT_FORM = ("format", "boxed_format", "length")  # how the names start of rewards that do not say what is right
-REWARD_FUNCS_HELP = (
+KNOWN_REWARDS = (
     f"{', '.join(BUILT_IN)}, judge, length, length:FREE_TOKENS, path/to/file.py:function, module:function, "
     "or a reward model's folder."
 )
@@ -44,7 +44,7 @@ CORRECT_THRESHOLD = 0.5
 
 
 def find_rewards(names: Sequence[str], max_completion_length: int | None = None, judge: Any = None) -> list[Reward]:
-    """`judge` has the fields of `JudgeOptions`."""
+    """`judge` has the fields of `JudgeFlags`."""
     return [_named(Judge(judge), name) if name == "judge" else _find(name, max_completion_length) for name in names]
 
 
@@ -113,7 +113,7 @@ def _find(name: str, max_completion_length: int | None) -> Reward:
     if not colon or not location:
         raise UsageError(
             f"--reward_funcs: unknown reward {name}.{suggestion(name, [*BUILT_IN, 'judge', 'length'])} "
-            f"Use {REWARD_FUNCS_HELP}"
+            f"Use {KNOWN_REWARDS}"
         )
     adapted = with_trl_signature(found := import_function(name, "--reward_funcs"))
     return found if adapted is found else _named(adapted, name)

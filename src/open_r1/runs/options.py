@@ -4,48 +4,40 @@ import copy
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from open_r1.data.videos import VideoOptions
-from open_r1.dataset.checking import ALLOW_MISSING_MEDIA_HELP, ALLOW_UNPAID_HELP, MAX_BAD_ROWS, MAX_BAD_ROWS_HELP
+from open_r1.data.options import TrainingRowFlags
+from open_r1.dataset.rehearsal import RehearsalFlags
 from open_r1.distributed.settings import resolve_backend
-from open_r1.rewards.calling import TIMEOUT_HELP
-from open_r1.rewards.judge import JudgeOptions
+from open_r1.rewards.calling import TimeoutFlags
+from open_r1.rewards.judge import JudgeFlags
 from open_r1.runs.privacy import without_secrets
-from open_r1.sampling.decoding import DECODING_HELP
+from open_r1.sampling.decoding import DecodingFlags
+from open_r1.sharing.config import SharingFlags
 from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
-from open_r1.tools.options import TurnOptions
+from open_r1.tools.options import TurnFlags
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import flag, same_flag
+from open_r1.utils.flags import flag
 
-_BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
-_RESOLVED = ("steps_per_generation", "gradient_accumulation_steps", "num_iterations")
+BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size")
+RESOLVED_COUNTS = ("steps_per_generation", "gradient_accumulation_steps", "num_iterations")
 _OTHER_COUNTS = ("steps_per_generation", "num_generations_eval", "num_ppo_epochs", "num_mini_batches")
 _FUNCTION = "FILE.py:function or module:function. See docs/algorithm.md."
 
 
-class _Resolved(int):
+class ResolvedCount(int):
     """A count as TRL reads it. It remembers what it was given as, for `dataclasses.replace` to start from."""
 
     given: int | None
 
 
 @dataclass
-class CommonOptions(VideoOptions):
+class CommonOptions(TrainingRowFlags, SharingFlags):
     """Our options, in any trainer."""
 
     _given: ClassVar[dict[str, Any]]  # on each instance: its fields before any were resolved
 
-    share_prompt: bool = flag(True, "Compute each prompt once. false computes it again for every completion.")
-    sharing_verified: bool = flag(False, "Share for an unlisted model family that open-r1 verify-sharing has passed.")
     ulysses_size: int = flag(
         1, "Processes that compute each packed sequence together. It changes memory, not the result."
     )
-    max_pixels: int | None = flag(None, "The largest area of an image as the model sees it.")
-    min_pixels: int | None = flag(None, "The smallest area of an image as the model sees it.")
-    max_prompt_length: int | None = flag(None, "Skip and report rows with more prompt tokens. Nothing is ever cut.")
-    think_tag: str | None = flag(None, "think or thinking: the tag that the presets ask for. Default: the model's.")
-    box_order: str | None = flag(None, "xy or yx: how the model writes boxes and points. Default: the model's.")
-    max_bad_rows: float = flag(MAX_BAD_ROWS, MAX_BAD_ROWS_HELP)
-    allow_missing_media: bool = flag(False, ALLOW_MISSING_MEDIA_HELP)
     logit_computation_mini_batch_size: int = flag(0, "How many completions' logits exist at once. 0 chooses by itself.")
     max_tokens_per_pass: int = flag(MAX_TOKENS_PER_PASS, "A larger batch is split. It changes memory, not the result.")
     reuse_prefill: bool = flag(True, "Keep a prompt's graph from sampling for training, and between passes.")
@@ -56,12 +48,12 @@ class CommonOptions(VideoOptions):
     use_cache: bool = flag(True, "Whether saved models use their KV cache.")
 
     def _resolve(self: Any) -> None:
-        """Keep the fields as they were given, and settle the engine. Call first in a config's `__post_init__`."""
-        for name in (*_BATCH_SIZES, *_RESOLVED):
-            if isinstance(count := getattr(self, name, None), _Resolved):
+        """Keep the fields as they were given, and resolve the backend. Call first in a config's `__post_init__`."""
+        for name in (*BATCH_SIZES, *RESOLVED_COUNTS):
+            if isinstance(count := getattr(self, name, None), ResolvedCount):
                 setattr(self, name, count.given)
         self._given = {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self) if f.init}
-        for name in (*_BATCH_SIZES, "gradient_accumulation_steps", *_OTHER_COUNTS):
+        for name in (*BATCH_SIZES, "gradient_accumulation_steps", *_OTHER_COUNTS):
             if getattr(self, name, None) is not None and getattr(self, name) < 1:
                 raise UsageError(f"--{name} must be at least 1, not {getattr(self, name)}.")
         resolve_backend(self)
@@ -73,22 +65,12 @@ class CommonOptions(VideoOptions):
 
 
 @dataclass
-class RolloutOptions(CommonOptions):
-    """Our options, in GRPO."""
+class RolloutOptions(CommonOptions, DecodingFlags, TurnFlags, JudgeFlags, TimeoutFlags, RehearsalFlags):
+    """Our options, in the trainers that sample."""
 
     offload_ref_model: bool = flag(True, "Keep a reference model that is not sharded on the CPU between uses.")
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
     dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
-    decoding: str = flag("auto", DECODING_HELP)
-    reward_timeout: float | None = flag(None, TIMEOUT_HELP)
-    allow_unpaid_answers: bool = flag(False, ALLOW_UNPAID_HELP)
-
-    tools: list[str] | None = same_flag(TurnOptions, "tools")
-    environment: str | None = same_flag(TurnOptions, "environment")
-    max_turns: int | None = same_flag(TurnOptions, "max_turns")
-    max_turn_length: int | None = same_flag(TurnOptions, "max_turn_length")
-    max_tool_images: int | None = same_flag(TurnOptions, "max_tool_images")
-    tool_timeout: float | None = same_flag(TurnOptions, "tool_timeout")
 
     advantage_func: str | None = flag(None, f"From rewards to advantages: grpo, rloo, reinforce_baseline, {_FUNCTION}")
     loss_func: str | None = flag(None, f"Each token's loss: clipped, cispo, sapo, vespo, {_FUNCTION}")
@@ -97,14 +79,6 @@ class RolloutOptions(CommonOptions):
     images_func: str | None = flag(None, f"Gives some completions of a group other images: {_FUNCTION}")
     score_original_images: bool = flag(False, "Train those completions on their row's own images, as in NoisyRollout.")
     next_rows_func: str | None = flag(None, f"Chooses each batch's rows: {_FUNCTION}")
-
-    judge_base_url: str | None = same_flag(JudgeOptions, "judge_base_url")
-    judge_model: str | None = same_flag(JudgeOptions, "judge_model")
-    judge_prompt: str | None = same_flag(JudgeOptions, "judge_prompt")
-    judge_concurrency: int = same_flag(JudgeOptions, "judge_concurrency")
-    judge_retries: int = same_flag(JudgeOptions, "judge_retries")
-    judge_request_kwargs: dict[str, Any] | str | None = same_flag(JudgeOptions, "judge_request_kwargs")
-    judge_after_rules: bool = same_flag(JudgeOptions, "judge_after_rules")
 
     curriculum: bool = flag(False, "Skip most visits to rows whose last groups had no signal, as in GRESO.")
     curriculum_exploration: float = flag(0.25, "The chance that a row is still sampled after one such group.")

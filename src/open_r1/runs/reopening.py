@@ -1,6 +1,6 @@
 """A run's data again, since its records hold neither whole chats nor embedded images."""
 
-from dataclasses import fields
+from dataclasses import dataclass, fields
 
 from open_r1.data.chats import field_names
 from open_r1.data.examples import Examples
@@ -8,7 +8,14 @@ from open_r1.data.layouts import layout_version_of
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
 from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import flag
 from open_r1.utils.json_files import Record
+
+
+@dataclass
+class MovedDataFlags:
+    dataset_name: str | None = flag(None, "The run's data, if it has moved.")
+    image_folder: str | None = flag(None, "The run's images, if they have moved.")
 
 
 def reopen_data(settings: Record, dataset_name: str | None, image_folder: str | None) -> Examples:

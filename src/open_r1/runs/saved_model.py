@@ -1,7 +1,7 @@
 """Opening a model that a run saved: with the quantization that it trained on, or as files for vLLM."""
 
 import importlib.util
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -16,8 +16,13 @@ from open_r1.modeling.loading import (
 )
 from open_r1.runs import checkpoints, final_model
 from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import flag
 
-QUANTIZE_BASE_HELP = "an adapter that was trained on quantized weights gets those again"
+
+@dataclass
+class AdapterFlags:
+    base_model_name_or_path: str | None = flag(None, "For an adapter whose base model has moved.")
+    quantize_base: bool = flag(True, "An adapter that was trained on quantized weights gets those again.")
 
 
 def find_checkpoint(name: str, base: str | None = None, quantizes_base: bool = True) -> Checkpoint:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,10 +19,10 @@ from open_r1.sampling.steps import EagerSteps, RecordedSteps, start_decoding
 from open_r1.sampling.weights import DecodingCopy, compute_dtype
 from open_r1.sharing.prefill import Prefill
 from open_r1.utils.errors import UsageError, first_line, is_out_of_memory
+from open_r1.utils.flags import flag
 from open_r1.utils.processes import rank_logger
 
 DECODINGS = ("auto", "graph", "eager")
-DECODING_HELP = "graph records a decoding step and replays it, and eager runs it from Python. auto records if it pays."
 
 # On a CPU, copying the weights and recording take as long as 20 steps save, and memory runs out without an error.
 _CPU_MIN_TOKENS = 32
@@ -32,6 +32,13 @@ _CPU_EAGER_STEPS = 4  # one-word answers end within these, whatever their limit
 _CHECKED_STEPS = 3  # the one that is recorded, and replays at two other lengths
 # The mean total variation distance between the two sides' distributions that rounding explains.
 _MAX_DISTANCE = {"fp32": 1e-3, "16 bits": 0.15}
+
+
+@dataclass
+class DecodingFlags:
+    decoding: str = flag(
+        "auto", "graph records a decoding step and replays it, and eager runs it from Python. auto records if it pays."
+    )
 
 
 def records(mode: str, device_type: str, max_new_tokens: int, parameters: int) -> bool:

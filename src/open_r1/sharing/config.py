@@ -15,8 +15,15 @@ from open_r1.sharing.layers.stack import DELTA_NET, unknown_layers
 from open_r1.sharing.plan import Kernel
 from open_r1.sharing.varlen import varlen_segments
 from open_r1.utils.errors import UsageError
+from open_r1.utils.flags import flag
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class SharingFlags:
+    share_prompt: bool = flag(True, "Compute each prompt once. false computes it again for every completion.")
+    sharing_verified: bool = flag(False, "Share for an unlisted model family that open-r1 verify-sharing has passed.")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser, flag
+from open_r1.utils.flags import flag
 
 MAX_TURNS = 10
 MAX_TOOL_IMAGES = 16
@@ -13,13 +13,22 @@ NO_TOOLS = "none"
 
 
 @dataclass
-class TurnOptions:
+class ToolFlags:
     tools: list[str] | None = flag(None, "zoom, FILE.py:function or module:function. See docs/tools.md.")
     environment: str | None = flag(None, "FILE.py:Class, whose `step` answers each of the model's turns.")
+
+
+@dataclass
+class TurnFlags(ToolFlags):
     max_turns: int | None = flag(None, f"The most turns that the model writes. Default: {MAX_TURNS}.")
     max_turn_length: int | None = flag(None, "The most tokens in each. Default: what the completion has left.")
     max_tool_images: int | None = flag(None, f"The most images that one completion gets. Default: {MAX_TOOL_IMAGES}.")
     tool_timeout: float | None = flag(None, f"Seconds that a tool or a `step` may take. Default: {TOOL_TIMEOUT:g}.")
+
+
+@dataclass
+class TurnOptions(TurnFlags):
+    """The values of `TurnFlags`, checked."""
 
     @classmethod
     def of(cls, *sources: Any) -> "TurnOptions":
@@ -39,11 +48,3 @@ class TurnOptions:
     def limits(self) -> dict[str, Any]:
         """Those that are set."""
         return {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
-
-
-def add_turn_flags(parser: Parser, note: str) -> None:
-    kinds = {"environment": str, "tools": str, "tool_timeout": float}
-    for option in fields(TurnOptions):
-        many: dict[str, Any] = {"nargs": "+"} if option.name == "tools" else {}
-        text = f"{option.metadata['help']} {note}"
-        parser.add_argument(f"--{option.name}", type=kinds.get(option.name, int), help=text, **many)

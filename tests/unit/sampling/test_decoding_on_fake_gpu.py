@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from benchmarks.models import qwen2_vl
-from open_r1.evaluation.batching import gpu_batch_size
+from open_r1.evaluation.running import gpu_batch_size
 from open_r1.modeling.prompt import Group
 from open_r1.sampling import steps, weights
 from open_r1.sampling.recording import recorder_for

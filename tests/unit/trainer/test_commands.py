@@ -110,7 +110,7 @@ def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
     ("flags", "message"),
     [
         ("--num_generation 4", "Unknown flag --num_generation. Did you mean --num_generations?"),
-        ("--num_generations many", "--num-generations: invalid int value"),
+        ("--num_generations many", "--num_generations: invalid int value"),
         ("--num_generations 1", "Use 2 or more"),
         ("--loss_type ppo", "--loss_type cannot be ppo. Use one of grpo,"),
         ("--temperature 0", "--temperature is 0.0"),
@@ -209,7 +209,7 @@ def test_the_list_of_commands_and_the_report_load_no_large_library():
     """Which is why they start at once."""
     code = "import sys, open_r1.cli as cli; cli.main([]); assert not {'numpy', 'PIL', 'yaml'} & set(sys.modules)"
     subprocess.run(
-        [sys.executable, "-c", f"{code}; import open_r1.report.command; assert 'torch' not in sys.modules"], check=True
+        [sys.executable, "-c", f"{code}; import open_r1.cli.report; assert 'torch' not in sys.modules"], check=True
     )
 
 

@@ -1,30 +1,29 @@
 """`open-r1 generate`: a checkpoint's answers to one question or to a file of them. Nothing is graded."""
 
-import argparse
 import json
 import logging
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from datasets import Dataset
 
-from open_r1.data.options import DataOptions
+from open_r1.data.options import DataOptions, SourceFlags
 from open_r1.data.recorded import with_columns
 from open_r1.data.sources import Source, dataset_source
 from open_r1.data.splits import Split
 from open_r1.data.turns import save_images
-from open_r1.evaluation.earlier import set_aside
-from open_r1.evaluation.flags import TEMPLATE_HELP, parse_with_answering_flags
+from open_r1.evaluation.flags import AnsweringFlags
 from open_r1.evaluation.jobs import plan_jobs, refuse_to_replace
 from open_r1.evaluation.predictions import AnsweredRow, Prediction, Reply
+from open_r1.evaluation.results import set_aside
 from open_r1.evaluation.running import Answering, attention_of, launched_processes, loading, resolve_dtype
 from open_r1.grading.verdict import extract_answer
 from open_r1.runs.lock import locked
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser, build
+from open_r1.utils.flags import REQUIRED, build, flag
 from open_r1.utils.json_files import as_recorded, read_whole_records, write_records
 
 logger = logging.getLogger(__name__)
@@ -34,16 +33,37 @@ _MAIN_FLAGS = (
     "max_pixels num_generations batch_size dtype"
 )
 _FILE = "answers.jsonl"
-_OF_ASKING = ("question_template", "system_prompt", "tasks")  # the data flags that one question has a use for
+
+
+@dataclass(kw_only=True)
+class GenerateFlags(AnsweringFlags):
+    """Answer a question, or a file of them."""
+
+    model_name_or_path: str = flag(REQUIRED, "A model or a LoRA adapter.")
+    question: str | None = flag(None, "One question, in place of --dataset_name. <image> marks may place its images.")
+    image: list[str] | None = flag(None, "The question's images.", action="extend")
+    video: list[str] | None = flag(None, "The question's videos.", action="extend")
+    task: str | None = flag(None, "The question's task, if the checkpoint was trained with a template for each.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.question_template or ()) > 1:
+            raise UsageError("--question_template takes one template here. Put quotes around one with spaces.")
+        if self.question is None and not (self.dataset_name or self.data_file_paths):
+            raise UsageError("Give a --question, or a file of them with --dataset_name.")
+        of_files = [option.name for option in fields(SourceFlags) if option.name != "tasks"]
+        for name in ["image", "video", "task"] if self.question is None else [*of_files, "dataset_split"]:
+            if getattr(self, name):
+                raise UsageError(f"--{name} {'needs' if self.question is None else 'does not go with'} --question.")
 
 
 def main(argv: Sequence[str]) -> str:
-    flags = _parse(argv)
+    flags = GenerateFlags.parse(argv, "generate", _MAIN_FLAGS)
     sources = _sources(flags)
     with launched_processes() as (processes, device):
         resolve_dtype(flags, device, processes)
         attention = attention_of(flags, device)
-        (job,) = plan_jobs(flags, sources, {"": flags.model_name_or_path}, processes, grades=False)
+        (job,) = plan_jobs(flags, sources, {"": flags.model_name_or_path}, processes)
         if flags.task and flags.task not in {*(job.checkpoint.trained_with.tasks or ()), *job.rows.examples.task_names}:
             raise UsageError(f"--task {flags.task} has no settings of its own in this checkpoint or in --tasks.")
         if flags.output_dir:
@@ -67,35 +87,14 @@ def main(argv: Sequence[str]) -> str:
     return "\n".join(json.dumps(as_recorded(_without_pixels(record)), ensure_ascii=False) for record in records)
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    about = "Answer a question, or a file of them, asked as the checkpoint was trained."
-    parser = Parser(_MAIN_FLAGS, prog="open-r1 generate", description=about)
-    add = parser.add_argument
-    add("--model_name_or_path", required=True, help="a model or a LoRA adapter")
-    add("--question", help="one question, in place of --dataset_name. <image> marks may place its images")
-    add("--image", nargs="+", action="extend", metavar="FILE", help="the question's images")
-    add("--video", nargs="+", action="extend", metavar="FILE", help="the question's videos")
-    add("--task", help="the question's task, if the checkpoint was trained with a template for each")
-    add("--output_dir", help=f"where {_FILE} goes. Without it, the answers are printed as JSON lines")
-    add("--question_template", nargs=1, help=f"{TEMPLATE_HELP}. Default: the checkpoint's, or think")
-    parser.set_defaults(reward_funcs=None)
-    flags = parse_with_answering_flags(parser, argv)
-    if flags.question is None and not (flags.dataset_name or flags.data_file_paths):
-        raise UsageError("Give a --question, or a file of them with --dataset_name.")
-    of_data = [option.name for option in fields(DataOptions) if option.name not in _OF_ASKING]
-    others = ["image", "video", "task"] if flags.question is None else [*of_data, "dataset_split"]
-    for name in (name for name in others if getattr(flags, name)):
-        raise UsageError(f"--{name} {'needs' if flags.question is None else 'does not go with'} --question.")
-    return flags
-
-
-def _sources(flags: argparse.Namespace) -> list[Source]:
+def _sources(flags: GenerateFlags) -> list[Source]:
     if flags.question is None:
         data = build(DataOptions, flags, question_template=None)
         return data.sources(Split.to_answer(flags.dataset_split))
-    for flag in ("image", "video"):
-        for name in (name for name in getattr(flags, flag) or () if not Path(name).expanduser().exists()):
-            raise UsageError(f"--{flag} {name} does not exist.")
+    for kind, names in (("image", flags.image), ("video", flags.video)):
+        for name in names or ():
+            if not Path(name).expanduser().exists():
+                raise UsageError(f"--{kind} {name} does not exist.")
     row = {"problem": flags.question, "images": flags.image, "videos": flags.video, "task": flags.task}
     return [dataset_source(Dataset.from_list([{k: v for k, v in row.items() if v is not None}]), "--question")]
 

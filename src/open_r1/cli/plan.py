@@ -1,11 +1,12 @@
-"""`open-r1 plan`."""
+"""`open-r1 plan`: estimate whether a training command fits the GPUs."""
 
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
-from open_r1.config.arguments import parse_training_flags, script_arguments_of, training_parser
+from open_r1.cli.check import TrainerFlags, trainer_of
+from open_r1.config.arguments import parse_training_flags, training_parser
 from open_r1.modeling.loading import load_bare_config
 from open_r1.plan.anatomy import Anatomy
 from open_r1.plan.estimate import PARTS, Estimate, estimate, fits, starves_vllm, vllm_bytes
@@ -13,22 +14,24 @@ from open_r1.plan.job import PlannedRun
 from open_r1.plan.prompts import lengths_of
 from open_r1.plan.remedies import Remedy, applied, options_that_fit
 from open_r1.plan.settings import GB, GIB, check_counts, job_of
-from open_r1.trainer import DistillConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, SFTConfig
-from open_r1.utils.flags import Parser
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.flags import flag
+from open_r1.utils.parser import peek
 
-_CONFIGS = {
-    "grpo": GRPOConfig,
-    "ppo": PPOConfig,
-    "distill": DistillConfig,
-    "sft": SFTConfig,
-    "dpo": DPOConfig,
-    "reward-model": RewardConfig,
-}
 _MAIN_FLAGS = (
     "model_name_or_path num_gpus gpu_memory dataset_name prompt_tokens max_pixels max_completion_length deepspeed "
     "use_peft per_device_train_batch_size trainer json"
 )
+
+
+@dataclass
+class PlanFlags(TrainerFlags):
+    num_gpus: int | None = flag(
+        None, "Over all nodes. Default: this machine's GPUs, or its CPU.", aliases=["--nproc_per_node"]
+    )
+    gpu_memory: float | None = flag(
+        None, "Of one, as sold: 24, 40, 80. Default: this one's, or 80.", aliases=["--gpu_memory_gb"]
+    )
+    prompt_tokens: int | None = flag(None, "The longest prompt, with its images. Default: measured on --dataset_name.")
 
 
 def main(argv: Sequence[str]) -> str:
@@ -68,22 +71,11 @@ def main(argv: Sequence[str]) -> str:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    first = Parser(prog="open-r1 plan", add_help=False)
-    first.add_argument("--trainer", choices=list(_CONFIGS))
-    first.add_argument("--config", type=Path)
-    early = first.parse_known_args(argv)[0]
-    summary = read_mapping(early.config).get("summary", {}) if early.config else {}  # of a run.json
-    trainer = early.trainer or summary.get("trainer", "grpo")
-    script = script_arguments_of(trainer)
+    trainer = trainer_of(peek(TrainerFlags, argv, "open-r1 plan"))
     about = "Estimate the memory on each device for a training command's flags. Loads no weights."
-    parser = training_parser(_CONFIGS[trainer], "open-r1 plan", script, about, _MAIN_FLAGS)
-    add = parser.add_argument
-    add("--trainer", choices=list(_CONFIGS), default=trainer, help="whose flags these are")
-    add("--num_gpus", "--nproc_per_node", type=int, help="over all nodes. Default: this machine's GPUs, or its CPU")
-    add("--gpu_memory", "--gpu_memory_gb", type=float, help="of one, as sold: 24, 40, 80. Default: this one's, or 80")
-    add("--prompt_tokens", type=int, help="the longest prompt, with its images. Default: measured on --dataset_name")
-    add("--json", action="store_true", help="print one JSON object")
-    flags = parse_training_flags(parser, argv)
+    parser = training_parser(trainer, "open-r1 plan", about, _MAIN_FLAGS, PlanFlags)
+    parser.set_defaults(trainer=trainer)
+    flags = parse_training_flags(parser, argv, trainer)
     check_counts(flags)
     return flags
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from open_r1.data.columns import SIZE_COLUMNS
@@ -12,14 +13,15 @@ from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import AnsweredRow, Grader, Prediction, Reply
-from open_r1.rewards.calling import TIMEOUT_HELP, RewardCaller
+from open_r1.rewards.calling import RewardCaller, TimeoutFlags
 from open_r1.rewards.guards import check_signatures
-from open_r1.rewards.judge import add_judge_flags
-from open_r1.rewards.lookup import CORRECT_THRESHOLD, REWARD_FUNCS_HELP, find_rewards, is_built_in
+from open_r1.rewards.judge import JudgeFlags
+from open_r1.rewards.lookup import CORRECT_THRESHOLD, KNOWN_REWARDS, find_rewards, is_built_in
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.runs.lock import locked
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser
+from open_r1.utils.flags import REQUIRED, flag
+from open_r1.utils.parser import parse
 
 _OLD_TALLY = (
     "best_constant_answer",
@@ -32,21 +34,23 @@ _OLD_TALLY = (
 )
 
 
-def main(argv: Sequence[str]) -> str:
-    parser = Parser(prog="open-r1 regrade", description="Grade saved predictions again, without a model.")
-    add = parser.add_argument
-    add(
-        "predictions",
-        type=Path,
-        help="a folder that open-r1 eval wrote, or a JSONL file of `completion` and `solution`",
+@dataclass(kw_only=True)
+class RegradeFlags(JudgeFlags, TimeoutFlags):
+    """Grade saved predictions again, without a model."""
+
+    predictions: Path = flag(
+        REQUIRED, "A folder that open-r1 eval wrote, or a JSONL file of `completion` and `solution`.", positional=True
     )
-    add("--output_dir", type=Path, help="where the new results go; without it, they are only printed")
-    add("--reward_funcs", nargs="+", help=f"the first decides what is correct; default: as before. {REWARD_FUNCS_HELP}")
-    add("--correct_threshold", type=float, help="default: as before")
-    add("--tasks", help="a YAML file with some tasks' own rewards; default: as before, unless --reward_funcs is given")
-    add("--reward_timeout", type=float, help=TIMEOUT_HELP)
-    add_judge_flags(parser)
-    flags = parser.parse_flags(argv)
+    output_dir: Path | None = flag(None, "Where the new results go. Without it, they are only printed.")
+    reward_funcs: list[str] | None = flag(None, f"{KNOWN_REWARDS} The first decides. Default: as before.")
+    correct_threshold: float | None = flag(None, "What it must pay for a correct answer. Default: as before.")
+    tasks: str | None = flag(
+        None, "A YAML file with some tasks' own rewards. Default: as before, unless --reward_funcs is given."
+    )
+
+
+def main(argv: Sequence[str]) -> str:
+    flags = parse(RegradeFlags, argv, "regrade")
     saved, settings = results.load(flags.predictions)
     names = flags.reward_funcs or settings.get("reward_funcs", ["accuracy"])
     if not flags.reward_funcs:

@@ -1,6 +1,7 @@
-"""`open-r1 report`."""
+"""`open-r1 report`: an HTML page with runs' curves, findings and rollouts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from open_r1.evaluation.compare import display_names
@@ -13,28 +14,28 @@ from open_r1.report.reading import read_run
 from open_r1.report.scores import rows_of
 from open_r1.report.selection import select
 from open_r1.runs.folder import RunFolder
+from open_r1.runs.reopening import MovedDataFlags
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import Parser
+from open_r1.utils.flags import REQUIRED, flag
+from open_r1.utils.parser import parse
 
 MOST_RUNS = 10  # each needs a colour of its own
 
 
-def main(argv: Sequence[str]) -> str:
-    parser = Parser(prog="open-r1 report", description="Write one HTML page about finished or running jobs.")
-    add = parser.add_argument
-    add("run_dirs", nargs="+", type=Path, metavar="RUN_DIR", help="a training run's --output_dir; several are compared")
-    add("--output", type=Path, help="default: report.html in the first run's folder")
-    add(
-        "--evaluations",
-        nargs="+",
-        type=Path,
-        default=[],
-        help="folders of open-r1 eval, beyond those in or beside a run",
+@dataclass(kw_only=True)
+class ReportFlags(MovedDataFlags):
+    """Write one HTML page about finished or running jobs."""
+
+    run_dirs: list[Path] = flag(
+        REQUIRED, "A training run's --output_dir. Several are compared.", positional=True, metavar="RUN_DIR"
     )
-    add("--table", type=Path, help="a .md, .csv or .tex file to write the table of evaluations to")
-    add("--dataset_name", help="the runs' data, if it has moved")
-    add("--image_folder", help="the runs' images, if they have moved")
-    flags = parser.parse_flags(argv)
+    output: Path | None = flag(None, "Default: report.html in the first run's folder.")
+    evaluations: list[Path] = flag([], "Folders of open-r1 eval, beyond those in or beside a run.")
+    table: Path | None = flag(None, "A .md, .csv or .tex file to write the table of evaluations to.")
+
+
+def main(argv: Sequence[str]) -> str:
+    flags = parse(ReportFlags, argv, "report")
     folders = list({folder.resolve(): folder for folder in flags.run_dirs}.values())
     if len(folders) > MOST_RUNS:
         raise UsageError(f"A report compares at most {MOST_RUNS} runs, and {len(folders)} were named.")

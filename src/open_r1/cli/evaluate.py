@@ -1,6 +1,5 @@
-"""`open-r1 eval`."""
+"""`open-r1 eval`: score checkpoints."""
 
-import argparse
 import gc
 import itertools
 import logging
@@ -16,10 +15,10 @@ from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
 from open_r1.evaluation import compare, results
 from open_r1.evaluation.curve import models_to_score, save_curve
-from open_r1.evaluation.earlier import set_aside
-from open_r1.evaluation.flags import parse
+from open_r1.evaluation.flags import EvalFlags
 from open_r1.evaluation.jobs import EvaluationJob, plan_jobs, refuse_to_replace
 from open_r1.evaluation.predictions import Prediction
+from open_r1.evaluation.results import set_aside
 from open_r1.evaluation.running import Answering, attention_of, launched_processes, loading, resolve_dtype
 from open_r1.evaluation.samplers import Loaded
 from open_r1.runs import model_card
@@ -31,15 +30,18 @@ from open_r1.utils.processes import Processes
 
 logger = logging.getLogger(__name__)
 
+_MAIN_FLAGS = (
+    "model_name_or_path dataset_name output_dir all_checkpoints dataset_split question_template "
+    "max_completion_length max_pixels reward_funcs num_generations batch_size dtype use_vllm"
+)
+
 
 def main(argv: Sequence[str]) -> str:
-    flags = parse(argv)
+    flags = EvalFlags.parse(argv, "eval", _MAIN_FLAGS)
     with launched_processes() as (processes, device), ExitStack() as locks:
         resolve_dtype(flags, device, processes)
-        attention, models = (
-            attention_of(flags, device),
-            models_to_score(flags.model_name_or_path, flags.all_checkpoints),
-        )
+        attention = attention_of(flags, device)
+        models = models_to_score(flags.model_name_or_path, flags.all_checkpoints)
         data = build(DataOptions, flags, question_template=None)
         sources = data.sources(Split.to_score(flags.dataset_split))
         logger.info(f"Scoring {', '.join(source.name for source in sources)}")
@@ -66,12 +68,12 @@ def main(argv: Sequence[str]) -> str:
         return results.describe(settings[0])
     evaluations = [(job.label, graded) for job, graded in zip(jobs, predictions, strict=True)]
     # Templates that differ on request need no note: the labels name them.
-    return compare.table(evaluations, settings, unnoted=["question_template"] * bool(flags.question_template))
+    return compare.table(evaluations, settings, unnoted=["question_template"] if flags.question_template else [])
 
 
 def _run_checkpoint(
     jobs: Sequence[EvaluationJob],
-    flags: argparse.Namespace,
+    flags: EvalFlags,
     attention: str | None,
     device: torch.device,
     processes: Processes,
@@ -85,7 +87,7 @@ def _run_checkpoint(
 
 
 def _run(
-    job: EvaluationJob, loaded: Loaded, weights: str | None, flags: argparse.Namespace, processes: Processes
+    job: EvaluationJob, loaded: Loaded, weights: str | None, flags: EvalFlags, processes: Processes
 ) -> tuple[list[Prediction], results.Results]:
     answering, folder = Answering(job, loaded, flags, processes), Path(job.checkpoint.name)
     predictions = answering.records(f"Evaluating {job.label}".strip(), job.grader.predictions)
@@ -103,7 +105,7 @@ def _run(
     return predictions, summed
 
 
-def _settings(job: EvaluationJob, flags: argparse.Namespace, processes: Processes) -> dict[str, Any]:
+def _settings(job: EvaluationJob, flags: EvalFlags, processes: Processes) -> dict[str, Any]:
     """What was in force, whether it came from a flag or from the checkpoint."""
     trained_with = job.checkpoint.trained_with
     return vars(flags) | {
