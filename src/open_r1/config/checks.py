@@ -4,10 +4,11 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from accelerate import ParallelismConfig
 from accelerate.utils import is_peft_model
 from transformers.integrations import get_available_reporting_integrations
 
-from open_r1.distributed.backend import Backend
+from open_r1.distributed.backend import Backend, is_set
 from open_r1.runs.model_setup import is_reentrant
 from open_r1.runs.options import RolloutOptions
 from open_r1.utils.errors import UsageError, suggestion
@@ -75,6 +76,13 @@ def check_arguments(args: Any, options: RolloutOptions, has_adapter: bool) -> No
         raise UsageError(
             "--ddp_find_unused_parameters true and use_reentrant checkpointing would mark parameters ready twice. "
             "Leave one of them out."
+        )
+    is_launched_so = is_set("ACCELERATE_USE_PARALLELISM_CONFIG")
+    layout = args.parallelism_config or (ParallelismConfig() if is_launched_so else None)
+    if layout and layout.non_data_parallel_size > 1:
+        raise UsageError(
+            "--parallelism_config cannot be honoured with tp_size, cp_size or sp_size: each process takes rows of its "
+            "own. Use --fsdp to split the weights, and --ulysses_size to split sequences."
         )
     if args.n_gpu > 1:
         raise UsageError(

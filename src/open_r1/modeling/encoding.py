@@ -244,11 +244,9 @@ class PromptEncoder:
 
     def _render(self, prompt: Chat | str) -> tuple[str, bool]:
         """The text to tokenize, and whether the tokenizer adds its own special tokens, as transformers decides it."""
-        if isinstance(prompt, str):
-            return prompt, True
-        text = self.apply_template(self.literals.disguised(prompt), add_generation_prompt=True)
-        start = self.tokenizer.bos_token
-        return text, self.takes_images and not (start and text.startswith(start))
+        is_plain, start = isinstance(prompt, str), self.tokenizer.bos_token
+        text = prompt if isinstance(prompt, str) else self.apply_template(self.literals.disguised(prompt), True)
+        return text, (is_plain or self.takes_images) and not (start and text.startswith(start))
 
     def apply_template(self, chat: Chat, add_generation_prompt: bool) -> str:
         chat, options = (chat, {}) if self.tools is None else self.tools.described_in(chat)

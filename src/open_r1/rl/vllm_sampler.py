@@ -5,16 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
 import trl
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from trl.generation import vllm_generation
 
-from open_r1.modeling.adapters import rounded_stochastically
 from open_r1.rl.context import StepContext
 from open_r1.rl.metrics import DROPPED_TOKENS, SCORED_TOKENS
 from open_r1.rl.policy import Policy
@@ -26,6 +21,7 @@ from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
+from open_r1.sampling.vllm.gathering import check_weights, policy_weights, saved_buffers
 from open_r1.sampling.vllm.requests import (
     VLLMEngine,
     VLLMSampler,
@@ -35,31 +31,11 @@ from open_r1.sampling.vllm.requests import (
     require_vllm,
 )
 from open_r1.sampling.vllm.server import ServedVLLM, server_url, wait_for_server
-from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.errors import UsageError
 from open_r1.utils.patching import replaced
 from open_r1.utils.processes import ONE_PROCESS
 
 logger = logging.getLogger(__name__)
-
-
-class PolicyWeights(vllm_generation.VLLMGeneration):
-    """TRL's way of gathering each weight, with its adapter merged into a copy. It starts no engine."""
-
-    def _init_vllm(self) -> None:
-        pass
-
-    def __call__(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The weights for an engine in `dtype`. TRL would round a merged one to the nearest, and lose its adapter."""
-        merge = vllm_generation._merge_lora
-
-        def merge_without_bias(layer: Any, weight: Tensor) -> Tensor:
-            merged = merge(layer, weight.to(dtype).float())
-            if isinstance(weight, DTensor):  # a product of shards may be left as partial sums
-                merged = merged.redistribute(placements=weight.placements)
-            return rounded_stochastically(merged, dtype)
-
-        with torch.no_grad(), replaced(vllm_generation, _merge_lora=merge_without_bias):
-            yield from self._iter_named_params()
 
 
 class VLLMRolloutSampler(RolloutSampler):
@@ -104,14 +80,7 @@ class VLLMRolloutSampler(RolloutSampler):
 
     def connect(self, context: StepContext, policy: Policy, sampling: SamplingSettings) -> None:
         super().connect(context, policy, sampling)
-        try:
-            self._weights = PolicyWeights(
-                self._policy.model, self._policy.accelerator, self._run.setup.encoder.processor
-            )
-        except ValueError as error:  # an adapter that cannot be merged
-            raise UsageError(first_line(error)) from error
-        if getattr(self._policy.model, "is_loaded_in_8bit", False):
-            raise UsageError("--use_vllm cannot take 8-bit weights. Use --load_in_4bit.")
+        check_weights(policy.model)
         if self._log_probs_mode == "processed_logprobs":
             policy.head = replace(policy.head, suppressed=sampling.suppress_tokens)
         self.engine = self._connect() if self._run.args.vllm_mode == "server" else self._start()
@@ -120,7 +89,7 @@ class VLLMRolloutSampler(RolloutSampler):
 
     def _connect(self) -> VLLMEngine:
         logger.info(f"vLLM runs on the server at {server_url(self._run.args)}.")
-        self._server.connect(self._policy.accelerator.device, self._compute_dtype)
+        self._server.connect(self._policy.accelerator.device)
         return self._server
 
     def _start(self) -> VLLMEngine:
@@ -151,11 +120,16 @@ class VLLMRolloutSampler(RolloutSampler):
         engine.rest()
         return engine
 
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        yield from policy_weights(self._policy.model, self._compute_dtype, self._policy.device)
+        if self._run.args.vllm_mode == "server":  # from vLLM 0.35, it rejects an update that lacks them
+            yield from saved_buffers(self._policy.model)
+
     @contextmanager
     def weights(self) -> Iterator[None]:
         # Every time: the weights may have changed without a step, by resuming or by loading the best checkpoint.
         if not self._is_holding_weights:
-            self.engine.load_weights(partial(self._weights, self._compute_dtype))
+            self.engine.load_weights(self._weights)
         yield
         if not self._is_holding_weights:
             self.engine.rest()

@@ -62,6 +62,8 @@ class RunSetup:
         is_adapted = not isinstance(model, str) and is_peft_model(model)
         self.peft_config = model.active_peft_config if is_adapted else trl_arguments.get("peft_config")
         self.quantization = trl_arguments.get("quantization_config")
+        if self.quantization is not None and not isinstance(model, str):
+            raise UsageError("`quantization_config` cannot change a model that is already loaded. Pass its name.")
         self._check()
         self.setup = set_up_model(model, processor, args, options, attention, self.peft_config)
         if not is_adapted and getattr(self.peft_config, "target_modules", None) == DEFAULT_LORA_TARGETS:

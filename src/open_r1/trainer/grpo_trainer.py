@@ -140,7 +140,7 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
         # The head, vLLM and a reference that is a second model are ours to set up, so TRL is told of none of them.
         ours: dict[str, Any] = {"cast_lm_head_to_fp32": False, "use_vllm": False, "sync_ref_model": False}
-        # With a beta, TRL keeps a copy of an adapter that the model arrives with.
+        # With a beta, TRL keeps a copy of an adapter that does not start as the bare model: a trained one, or PiSSA.
         beta = 0.0 if self._run.peft_config is None else kl_weight(args) or float(self._keeps_first_adapter)
         processor = self._run.setup.encoder.processor
         rewards = list(blueprint.rewards) or [accuracy_reward]  # TRL insists on one, and distillation needs none
@@ -349,8 +349,8 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
         return self._bridge.generate_and_score_completions(inputs)
 
-    def _generate_single_turn(self, prompt_ids: Any, *trl_inputs: Any, **trl_options: Any) -> Any:
-        return self._bridge.generate_single_turn(prompt_ids)
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, num_generations: int) -> Any:
+        return self._bridge.generate_single_turn(prompt_ids, images)
 
     def _compute_loss(self, model: nn.Module, inputs: Batch) -> Tensor:
         return self._bridge.compute_loss(model, inputs)

@@ -13,12 +13,13 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 import trl
 from peft.tuners.tuners_utils import BaseTunerLayer
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -31,12 +32,14 @@ from open_r1.modeling.rows import LoadedRow
 from open_r1.rl.buffer import Batch, assign_tensors, to_tensors
 from open_r1.rl.scorer import blank_scores, plan_passes
 from open_r1.rl.step import Step
-from open_r1.rl.types import LossInputs, RolloutBatch, TrajectoryGroup, trajectories_of
+from open_r1.rl.types import LossInputs, RolloutBatch, Trajectory, TrajectoryGroup, trajectories_of
 from open_r1.sharing.scoring import Scores
 from open_r1.utils.errors import UsageError
 
 if TYPE_CHECKING:
     from open_r1.trainer.grpo_trainer import GRPOTrainer
+
+Images = list[list[Image]] | None  # by completion; None if no prompt has any
 
 _PARTS_OF_TRLS_LOSS = ("get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights")
 _OF_THE_LOSS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies", *_PARTS_OF_TRLS_LOSS)
@@ -44,6 +47,7 @@ _OF_ROLLOUTS = ("_prepare_inputs", "_generate_and_score_completions", "_generate
 _NEVER_CALLED = {
     "_tokenize_prompts": "Edit the prompts in `_generate_and_score_completions`, or use --question_template",
     "_generate": "Override `_generate_single_turn`",
+    "_get_image_inputs": "Use --images_func, or --max_pixels",
 }
 _OF_TRLS_TOOL_LOOP = ("_generate_single_turn", "_tool_call_loop", "_get_tool_suffix_ids")
 _MEMBERS = "open_r1_trajectories"  # in a batch: each completion's group and trajectory
@@ -74,25 +78,6 @@ def refuse_unreached_overrides(trainer: transformers.Trainer, has_turns: bool) -
             raise UsageError(
                 f"`{kind.__name__}.{min(hidden)}` would never be called. Put {kind.__name__} first among the bases."
             )
-
-
-class _SharedImages:
-    """Stands for image tensors that would have to be copied for every completion. Any use but passing it on fails."""
-
-    @classmethod
-    def refuse(cls, *arguments: Any, **options: Any) -> NoReturn:
-        raise UsageError(
-            "A batch holds no pixels for each completion: a group's images are computed once. Pass `pixel_values` on "
-            "to `_get_per_token_logps_and_entropies` as it is. To change the images, use --images_func."
-        )
-
-    __torch_function__ = __getitem__ = __setitem__ = __len__ = __iter__ = __neg__ = refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = refuse
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self.refuse()
 
 
 class Bridge(Step):
@@ -145,7 +130,7 @@ class Bridge(Step):
         self._in_sampling, trajectories = groups, trajectories_of(groups)
         prompt_ids = [trajectory.prompt.token_ids.tolist() for trajectory in trajectories]
         size = self.rollouts.context.group_size
-        token_ids, log_probs, _ = self._trainer._generate_single_turn(prompt_ids, None, {}, size)
+        token_ids, log_probs, _ = self._trainer._generate_single_turn(prompt_ids, _images_of(trajectories), size)
         for index, (trajectory, tokens) in enumerate(zip(trajectories, token_ids, strict=True)):
             self.rollouts.sampler.set_tokens(trajectory, tokens, log_probs and log_probs[index])
 
@@ -173,11 +158,12 @@ class Bridge(Step):
                         inputs["ref_per_token_logps"] = self._ask_for_scores(model, inputs)[0]
         return inputs
 
-    def generate_single_turn(self, prompt_ids: Sequence[Sequence[int]]) -> tuple[Any, Any, None]:
+    def generate_single_turn(self, prompt_ids: Sequence[Sequence[int]], images: Images) -> tuple[Any, Any, None]:
         trajectories = trajectories_of(groups := self._in_sampling)
-        if list(map(list, prompt_ids)) != [trajectory.prompt.token_ids.tolist() for trajectory in trajectories]:
+        if not _are_their_prompts(trajectories, prompt_ids, images):
             raise UsageError(
-                "`_generate_single_turn` cannot take other prompts. Edit them in `_generate_and_score_completions`."
+                "`_generate_single_turn` cannot take other prompts or images. Edit the rows in "
+                "`_generate_and_score_completions`, or use --images_func."
             )
         self.rollouts.sampler.sample(groups)
         log_probs = [one.vllm_log_probs.tolist() for one in trajectories if one.vllm_log_probs is not None]
@@ -206,14 +192,15 @@ class Bridge(Step):
         batch_size: int | None = None,
         compute_entropy: bool = False,
         compute_aux_loss: bool = False,
-        pixel_values: Any = None,
-        *trl_inputs: Any,
-        **trl_options: Any,
+        images: Images = None,
+        sampling_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         trainer, batch = self._trainer, self._batch
-        if batch is None or not _are_its_inputs(batch, input_ids, attention_mask, logits_to_keep, pixel_values):
+        if sampling_mask is not None:
+            raise UsageError("`sampling_mask` cannot be honoured: scores are over all tokens. Use --loss_func.")
+        if batch is None or not _are_its_inputs(batch, input_ids, attention_mask, logits_to_keep, images):
             raise UsageError(
-                "`_get_per_token_logps_and_entropies` scores only the batch's own tokens, with its `pixel_values`. "
+                "`_get_per_token_logps_and_entropies` scores only the batch's own tokens, with its `images`. "
                 "For other images use --images_func, and for another loss --loss_func."
             )
         if model is trainer.ref_model and not compute_entropy:
@@ -232,9 +219,8 @@ class Bridge(Step):
 
     def _ask_for_scores(self, model: nn.Module, inputs: Batch, **flags: Any) -> Any:
         ids, mask = (torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], 1) for kind in ("ids", "mask"))
-        media = {name: value for name, value in inputs.items() if isinstance(value, _SharedImages)}
-        width = inputs["completion_ids"].size(1)
-        return self._trainer._get_per_token_logps_and_entropies(model, ids, mask, width, **flags, **media)
+        width, images = inputs["completion_ids"].size(1), inputs.get("images")
+        return self._trainer._get_per_token_logps_and_entropies(model, ids, mask, width, images=images, **flags)
 
     def _policy_scores(self, model: nn.Module, batch: RolloutBatch) -> Scores:
         """Those that `learn` will backpropagate, if they are what is asked for. Any others are computed now."""
@@ -251,8 +237,7 @@ class Bridge(Step):
 
     def _show(self, batch: RolloutBatch) -> Batch:
         self._batch, padding = batch, self._trainer._tokenizer.pad_token_id
-        prompts = [trajectory.prompt for trajectory in batch.trajectories]
-        token_ids = [prompt.token_ids for prompt in prompts]
+        token_ids = [trajectory.prompt.token_ids for trajectory in batch.trajectories]
         inputs = to_tensors(batch, padding) | {
             "prompt_ids": pad_sequence(token_ids, True, padding, padding_side="left"),
             "prompt_mask": pad_sequence(list(map(torch.ones_like, token_ids)), True, padding_side="left"),
@@ -261,10 +246,8 @@ class Bridge(Step):
         inputs = {
             name: value.to(self.policy.device) if isinstance(value, Tensor) else value for name, value in inputs.items()
         }
-        if with_media := [prompt for prompt in prompts if prompt.image_inputs]:
-            names = {name for prompt in with_media for name in (*prompt.image_inputs, *prompt.token_inputs)}
-            inputs |= dict.fromkeys(names | {"pixel_values"}, _SharedImages())
-            inputs["num_images"] = [len(trajectory.row.images) for trajectory in batch.trajectories]
+        if images := _images_of(batch.trajectories):
+            inputs["images"] = images
         return inputs
 
     def _read(self, inputs: Batch) -> RolloutBatch:
@@ -297,17 +280,12 @@ class Bridge(Step):
             groups[-1].trajectories.append(edited := replace(trajectory))
             edited.replace_tokens(ids[:length])
         batch = RolloutBatch(groups, list(self._batch.loss_tokens) if self._batch else [])
-        if not _are_its_prompts(batch, inputs["prompt_ids"], inputs["prompt_mask"], inputs.get("pixel_values")):
+        if not _are_its_prompts(batch, inputs["prompt_ids"], inputs["prompt_mask"], inputs.get("images")):
             raise UsageError(
                 "A batch's prompts and images cannot change once it is sampled. Edit the `inputs` of "
                 "`_generate_and_score_completions`, or use --images_func with --score_original_images."
             )
-        shown_only = (
-            _MEMBERS,
-            "num_images",
-            *(name for name, value in inputs.items() if isinstance(value, _SharedImages)),
-        )
-        assign_tensors(batch, {name: value for name, value in inputs.items() if name not in shown_only})
+        assign_tensors(batch, {name: value for name, value in inputs.items() if name not in (_MEMBERS, "images")})
         self._batch = batch
         return batch
 
@@ -392,16 +370,31 @@ def _has_holes(mask: Tensor) -> bool:
     return bool((mask[:, 1:] > mask[:, :-1]).any())
 
 
-def _are_its_prompts(batch: RolloutBatch, ids: Tensor, mask: Tensor, pixel_values: Any) -> bool:
-    prompts = [trajectory.prompt for trajectory in batch.trajectories]
+def _images_of(trajectories: Sequence[Trajectory]) -> Images:
+    """Return each completion's images as TRL lists them. They are copies, so that an edit in place is noticed."""
+    originals = {id(image): image for trajectory in trajectories for image in trajectory.row.images}
+    copies = {key: image.copy() for key, image in originals.items()}
+    return [[copies[id(image)] for image in trajectory.row.images] for trajectory in trajectories] if copies else None
+
+
+def _are_their_prompts(trajectories: Sequence[Trajectory], ids: Sequence[Sequence[int]], images: Images) -> bool:
+    if list(map(list, ids)) != [trajectory.prompt.token_ids.tolist() for trajectory in trajectories]:
+        return False
+    given = [own or [] for own in images or [[]] * len(trajectories)]
+    if list(map(len, given)) != [len(trajectory.row.images) for trajectory in trajectories]:
+        return False
+    originals = (image for trajectory in trajectories for image in trajectory.row.images)
+    pairs = {(id(a), id(b)): (a, b) for a, b in zip(itertools.chain(*given), originals, strict=True)}
+    return all(isinstance(a, Image) and (a.size, a.tobytes()) == (b.size, b.tobytes()) for a, b in pairs.values())
+
+
+def _are_its_prompts(batch: RolloutBatch, ids: Tensor, mask: Tensor, images: Images) -> bool:
     given = [row[is_token].tolist() for row, is_token in zip(ids.cpu(), mask.cpu().bool(), strict=True)]
-    has_media = any(prompt.image_inputs for prompt in prompts)
-    has_its_media = isinstance(pixel_values, _SharedImages) or (pixel_values is None and not has_media)
-    return has_its_media and given == [prompt.token_ids.tolist() for prompt in prompts]
+    return _are_their_prompts(batch.trajectories, given, images)
 
 
-def _are_its_inputs(batch: RolloutBatch, ids: Tensor, mask: Tensor, width: int, pixel_values: Any) -> bool:
-    if width != batch.width or not _are_its_prompts(batch, ids[:, :-width], mask[:, :-width], pixel_values):
+def _are_its_inputs(batch: RolloutBatch, ids: Tensor, mask: Tensor, width: int, images: Images) -> bool:
+    if width != batch.width or not _are_its_prompts(batch, ids[:, :-width], mask[:, :-width], images):
         return False
     given = zip(ids[:, -width:].tolist(), _tokens_of(batch), strict=True)
     return not _has_holes(mask[:, -width:].long()) and all(row[: len(tokens)] == tokens for row, tokens in given)

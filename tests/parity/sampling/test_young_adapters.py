@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from accelerate import Accelerator
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from open_r1.cli import main
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, rounded_stochastically
-from open_r1.rl.vllm_sampler import PolicyWeights
+from open_r1.sampling.vllm.gathering import policy_weights
 from open_r1.sampling.weights import DecodingCopy
 from tests.support.checkpoints import load
 
@@ -62,8 +61,7 @@ def test_vllm_gets_all_of_it_and_the_same_weights_every_time(adapted):
         for name, layer in layers_of(adapted).items()
     }
     assert share_in_weights(adapted, nearest) < 0.2
-    weights = PolicyWeights(adapted, Accelerator(cpu=True), None)
-    first, second = dict(weights(torch.bfloat16)), dict(weights(torch.bfloat16))
+    first, second = (dict(policy_weights(adapted, torch.bfloat16, adapted.device)) for _ in range(2))
     assert share_in_weights(adapted, first) == pytest.approx(1, abs=0.1)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 

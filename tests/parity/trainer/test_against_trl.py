@@ -1,12 +1,14 @@
 """Whole optimizer steps against the unmodified `trl.GRPOTrainer`, on the same completions."""
 
+import copy
+
 import pytest
 from peft import LoraConfig
 
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from tests.support.checkpoints import SHARED_FAMILIES
 from tests.support.stock import ONE_MICRO_BATCH, assert_same_steps
-from tests.support.training import odd_rows_reward, token_reward
+from tests.support.training import make_trainer, metrics, odd_rows_reward, token_reward
 
 # The second step reuses the rollouts, so it needs the old policy's log-probs.
 OFF_POLICY = {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.003, "epsilon": 0.02}
@@ -91,6 +93,20 @@ def test_trls_options(checkpoint, tmp_path, flags):
 )
 def test_trls_ways_with_rewards(checkpoint, tmp_path, rewards, flags):
     assert_same_steps(checkpoint(), tmp_path, rewards=rewards, **flags)
+
+
+def test_an_adapter_that_changes_the_weights_beneath_it_is_its_own_reference(checkpoint, tmp_path):
+    adapter = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights="pissa")
+    flags = {"max_steps": 2, "learning_rate": 0.01, "save_strategy": "steps", "save_steps": 1}
+
+    def trained(folder, resume=None):
+        trainer = make_trainer(checkpoint(), folder, trainer_options={"peft_config": copy.deepcopy(adapter)}, **flags)
+        trainer.train(resume)
+        return [log["kl"] for log in metrics(folder)]
+
+    first, second = trained(tmp_path / "straight")
+    assert first < 1e-8 and second > 1e-5
+    assert trained(tmp_path / "resumed", str(tmp_path / "straight" / "checkpoint-1"))[1] == pytest.approx(second, 1e-3)
 
 
 def test_an_adapter_with_the_model_beneath_it_as_the_reference(checkpoint, tmp_path):

@@ -19,9 +19,8 @@ from tests.support.training import SMALL_RUN, make_trainer, odd_rows_reward, rol
 
 def scores(trainer, model, inputs, **options):
     ids, mask = (torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], dim=1) for kind in ("ids", "mask"))
-    media = {name: inputs[name] for name in ("pixel_values", "image_grid_thw", "num_images", "mm_token_type_ids")}
     width = inputs["completion_ids"].size(1)
-    return trainer._get_per_token_logps_and_entropies(model, ids, mask, width, **media | options)
+    return trainer._get_per_token_logps_and_entropies(model, ids, mask, width, **{"images": inputs["images"]} | options)
 
 
 class OwnAdvantages:
@@ -115,6 +114,19 @@ class ScaledLogProbs:
         return log_probs / 2, *others
 
 
+class OwnForwardPass:
+    def _compute_loss(self, model, inputs):
+        ids, mask = inputs["prompt_ids"], inputs["prompt_mask"]
+        logits = model(input_ids=ids, attention_mask=mask, **self._get_image_inputs(inputs["images"], ids)).logits
+        return super()._compute_loss(model, inputs) + logits[:, -1].square().mean()
+
+
+class SeesWhatItSamples:
+    def _generate_single_turn(self, prompt_ids, images, num_generations):
+        assert num_generations == 4 and [len(own) for own in images] == [1] * len(prompt_ids)
+        return super()._generate_single_turn(prompt_ids, images=images, num_generations=num_generations)
+
+
 class OwnEntropyMask:
     def get_high_entropy_mask(self, entropies, mask, threshold):
         return entropies < entropies[mask.bool()].mean()
@@ -155,6 +167,8 @@ NO_SIGNAL_IN_HALF = {"rewards": [odd_rows_reward], "beta": 0.0}
         (EditedImages, {}),
         (EditedPrompts, {}),
         (ScaledLogProbs, {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.003}),
+        (OwnForwardPass, {}),
+        (SeesWhatItSamples, {}),
         (OwnEntropyMask, {"top_entropy_quantile": 0.5}),
         (OwnSampler, {}),
         (OtherDataset, {}),
@@ -213,6 +227,10 @@ def test_a_prompt_of_plain_text_is_edited_as_such_and_a_selection_of_rows_trains
     assert {first["prompt_tokens"] - record["prompt_tokens"] for record in others} == {2}
 
 
+def sampling_without_images(self, prompt_ids, images, num_generations):
+    return Qwen2VLGRPOTrainer._generate_single_turn(self, prompt_ids, None, num_generations)
+
+
 def editing_the_batch(edit):
     def method(self, inputs):
         return edit(Qwen2VLGRPOTrainer._generate_and_score_completions(self, inputs))
@@ -225,17 +243,16 @@ def editing_the_batch(edit):
     [
         (editing_the_batch(lambda b: b | {"completion_mask": b["completion_ids"] % 2}), "--token_weight_func"),
         (editing_the_batch(lambda b: b | {"completion_mask": b["completion_mask"] / 2}), "--token_weight_func"),
-        (editing_the_batch(lambda b: b | {"pixel_values": b["pixel_values"] * 0.5}), "--images_func"),
-        (editing_the_batch(lambda b: b | {"pixel_values": torch.zeros(4, 4)}), "--images_func"),
+        (editing_the_batch(lambda b: b | {"images": [[data.picture((56, 56), 9)]] * 4}), "--images_func"),
+        (editing_the_batch(lambda b: b["images"][0][0].paste(0, (0, 0, 9, 9)) or b), "--images_func"),
         (editing_the_batch(lambda b: b | {"prompt_ids": b["prompt_ids"] + 1}), "`inputs` of"),
         (editing_the_batch(lambda b: b | {"advantages": b["advantages"][:3]}), "--advantage_func"),
         (editing_the_batch(lambda b: {k: v for k, v in b.items() if "open_r1" not in k}), "must keep"),
-        ({"_compute_loss": lambda self, model, b: scores(self, model, b, pixel_values=None)}, "--images_func"),
+        ({"_compute_loss": lambda self, model, b: scores(self, model, b, images=None)}, "--images_func"),
         ({"_compute_loss": lambda self, model, b: scores(self, copy.deepcopy(model), b)}, "--token_advantage_func"),
-        (
-            {"_compute_loss": lambda s, model, b: model(b["prompt_ids"], pixel_values=b["pixel_values"])},
-            "--images_func",
-        ),
+        ({"_compute_loss": lambda s, model, b: scores(s, model, b, sampling_mask=b["completion_ids"])}, "--loss_func"),
+        ({"_generate_single_turn": sampling_without_images}, "other prompts or images"),
+        ({"_get_image_inputs": lambda self, images, input_ids: {}}, "--images_func"),
         ({"_tokenize_prompts": lambda self, prompts: None}, "_generate_and_score_completions"),
         ({"training_step": lambda self, model, rows, count: rows[0]["prompt"]}, "_generate_and_score_completions"),
     ],

@@ -13,9 +13,9 @@ from open_r1.cli import main
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.rl import vllm_sampler
 from open_r1.rl.corrections import dropped_tokens
-from open_r1.rl.vllm_sampler import PolicyWeights
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import EngineSettings, engine_arguments, load_all
+from open_r1.sampling.vllm.gathering import policy_weights
 from open_r1.sampling.vllm.requests import Response, VLLMSampler, build_request
 from open_r1.sampling.vllm.server import image_spans
 from open_r1.trainer import GRPOConfig, Qwen2VLGRPOVLLMTrainer
@@ -92,9 +92,8 @@ def test_each_weight_goes_once_under_its_plain_name_and_the_base_is_untouched(ch
     flags = {"model_init_kwargs": {"dtype": "bfloat16"}}
     trainer = make_trainer(checkpoint(family), tmp_path, trainer_options=options, **flags)
     before = {name: value.clone() for name, value in trainer.model.state_dict().items()}
-    weights = PolicyWeights(trainer.model, trainer.accelerator, trainer.processing_class)
     for _ in range(20):
-        sent = [(name, weight.clone()) for name, weight in weights(torch.bfloat16)]
+        sent = [(name, weight.clone()) for name, weight in policy_weights(trainer.model, torch.bfloat16, "cpu")]
     torch.testing.assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
     merged = dict(trainer.model.merge_and_unload().named_parameters())
     assert (

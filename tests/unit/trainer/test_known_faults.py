@@ -7,8 +7,10 @@ import shutil
 import pytest
 import torch
 import transformers
+from accelerate import ParallelismConfig
 from datasets import Dataset
 
+from open_r1.modeling.encoding import PromptEncoder
 from open_r1.runs.saved_model import find_checkpoint
 from open_r1.trainer import GRPOConfig
 from open_r1.utils.errors import UsageError
@@ -247,3 +249,19 @@ def test_saved_models_load_whole_in_plain_transformers(checkpoint, tmp_path, fam
         torch.testing.assert_close(plain.prompt_inputs(processor, row), expected)
         torch.testing.assert_close(model.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
         assert plain.greedy(model, processor, row, 8) == plain.greedy(trainer.model.eval(), processor, row, 8)
+
+
+def test_what_trl_would_take_and_we_cannot_is_refused(checkpoint, tmp_path):
+    with pytest.raises(UsageError, match="--parallelism_config cannot be honoured"):
+        make_trainer(checkpoint(), tmp_path, parallelism_config=ParallelismConfig(tp_size=2))
+    with pytest.raises(UsageError, match="`quantization_config` cannot change a model that is already loaded"):
+        make_trainer(load(checkpoint())[0], tmp_path, trainer_options={"quantization_config": {"load_in_4bit": True}})
+
+
+def test_a_prompt_that_was_rendered_beforehand_gets_one_start_token(checkpoint):
+    tokenizer = load(checkpoint("llama"))[1]
+    tokenizer.bos_token = tokenizer.eos_token
+    tokenizer.add_bos_token = True
+    encoder = PromptEncoder(tokenizer, load(checkpoint("llama"))[0].config)
+    bare, rendered = (encoder.encode(text).token_ids.tolist() for text in ("Hi", f"{tokenizer.bos_token}Hi"))
+    assert bare == rendered and bare.count(tokenizer.bos_token_id) == 1

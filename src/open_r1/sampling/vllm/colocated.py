@@ -20,7 +20,7 @@ from transformers.modeling_utils import set_zero3_state
 from open_r1.modeling.sizing import sizing_for
 from open_r1.sampling.drawing import own_randomness
 from open_r1.sampling.vllm.folder import named_by_content, write_model_folder
-from open_r1.sampling.vllm.requests import Response, VLLMRequest, Weights, in_dtype
+from open_r1.sampling.vllm.requests import Response, VLLMRequest, Weights
 from open_r1.sampling.vllm.weights import load_all, repacking_experts
 from open_r1.sharing.layers.stack import LayerStack
 from open_r1.utils.errors import UsageError, first_line
@@ -163,8 +163,9 @@ class ColocatedVLLM:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["weights"])
         (model,) = self.llm.apply_model(lambda model: model)  # it is in this process
+        cast = ((name, weight.detach().to(self._settings.dtype)) for name, weight in weights())
         with repacking_experts(model, self.llm.llm_engine.model_config):
-            load_all(model, in_dtype(weights, self._settings.dtype), self._is_tied)
+            load_all(model, lambda: cast, self._is_tied)
         if self._is_asleep:
             self.llm.wake_up(tags=["kv_cache"])
             self._is_asleep = False

@@ -149,11 +149,6 @@ def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: 
     return VLLMRequest(given.token_ids, given.images, dict(given.options), expanded, sampling, given.videos)
 
 
-def in_dtype(weights: Weights, dtype: torch.dtype) -> Weights:
-    """Cast the weights as they stream. Master weights are fp32, and the engine's may not be."""
-    return lambda: ((name, weight.detach().to(dtype)) for name, weight in weights())
-
-
 def log_probs_mode(settings: SamplingSettings) -> str:
     """Which of vLLM's log-probs mean what the trainer's do: over the whole vocabulary, at the temperature.
 

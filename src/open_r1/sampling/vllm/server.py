@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import requests
-import torch
 import trl
 from PIL import Image
 from trl.generation.vllm_client import VLLMClient, to_openai_messages
 
-from open_r1.sampling.vllm.requests import Response, VLLMRequest, Weights, in_dtype
+from open_r1.sampling.vllm.requests import Response, VLLMRequest, Weights
 from open_r1.utils.errors import UsageError, first_line
 from open_r1.utils.processes import Processes
 
@@ -72,13 +71,17 @@ class ServedVLLM:
             raise UsageError(
                 f"The vLLM server needs a --max-model-len of {context_length}, not {model['max_model_len']}."
             )
+        if model["quantization"] is not None:
+            raise UsageError(
+                f"The vLLM server is quantized ({model['quantization']}), so it cannot take the policy's weights. "
+                "Serve an unquantized checkpoint of the model."
+            )
         if served["weight_transfer_config"] is None:
             raise UsageError(f"The vLLM server at {self._url} cannot receive weights. {_ADVICE}.")
         if self._placeholders["image"] is not None:  # a server can be set to refuse images, or our limits for them
             self._render_images([Image.new("RGB", (56, 56))], {})
 
-    def connect(self, device: Any, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def connect(self, device: Any) -> None:
         if self._processes.rank == 0:
             self._client.init_communicator(device)
 
@@ -87,7 +90,6 @@ class ServedVLLM:
             return list(pool.map(self._generate, requests))
 
     def load_weights(self, weights: Weights) -> None:
-        weights = in_dtype(weights, self._dtype)
         self._processes.gather(None)  # nobody is still sampling
         self._shapes = self._shapes or [
             (name, str(weight.dtype).removeprefix("torch."), list(weight.shape)) for name, weight in weights()
@@ -102,7 +104,7 @@ class ServedVLLM:
 
     def forget(self) -> None:
         self._client.reset_prefix_cache()
-        self._client.session.post(f"{self._url}/reset_encoder_cache").raise_for_status()
+        self._client.reset_encoder_cache()
 
     def rest(self) -> None:
         """The server has its GPUs to itself."""
