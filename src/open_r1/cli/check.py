@@ -14,7 +14,7 @@ from open_r1.data.options import DataOptions, TrainingRowFlags
 from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.splits import TRAIN, Split
 from open_r1.data.turns import REWARD_COLUMNS
-from open_r1.data.videos import Segment, VideoSettings, VideoSource
+from open_r1.data.videos import VideoSegment, VideoSettings, VideoSource
 from open_r1.dataset.checking import CheckedRows, RowChecker
 from open_r1.dataset.rehearsal import RehearsalFlags, default_reward_names
 from open_r1.grading.solutions import as_text
@@ -152,7 +152,7 @@ def _sample(example: Example, video: VideoSettings) -> dict[str, Any]:
 
 
 def _clip(source: VideoSource, video: VideoSettings) -> dict[str, Any]:
-    return asdict(video.shape(source)) | (source.record() if isinstance(source, Segment) else {})
+    return asdict(video.shape(source)) | (source.record() if isinstance(source, VideoSegment) else {})
 
 
 def _as_text(report: dict[str, Any], total: int) -> str:

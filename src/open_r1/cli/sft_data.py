@@ -13,7 +13,7 @@ from open_r1.data.example import Example
 from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
 from open_r1.data.turns import Turn, recorded_turns
-from open_r1.data.videos import Segment, VideoSettings, whole_video
+from open_r1.data.videos import VideoSegment, VideoSettings, whole_video
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.reopening import MovedDataFlags, reopen_data
 from open_r1.utils.errors import UsageError, suggestion
@@ -190,7 +190,7 @@ def _saved(source: Any, folder: Path, name: str) -> Any:
     """Where an image, a video or its frames are. What the data embeds is written to `name` first."""
     if isinstance(source, Path):
         return str(source.resolve())
-    if isinstance(source, Segment):
+    if isinstance(source, VideoSegment):
         return {"path": _saved(source.file, folder, name), **source.record()}
     if isinstance(source, tuple):
         return [_saved(frame, folder, f"{name}-{place}.png") for place, frame in enumerate(source)]

@@ -69,7 +69,7 @@ class Template:
 
     def ask(self, chat: Chat, media: Media, is_ready: bool = False, fields: Mapping[str, str] | None = None) -> Chat:
         """The chat with its last question in the template, a part for each image and video, and the system prompt."""
-        asking = [place for place, message in enumerate(chat) if message["role"] == "user"]
+        asking = [index for index, message in enumerate(chat) if message["role"] == "user"]
         if asking and not (is_ready and self.question is None):
             last = asking[-1]
             filled = self._filled(chat[last]["content"], media, fields or {})
@@ -107,7 +107,7 @@ def template_text(given: str, folder: Path = Path()) -> str:
 
 
 def chat_or_text(cell: Any) -> Any:
-    """A chat that was saved as text, as in a CSV file, becomes one again."""
+    """Parse a chat that was saved as text, as in a CSV file. Any other cell stays as it is."""
     return unpacked(cell) if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell) else cell
 
 
@@ -130,7 +130,7 @@ def tidy_chat(messages: Any, what: str = "prompt") -> tuple[Chat, dict[str, list
 
 
 def split_reply(dialogue: Chat) -> tuple[Chat, str | None]:
-    """A dialogue up to its last question, and the reply that it ends on."""
+    """Split a dialogue into the turns up to its last question, and the reply that it ends on."""
     if dialogue[-1]["role"] != "assistant":
         return dialogue, None
     return dialogue[:-1], "".join(texts(dialogue[-1:])).strip() or None
@@ -154,8 +154,8 @@ def place_media(chat: Chat, media: Media) -> Chat:
         count = media.get(kind, 0)
         if not _parts(chat, kind) and first_user is not None:
             first_user["content"][:0] = [{"type": kind} for _ in range(count)]
-        if (places := len(_parts(chat, kind))) != count:
-            raise UsageError(f"its prompt has places for {places} {kind}(s), but the row holds {count}")
+        if (parts := len(_parts(chat, kind))) != count:
+            raise UsageError(f"its prompt has places for {parts} {kind}(s), but the row holds {count}")
     return chat
 
 
@@ -206,7 +206,7 @@ def _split(part: dict[str, Any], marks: re.Pattern[str]) -> list[dict[str, Any]]
     if part["type"] != "text" or not marks.search(part["text"]):
         return [dict(part)]
     pieces = enumerate(marks.split(part["text"]))  # text and kinds take turns
-    return [{"type": piece} if place % 2 else {"type": "text", "text": piece} for place, piece in pieces if piece]
+    return [{"type": piece} if index % 2 else {"type": "text", "text": piece} for index, piece in pieces if piece]
 
 
 def _is_message(message: Any) -> bool:
@@ -228,7 +228,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_plain_parts(message: Any) -> Any:
-    """OpenAI's and LLaMA-Factory's parts as TRL's."""
+    """Convert OpenAI's and LLaMA-Factory's parts to TRL's."""
 
     def plain(part: Any) -> Any:
         if not isinstance(part, Mapping) or not isinstance(given := part.get("type"), str):

@@ -1,9 +1,8 @@
-"""Refusing a source that lacks a column, and naming columns that could be mistaken for each other."""
+"""Refusing a source that lacks a column, and naming columns that could be mistaken for each other or go unread."""
 
 import logging
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from open_r1.data import choices
 from open_r1.data.chats import chat_or_text
@@ -51,9 +50,9 @@ def check_columns(source: Source, needs_solution: bool, replies: Replies | None)
             _refuse_options_as_answers(cells, source)
             _warn_of_rivals(cells, source)
         seen |= dict.fromkeys(cells.row)
-        if any(isinstance(asked, list) and "from" in str(asked[:1]) for asked in _values(cells, names.question)):
+        if any(isinstance(asked, list) and "from" in str(asked[:1]) for asked in cells.filled(names.question).values()):
             wanted.pop("solution", None)  # the dialogue's last turn is one
-        chats = () if names.question_column else map(chat_or_text, _values(cells, sides[:1]))
+        chats = () if names.question_column else map(chat_or_text, cells.filled(sides[:1]).values())
         if any(isinstance(chat, list) and len(chat) > 1 for chat in chats):
             wanted.pop("question", None)
         if "question" in wanted and cells.has(names_of(Role.CHAT)) and question_cell(cells, names)[0]:
@@ -79,7 +78,7 @@ def _refuse_withheld_answers(source: Source) -> None:
     for cells in Conventions(source).sample():
         try:
             solution = cells.first(source.columns.solution)[1]
-        except UsageError:  # screening reports it with its row
+        except UsageError:  # `RowChecker` reports it
             continue
         if solution is None or not is_withheld(solution):
             return
@@ -91,7 +90,7 @@ def _refuse_withheld_answers(source: Source) -> None:
 
 
 def _refuse_options_as_answers(first_row: Cells, source: Source) -> None:
-    """`answers` lists the accepted ones in VQA data, but the options where another column picks one of them."""
+    """Refuse an `answers` column that lists options, as it does where another column picks one of them."""
     with Place(0, source.name, 0).named_in_errors():
         name, cell = first_row.first(source.columns.solution) if first_row.has(["answers"]) else (None, None)
     if name != "answers" or source.columns.solution_column or not isinstance(unpacked(cell), list):
@@ -101,10 +100,6 @@ def _refuse_options_as_answers(first_row: Cells, source: Source) -> None:
             f"{source.name} has the columns answers and {picking}. If {picking} picks one of them, pass "
             f"--options_column answers --solution_column {picking}. If all are right, pass --solution_column answers."
         )
-
-
-def _values(cells: Cells, names: Sequence[str]) -> list[Any]:
-    return list(cells.filled(names).values())
 
 
 def _warn_of_rivals(first_row: Cells, source: Source) -> None:

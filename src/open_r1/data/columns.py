@@ -184,7 +184,7 @@ def has_answers(rows: Iterable[Cells], columns: Sequence[str]) -> bool:
     """Whether any row has a solution that is more than a stand-in for one that is withheld."""
     outer = {column.lower().partition(".")[0] for column in columns}
     for whole in rows:
-        # A cell at a time, since a row with two columns of one name is for screening to report.
+        # A cell at a time, since a row with two columns of one name is for `RowChecker` to report.
         cells = (Cells({name: cell}) for name, cell in whole.row.items() if name.strip().lower() in outer)
         if not all(is_withheld(cell.first(columns)[1]) for cell in cells):
             return True
@@ -198,7 +198,7 @@ def is_withheld(solution: Any) -> bool:
 
 
 def unpacked(cell: Any) -> Any:
-    """A list or an object that was saved as text, as JSON or as pandas writes it. Anything else stays as it is."""
+    """Parse a list or an object that was saved as text, as JSON or as pandas writes it. Anything else stays."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = re.sub(r"'\s+'", "', '", cell) if cell.startswith("['") else cell  # numpy writes no commas
         for parse in (json.loads, ast.literal_eval):
@@ -211,7 +211,7 @@ def unpacked(cell: Any) -> Any:
 
 
 def kind_of(value: Any) -> str | None:
-    """Whether a cell names or holds an image or a video."""
+    """Return "image" or "video" if a cell names or holds one."""
     name = value.get("path") if isinstance(value, dict) else value
     if isinstance(name, str) and name.lower().endswith(_VIDEO_SUFFIXES):
         return "video"

@@ -1,4 +1,4 @@
-"""What one row cannot tell about its source, and many can."""
+"""Finding a row's question and solution, with what only many rows can tell: how options are numbered, what 1 means."""
 
 import functools
 import logging
@@ -43,7 +43,7 @@ def question_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
 
 
 def solution_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
-    """A final answer, or else the first solution column with a value, unless another has a worked one's answer."""
+    """Return the solution's column and value: a final answer, or the first filled, unless that is a worked one."""
     filled = cells.filled(names.solution)
     if not filled:  # no boxes
         return next(((name, []) for name in names.solution if cells.get(name) == []), (None, None))
@@ -53,10 +53,11 @@ def solution_cell(cells: Cells, names: ColumnNames) -> tuple[str | None, Any]:
     (name, first), *others = filled.items()
     if names.version > 1 and not others and isinstance(first, str) and (marked := _MARKED_ANSWER.search(first)):
         return name, marked[1].strip()
-    for other, short in others if isinstance(first, str) and "<answer>" not in first else ():
-        is_worked = len(_PROSE.findall(first)) > 2 or re.search(r"=.*\d", first)
-        if is_worked and len(first) > 2 * len(str(short)) + 5:
-            return other, short
+    if isinstance(first, str) and "<answer>" not in first:
+        for other, short in others:
+            is_worked = len(_PROSE.findall(first)) > 2 or re.search(r"=.*\d", first)
+            if is_worked and len(first) > 2 * len(str(short)) + 5:
+                return other, short
     return name, first
 
 
@@ -123,7 +124,7 @@ class Conventions:
         return first
 
     def _may_have_options(self) -> bool:
-        """Spares reading a sample's embedded images: in Arrow, the first row has every column."""
+        """Whether any row may have options. In Arrow the first row tells, which spares reading embedded images."""
         if not isinstance(self.source.rows, ArrowTable):
             return True
         first = readable_rows(self.source.rows, stop=1)
@@ -171,7 +172,7 @@ class Conventions:
         for solution, asked in self._read(
             lambda cells: (solution_cell(cells, names)[1], question_cell(cells, names)[1])
         ):
-            with suppress(UsageError):  # screening reports it with its row
+            with suppress(UsageError):  # `RowChecker` reports it
                 if isinstance(asked, list):
                     chat, reply = split_reply(tidy_chat(asked)[0])
                     solution, asked = reply if solution is None else solution, "\n".join(texts(chat[-1:]))
@@ -185,19 +186,16 @@ class Conventions:
     def _read(self, read: Callable[[Cells], Any]) -> Iterator[Any]:
         """Yield what `read` gives for each row of the sample."""
         for cells in self.sample():
-            with suppress(UsageError):  # screening reports it with its row
+            with suppress(UsageError):  # `RowChecker` reports it
                 yield read(cells)
 
     def _with_options(self, rows: Iterator[Cells]) -> list[tuple[Any, list[str]]]:
         """Each row's solution and options."""
-        found = []
+        found, names = [], self.source.columns
         for cells in rows:
-            try:
-                solution = solution_cell(cells, self.source.columns)[1]
-                options = choices.read_options(cells, self.source.columns, solution, self.has_numbered_options)[0]
-                found.append((solution, options))
-            except UsageError:  # screening reports it with its row
-                continue
+            with suppress(UsageError):  # `RowChecker` reports it
+                solution = solution_cell(cells, names)[1]
+                found.append((solution, choices.read_options(cells, names, solution, self.has_numbered_options)[0]))
         return found
 
     def image_named(self, cell: Any, cells: Cells) -> Any:

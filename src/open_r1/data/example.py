@@ -60,6 +60,8 @@ class BadRow(UsageError):
 
 @dataclass(frozen=True)
 class Example:
+    """A row of data, read from whichever layout: its prompt, its solution, and its media, not yet decoded."""
+
     place: Place
     question: str
     solution: Any

@@ -86,7 +86,7 @@ class Examples:
         return bisect.bisect_right(self._starts, row) - 1
 
     def sample(self, count: int) -> list[Example]:
-        """About `count` rows from all over the data, without the bad ones, which screening reports."""
+        """About `count` rows from all over the data, without the bad ones, which `RowChecker` reports."""
         return self._spread(self.rows, count)
 
     def sample_of(self, index: int, count: int) -> list[Example]:

@@ -38,7 +38,7 @@ class Hint:
             return prompt
         if isinstance(prompt, str):
             return f"{hint}\n{prompt}"
-        last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=0)
+        last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=0)
         parts = [*as_parts(prompt[last]["content"]), {"type": "text", "text": f"\n{hint}"}]
         if len(parts) > 1 and parts[-2]["type"] == "text":  # some templates strip each part
             parts[-2:] = [{"type": "text", "text": parts[-2]["text"] + parts[-1]["text"]}]

@@ -20,7 +20,7 @@ from huggingface_hub import HfFileSystem
 from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, Cells, has_answers
 from open_r1.data.folders import files_by_split
 from open_r1.data.splits import TRAIN, SplitError, is_held_out, split_words
-from open_r1.data.tables import SUFFIXES, ArrowTable, Record, readable_rows
+from open_r1.data.tables import SUFFIXES, ArrowTable, Row, readable_rows
 from open_r1.utils.errors import UsageError, first_line
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class HubDataset:
         raise UsageError(f"The split {split} of {self._name} has not been fetched, and cannot be now: {self._failure}")
 
     def _files_by_split(self) -> dict[str, DataFilesList]:
-        """As `datasets` divides the files, unless it took held-out ones for `train` because no card said otherwise."""
+        """Divide the files as `datasets` does, unless it took held-out ones for `train` for want of a card."""
         found = {str(split): files for split, files in self._builder.config.data_files.items()}
         start = self._builder.base_path.rstrip("/") + "/"
         urls = {Path(url.removeprefix(start)): url for files in found.values() for url in files}
@@ -116,7 +116,7 @@ class HubDataset:
             for split, files in files_by_split(sorted(urls), self._name).items()
         }
 
-    def _peek(self, split: str, columns: Sequence[str]) -> list[Record]:
+    def _peek(self, split: str, columns: Sequence[str]) -> list[Row]:
         first = self._files[split][0]
         if not first.endswith(".parquet"):
             self._builder.config.data_files = DataFilesDict({split: self._files[split]})

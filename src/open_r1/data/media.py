@@ -1,4 +1,4 @@
-"""Which images and videos a row has, and where its text puts them."""
+"""Which images and videos a row has, where its text puts them, and the stretch of a video that it asks about."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from open_r1.data.columns import IMAGE_SUFFIXES, Cells, ColumnNames, unpacked
 from open_r1.data.conventions import Conventions
 from open_r1.data.images import ImageSource, image_sources
 from open_r1.data.layouts import Role, names_of
-from open_r1.data.videos import Segment, VideoSource, seconds_in, video_sources, whole_video
+from open_r1.data.videos import VideoSegment, VideoSource, seconds_in, video_sources, whole_video
 from open_r1.grading.solutions import as_text
 from open_r1.utils.errors import UsageError
 
@@ -72,7 +72,7 @@ def with_images_placed(
     pieces, order = _at_numbered_marks(pieces, found.numbers, is_one_picture=found.numbers == [0])
     option_text, marked = pieces.pop(at), iter(with_texts(asking, pieces))
     chat = [turn if turn["role"] == "system" else next(marked) for turn in chat]
-    return chat, option_text, tuple(found.images[place] for place in order)
+    return chat, option_text, tuple(found.images[index] for index in order)
 
 
 def _media_cells(cells: Cells, names: ColumnNames) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -113,7 +113,7 @@ def without_img_tags(texts: Sequence[str]) -> tuple[list[str], list[str]]:
 def _at_numbered_marks(
     texts: Sequence[str], numbers: Sequence[int], is_one_picture: bool
 ) -> tuple[list[str], list[int]]:
-    """Turn marks such as `<image 2>` into `<image>`. Also gives the images' places in `numbers`, in their new order.
+    """Turn marks such as `<image 2>` into `<image>`. Also gives the images' indexes in `numbers`, in their new order.
 
     A later mention of an image becomes the words "image 2", and an image that no mark names leads the text. With
     `is_one_picture`, the row's only image is all of its figures, as in MATH-Vision.
@@ -124,17 +124,17 @@ def _at_numbered_marks(
     if any("<image>" in text for text in texts):  # those place the images, and these only refer to them
         return [_NUMBERED_MARK.sub(r"image \1", text) for text in texts], list(range(len(numbers)))
     numbers = named[:1] if is_one_picture else range(len(numbers)) if 0 in named and 0 not in numbers else numbers
-    for number in sorted(set(named) - set(numbers)) if not is_one_picture else ():
-        raise UsageError(f"its question names image {number}, which the row does not hold")
-    order = [place for place, number in enumerate(numbers) if number not in named]
+    if not is_one_picture and (lacking := set(named) - set(numbers)):
+        raise UsageError(f"its question names image {min(lacking)}, which the row does not hold")
+    order = [index for index, number in enumerate(numbers) if number not in named]
     leading = "<image>" * len(order)
 
     def placed(mark: re.Match[str]) -> str:
         if int(mark[1]) not in numbers:
             return ""
-        if (place := numbers.index(int(mark[1]))) in order:
-            return f"image {order.index(place) + 1}"
-        order.append(place)
+        if (index := numbers.index(int(mark[1]))) in order:
+            return f"image {order.index(index) + 1}"
+        order.append(index)
         return "<image>"
 
     first, *others = (_NUMBERED_MARK.sub(placed, text) for text in texts)
@@ -167,16 +167,16 @@ def cut_to_segment(
     if not videos or (pair := next(pairs, None)) is None:
         return videos, []
     video, *others = videos
-    if isinstance(video, tuple | Segment) and not names.segment_columns:
+    if isinstance(video, tuple | VideoSegment) and not names.segment_columns:
         return videos, []
-    if others or isinstance(video, tuple | Segment):
+    if others or isinstance(video, tuple | VideoSegment):
         raise UsageError(f"its {' and '.join(pair)} can cut only one whole video file. Pass --segment_columns none")
     filled = cells.filled(pair)
     start = seconds_in(filled.get(pair[0], 0), pair[0])
     end = seconds_in(filled[pair[1]], pair[1]) if pair[1] in filled else math.inf
     if not names.segment_columns and _are_the_answer(start, end, question, solution):
         return videos, []
-    return (Segment(video, start, end),), list(filled)
+    return (VideoSegment(video, start, end),), list(filled)
 
 
 def _are_the_answer(start: float, end: float, question: str, solution: Any) -> bool:

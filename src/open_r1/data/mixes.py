@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.data.columns import ColumnNames
-from open_r1.data.sources import Source, SourceRequest, is_hub_name, open_sources
+from open_r1.data.sources import Source, SourceRequest, may_be_on_the_hub, open_sources
 from open_r1.data.tasks import TASK_KEYS, read_task, read_tasks
 from open_r1.utils.errors import UsageError, suggestion
 from open_r1.utils.text_files import read_mapping
@@ -46,7 +46,8 @@ def open_mix(path: Path, request: SourceRequest) -> list[Source]:
 def _checked(entry: Any, path: Path) -> dict[str, str]:
     if not isinstance(entry, dict) or not entry.get("json_path"):
         raise UsageError(f"{path}: every entry needs a `json_path`, and this one has none: {entry}.")
-    for key in entry.keys() - _KEYS:
+    if unknown := entry.keys() - _KEYS:
+        key = unknown.pop()
         raise UsageError(f"{path}: unknown key {key}.{suggestion(str(key), _KEYS)} An entry takes {', '.join(_KEYS)}.")
     return {key: str(value).strip() for key, value in entry.items() if value is not None}
 
@@ -65,7 +66,7 @@ def _open_entry(entry: dict[str, str], path: Path, request: SourceRequest) -> li
         replace(request.columns, **{key: entry[key] for key in _COLUMN_KEYS if key in entry}),
         f"`config` in {path}",
     )
-    sources = open_sources(name if is_hub_name(name) and not local.exists() else str(local), entry_request)
+    sources = open_sources(name if may_be_on_the_hub(name) and not local.exists() else str(local), entry_request)
     strategy = entry.get("sampling_strategy", "all").lower()
     if strategy == "all":
         return sources

@@ -181,7 +181,7 @@ class RowReader:
         return {name: as_text(cell)}
 
     def _column_use(self, cells: Cells, shown: list[str], solved_in: str | None, dialogue: str | None) -> ColumnUse:
-        """`dialogue` is the question's column, if that ends on a reply."""
+        """Record which columns are shown and graded. `dialogue` is the question's column, if that ends on a reply."""
         graded = [solved_in or dialogue]
         if self._replies is not None:
             shown = [*shown, *self._replies.sides] if self._replies.dialogue(cells) else shown
@@ -281,7 +281,7 @@ def _is_dialogue(column: str, chat: Any) -> bool:
 
 def _with_lines(chat: Chat, lines: str) -> Chat:
     """The chat with those lines under its last question."""
-    asking = [place for place, turn in enumerate(chat) if turn["role"] == "user"]
+    asking = [index for index, turn in enumerate(chat) if turn["role"] == "user"]
     if not (lines and asking):
         return chat
     last, content = asking[-1], chat[asking[-1]]["content"]

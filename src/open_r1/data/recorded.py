@@ -1,4 +1,4 @@
-"""A row's own columns in the records of `prompts/` and `predictions.jsonl`, and back."""
+"""What records keep of a row: its own columns, in `prompts/` and `predictions.jsonl`, and a digest of its content."""
 
 import io
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import xxhash
 
 from open_r1.data.columns import DIALOGUE_COLUMNS, SIZE_COLUMNS, kind_of
 from open_r1.data.example import Example
-from open_r1.data.videos import Segment
+from open_r1.data.videos import VideoSegment
 
 SHADOWED = "shadowed_columns"  # those whose names a record uses for something else
 _RECORD_KEYS = frozenset(
@@ -46,7 +46,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def row_digest(example: Example) -> int:
-    """Those of a dataset's rows add up to the dataset's."""
+    """Digest what a row asks and shows, wherever its files lie. The rows' digests add up to their dataset's."""
     texts = [example.place.row, example.question, str(example.solution), *example.replies]
     texts += [(turn.role, turn.text, _of_media(tuple(turn.images))) for turn in example.earlier_turns]
     if "system" in example.asked:
@@ -57,7 +57,7 @@ def row_digest(example: Example) -> int:
 def _of_media(source: Any) -> Any:
     if isinstance(source, tuple):
         return list(map(_of_media, source))
-    if isinstance(source, Segment):
+    if isinstance(source, VideoSegment):
         return _of_media(source.file), source.start, source.end
     if not isinstance(source, bytes | Path):  # it is already decoded
         return None
@@ -68,6 +68,6 @@ def _of_media(source: Any) -> Any:
             for start in (0,) if size <= _SAMPLE else (0, (size - _SAMPLE) // 2, size - _SAMPLE):
                 file.seek(start)
                 digest.update(file.read(_SAMPLE))
-    except (OSError, ValueError):  # screening reads it next, and reports the row
+    except (OSError, ValueError):  # `RowChecker` reads it next, and reports the row
         return None
     return size, digest.intdigest()

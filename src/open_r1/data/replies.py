@@ -1,10 +1,10 @@
-"""The replies that a row holds: an answer to imitate, or a chosen and a rejected one."""
+"""The replies that a row holds: an answer to imitate, a chosen and a rejected one, or a trace of several turns."""
 
 import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,8 @@ _REPLIERS = ("assistant", "gpt", *_CALLERS)
 _IMAGE_MARK = re.compile("(<image>)")
 
 
-def read_answer(cells: Cells, last_turn: str | None, solution: Any) -> tuple[str, ...]:
-    """A `completion`, or else the dialogue's last turn, or else the solution; after the `thinking`, if there is any."""
+def read_target(cells: Cells, last_turn: str | None, solution: Any) -> tuple[str, ...]:
+    """Read the reply to imitate: a `completion`, the dialogue's last turn or the solution, after any `thinking`."""
     name, completion = cells.first(("completion",))
     answer = _reply(completion, name) if name else last_turn or ("" if solution is None else as_text(solution))
     if not answer.replace("<answer>", "").replace("</answer>", "").strip():
@@ -39,8 +39,9 @@ def read_pair(cells: Cells, last_turn: str | None, solution: Any) -> tuple[str, 
     sides = tuple(_reply(cells.first((name,))[1], name) for name in SIDES)
     if not any(sides) and (rejected := cells.get("rejected_response")):  # ms-swift's, beside a whole dialogue
         sides = (last_turn or _reply(cells.get("response"), "response"), _reply(rejected, "rejected_response"))
-    for name in (name for name, side in zip(SIDES, sides, strict=True) if not side.strip()):
-        raise UsageError(f"its {name} reply is missing or empty")
+    for name, side in zip(SIDES, sides, strict=True):
+        if not side.strip():
+            raise UsageError(f"its {name} reply is missing or empty")
     if sides[0].strip() == sides[1].strip():
         raise UsageError("its chosen and rejected replies are the same")
     margin(cells)
@@ -57,7 +58,7 @@ def dialogue_of_pair(cells: Cells) -> list[Any]:
 
 
 def margin(cells: Cells) -> float:
-    """By how much a reward model should prefer the chosen side."""
+    """Read the margin by which a reward model should prefer the chosen side."""
     given = cells.first(("margin",))[1] or 0
     try:
         value = float(given)
@@ -88,10 +89,10 @@ class Replies:
         return dialogue_of_pair(cells) if self.sides else []
 
 
-ANSWER = Replies(read_answer, 1, answer_columns=("completion",))
+ANSWER = Replies(read_target, 1, answer_columns=("completion",))
 PAIR = Replies(read_pair, 2, sides=SIDES)
 REPLIES_OF = {"grpo": None, "ppo": None, "distill": None, "sft": ANSWER, "dpo": PAIR, "reward-model": PAIR}
-EVERY_ANSWER = Replies(read_answer, 1, answer_columns=("completion",), every_turn=True)
+EVERY_ANSWER = replace(ANSWER, every_turn=True)
 
 
 def replies_of(command: str, args: Any) -> Replies | None:
@@ -111,7 +112,7 @@ def _reply(cell: Any, name: str) -> str:
     if chat[-1]["role"] != "assistant":
         raise UsageError(f"its {name} chat ends on a turn of the {chat[-1]['role']}, not of the assistant")
     if earlier and (name not in SIDES or chat[0]["role"] == "assistant"):
-        advice = "Put the others in its prompt" + ", or add --assistant_only_loss" * (name == "completion")
+        advice = "Put the others in its prompt" + (", or add --assistant_only_loss" if name == "completion" else "")
         raise UsageError(f"its {name} has several turns, and only the last would be read. {advice}")
     if any(part["type"] != "text" for part in as_parts(chat[-1]["content"])):
         raise UsageError(f"its {name} reply holds an image or a video, and a model writes only text")
@@ -123,19 +124,19 @@ def _is_turn(value: Any) -> bool:
 
 
 def _tagged(text: str, tag: str) -> str:
-    opening, closing = (mark * (mark not in text) for mark in (f"<{tag}>", f"</{tag}>"))
+    opening, closing = ("" if mark in text else mark for mark in (f"<{tag}>", f"</{tag}>"))
     return f"{opening}{text.strip()}{closing}"
 
 
 def split_dialogue(messages: list[Any]) -> tuple[list[Any], list[Any]]:
     """The messages before the first reply, and those from it on."""
     roles = (isinstance(one, Mapping) and str(one.get("role") or one.get("from")).lower() for one in messages)
-    first = next((place for place, role in enumerate(roles) if role in _REPLIERS), len(messages))
+    first = next((index for index, role in enumerate(roles) if role in _REPLIERS), len(messages))
     return messages[:first], messages[first:]
 
 
 def read_trace(messages: Sequence[Any], images: Sequence[ImageSource], folder: Path) -> tuple[list[Turn], int]:
-    """The turns, and how many of the row's last `images` they take: one for each mark, and each part that is empty."""
+    """Read the turns, and count the row's last `images` that they take: one for each mark, and each empty part."""
     turns = [_turn(message, folder) for message in messages]
     taken = sum(part is None for turn in turns for part in turn.parts)
     if taken > len(images):
@@ -151,7 +152,7 @@ def read_trace(messages: Sequence[Any], images: Sequence[ImageSource], folder: P
 
 
 def _turn(message: Any, folder: Path) -> Turn:
-    """An image that the message does not hold is None."""
+    """Read a message as a turn. An image that the message does not hold is None."""
     calls = (message.get("tool_calls") or ()) if isinstance(message, Mapping) else ()
     (tidy,), inline = tidy_chat([{**message, "content": message.get("content") or ""} if calls else message], "reply")
     held, role = iter(inline.get("image", ())), str(_ROLES.get(tidy["role"], tidy["role"]))
@@ -166,7 +167,7 @@ def _turn(message: Any, folder: Path) -> Turn:
         else:
             parts += [None if piece == "<image>" else piece for piece in _IMAGE_MARK.split(part["text"]) if piece]
     for call in calls:
-        parts.append("\n" * any(parts) + _tagged_call(_as_json(call)))
+        parts.append(("\n" if any(parts) else "") + _tagged_call(_as_json(call)))
     return Turn(role, tuple(parts), tidy.get("name"))
 
 

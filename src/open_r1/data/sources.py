@@ -54,14 +54,14 @@ def open_sources(name: str, request: SourceRequest = SourceRequest()) -> list[So
         raise UsageError(f"The image folder {request.image_folder} is not a folder.")
     if path.exists():
         sources = _open_local(path.absolute(), request)
-    elif is_hub_name(name):
+    elif may_be_on_the_hub(name):
         sources = [_open_hub(name, request)]
     else:
         raise UsageError(f"The dataset {name} does not exist. Give a file, a folder or a Hub name.")
     return [replace(source, image_folder=folder or source.image_folder, columns=request.columns) for source in sources]
 
 
-def is_hub_name(name: str) -> bool:
+def may_be_on_the_hub(name: str) -> bool:
     return Path(name).suffix.lower() not in (*SUFFIXES, ".yaml", ".yml") and bool(_HUB_NAME.fullmatch(name))
 
 

@@ -54,14 +54,14 @@ class Split:
 
     @classmethod
     def to_validate(cls, name: str | None, trained_on: str | None) -> "Split":
-        """`trained_on` is None for other data than the run trains on."""
+        """The split to validate on. `trained_on` is None for other data than the run trains on."""
         # Configs spell out TRL's default, `test`, also beside a single file to validate on.
         whole_serves = (None, TRAIN, "test") if trained_on is None else (TRAIN,)
         split = cls(name, "--dataset_test_split", whole_serves, prefers_answers=True, trained_on=trained_on)
         return replace(split, falls_back=name == "test")
 
     def choose(self, data: str, present: Collection[str], has_answers: Callable[[str], bool]) -> str:
-        """The one of `present` to read. `has_answers` is asked only where there is a choice."""
+        """Choose which of the splits `present` to read. `has_answers` is asked only where there is a choice."""
         if WHOLE in present:
             if self.name in self.whole_serves:
                 return WHOLE

@@ -18,7 +18,7 @@ from open_r1.data.columns import QUESTION_COLUMNS, Cells
 from open_r1.utils.errors import UsageError, first_line
 from open_r1.utils.text_files import read_text
 
-Record = dict[str, Any]
+Row = dict[str, Any]
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 _DECODER = limits.tolerant_decoder()
@@ -29,7 +29,7 @@ _TITLE_LINES = 10  # how far down a CSV file's header may stand
 class Table(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Record: ...
+    def __getitem__(self, index: int) -> Row: ...
 
 
 class ArrowTable:
@@ -49,7 +49,7 @@ class ArrowTable:
     def __len__(self) -> int:
         return len(self._images or self._dataset)
 
-    def __getitem__(self, index: int) -> Record:
+    def __getitem__(self, index: int) -> Row:
         images = self._images[index].to_pylist()[0] if self._images is not None else {}
         return (self._dataset[index] if self._dataset.column_names else {}) | images
 
@@ -73,7 +73,7 @@ class JsonTable:
     def __len__(self) -> int:
         return len(self._lines or self._items)
 
-    def __getitem__(self, index: int) -> Record:
+    def __getitem__(self, index: int) -> Row:
         if self._lines:
             number, line = self._lines[index]
             try:
@@ -118,15 +118,15 @@ class CsvTable:
             ) from error
         self._names, *self._rows = [[name.strip() for name in rows[0]], *rows[1:]] if rows else [[]]
         named = [name.lower() for name in self._names if name]
-        for name in {name for name in named if named.count(name) > 1}:
-            raise UsageError(f"{path} has two columns named {name}. Rename one of them.")
+        if twins := [name for name in named if named.count(name) > 1]:
+            raise UsageError(f"{path} has two columns named {twins[0]}. Rename one of them.")
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> Record:
+    def __getitem__(self, index: int) -> Row:
         cells = self._rows[index]
-        width = max(place for place, name in enumerate(self._names) if name) + 1
+        width = max(column for column, name in enumerate(self._names) if name) + 1
         if any(cell.strip() for cell in cells[width:]):
             raise UsageError(
                 f"it has {len(cells)} cells under {width} column names. "
@@ -194,10 +194,10 @@ def _refuse_lfs_pointer(path: Path) -> None:
 
 
 def _json_items(text: str, path: Path) -> list[Any]:
-    documents, place = [], 0
+    documents, offset = [], 0
     try:
-        while (place := json.decoder.WHITESPACE.match(text, place).end()) < len(text):  # type: ignore[attr-defined]
-            document, place = _DECODER.raw_decode(text, place)
+        while (offset := json.decoder.WHITESPACE.match(text, offset).end()) < len(text):  # type: ignore[attr-defined]
+            document, offset = _DECODER.raw_decode(text, offset)
             documents.append(document)
     except json.JSONDecodeError as error:
         raise UsageError(
@@ -213,7 +213,7 @@ def _json_items(text: str, path: Path) -> list[Any]:
     return documents[0] if len(documents) == 1 and isinstance(documents[0], list) else documents
 
 
-def _keyed_items(document: Record) -> list[Record]:
+def _keyed_items(document: Row) -> list[Row]:
     """The rows of `{id: row}`, or of `{column: {id: cell}}` as pandas writes it."""
     if not all(isinstance(value, dict) for value in document.values()):
         return []
@@ -230,6 +230,6 @@ def _find_header(lines: list[str], known_columns: set[str]) -> tuple[int, str]:
         return len({cell.strip(' "').lower() for cell in line.split(delimiter)} & known_columns)
 
     top = list(enumerate(lines[:_TITLE_LINES]))
-    start = next((place for place, line in top if any(known(line, mark) for mark in _DELIMITERS)), None)
-    start = next((place for place, line in top if line.strip()), 0) if start is None else start
+    start = next((index for index, line in top if any(known(line, mark) for mark in _DELIMITERS)), None)
+    start = next((index for index, line in top if line.strip()), 0) if start is None else start
     return start, max(_DELIMITERS, key=lambda mark: (known(lines[start], mark), lines[start].count(mark)))

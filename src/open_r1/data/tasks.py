@@ -22,7 +22,7 @@ class Task:
     reward_weights: tuple[float, ...] | None = None
 
     def over(self, other: "Task") -> "Task":
-        """These settings, and the other's for the rest. Weights stay with the rewards that they were given for."""
+        """Fill in these settings from the other's. Weights stay with the rewards that they were given for."""
         other = replace(other, reward_weights=None) if self.reward_funcs else other
         return replace(other, **self.record())
 
@@ -70,7 +70,8 @@ def read_tasks(given: Any, where: str = "--tasks", folder: Path = Path()) -> dic
 def read_task(settings: Any, where: str, folder: Path) -> Task:
     if not isinstance(settings, Mapping):
         raise UsageError(f"{where} must map some of {', '.join(TASK_KEYS)} to values.")
-    for key in settings.keys() - TASK_KEYS:
+    if unknown := settings.keys() - TASK_KEYS:
+        key = unknown.pop()
         raise UsageError(f"{where}: unknown key {key}.{suggestion(str(key), TASK_KEYS)} Use {', '.join(TASK_KEYS)}.")
     template, system_prompt, names, weights = (settings.get(key) for key in TASK_KEYS)
     if not isinstance(template, str | None) or not isinstance(system_prompt, str | None):

@@ -39,7 +39,7 @@ class Turn:
         return [part for part in self.parts if not isinstance(part, str)]
 
     def message(self) -> dict[str, Any]:
-        """As TRL gives it to reward functions."""
+        """Return the turn as a message, as TRL gives it to reward functions."""
         message: dict[str, Any] = {
             "role": self.role,
             **({"name": self.name} if self.name else {}),
@@ -54,24 +54,24 @@ class Turn:
         return message
 
     def described(self) -> dict[str, Any]:
-        """As a reward function finds it in `turns`. A field that does not apply is left out."""
+        """Return the turn as a reward function finds it in `turns`. A field that does not apply is left out."""
         others = {"name": self.name, "is_error": self.is_error, "tool_calls": list(self.tool_calls)}
         return {"role": self.role, "text": self.text, "images": self.images} | {k: v for k, v in others.items() if v}
 
     def record(self) -> dict[str, Any]:
-        """With each image's file, and the place in the text at which it stands."""
+        """Return the turn for a record, with each image's file and the offset in the text at which it stands."""
         ends = itertools.accumulate(len(part) if isinstance(part, str) else 0 for part in self.parts)
-        places = [end for end, part in zip(ends, self.parts, strict=True) if not isinstance(part, str)]
+        offsets = [end for end, part in zip(ends, self.parts, strict=True) if not isinstance(part, str)]
         files = list(map(ImageFile.of, self.images))
-        return self.described() | {"images": files} | ({"image_places": places} if places else {})
+        return self.described() | {"images": files} | ({"image_places": offsets} if offsets else {})
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], folder: Path) -> "Turn":
-        """Its images are paths, for `loaded` to read."""
+        """Read a turn from a record. Its images are paths, for `loaded` to read."""
         text, files, parts, start = record["text"], record.get("images", ()), list[Any](), 0
-        for file, place in zip(files, record.get("image_places") or itertools.repeat(0), strict=False):
-            parts += [text[start:place], folder / file]
-            start = place
+        for file, offset in zip(files, record.get("image_places") or itertools.repeat(0), strict=False):
+            parts += [text[start:offset], folder / file]
+            start = offset
         kept = tuple(part for part in (*parts, text[start:]) if part)
         calls = tuple(record.get("tool_calls", ()))
         return cls(record["role"], kept, record.get("name"), record.get("is_error", False), calls)
@@ -111,7 +111,7 @@ def saved_images(folder: Path) -> list[Path]:
 
 
 def copy_images(source: Path, target: Path) -> None:
-    """For records that are copied from one folder to another."""
+    """Copy the saved images along with records that go from one folder to another."""
     for path in saved_images(source):
         if not (copy := target / IMAGE_FOLDER / path.name).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)

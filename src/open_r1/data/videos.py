@@ -52,7 +52,7 @@ class ClipShape:
 
 
 @dataclass(frozen=True)
-class Segment:
+class VideoSegment:
     """A stretch of a video file, in seconds from its first frame."""
 
     file: Path | bytes
@@ -68,7 +68,7 @@ class Segment:
         return {"video_start": self.start, **({"video_end": self.end} if self.end < math.inf else {})}
 
 
-VideoSource = Path | bytes | Segment | tuple[ImageSource, ...]  # a file, a part of one, or frames
+VideoSource = Path | bytes | VideoSegment | tuple[ImageSource, ...]  # a file, a part of one, or frames
 
 
 @dataclass
@@ -104,25 +104,25 @@ class VideoSettings(VideoFlags):
             for frame in self._chosen(source, shape)[1:]:
                 image_size(frame)
             return shape
-        if isinstance(source, Segment):
+        if isinstance(source, VideoSegment):
             return self._segment_shape(source)[0]
         return self._shape(*_video_files().measure(source, self.max_video_seconds))
 
     def load(self, source: VideoSource, seen_size: Callable[[Size], Size] = lambda size: size) -> Clip:
         """Decode the clip. Each frame is resized as it comes, since a whole clip at its own size can take gigabytes."""
-        if isinstance(source, Segment):
+        if isinstance(source, VideoSegment):
             (shape, start, last), source = self._segment_shape(source), source.file
         else:
             shape, start, last = self.shape(source), 0.0, math.inf
         if isinstance(source, tuple):
             frames: Any = map(load_image, self._chosen(source, shape))
         else:
-            times = [min(start + place * shape.seconds_apart, last) for place in range(shape.frames)]
+            times = [min(start + index * shape.seconds_apart, last) for index in range(shape.frames)]
             frames = _video_files().frames_at(source, times)
         size = seen_size(shape.size)
         return Clip([frame.resize(size, Image.Resampling.BICUBIC) for frame in frames], shape.seconds_apart)
 
-    def _segment_shape(self, segment: Segment) -> tuple[ClipShape, float, float]:
+    def _segment_shape(self, segment: VideoSegment) -> tuple[ClipShape, float, float]:
         """Return the shape, and the first and the last time in the file at which a frame may be taken."""
         size, length = _video_files().measure(segment.file, math.inf)
         start, end = segment.start, min(segment.end, length)
@@ -141,13 +141,13 @@ class VideoSettings(VideoFlags):
         if 2 * pairs <= self.max_frames:
             return ClipShape(size, 2 * pairs, 1 / self.video_fps)
         count = self.max_frames // 2 * 2
-        # Positions are multiples of this, rounded down. With 8 bits, no engine's arithmetic rounds them differently.
+        # Positions are multiples of this, rounded down. With 8 bits, no sampler's arithmetic rounds them differently.
         fraction, exponent = math.frexp(seconds / count)
         return ClipShape(size, count, math.ldexp(math.floor(fraction * 256), exponent - 8))
 
     def _chosen(self, frames: tuple[ImageSource, ...], shape: ClipShape) -> list[ImageSource]:
-        places = (int(place * shape.seconds_apart * self.video_fps + 1e-6) for place in range(shape.frames))
-        return [frames[min(place, len(frames) - 1)] for place in places]
+        indexes = (int(index * shape.seconds_apart * self.video_fps + 1e-6) for index in range(shape.frames))
+        return [frames[min(index, len(frames) - 1)] for index in indexes]
 
 
 def video_sources(cell: Any, folder: Path) -> tuple[VideoSource, ...]:
@@ -160,7 +160,9 @@ def video_sources(cell: Any, folder: Path) -> tuple[VideoSource, ...]:
         videos = video_sources(cell.get("bytes") or cell.get("path") or cell.get("video"), folder)
         times = {key: seconds_in(cell[key], key) for key in SEGMENT_KEYS if cell.get(key) is not None}
         start, end = times.get("video_start", 0.0), times.get("video_end", math.inf)
-        return tuple(Segment(one, start, end) if times and isinstance(one, Path | bytes) else one for one in videos)
+        return tuple(
+            VideoSegment(one, start, end) if times and isinstance(one, Path | bytes) else one for one in videos
+        )
     if isinstance(cell, bytes):
         return (cell,)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
@@ -181,7 +183,7 @@ def seconds_in(cell: Any, name: str) -> float:
 
 
 def whole_video(source: VideoSource) -> VideoSource:
-    return source.file if isinstance(source, Segment) else source
+    return source.file if isinstance(source, VideoSegment) else source
 
 
 def _is_frame(item: Any) -> bool:

@@ -37,7 +37,7 @@ Kind = tuple[str, str | None, Task]  # of row: its source, its task and that tas
 
 @dataclass(frozen=True)
 class RowChecker:
-    """What a row must pass."""
+    """Checks that rows can be read, graded and fitted into the model's context."""
 
     encoder: "PromptEncoder | None" = None
     max_prompt_length: int | None = None
@@ -216,9 +216,7 @@ class RowChecker:
                     self.video.load(video, lambda size: (1, 1))
         findings.rows_with_earlier_replies += bool(has_unused_replies)
         findings.usable.append(example.place.row)
-        findings.by_kind.setdefault((example.place.source, example.task, example.settings), []).append(
-            example.place.row
-        )
+        findings.by_kind[example.place.source, example.task, example.settings].append(example.place.row)
         findings.notes.update(example.notes)
         findings.tower_calls.add(bool(sizes) + bool(videos))
         findings.longest_prompt = max([findings.longest_prompt, *findings.prompt_lengths[-1:]])
@@ -228,7 +226,7 @@ class RowChecker:
 
 
 def with_earlier_turns(example: Example, encoder: "PromptEncoder | None") -> Example:
-    """A trace as it is measured: as if all but its last reply were its prompt."""
+    """Move a trace's earlier turns into its prompt, so that it can be measured as one."""
     if not example.earlier_turns or isinstance(example.prompt, str):
         return example
     images = tuple(image for turn in example.earlier_turns for image in turn.images)
@@ -239,7 +237,7 @@ def with_earlier_turns(example: Example, encoder: "PromptEncoder | None") -> Exa
 def _refuse_beyond_context(
     example: Example, encoder: "PromptEncoder", sizes: Any, videos: Any, measured: int | None
 ) -> None:
-    """`measured` is the prompt's length, if that is known already."""
+    """Raise `BadRow` unless the row fits the model's context. `measured` is its prompt's length, if known."""
     reply = max(example.replies, key=len, default="")
     if (reply or not measured) and encoder.surely_fits(example.prompt, sizes, videos, reply):
         return
@@ -264,12 +262,14 @@ class _Findings:
     max_videos: int = 0
     longest_prompt: int = 0
     column_names: dict[str, None] = field(default_factory=dict)
-    by_kind: dict[Kind, list[int]] = field(default_factory=dict)
+    by_kind: dict[Kind, list[int]] = field(default_factory=lambda: defaultdict(list))
     notes: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
 class CheckedRows:
+    """What `RowChecker` found in a dataset: its usable rows, its problems and its sizes."""
+
     examples: Examples
     checker: RowChecker
     usable: list[int]

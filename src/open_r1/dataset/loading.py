@@ -1,4 +1,4 @@
-"""Rows as light handles. TRL's sampler yields a row many times over, and we decode it once, ahead of its step."""
+"""Loading rows by example id. TRL's sampler yields an id many times, and its row is decoded once, ahead of its step."""
 
 import itertools
 import logging
@@ -54,7 +54,7 @@ def key_of(example_id: ExampleId) -> Key:
 
 
 def example_id_in(inputs: Mapping[str, Any]) -> ExampleId | None:
-    """The handle among a row's columns, if it has one."""
+    """Return the example id among a row's columns, if it has one."""
     return {name: inputs[name] for name in _ID_COLUMNS} if inputs.keys() >= set(_ID_COLUMNS) else None
 
 
@@ -63,7 +63,7 @@ def _are_ids(rows: Any) -> bool:
 
 
 def _loading_thread() -> ThreadPoolExecutor:
-    """Its torch calls stay on one core. A second team of OpenMP threads slows every small operation of the first."""
+    """Start the thread that loads rows, with torch on one core: more OpenMP threads would slow the main thread's."""
     threads, loader = torch.get_num_threads(), ThreadPoolExecutor(1, thread_name_prefix="rows")
     loader.submit(torch.get_num_threads).result()  # a thread takes the process's setting at its first call
     loader.submit(torch.set_num_threads, 1).result()
@@ -72,7 +72,7 @@ def _loading_thread() -> ThreadPoolExecutor:
 
 
 class RowStore:
-    """Screens each dataset once, and stands between it and TRL. The first is the training data."""
+    """Checks each dataset once, gives TRL example ids for it, and loads their rows. The first is the training data."""
 
     def __init__(
         self, encoder: PromptEncoder, checker: RowChecker, processes: Processes, replies: Replies | None
@@ -88,8 +88,8 @@ class RowStore:
         self.order: EpochSampler | None = None  # of the training rows, unless a subclass has its own
 
     def set_training_rows(self, rows: Any) -> None:
-        """Screen the training rows, and set `training_rows` to the usable ones, as a sampler may want to read them."""
-        if _are_ids(rows):  # a selection from the rows that were admitted before
+        """Check the training rows, and set `training_rows` to the usable ones, which a subclass may read."""
+        if _are_ids(rows):  # a selection from the rows that were checked before
             usable = [self.checked[0].usable[key_of(example_id)[1]] for example_id in rows]
             self.checked[0] = replace(self.checked[0], usable=usable)
         else:
@@ -100,7 +100,7 @@ class RowStore:
             self.training_rows = rows if len(usable) == len(rows) else rows.select(usable)
 
     def example_ids(self, rows: Any, name: str) -> Any:
-        """A dataset of handles to the usable rows; or a dict of them, for a dict of datasets."""
+        """Check a dataset, and return a dataset of its usable rows' ids. A dict of datasets gives a dict."""
         if isinstance(rows, dict):
             return {key: self.example_ids(value, f"{name}[{key}]") for key, value in rows.items()}
         if _are_ids(rows):
@@ -135,7 +135,7 @@ class RowStore:
         return [dict(zip(_ID_COLUMNS, (0, index), strict=True)) for index in indexes for _ in range(repeats)]
 
     def load(self, example_ids: Sequence[ExampleId]) -> list[LoadedRow]:
-        """One entry for each handle. Repeats of a handle share one object."""
+        """Load the row of each id. Repeats of an id share one object."""
         loaded = []
         for key, repeats in itertools.groupby(map(key_of, example_ids)):
             row, problems = (self._ahead.pop(key, None) or self._loader.submit(self._load, key)).result()
@@ -144,7 +144,7 @@ class RowStore:
         return loaded
 
     def load_ahead(self, indexes: Sequence[int]) -> None:
-        """Start on the training rows of the next batch, while the device works on this one."""
+        """Start loading the training rows of the next batch, while the device works on this one."""
         self._ahead = {(0, index): self._loader.submit(self._load, (0, index)) for index in indexes}
 
     def load_after(self, example_ids: Sequence[ExampleId], stride: int | None = None) -> None:
@@ -177,7 +177,7 @@ class RowStore:
         return list(found.values())
 
     def _load(self, key: Key) -> tuple[LoadedRow, list[Problem]]:
-        """The row or, if its image does not decode, the next one that does: every rank needs a full batch."""
+        """Load the row or, if its image does not decode, the next one that does: every rank needs a full batch."""
         rows = self.checked[key[0]]
         problems: list[Problem] = []
         for offset in range(len(rows.usable)):
@@ -206,10 +206,10 @@ class EpochSampler(RepeatSampler):
             for _ in range(self.epoch):
                 torch.randperm(self.num_samples, generator=self.generator)
             self._order = torch.randperm(self.num_samples, generator=self.generator.clone_state())
-        self._places = self._order.argsort()
+        self._positions = self._order.argsort()
         yield from super().__iter__()
 
     def following(self, indexes: Sequence[int], stride: int) -> list[int]:
-        """The rows that come `stride` places after these in this epoch."""
-        places = self._places[list(dict.fromkeys(indexes))] + stride
-        return self._order[places[places < self.num_samples // self.batch_size * self.batch_size]].tolist()
+        """The rows that come `stride` rows after these in this epoch."""
+        positions = self._positions[list(dict.fromkeys(indexes))] + stride
+        return self._order[positions[positions < self.num_samples // self.batch_size * self.batch_size]].tolist()

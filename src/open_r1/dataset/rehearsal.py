@@ -174,7 +174,7 @@ def _fitting_box_reward(cases: Sequence[Case]) -> str:
 
 
 def _misses(reward: Any, case: Case) -> Iterator[_Miss]:
-    """Nothing for a reward that is not built in, since it is not called."""
+    """Yield the ways in which a built-in reward fails to pay a case. Any other reward is not called."""
     for name, built_in in BUILT_IN.items():
         if reward is built_in:
             check = _format if name in FORMAT_REWARDS else _text if name in TEXT_REWARDS else _grounding

@@ -78,9 +78,9 @@ def _boxes_with_sizes(odd: Example, examples: Sequence[Example]) -> str | None:
     boxes, fits = [], []
     for example in examples:
         boxes += (written := written_boxes(example.solution))
-        with suppress(UsageError):  # screening reports it with its row
-            for image in example.images[:1]:
-                size = image_size(image)
+        with suppress(UsageError):  # `RowChecker` reports it
+            if example.images:
+                size = image_size(example.images[0])
                 fits += [_fits(box, size) for box in written]
     are_inside_out = sum(map(_is_inside_out, boxes)) > max(_INSIDE_OUT_SHARE * len(boxes), 1)
     if not (are_inside_out or (len(fits) > 1 and sum(fits) >= _FITTING_SHARE * len(fits))):

@@ -1,4 +1,4 @@
-"""Which engine a run's arguments choose, whether by flags or by `accelerate launch`."""
+"""Which backend a run's arguments choose, whether by flags or by `accelerate launch`."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A second model that trains under the run's engine, with an optimizer and a schedule of its own: PPO's critic."""
+"""A second model that trains under the run's backend, with an optimizer and a schedule of its own: PPO's critic."""
 
 import copy
 import math
@@ -20,16 +20,16 @@ class CriticBackend:
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, schedule: Callable[[Optimizer], Any], args: Any, accelerator: Any
     ) -> None:
-        """Wrap `model` in the run's engine. Under FSDP, it must be sharded already.
+        """Wrap `model` in the run's backend. Under FSDP, it must be sharded already.
 
-        Call it once the policy has its engine, whose settings are then complete.
+        Call it once the policy has its backend, whose settings are then complete.
         """
         self._bare, self._optimizer = model, optimizer
-        self._args, self._engine = args, Backend.of(args)
-        if self._engine.zero_stage is not None:
+        self._args, self._backend = args, Backend.of(args)
+        if self._backend.zero_stage is not None:
             self.model: Any = self._under_deepspeed(copy.deepcopy(accelerator.deepspeed_config))
         else:
-            self.model = model if self._engine.fsdp else accelerator.prepare_model(model)
+            self.model = model if self._backend.fsdp else accelerator.prepare_model(model)
         self.scheduler = schedule(self._optimizer)
 
     def _under_deepspeed(self, config: dict[str, Any]) -> Any:
@@ -47,14 +47,14 @@ class CriticBackend:
         return self.model.no_sync() if isinstance(self.model, nn.parallel.DistributedDataParallel) else nullcontext()
 
     def backward(self, loss: Tensor, ends_update: bool = False) -> None:
-        if self._engine.zero_stage is None:
+        if self._backend.zero_stage is None:
             loss.backward()
         else:  # DeepSpeed clips and steps here too
             DeepSpeedEngineWrapper(self.model).backward(loss, sync_gradients=ends_update, scale_wrt_gas=False)
 
     def update(self) -> float:
         """Step the optimizer and give the gradient's norm. If that is not finite, the weights stay as they were."""
-        if self._engine.zero_stage is None:
+        if self._backend.zero_stage is None:
             norm = nn.utils.clip_grad_norm_(self._bare.parameters(), self._args.max_grad_norm or math.inf).item()
             if math.isfinite(norm):
                 self._optimizer.step()
@@ -72,15 +72,15 @@ class CriticBackend:
         """
         folder.mkdir(exist_ok=True)
         state = {"scheduler": self.scheduler.state_dict()}
-        if self._engine.zero_stage is not None:
+        if self._backend.zero_stage is not None:
             self.model.save_checkpoint(str(folder), "engine", client_state=state, exclude_frozen_parameters=True)
-        elif self._engine.fsdp or self._args.should_save:
+        elif self._backend.fsdp or self._args.should_save:
             torch.save(
                 state | {"weights": self._parts(), "optimizer": self._optimizer.state_dict()}, self._file(folder)
             )
 
     def restore(self, folder: Path) -> None:
-        uses_deepspeed = self._engine.zero_stage is not None
+        uses_deepspeed = self._backend.zero_stage is not None
         optimizer = self.model.optimizer if uses_deepspeed else self._optimizer
         given = Hyperparameters.of(optimizer, self.scheduler)
         with weights_only(folder, uses_deepspeed):
@@ -98,4 +98,4 @@ class CriticBackend:
         return {name: own_part(weight) for name, weight in self._bare.named_parameters() if weight.requires_grad}
 
     def _file(self, folder: Path) -> Path:
-        return folder / f"rank{self._args.process_index if self._engine.fsdp else 0}.pt"
+        return folder / f"rank{self._args.process_index if self._backend.fsdp else 0}.pt"

@@ -81,10 +81,10 @@ def _why_unavailable() -> str | None:
         return None
 
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    place = int(first) if first.isdigit() else 0
-    if place >= len(gpus):
+    index = int(first) if first.isdigit() else 0
+    if index >= len(gpus):
         return f"CUDA_VISIBLE_DEVICES starts with {first}, and this machine's last GPU is {len(gpus) - 1}. Name one."
-    gpu = gpus[place]
+    gpu = gpus[index]
     opening = f"This machine has a GPU ({gpu.name}), but torch {torch.__version__}"
     if torch.version.cuda is None:
         return f"{opening} was built without CUDA. {_cure(gpu)}"
@@ -142,7 +142,7 @@ def _missing_kernels(processes: int) -> str | None:
 
 
 def _cure(gpu: _Gpu) -> str:
-    """The build of torch that suits the card and its driver. docs/install.md has the table."""
+    """Say which build of torch suits the card and its driver. docs/install.md has the table."""
     capability, driver = gpu.capability or (8, 0), gpu.driver or _OLDEST_DRIVER[13]
     if capability < (5, 0):
         return "No supported release of torch runs on so old a card."

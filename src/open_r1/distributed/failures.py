@@ -22,7 +22,7 @@ _SECONDS_TO_BE_HEARD = 10
 
 
 @contextmanager
-def failing_together() -> Iterator[None]:
+def exiting_together() -> Iterator[None]:
     """Tell the other processes of an error inside, and exit at once on hearing of theirs.
 
     For a command's main thread, once the process group exists.

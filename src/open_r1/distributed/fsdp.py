@@ -52,7 +52,7 @@ def shard(model: Any, accelerator: Any, dtype: torch.dtype | None, keep_trained_
 
 
 def fix_gradient_dtypes(model: nn.Module) -> None:
-    """Call before an adapter is switched off. FSDP2 goes by the weights that are trainable in its first call."""
+    """Make FSDP2 fix its gradients' dtypes now, before an adapter is switched off and no weight is trainable."""
     if isinstance(model, FSDPModule):
         model._get_fsdp_state()._lazy_init()
 

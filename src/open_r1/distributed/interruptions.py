@@ -29,7 +29,7 @@ _SECONDS_OF_ONE_CTRL_C = 0.5  # some launchers pass on a signal that the termina
 
 
 class Interruptions:
-    """Lets all processes agree to stop, since saving takes every one of them."""
+    """Notes SIGTERM and Ctrl-C, and lets all processes agree to stop, since saving takes every one of them."""
 
     def __init__(self, processes: Processes) -> None:
         self.received: signal.Signals | None = None  # by this process
@@ -88,7 +88,7 @@ def stopped_by(received: signal.Signals, outcome: str) -> Terminated:
 
 
 def random_state_now(device: torch.device) -> Callable[[], None]:
-    """A function that puts every random generator back as it is now."""
+    """Return a function that puts every random generator back as it is now."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 

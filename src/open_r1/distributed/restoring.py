@@ -1,4 +1,4 @@
-"""Loading a checkpoint's state without running code that it holds.
+"""Loading a checkpoint's training state: without running code that it holds, and keeping the settings that were given.
 
 transformers loads its own files with `weights_only`. DeepSpeed and torch's sharded checkpoints do not.
 """
@@ -65,7 +65,7 @@ class _ShardIndexReader(pickle.Unpickler):
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """Taken from a new optimizer and its schedule. A checkpoint's `state_dict` would put its own in their place."""
+    """A new optimizer's and schedule's settings, to apply again after `load_state_dict` has replaced them."""
 
     groups: list[dict[str, Any]]
     peak_learning_rates: list[float] | None  # None if the schedule is no function of the step alone

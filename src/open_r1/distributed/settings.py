@@ -1,4 +1,4 @@
-"""Checking and completing the engine's settings, before transformers reads them."""
+"""Checking and completing the backend's settings, before transformers reads them."""
 
 import importlib.util
 import json
@@ -29,18 +29,18 @@ _FSDP_KEYS = (
 
 
 def resolve_backend(args: Any) -> None:
-    """Check and complete the device's and the engine's settings. Call first in a `TrainingArguments.__post_init__`."""
+    """Check and complete the device's and the backend's settings. Call first in a `TrainingArguments.__post_init__`."""
     if args.fsdp_config and not args.fsdp:  # transformers would ignore it
         args.fsdp = True
     uses_deepspeed = bool(args.deepspeed) or is_set("ACCELERATE_USE_DEEPSPEED")
     if uses_deepspeed and uses_fsdp(args):
-        raise UsageError("--deepspeed and --fsdp are two engines. Choose one.")
+        raise UsageError("--deepspeed and --fsdp are two backends. Choose one.")
     _choose_device(args)
     if args.deepspeed:
         args.deepspeed = _deepspeed_config(args.deepspeed, args.use_cpu)
     if (uses_deepspeed or uses_fsdp(args)) and "LOCAL_RANK" not in os.environ:
-        engine = "--deepspeed" if uses_deepspeed else "--fsdp"
-        raise UsageError(f"{engine} needs a launcher. Start the run with: torchrun --nproc_per_node=N …")
+        flag = "--deepspeed" if uses_deepspeed else "--fsdp"
+        raise UsageError(f"{flag} needs a launcher. Start the run with: torchrun --nproc_per_node=N …")
     if uses_fsdp(args):
         _resolve_fsdp(args)
     if uses_deepspeed and args.use_cpu:
@@ -59,7 +59,7 @@ def _choose_device(args: Any) -> None:
         args.bf16, args.fp16 = launched_with == "bf16", launched_with == "fp16"
     if (args.use_cpu or not has_accelerator) and args.bf16 is None:
         args.bf16 = False
-    # Whoever names a device to accelerate has arranged its back end too.
+    # Whoever names a device to accelerate has arranged its backend too.
     args.use_cpu = args.use_cpu or not (has_accelerator or "ACCELERATE_TORCH_DEVICE" in os.environ)
     if args.use_cpu and uses_fsdp(args):
         raise UsageError("--fsdp needs GPUs: on a CPU, accelerate would run plain DDP in its place.")
@@ -67,8 +67,8 @@ def _choose_device(args: Any) -> None:
         raise UsageError("--fp16 needs a GPU. On a CPU use --bf16, or leave it out for fp32.")
 
 
-def engine_config(flag: str, given: Any) -> dict[str, Any]:
-    """Read an engine's config from an object, its JSON, a file, or the name of a shipped config."""
+def backend_config(flag: str, given: Any) -> dict[str, Any]:
+    """Read a backend's config from an object, its JSON, a file, or the name of a shipped config."""
     if isinstance(given, dict):
         return json.loads(json.dumps(given))
     if str(given).startswith("{"):
@@ -84,7 +84,7 @@ def engine_config(flag: str, given: Any) -> dict[str, Any]:
 
 
 def _deepspeed_config(given: Any, on_cpu: bool) -> dict[str, Any]:
-    config = engine_config("--deepspeed", given)
+    config = backend_config("--deepspeed", given)
     if importlib.util.find_spec("deepspeed") is None:
         raise UsageError('--deepspeed needs DeepSpeed. Install it with: pip install ".[deepspeed]"')
     zero = config.get("zero_optimization", {})
@@ -99,19 +99,21 @@ def _deepspeed_config(given: Any, on_cpu: bool) -> dict[str, Any]:
     if zero["stage"] == 1 and "bf16" in config:
         # To sum in fp32, ZeRO-1 takes an optimizer that would drop gradients when a backward pass spans several calls.
         config["bf16"].setdefault("immediate_grad_update", True)
-    for offload in (zero[name] for name in ("offload_optimizer", "offload_param") if on_cpu and name in zero):
-        offload["pin_memory"] = False  # there is no GPU to pin it for
+    for name in ("offload_optimizer", "offload_param"):
+        if on_cpu and name in zero:
+            zero[name]["pin_memory"] = False  # there is no GPU to pin it for
     return config
 
 
 def _resolve_fsdp(args: Any) -> None:
     config = {
         key.removeprefix("fsdp_"): value
-        for key, value in engine_config("--fsdp_config", args.fsdp_config or {}).items()
+        for key, value in backend_config("--fsdp_config", args.fsdp_config or {}).items()
     }
     if config.pop("activation_checkpointing", False) or is_set("FSDP_ACTIVATION_CHECKPOINTING"):
         raise UsageError("FSDP's activation_checkpointing is not supported. Use --gradient_checkpointing.")
-    for key in config.keys() - _FSDP_KEYS:
+    if unknown := config.keys() - _FSDP_KEYS:
+        key = min(unknown)
         raise UsageError(
             f"--fsdp_config cannot set {key}.{suggestion(key, _FSDP_KEYS)} It takes {', '.join(_FSDP_KEYS)}."
         )
@@ -131,5 +133,5 @@ def _resolve_fsdp(args: Any) -> None:
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     if args.fsdp:
         args.fsdp_config = config | {"cpu_ram_efficient_loading": False}
-    if config.get("cpu_offload"):  # these make accelerate add a back end for gradients that live on the CPU
+    if config.get("cpu_offload"):  # these make accelerate add a backend for gradients that live on the CPU
         os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_OFFLOAD_PARAMS="true")

@@ -13,22 +13,22 @@ from torch.utils.hooks import RemovableHandle
 
 
 @contextmanager
-def gathered(engine: nn.Module) -> Iterator[None]:
+def gathered(wrapped: nn.Module) -> Iterator[None]:
     """Hold the whole model, so that decoding gathers it once. DeepSpeed sees none of the calls made inside."""
     import deepspeed
 
     hooks = []
-    if (partitioner := _partitioner(engine)) is not None:
+    if (partitioner := _partitioner(wrapped)) is not None:
         partitioner.partition_all_parameters()  # waits for what a call without a backward pass left in flight
         hooks = [partitioner.fwd_pre_hook, *partitioner.forward_hooks, *partitioner.backward_hooks]
-    with deepspeed.zero.GatheredParameters(engine.parameters()), _lifted(hooks):
+    with deepspeed.zero.GatheredParameters(wrapped.parameters()), _lifted(hooks):
         yield
 
 
 @contextmanager
-def trace_set_aside(engine: nn.Module) -> Iterator[None]:
+def trace_set_aside(wrapped: nn.Module) -> Iterator[None]:
     """Set training's trace aside, for calls on sharded weights in another order. They record one of their own."""
-    if (partitioner := _partitioner(engine)) is None:
+    if (partitioner := _partitioner(wrapped)) is None:
         yield
         return
     coordinator = partitioner.get_param_coordinator()
@@ -39,10 +39,10 @@ def trace_set_aside(engine: nn.Module) -> Iterator[None]:
     vars(coordinator).update(of_training)
 
 
-def _partitioner(engine: nn.Module) -> Any:
-    """What owns ZeRO-3's hooks and trace. None under any other engine, and before the model has one."""
-    optimizer = getattr(engine, "optimizer", None)
-    partitioner = getattr(optimizer, "parameter_offload", optimizer)  # an engine that never trains has it directly
+def _partitioner(wrapped: nn.Module) -> Any:
+    """What owns ZeRO-3's hooks and trace. None under any other backend, and before the model has one."""
+    optimizer = getattr(wrapped, "optimizer", None)
+    partitioner = getattr(optimizer, "parameter_offload", optimizer)  # a model that never trains has it directly
     return partitioner if hasattr(partitioner, "param_coordinator") else None
 
 

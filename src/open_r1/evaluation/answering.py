@@ -11,7 +11,7 @@ from torch import nn
 from open_r1.data.chats import texts
 from open_r1.data.images import load_image
 from open_r1.data.recorded import recorded_columns
-from open_r1.data.videos import Segment
+from open_r1.data.videos import VideoSegment
 from open_r1.evaluation.predictions import AnsweredRow, Reply
 from open_r1.modeling.prompt import all_token_ids, by_prompt, generated_mask
 from open_r1.modeling.rows import LoadedRow
@@ -107,7 +107,7 @@ def _digest(row: LoadedRow) -> str:
     """A hash of the row's media as the data holds them, so the same whatever the pixel and frame limits."""
     parts = [image.tobytes() for image in row.images]
     for video in row.example.videos:
-        if isinstance(video, Segment):
+        if isinstance(video, VideoSegment):
             parts.append(str(video.record()).encode())
             video = video.file
         if isinstance(video, Path):

@@ -31,7 +31,7 @@ from open_r1.runs.saved_model import find_checkpoint
 from open_r1.sampling.decoding import refuse_graph
 from open_r1.sampling.vllm.requests import check_image_count, check_model
 from open_r1.sharing.config import sharing_obstacle
-from open_r1.tools.functions import BUILT_IN
+from open_r1.tools.functions import BUILT_IN_TOOLS
 from open_r1.tools.interaction import Interaction, interaction_of, reward_column_names
 from open_r1.tools.options import NO_TOOLS, TurnOptions
 from open_r1.utils.errors import UsageError
@@ -177,7 +177,7 @@ def _turn_options(checkpoint: Checkpoint, flags: AnsweringFlags) -> TurnOptions:
         return TurnOptions.of(flags)
     if flags.tools or flags.environment:
         return TurnOptions.of(flags, replace(trained, tools=None, environment=None))
-    if trained.environment or not set(trained.tools or ()) <= BUILT_IN.keys():
+    if trained.environment or not set(trained.tools or ()) <= BUILT_IN_TOOLS.keys():
         name, code = ("--environment", [trained.environment]) if trained.environment else ("--tools", trained.tools)
         raise UsageError(
             f"{checkpoint.name} was trained with {name} {' '.join(code or ())}. "

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from open_r1.distributed.devices import refuse_unusable_gpu
-from open_r1.distributed.failures import failing_together
+from open_r1.distributed.failures import exiting_together
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.flags import CPU_BATCH_SIZE, AnsweringFlags
 from open_r1.evaluation.jobs import EvaluationJob
@@ -46,7 +46,7 @@ def launched_processes() -> Iterator[tuple[Processes, torch.device]]:
         torch.accelerator.set_device_index(device.index)
     # Only Python objects are exchanged, and one process may finish long before another.
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(days=1))
-    with failing_together():
+    with exiting_together():
         yield Processes(torch.distributed.get_rank(), torch.distributed.get_world_size()), device
     torch.distributed.destroy_process_group()
 

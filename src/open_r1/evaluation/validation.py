@@ -132,7 +132,7 @@ class Validation:
 
     def _places(self, task: Task) -> list[int]:
         """The places of the terms that are functions and apply. Those added to the trainer later apply to all rows."""
-        places = [*self._tasks.places(task), *range(len(self._tasks.terms), len(self._terms))]
+        places = [*self._tasks.term_indexes(task), *range(len(self._tasks.terms), len(self._terms))]
         return [index for index in places if index < len(self._terms) and is_function(self._terms[index].reward)]
 
     def _weights(self, task: Task) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""LoRA: which layers get an adapter, and the quantized weights under them."""
+"""LoRA: which layers get an adapter, the quantized weights under it, and rounding those that it is merged into."""
 
 import copy
 from typing import Any
@@ -83,7 +83,7 @@ def prepare_quantized(model: torch.nn.Module) -> None:
 
 
 def keep_quantized_layout(model: torch.nn.Module) -> None:
-    """On some CPUs, sampling would repack a 4-bit weight, which can then be neither trained on nor copied."""
+    """Keep bitsandbytes from repacking 4-bit weights on some CPUs, after which they cannot be trained or copied."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

@@ -15,9 +15,9 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.habits import Habits
 from open_r1.modeling.kernels import import_bitsandbytes_offline
 from open_r1.modeling.loading import (
+    auto_class,
     check_weight_files,
     load_config,
-    load_model,
     load_processor,
     model_file,
     weights_folder,
@@ -93,7 +93,7 @@ class Checkpoint:
         return model if self.base is None else self._with_adapter(model).get_base_model()
 
     def merged(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-        """An adapter folded into its base model, on the CPU."""
+        """Fold an adapter into its base model, on the CPU."""
         if self.quantization:
             base = self._load_whole_model(dtype="float32", device_map="cpu").dequantize()
         else:
@@ -120,7 +120,7 @@ class Checkpoint:
         if is_reward_model(self.name):
             model = load_scalar_model(name, self.config, lambda kind: kind.from_pretrained(name, **options))
         else:
-            model = load_model(name, self.config, **options)
+            model = auto_class(self.config).from_pretrained(name, **options)
         if self.quantization:
             keep_quantized_layout(model)
         return model

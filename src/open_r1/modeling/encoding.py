@@ -32,7 +32,7 @@ _PRINTED_PARTS = "[{'type': 'text', 'text': "
 _AS_THEY_ARE = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for our own frames
 
 
-class _Turn(NamedTuple):
+class _ReplyFrame(NamedTuple):
     """What the chat template puts around a reply."""
 
     opening: str = ""  # the end of every prompt
@@ -90,7 +90,7 @@ class PromptEncoder:
         return self.literals.restored(Prompt(token_ids, token_inputs, inputs if given else {}, given), text)
 
     def offering(self, tools: ToolFormat | None) -> "PromptEncoder":
-        """An encoder on the same processor, whose prompts describe these tools."""
+        """Return an encoder on the same processor, whose prompts describe these tools."""
         encoder = copy.copy(self)
         encoder.tools = tools
         vars(encoder).pop("_template_length", None)
@@ -132,7 +132,7 @@ class PromptEncoder:
     def length(
         self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[ClipShape] = ()
     ) -> int:
-        """`len(encode(...))` from sizes alone, so that a whole dataset can be measured quickly."""
+        """Compute `len(encode(...))` from sizes alone, so that a whole dataset can be measured quickly."""
         image_sizes = [within_aspect(*size) for size in image_sizes]
         is_known = self._sizing.adds_up(len(image_sizes)) and not self.literals.occur_in(prompt)
         if not is_known or any(self._sizing.size_class(*size) is None for size in image_sizes):
@@ -162,7 +162,7 @@ class PromptEncoder:
 
     @functools.cached_property
     def _tokens_of_a_megapixel(self) -> int:
-        """For a processor whose rule is not known: the most that such an image takes, square, wide or tall."""
+        """The most tokens that a megapixel takes, square, wide or tall, where the processor's rule is not known."""
         sizes = ((1024, 1024), (2048, 512), (512, 2048))
         return max(len(self.encode(_ONE_IMAGE, [Image.new("RGB", size)])) for size in sizes)
 
@@ -188,20 +188,20 @@ class PromptEncoder:
         """Every token that ends a completion: the tokenizer's, the checkpoint's and the chat template's."""
         declared = generation_config.eos_token_id
         ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-        return tuple(dict.fromkeys(i for i in (*ids, self._turn.end) if i is not None))
+        return tuple(dict.fromkeys(i for i in (*ids, self._reply_frame.end) if i is not None))
 
     @functools.cached_property
     def habits(self) -> Habits:
-        """The family's, unless a checkpoint's or a run's are set in their place."""
+        """How the model writes: as its family does, unless a checkpoint or a run sets this."""
         return Habits.of_family(self.model_type, str(self.processor.chat_template), self.skips_thinking([]))
 
     def opened_thinking(self, prompt: Chat | str) -> str:
         """The `<think>` that the prompt ends on, as a thinking model's does. It belongs to the reply."""
-        return open_thinking(prompt if isinstance(prompt, str) else self._turn.opening)
+        return open_thinking(prompt if isinstance(prompt, str) else self._reply_frame.opening)
 
     def skips_thinking(self, prompt: Chat | str) -> bool:
         """Whether the chat template writes an empty `<think>` block, as some do with thinking off."""
-        return not isinstance(prompt, str) and as_tags(self._turn.opening).rstrip().endswith("</think>")
+        return not isinstance(prompt, str) and as_tags(self._reply_frame.opening).rstrip().endswith("</think>")
 
     def encode_reply(self, prompt: Chat | str, reply: str, is_thinking: bool = False) -> list[int]:
         """The tokens that the model would sample to give this reply, through its end token.
@@ -210,33 +210,33 @@ class PromptEncoder:
         """
         if isinstance(prompt, str):
             return [*self.literals.as_text(reply), self.tokenizer.eos_token_id]
-        turn, reply = self._turn, reply.strip()
+        frame, reply = self._reply_frame, reply.strip()
         if is_thinking or self.opened_thinking(prompt):
             reply = reply.removeprefix("<think>").lstrip()
-        reply, thinks = turn.space + reply, bool(self._chat_template_kwargs.get("enable_thinking"))
+        reply, thinks = frame.space + reply, bool(self._chat_template_kwargs.get("enable_thinking"))
         reply, *marked = with_marks(reply, thinks) if mark_ids(self.tokenizer) else [reply]
         # After the prompt's ending, since some tokenizers spell the first word of a text differently.
-        before, joined = self._opening_ids, self.literals.as_text(turn.opening + reply)
+        before, joined = self._opening_ids, self.literals.as_text(frame.opening + reply)
         ids = joined[len(before) :] if joined[: len(before)] == before else self.literals.as_text(reply)
         for mark, text in zip(marked[::2], marked[1::2], strict=True):
             ids += [self.tokenizer.convert_tokens_to_ids(mark), *self.literals.as_text(text)]
-        return [*ids, self.tokenizer.eos_token_id if turn.end is None else turn.end]
+        return [*ids, self.tokenizer.eos_token_id if frame.end is None else frame.end]
 
     @functools.cached_property
     def _opening_ids(self) -> list[int]:
-        return self.literals.as_text(self._turn.opening)
+        return self.literals.as_text(self._reply_frame.opening)
 
     @functools.cached_property
-    def _turn(self) -> _Turn:
+    def _reply_frame(self) -> _ReplyFrame:
         if self.processor.chat_template is None:
-            return _Turn()
+            return _ReplyFrame()
         chat = [{"role": "user", "content": "ASK"}, {"role": "assistant", "content": "REPLY"}]
         opening = self.apply_template(chat[:1], add_generation_prompt=True)
         before, _, after = self.apply_template(chat, add_generation_prompt=False).rpartition("REPLY")
         if not after.strip():  # GLM's turn has no end token, and ends as the user's begins
             after = self.apply_template([*chat, chat[0]], add_generation_prompt=False).rpartition("REPLY")[2]
         space, end = before.removeprefix(opening), self.literals.control_token.match(after.lstrip())
-        return _Turn(
+        return _ReplyFrame(
             opening.rpartition("ASK")[2],
             space if space.isspace() else "",
             end and self.tokenizer.convert_tokens_to_ids(end[0]),
@@ -262,7 +262,7 @@ class PromptEncoder:
         return rendered(("system", "assistant")) if is_printed else text
 
     def _for_template(self, message: Mapping[str, Any], as_string: bool) -> dict[str, Any]:
-        """A processor's template loops over parts, and a tokenizer's joins strings."""
+        """Give a message the content that its template takes: parts for a processor, and a string for a tokenizer."""
         parts, text = as_parts(message["content"]), "".join(texts([dict(message)]))
         is_text = all(part["type"] == "text" for part in parts)
         if not self.takes_images or (as_string and is_text):

@@ -18,7 +18,7 @@ def counted_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
 
 
 def multimodal_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
-    """M-RoPE: time, height and width. An image takes up fewer positions than it has tokens."""
+    """Compute M-RoPE's positions: time, height and width. An image takes fewer positions than it has tokens."""
     grids = {name: values for name, values in prompt.image_inputs.items() if not name.startswith("pixel_values")}
     kinds = token_kinds(model.config, prompt.token_ids)
     positions, _ = model.base_model.get_rope_index(prompt.token_ids[None], mm_token_type_ids=kinds[None], **grids)
@@ -26,7 +26,7 @@ def multimodal_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
 
 
 def token_kinds(config: PreTrainedConfig, token_ids: Tensor) -> Tensor:
-    """0 for text, 1 for an image's placeholder and 2 for a video's."""
+    """Mark each token: 0 for text, 1 for an image's placeholder and 2 for a video's."""
     kinds = torch.zeros_like(token_ids)
     for kind, name in ((1, "image_token_id"), (2, "video_token_id")):
         if (placeholder := getattr(config, name, None)) is not None:
@@ -35,7 +35,7 @@ def token_kinds(config: PreTrainedConfig, token_ids: Tensor) -> Tensor:
 
 
 def grid_pieces(config: PreTrainedConfig, prompt: Prompt) -> list[TowerInputs]:
-    """One piece for each image and each pair of a video's frames. Qwen's tower sees both alike, in one call."""
+    """Split a prompt's pixels into a piece for each image and each pair of frames. Qwen's tower sees both alike."""
     inputs, waiting = prompt.image_inputs, {}
     for kind, pixels, grids in ((1, "pixel_values", "image_grid_thw"), (2, "pixel_values_videos", "video_grid_thw")):
         if pixels in inputs:
@@ -63,13 +63,13 @@ def one_piece(config: PreTrainedConfig, prompt: Prompt) -> list[TowerInputs]:
 
 
 def image_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
-    """Each level of the tower's features. Qwen3-VL has several."""
+    """Run the tower, and return each level of its features. Qwen3-VL has several."""
     output = backbone.get_image_features(**inputs, return_dict=True)
     return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
 
 
 def tile_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
-    """Idefics' tower and connector. `get_image_features` would wait for the device, to drop tiles that only pad."""
+    """Run Idefics' tower and connector. `get_image_features` would wait for the device, to drop tiles that pad."""
     tiles, size = inputs["pixel_values"].flatten(0, 1).to(backbone.dtype), backbone.config.vision_config.patch_size
     rows, columns = (side // size for side in tiles.shape[2:])
     if (pixel_mask := inputs.get("pixel_attention_mask")) is None:
@@ -81,7 +81,7 @@ def tile_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
 
 
 def pooled_features(backbone: PreTrainedModel, inputs: TowerInputs) -> list[Any]:
-    """Gemma 4's tower and embedder. `get_image_features` would also wait for the device, to split them by image."""
+    """Run Gemma 4's tower and embedder. `get_image_features` would wait for the device, to split by image."""
     states = backbone.vision_tower(inputs["pixel_values"], inputs["image_position_ids"]).last_hidden_state
     return [backbone.embed_vision(states)]
 

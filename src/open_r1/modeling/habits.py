@@ -24,7 +24,7 @@ _REPLIES_READ = 50
 
 @dataclass(frozen=True)
 class Habits:
-    """The defaults are also those of a checkpoint that records none."""
+    """A model's tag for thinking and its order of coordinates. The defaults serve a checkpoint that records none."""
 
     think_tag: str = "think"
     box_order: str = "xy"
@@ -36,7 +36,7 @@ class Habits:
 
     @classmethod
     def of_family(cls, model_type: str, chat_template: str, skips_thinking: bool) -> "Habits":
-        """`skips_thinking` says that the chat template closes `<think>` before the model's turn."""
+        """Return a family's habits. `skips_thinking` says that the template closes `<think>` before the reply."""
         never_writes = model_type in _THINK_ONLY_BY_TEMPLATE and "<think>" not in chat_template
         return cls("thinking" if never_writes or skips_thinking else "think", "yx" if model_type in _Y_FIRST else "xy")
 

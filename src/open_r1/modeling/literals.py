@@ -48,25 +48,25 @@ class Literals:
         return [message | {"content": disguise(message["content"])} for message in chat]
 
     def restored(self, prompt: Prompt, rendered: str) -> Prompt:
-        """The prompt of a chat that was `disguised` and then rendered."""
+        """Undo `disguised` in a rendered prompt, by tokenizing the text around each broken spelling again."""
         if _BREAK not in rendered:
             return prompt
         token_ids: list[int] = []
-        origins: list[int] = []  # the old place whose modality markers each token takes
+        origins: list[int] = []  # the old index whose modality markers each token takes
         for _, run in itertools.groupby(
             enumerate(prompt.token_ids.tolist()), lambda pair: pair[1] in self._control_ids
         ):
-            places, ids = map(list, zip(*run, strict=True))
+            indexes, ids = map(list, zip(*run, strict=True))
             if _BREAK in (text := self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)):
                 ids = self.as_text(text.replace(_BREAK, ""))
-                places = places[:1] * len(ids)
+                indexes = indexes[:1] * len(ids)
             token_ids += ids
-            origins += places
+            origins += indexes
         token_inputs = {name: marks[origins] for name, marks in prompt.token_inputs.items()}
         return replace(prompt, token_ids=torch.tensor(token_ids), token_inputs=token_inputs)
 
     def as_text(self, text: str) -> list[int]:
-        """Its tokens, none of which is a control token."""
+        """Tokenize text so that none of its tokens is a control token."""
 
         def encode(piece: str) -> list[int]:
             return self._tokenizer_copy(piece, add_special_tokens=False, split_special_tokens=True)["input_ids"]

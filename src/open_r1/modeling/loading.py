@@ -18,7 +18,6 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 from transformers.utils import cached_file, is_flash_attn_2_available
 
@@ -60,7 +59,7 @@ def load_bare_config(name: str, **hub_options: Any) -> PreTrainedConfig:
 
 def check_weight_files(name: str) -> None:
     """Refuse weight files that were cut off in a download or a copy, which shows in their headers."""
-    for file in Path(name).glob("*.safetensors") if Path(name).is_dir() else ():
+    for file in Path(name).glob("*.safetensors"):
         try:
             with safe_open(file, "pt"):
                 pass
@@ -76,10 +75,6 @@ def load_processor(name: str, config: PreTrainedConfig, **hub_options: Any) -> A
         raise UsageError(f"--model_name_or_path {name} has no usable processor: {first_line(error)}") from error
 
 
-def load_model(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    return auto_class(config).from_pretrained(name, **options)
-
-
 def saved_class(config: PreTrainedConfig) -> Any:
     """The model class that the config names, or None if it is not transformers' own."""
     return getattr(transformers, (config.architectures or [""])[0], None)
@@ -90,7 +85,7 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 
 def usable_attention(requested: str | None, device: torch.device, half_precision: bool) -> str | None:
-    """`requested`, or SDPA with a warning where flash-attn cannot run. None leaves the choice to transformers."""
+    """Return `requested`, or SDPA with a warning where flash-attn cannot run. None lets transformers choose."""
     if requested is not None and requested not in ATTENTION_IMPLEMENTATIONS:
         raise UsageError(
             f"--attn_implementation {requested} is not supported. Use one of {', '.join(ATTENTION_IMPLEMENTATIONS)}."
@@ -112,7 +107,7 @@ def usable_attention(requested: str | None, device: torch.device, half_precision
 
 
 def attention_for(config: PreTrainedConfig, attention: str | None) -> str | None:
-    """`attention`, or None for Gemma, whose parts must each get transformers' choice: SDPA wherever it can run."""
+    """Return `attention`, or None for Gemma, whose parts must each get transformers' choice: SDPA if it can run."""
     if config.model_type not in ("gemma3", "gemma4") or attention == "eager":
         return attention
     if attention == FLASH_ATTENTION:

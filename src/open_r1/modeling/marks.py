@@ -31,7 +31,7 @@ def open_thinking(text: str) -> str:
 
 
 def mark_ids(tokenizer: Any) -> dict[int, str]:
-    """Empty for another model's tokenizer, which gives them all the id of the unknown."""
+    """Return Gemma 4's marks by token id. Empty for another tokenizer, which gives them all the unknown's id."""
     ids = dict(zip(tokenizer.convert_tokens_to_ids(list(_KEPT)), _KEPT, strict=True))
     return ids if len(ids) == len(_KEPT) else {}
 

@@ -23,7 +23,7 @@ _ASKED, _SAID = {"role": "user", "content": "ASK"}, {"role": "assistant", "conte
 
 
 def encode_observation(encoder: PromptEncoder, results: Sequence[Turn], end: int | None) -> Observation:
-    """`end` is the token with which the model ended its turn. If there is none, this starts with the template's."""
+    """Encode the results that follow a turn. `end` is that turn's end token, or None to add the template's."""
     assert encoder.tools is not None
     observer = encoder.for_observations
     messages = encoder.tools.messages(results, observer.literals.broken)
@@ -54,7 +54,7 @@ def opened_by(observation: Observation, tokenizer: Any) -> str:
 
 
 def encode_trace(encoder: PromptEncoder, prompt: Chat, turns: Sequence[Turn]) -> Transcript:
-    """The turns after a prompt, as the model would have sampled and seen them. The last must be its own."""
+    """Encode the turns after a prompt, as the model would have sampled and seen them. The last must be its own."""
     segments: list[Segment] = []
     reply, is_thinking = [encoder.tokenizer.eos_token_id], False
     for is_the_models, run in itertools.groupby(turns, lambda turn: turn.role == "assistant"):

@@ -1,4 +1,4 @@
-"""Which parameters train, and where they are kept."""
+"""A model's parameters: which are the tower's, which train, and moving them between the CPU and a GPU."""
 
 import os
 import re
@@ -84,7 +84,7 @@ def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def has_dropout(model: nn.Module) -> bool:
-    """A prefill with dropout could not serve sampling, which has none."""
+    """Whether any module has dropout. Its prefill could then not serve sampling, which has none."""
     rates = (m.p if isinstance(m, nn.Dropout) else getattr(m, "attention_dropout", 0) for m in model.modules())
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
@@ -115,9 +115,9 @@ def _move_into_blocks(tensors: Sequence[Tensor]) -> None:
     left = sum(tensor.nbytes for tensor in tensors)
     for tensor in sorted(tensors, key=lambda tensor: tensor.nbytes, reverse=True):
         size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        place = next((place for place, room in enumerate(free) if len(room) >= size), len(free))
-        if place == len(free):
+        index = next((index for index, room in enumerate(free) if len(room) >= size), len(free))
+        if index == len(free):
             wanted = max(size, min(left // 2, _USUAL_BLOCK_BYTES))
             free.append(torch.empty(1 << (wanted - 1).bit_length(), dtype=torch.uint8, device="cpu", pin_memory=True))
-        tensor.data = free[place][: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.data)
-        free[place], left = free[place][size:], left - tensor.nbytes
+        tensor.data = free[index][: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.data)
+        free[index], left = free[index][size:], left - tensor.nbytes

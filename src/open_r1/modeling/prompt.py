@@ -14,7 +14,7 @@ Holder = TypeVar("Holder")
 
 @dataclass(frozen=True, eq=False)
 class Unprocessed:
-    """What the processor was given, for an engine that runs a processor of its own."""
+    """What the processor was given, for vLLM, which runs a processor of its own."""
 
     tokenize: Callable[[], list[int]]
     images: Sequence[Any]
@@ -107,7 +107,7 @@ def observations_of(completion: Sequence[int]) -> tuple[tuple[int, Observation],
 
 
 def segments_of(completion: Sequence[int]) -> list[Segment]:
-    """Its turns, with the observations between them."""
+    """Split a completion into its turns and the observations between them."""
     segments: list[Segment] = []
     start = 0
     for end, observation in observations_of(completion):
@@ -123,7 +123,7 @@ def all_token_ids(completion: Sequence[int]) -> list[int]:
 
 
 def generated_mask(completion: Sequence[int]) -> list[int]:
-    """For each of `all_token_ids`, 1 if the model wrote it."""
+    """Mark each of `all_token_ids` with 1 if the model wrote it, and else 0."""
     return [mark for part in segments_of(completion) for mark in [int(not isinstance(part, Observation))] * len(part)]
 
 
@@ -148,7 +148,7 @@ class Group:
             raise ValueError("A group needs at least one completion, and a completion at least one token.")
 
     def distinct(self) -> "Group":
-        """With each completion once, in order."""
+        """Return the group with each completion once, in order."""
         return Group(self.prompt, list(dict.fromkeys(map(hashable, self.completions))))
 
 

@@ -39,7 +39,7 @@ class LoadedRow:
 
 
 def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[str]) -> LoadedRow:
-    """`column_names` are the whole dataset's, since a row of a JSONL file can leave some out."""
+    """Decode and encode a row. `column_names` are the whole dataset's, since a JSONL row can leave some out."""
     with example.place.named_in_errors():
         images = [load_image(image) for image in example.images]
         videos = [encoder.load_video(video) for video in example.videos]

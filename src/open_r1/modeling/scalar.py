@@ -36,7 +36,7 @@ def has_scalar_head(model: nn.Module) -> bool:
 
 
 def load_scalar_model(name: str, config: PreTrainedConfig, load: Callable[[Any], PreTrainedModel]) -> PreTrainedModel:
-    """A reward model as it was saved, or a language model with a new head. `load` is given the class."""
+    """Load a reward model as it was saved, or a language model with a new head. `load` is given the class."""
     architecture = saved_class(config)
     if architecture is None or not architecture.can_generate():
         raise UsageError(f"{name} cannot take a scalar head: it is not one of transformers' own generating models.")

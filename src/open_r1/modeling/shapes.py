@@ -16,7 +16,7 @@ def layer_config(text_config: Any, layer: int) -> Any:
 
 
 def experts_for_a_token(text_config: Any) -> int:
-    """0 unless the model is a mixture of experts."""
+    """Count the experts that a token is routed to: 0 unless the model is a mixture of experts."""
     return getattr(text_config, "num_experts_per_tok", None) or getattr(text_config, "top_k_experts", None) or 0
 
 

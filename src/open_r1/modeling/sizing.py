@@ -37,7 +37,7 @@ def resized(image: Image.Image, size: tuple[int, int], resample: int | None = No
 
 
 class Sizing:
-    """A processor that we know nothing about, or a plain tokenizer."""
+    """How a processor sizes images. This base class serves a processor that is not known, or a plain tokenizer."""
 
     def __init__(self, processor: Any, config: PreTrainedConfig) -> None:
         self.processor = processor

@@ -85,7 +85,7 @@ class ToolFormat:
         return bisect.bisect_left(range(len(tokens)), end, key=lambda count: len(self._written(tokens[:count])))
 
     def calls(self, tokens: Sequence[int], end: Sequence[int], before: Sequence[int], opening: str = "") -> list[Call]:
-        """A turn's calls. `end` is its end token, if it has one, and `before` the tokens that opened it."""
+        """Parse a turn's calls. `end` is its end token, if it has one, and `before` the tokens that opened it."""
         blocks = [block[1] for block in CALL_BLOCK.finditer(self._outside_thinking(tokens, opening))]
         if self.is_the_templates and not _is_too_deep(self._written(tokens)):
             from trl.chat_template_utils import parse_response
@@ -111,9 +111,9 @@ class ToolFormat:
         """The turns for the template, with a part for each image. Their own text goes through `as_text`."""
         chat: Chat = []
         apart: list[dict[str, Any]] = []  # the images that the template would drop
-        for place, turn in enumerate(turns):
+        for index, turn in enumerate(turns):
             parts = _parts(turn, as_text)
-            ends_results = place + 1 == len(turns) or turns[place + 1].role != "tool"
+            ends_results = index + 1 == len(turns) or turns[index + 1].role != "tool"
             if turn.role != "tool":
                 chat.append({"role": turn.role, "content": parts or [_text("")]})
             elif self.is_the_templates:
@@ -123,7 +123,7 @@ class ToolFormat:
                 chat.append({"role": "tool", "name": as_text(turn.name or "tool"), "content": parts or [_text("")]})
                 if apart and ends_results:
                     chat, apart = [*chat, {"role": "user", "content": apart}], []
-            elif place and turns[place - 1].role == "tool":
+            elif index and turns[index - 1].role == "tool":
                 chat[-1]["content"] += [_text("\n"), *_tagged(parts)]
             else:
                 chat.append({"role": "user", "content": _tagged(parts)})
@@ -138,7 +138,7 @@ class ToolFormat:
 
     @functools.cached_property
     def shows_results_only_after_calls(self) -> bool:
-        """Gemma 4's template writes a result inside the turn that called for it, and drops any other."""
+        """Whether the template drops a result that is not inside the turn that called for it, as Gemma 4's does."""
         content = [_text("RESULT")] if isinstance(self._processor, ProcessorMixin) else "RESULT"
         return "RESULT" not in self._with_a_result(content, is_called_for=False)
 
@@ -153,7 +153,7 @@ class ToolFormat:
 
 def after_calls(messages: Chat, last_argument: str) -> tuple[dict[str, Any], Chat]:
     """A reply that calls for each of the results, and the messages with those calls' ids."""
-    linked = [message | {"tool_call_id": str(place)} for place, message in enumerate(messages)]
+    linked = [message | {"tool_call_id": str(index)} for index, message in enumerate(messages)]
     calls: list[dict[str, Any]] = [
         {"type": "function", "id": one["tool_call_id"], "function": {"name": one["name"], "arguments": {}}}
         for one in linked
@@ -189,7 +189,7 @@ def _call(found: Any) -> Call:
 
 
 def _parts(turn: Turn, as_text: Callable[[str], str]) -> list[dict[str, Any]]:
-    """Texts that follow each other are joined first, since a control token could be spelled across them."""
+    """Turn a turn into chat parts. Adjacent texts are joined first, since a control token could span them."""
     runs = itertools.groupby(turn.parts, lambda part: isinstance(part, str))
     return [
         part

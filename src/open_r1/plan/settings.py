@@ -9,7 +9,7 @@ import torch
 
 from open_r1.config.distill import check_teaching
 from open_r1.data.replies import REPLIES_OF
-from open_r1.distributed.settings import engine_config
+from open_r1.distributed.settings import backend_config
 from open_r1.modeling.loading import load_bare_config
 from open_r1.plan.anatomy import Anatomy
 from open_r1.plan.job import PlannedRun, Teacher
@@ -151,10 +151,10 @@ def _devices(flags: argparse.Namespace) -> tuple[int, float, bool]:
 def _engine(flags: argparse.Namespace, devices: int) -> dict[str, Any]:
     is_fsdp = bool(flags.fsdp or flags.fsdp_config)
     if is_fsdp and flags.deepspeed:
-        raise UsageError("--deepspeed and --fsdp are two engines. Choose one.")
-    deepspeed = engine_config("--deepspeed", flags.deepspeed or {})
+        raise UsageError("--deepspeed and --fsdp are two backends. Choose one.")
+    deepspeed = backend_config("--deepspeed", flags.deepspeed or {})
     zero = deepspeed.get("zero_optimization", {})
-    fsdp = engine_config("--fsdp_config", flags.fsdp_config or {})
+    fsdp = backend_config("--fsdp_config", flags.fsdp_config or {})
     size = fsdp.get("shard_size", devices)
 
     def offloads(what: str) -> bool:

@@ -77,23 +77,21 @@ def iou_reward(
     as Qwen2.5-VL writes them. Either may be from 0 to 1 instead. Without the sizes, both are taken as they stand.
     Where `box_order` is "yx", as for Gemma, the answer has y before x.
     """
-    return _located(box_score, completions, solution, original_image_sizes, seen_image_sizes, columns.get("box_order"))
+    return _located(box_score, completions, solution, columns, original_image_sizes, seen_image_sizes)
 
 
 def iou_1000_reward(
     completions: Sequence[Completion], solution: Sequence[Any], original_image_sizes: Sequence[Sizes], **columns: Any
 ) -> list[float | None]:
     """As `iou_reward`, for answers on a grid from 0 to 1000, as Qwen2-VL and Qwen3-VL write them."""
-    return iou_reward(
-        completions, solution, original_image_sizes, [[GRID]] * len(solution), box_order=columns.get("box_order")
-    )
+    return _located(box_score, completions, solution, columns, original_image_sizes, [[GRID]] * len(solution))
 
 
 def iou_unscaled_reward(
     completions: Sequence[Completion], solution: Sequence[Any], **columns: Any
 ) -> list[float | None]:
     """As `iou_reward`, for answers in the solution's own coordinates."""
-    return iou_reward(completions, solution, box_order=columns.get("box_order"))
+    return _located(box_score, completions, solution, columns)
 
 
 def point_reward(
@@ -104,39 +102,34 @@ def point_reward(
     **columns: Any,
 ) -> list[float | None]:
     """1 for a point inside a box of the solution, in the coordinates of `iou_reward`."""
-    return _located(
-        point_score, completions, solution, original_image_sizes, seen_image_sizes, columns.get("box_order")
-    )
+    return _located(point_score, completions, solution, columns, original_image_sizes, seen_image_sizes)
 
 
 def point_1000_reward(
     completions: Sequence[Completion], solution: Sequence[Any], original_image_sizes: Sequence[Sizes], **columns: Any
 ) -> list[float | None]:
     """As `point_reward`, for answers on a grid from 0 to 1000."""
-    return point_reward(
-        completions, solution, original_image_sizes, [[GRID]] * len(solution), box_order=columns.get("box_order")
-    )
+    return _located(point_score, completions, solution, columns, original_image_sizes, [[GRID]] * len(solution))
 
 
 def point_unscaled_reward(
     completions: Sequence[Completion], solution: Sequence[Any], **columns: Any
 ) -> list[float | None]:
     """As `point_reward`, for answers in the solution's own coordinates."""
-    return point_reward(completions, solution, box_order=columns.get("box_order"))
+    return _located(point_score, completions, solution, columns)
 
 
 def _located(
     score: Callable[[str, Any, Frames | None, bool], float | None],
     completions: Sequence[Completion],
     solution: Sequence[Any],
-    original: Sequence[Sizes] | None,
-    written: Sequence[Sizes] | None,
-    orders: Sequence[str | None] | None,
+    columns: Mapping[str, Any],
+    original: Sequence[Sizes] | None = None,
+    written: Sequence[Sizes] | None = None,
 ) -> list[float | None]:
     unknown: list[Sizes] = [()] * len(solution)
-    cases = zip(
-        completions, solution, original or unknown, written or unknown, orders or [None] * len(solution), strict=True
-    )
+    orders = columns.get("box_order") or [None] * len(solution)
+    cases = zip(completions, solution, original or unknown, written or unknown, orders, strict=True)
     return [
         score(
             completion_text(reply), expected, Frames(image[0], answer[0]) if image and answer else None, order == "yx"

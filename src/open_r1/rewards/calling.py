@@ -42,7 +42,7 @@ class RewardCaller:
         rows: Sequence[object],
         applies: Mapping[str, Sequence[bool]] | None = None,
     ) -> dict[str, Values]:
-        """By name, each function's value for each completion. `rows` names each completion's row.
+        """Call each function, and return its values by its name. `rows` names each completion's row.
 
         A function gets only the completions that it `applies` to. Async ones run together, after the others.
         Those that take `deciding_reward` run last.

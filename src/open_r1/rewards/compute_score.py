@@ -29,7 +29,7 @@ def with_trl_signature(function: Any) -> Any:
 
     def calls(completions: Sequence[Completion], **columns: Any) -> list[Any]:
         inputs = [
-            _arguments(completion_text(completion), place, columns) for place, completion in enumerate(completions)
+            _arguments(completion_text(completion), index, columns) for index, completion in enumerate(completions)
         ]
         if parameters.keys() & _WHOLE_BATCH:
             inputs = [{f"{key}s": [given[key] for given in inputs] for key in inputs[0]}]
@@ -38,9 +38,10 @@ def with_trl_signature(function: Any) -> Any:
     def totals(results: list[Any], log_metric: Any) -> list[Any]:
         results = list(results[0]) if parameters.keys() & _WHOLE_BATCH else results
         parts = [result for result in results if isinstance(result, Mapping)]
-        for part in parts[0] if parts and log_metric else ():
-            if part not in _TOTALS and all(isinstance(scores.get(part), numbers.Real) for scores in parts):
-                log_metric(f"reward_parts/{name}/{part}", statistics.fmean(scores[part] for scores in parts))
+        if parts and log_metric:
+            for part in parts[0]:
+                if part not in _TOTALS and all(isinstance(scores.get(part), numbers.Real) for scores in parts):
+                    log_metric(f"reward_parts/{name}/{part}", statistics.fmean(scores[part] for scores in parts))
         return [_total(result) for result in results]
 
     def reward(completions: Sequence[Completion], log_metric: Any = None, **columns: Any) -> list[Any]:
@@ -54,9 +55,9 @@ def with_trl_signature(function: Any) -> Any:
     return adapted
 
 
-def _arguments(response: str, place: int, columns: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(response: str, index: int, columns: Mapping[str, Any]) -> dict[str, Any]:
     def cell(name: str, default: Any = None) -> Any:
-        return columns[name][place] if name in columns else default
+        return columns[name][index] if name in columns else default
 
     solution = cell("solution")
     truth = as_text(solution) if isinstance(solution, numbers.Real) else solution  # they expect text

@@ -41,8 +41,10 @@ def check_signatures(rewards: Sequence[Reward], column_names: Sequence[str]) -> 
 
     It would otherwise fail only after the first rollout.
     """
-    for name in {"prompts", "completions"}.intersection(column_names):
-        raise UsageError(f"The data has a column {name}, which reward functions already get as an argument. Rename it.")
+    if taken := {"prompts", "completions"}.intersection(column_names):
+        raise UsageError(
+            f"The data has a column {min(taken)}, which reward functions already get as an argument. Rename it."
+        )
     columns = [name for name in column_names if name not in ("prompt", "completion")]
     given = dict.fromkeys([*_ARGUMENTS, *_IMAGE_ARGUMENTS, *_OPTIONAL_ARGUMENTS, *columns])
     named = list(zip(rewards, reward_names(rewards), strict=True))

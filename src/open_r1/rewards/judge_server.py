@@ -35,9 +35,8 @@ class JudgeServer:
         self.url = options.judge_base_url or from_environment
         _check_address(self.url)
         # A file may come from someone else.
-        self._is_users = not isinstance(self.url, AddressFromFile) or self.url.rstrip("/") == from_environment.rstrip(
-            "/"
-        )
+        is_the_environments = self.url.rstrip("/") == from_environment.rstrip("/")
+        self._is_users = is_the_environments or not isinstance(self.url, AddressFromFile)
         self._model, self._retries = options.judge_model, options.judge_retries
         self._given = _request_fields(options.judge_request_kwargs)
         self._defaults = {"temperature": 0}

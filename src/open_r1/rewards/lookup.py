@@ -44,7 +44,7 @@ CORRECT_THRESHOLD = 0.5
 
 
 def find_rewards(names: Sequence[str], max_completion_length: int | None = None, judge: Any = None) -> list[Reward]:
-    """`judge` has the fields of `JudgeFlags`."""
+    """Find the function for each of the names in `--reward_funcs`. `judge` has the fields of `JudgeFlags`."""
     return [_named(Judge(judge), name) if name == "judge" else _find(name, max_completion_length) for name in names]
 
 
@@ -77,7 +77,7 @@ def own_metric(names: Sequence[str]) -> str | None:
 
 
 def deciding_reward(rewards: Sequence[Any]) -> Any:
-    """The one that says if a task's answer is right: the first that is not about its form or its length."""
+    """Return the reward that says if an answer is right: the first that is not about its form or its length."""
     return next((reward for reward in rewards if not is_about_form(reward)), rewards[0])
 
 
@@ -95,7 +95,7 @@ def _flaw_as_boxes(solution: Any) -> str | None:
 
 
 def _named(reward: Any, name: str) -> Reward:
-    """So that a task that names it too gets the same object."""
+    """Note the name that a reward was found by, so that a task that names it too gets the same object."""
     reward.found_as = name
     return reward
 

@@ -41,7 +41,7 @@ class RewardModel:
         self.__name__ = Path(folder).resolve().name  # the reward's name in the logs
         self._checkpoint = read_checkpoint(str(folder))  # never quantized, since it rests on the CPU between calls
         self._encoder = self._checkpoint.encoder()
-        self._path = sharing_config(self._checkpoint.config)
+        self._sharing = sharing_config(self._checkpoint.config)
         self._dtype = dtype
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class RewardModel:
         dtype = self._dtype or ("float32" if self._device.type == "cpu" else "bfloat16")
         with loading_whole(), own_randomness(torch.device("cpu")):  # or a resumed run would sample differently
             model = self._checkpoint.load(dtype=dtype).requires_grad_(False).eval()
-        prepare_model(model, self._path)
+        prepare_model(model, self._sharing)
         pin(model, self._device)
         return model
 
@@ -89,8 +89,8 @@ class RewardModel:
         tokens = [self._encoder.encode_reply(prompt, reply) for reply in replies]
         group = with_ends_read(Group(self._encoder.encode(prompt, images, clips), tokens))
         rewards: dict[int, float] = {}
-        for forward_pass in (unshared_passes if self._path is None else shared_passes)([group], MAX_TOKENS_PER_PASS):
-            values = score(self.model, forward_pass.groups, self._path, HeadSettings()).values
+        for forward_pass in (unshared_passes if self._sharing is None else shared_passes)([group], MAX_TOKENS_PER_PASS):
+            values = score(self.model, forward_pass.groups, self._sharing, HeadSettings()).values
             lengths = [len(group.completions[index]) for index in forward_pass.indexes]
             rewards.update(zip(forward_pass.indexes, final_values(values, lengths).tolist(), strict=True))
         return [rewards[index] for index in range(len(replies))]

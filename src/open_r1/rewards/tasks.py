@@ -33,9 +33,9 @@ class TaskRewards:
         self._found = {name: reward for reward in rewards if (name := getattr(reward, "found_as", None))}
         self._finding = max_completion_length, judge
         self.terms = list(map(Term, rewards, weights or [1.0] * len(rewards)))
-        self._places = {NO_TASK: list(range(len(rewards)))}
+        self._term_indexes = {NO_TASK: list(range(len(rewards)))}
         for task in tasks:
-            self.places(task)
+            self.term_indexes(task)
 
     def of(self, task: Task) -> list[Any]:
         """The rewards of a task's rows."""
@@ -49,11 +49,11 @@ class TaskRewards:
                 (self._found[name],) = find_rewards([name], *self._finding)
         return [self._found[name] for name in names]
 
-    def places(self, task: Task) -> list[int]:
-        """Which of `terms` apply to a task's rows."""
+    def term_indexes(self, task: Task) -> list[int]:
+        """Return the indexes of the `terms` that apply to a task's rows."""
         if not (task.reward_funcs or task.reward_weights):
-            return self._places[NO_TASK]
-        if task not in self._places:
+            return self._term_indexes[NO_TASK]
+        if task not in self._term_indexes:
             rewards = self.of(task)
             weights = task.reward_weights or [1.0] * len(rewards)
             if len(weights) != len(rewards):
@@ -62,15 +62,15 @@ class TaskRewards:
             if len({id(reward) for reward in rewards}) < len(rewards):
                 raise UsageError(f"A task names a reward twice: {' '.join(task.reward_funcs or ())}.")
             self.terms += [term for term in terms if term not in self.terms]
-            self._places[task] = [self.terms.index(term) for term in terms]
-        return self._places[task]
+            self._term_indexes[task] = [self.terms.index(term) for term in terms]
+        return self._term_indexes[task]
 
     @property
     def first_terms(self) -> list[int]:
         """For each term, the first that has its reward. The run's own each stand for themselves."""
         rewards = [term.reward for term in self.terms]
         return [
-            place if place < len(self._run_rewards) else rewards.index(reward) for place, reward in enumerate(rewards)
+            index if index < len(self._run_rewards) else rewards.index(reward) for index, reward in enumerate(rewards)
         ]
 
     @property

@@ -76,7 +76,7 @@ class Grading:
         """
         settings, count = self._context.reward_settings(), len(completions)
         examples = [columns.get(_EXAMPLE) for columns in inputs]
-        terms = [self.tasks.places(example.settings if example else NO_TASK) for example in examples]
+        terms = [self.tasks.term_indexes(example.settings if example else NO_TASK) for example in examples]
         applies = {
             name: [term in of_row or term >= len(self.tasks.terms) for of_row in terms]
             for term, name in enumerate(settings.names)

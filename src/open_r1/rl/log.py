@@ -113,7 +113,7 @@ class RolloutLog:
             example = trajectory.row.example
             if not (rewards := tasks.of(example.settings)):
                 continue
-            value = trajectory.rewards[tasks.places(example.settings)[rewards.index(deciding_reward(rewards))]]
+            value = trajectory.rewards[tasks.term_indexes(example.settings)[rewards.index(deciding_reward(rewards))]]
             if example.task is not None and not math.isnan(value):
                 verdicts.append((example.task, float(value >= CORRECT_THRESHOLD)))
         for task, is_correct in (verdict for share in self.run.processes.gather(verdicts) for verdict in share):

@@ -91,8 +91,8 @@ def carried_over(old: str, new: str, weights: str | None) -> str:
 
 
 def _merged(base: Sequence[str], edited: Sequence[str], fresh: Sequence[str]) -> list[str]:
-    """`base` has the hashes of the lines that the other two started from."""
-    places: dict[int, list[str]] = defaultdict(list)  # by the base line's number, what stands in its place
+    """Merge a user's `edited` lines with the `fresh` ones. `base` has the hashes of the lines that both came from."""
+    instead: dict[int, list[str]] = defaultdict(list)  # by the base line's number, what replaces it
     before: dict[int, list[str]] = defaultdict(list)
     untouched: set[int] = set()
     for kind, start, end, first, last in _differences(base, edited):
@@ -101,14 +101,14 @@ def _merged(base: Sequence[str], edited: Sequence[str], fresh: Sequence[str]) ->
         elif kind == "insert":
             before[start] += edited[first:last]
         else:
-            places[start] += edited[first:last]
+            instead[start] += edited[first:last]
     for _, start, end, first, last in _differences(base, fresh):
         if end - start == last - first:
             for number in untouched.intersection(range(start, end)):
-                places[number].append(fresh[first + number - start])
+                instead[number].append(fresh[first + number - start])
         elif untouched.intersection(range(start - 1, end + 1)):  # otherwise the user has replaced that whole part
             before[start] += fresh[first:last]
-    return [line for number in range(len(base) + 1) for line in (*before[number], *places[number])]
+    return [line for number in range(len(base) + 1) for line in (*before[number], *instead[number])]
 
 
 def _differences(base: Sequence[str], lines: Sequence[str]) -> Sequence[tuple[str, int, int, int, int]]:

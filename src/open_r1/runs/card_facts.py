@@ -131,5 +131,5 @@ def _scores(history: list[dict[str, Any]], step: int, is_pairwise: bool) -> Iter
         ):
             if text := in_words(log, prefix):
                 yield [f"validation rows {prefix[5:-1]}".strip(), f"during training, at step {step}", text]
-    for log in [log for log in history if "loss" in log and log["step"] <= step][-1:]:
+    if log := next((log for log in reversed(history) if "loss" in log and log["step"] <= step), {}):
         yield ["training batches, not held out", f"as logged at step {log['step']}", in_words(log, "")]

@@ -41,8 +41,9 @@ def publish(draft: Path, run_folder: Path, about: Mapping[str, Any]) -> Path:
 
 def finish_publishing(run_folder: Path) -> None:
     """Move a draft into the place of the checkpoint that a killed job had just moved out of it."""
-    for draft in _by_step(run_folder / DRAFTS) if (run_folder / DRAFTS / _REPLACED).exists() else ():
-        draft.rename(run_folder / draft.name)
+    if (run_folder / DRAFTS / _REPLACED).exists():
+        for draft in _by_step(run_folder / DRAFTS):
+            draft.rename(run_folder / draft.name)
 
 
 def remove(folder: Path) -> None:
@@ -63,8 +64,9 @@ def remove_old(newest: Path, limit: int | None, best: str | None) -> None:
     """Keep `limit` checkpoints up to `newest`. It and the best are always among them."""
     earlier = [folder for folder in of_the_run(newest.parent) if step_of(folder) < step_of(newest)]
     removable = [folder for folder in earlier if best is None or folder.resolve() != Path(best).resolve()]
-    for folder in removable[: max(len(earlier) + 1 - limit, 0)] if limit and limit > 0 else ():
-        remove(folder)
+    if limit and limit > 0:
+        for folder in removable[: max(len(earlier) + 1 - limit, 0)]:
+            remove(folder)
 
 
 def of_the_run(run_folder: Path) -> list[Path]:
@@ -93,7 +95,7 @@ def manifest(folder: str | Path) -> dict[str, Any]:
 
 
 def checkpoint_to_resume(given: object, output_dir: str) -> str | None:
-    """The folder that `--resume_from_checkpoint` means. `auto` is `true`, or a fresh start if there is none."""
+    """Find the folder that `--resume_from_checkpoint` means. `auto` is `true`, or a fresh start if there is none."""
     word = str(given).lower()
     if word in ("none", "false"):
         return None

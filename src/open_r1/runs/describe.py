@@ -24,7 +24,7 @@ from open_r1.sharing.attention import flash_segments
 from open_r1.sharing.config import SharingConfig
 from open_r1.sharing.layers.attention import Attention
 from open_r1.sharing.layers.stack import LayerStack
-from open_r1.sharing.varlen import Case, varlen_segments, varlen_works
+from open_r1.sharing.varlen import KernelCase, varlen_segments, varlen_works
 
 
 def prompt_settings(run: RunSetup, max_new_tokens: int | None) -> PromptSettings:
@@ -97,7 +97,9 @@ def _kernel(args: TrainingArguments, model: PreTrainedModel, sharing: SharingCon
     dtype = half_dtype(args) or model.dtype
     device, text = torch.device(args.device.type, args.device.index or 0), config.get_text_config()
     kinds = [kind for kind in LayerStack.of(config).by_kind() if isinstance(kind, Attention)]
-    cases = [Case(device, dtype, one.head_size, one.heads // one.key_heads, True, bool(one.window)) for one in kinds]
+    cases = [
+        KernelCase(device, dtype, one.head_size, one.heads // one.key_heads, True, bool(one.window)) for one in kinds
+    ]
     dropout = getattr(text, "attention_dropout", 0)
     if sharing.kernel is not varlen_segments or dropout or not any(map(varlen_works, cases)):
         return "SDPA"
@@ -107,7 +109,7 @@ def _kernel(args: TrainingArguments, model: PreTrainedModel, sharing: SharingCon
     if sharing.family.has_grid_tower:
         vision = config.vision_config
         width = getattr(vision, "embed_dim", vision.hidden_size)  # Qwen2-VL's `hidden_size` is its output's
-        tower = Case(device, dtype, width // vision.num_heads, is_causal=False)
+        tower = KernelCase(device, dtype, width // vision.num_heads, is_causal=False)
         if vision._attn_implementation != "sdpa" or not varlen_works(tower):
             name += f", the vision tower on {vision._attn_implementation}"
     return name

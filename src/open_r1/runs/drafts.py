@@ -1,4 +1,4 @@
-"""A draft is written in `.saving/`, and sealed with a manifest that lists its files. Only then does it move."""
+"""Drafts of checkpoints and models: written in `.saving/`, sealed with a manifest of their files, and then moved."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def for_others(about: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_manifest(manifest: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """Read a manifest, or return an empty one if there is none."""
     if not manifest.is_file():
         return {}
     content = read_mapping(manifest)

@@ -46,8 +46,9 @@ def finish_publishing(folder: Path) -> None:
     sealed = folder / DRAFTS / _SEALED
     if (sealed / MANIFEST).exists():  # nothing has moved yet
         for config, weights in _CONFIGS.items():
-            for file in (folder / config, *files_named(folder, weights)) if (sealed / config).exists() else ():
-                file.unlink(missing_ok=True)
+            if (sealed / config).exists():
+                for file in (folder / config, *files_named(folder, weights)):
+                    file.unlink(missing_ok=True)
     for path in sorted(sealed.glob("*"), key=lambda path: (path.name != MANIFEST, path.name in _CONFIGS)):
         if path.is_dir():  # a further adapter, or DeepSpeed's shards
             shutil.copytree(path, folder / path.name, copy_function=shutil.move, dirs_exist_ok=True)
@@ -67,7 +68,7 @@ def manifest(folder: Path) -> dict[str, Any]:
 
 
 def manifest_in_full(folder: Path) -> dict[str, Any]:
-    """As `manifest`, with what that hides taken from the run.json beside it."""
+    """Read the manifest, with the paths and texts that it hides taken from the run.json beside it."""
     saved, run = manifest(folder), folder / "run.json"
     return revealed(saved, read_mapping(run)) if saved and run.is_file() and run.stat().st_size else saved
 

@@ -140,7 +140,7 @@ class RunFolder:
         return final_model.listed(self.path) or (final_model.by_usual_names(self.path) if is_unlisted else [])
 
     def _files_of_steps(self, after: int) -> list[Path]:
-        """Validation results and tables of completions."""
+        """Return the validation results and tables of completions of later steps."""
         files = [*self.validation.glob("step-*/*"), *self.path.glob("completions/completions_*")]
         files += [image for folder in self.validation.glob("step-*") for image in saved_images(folder)]
         matches = {file: match for file in files if (match := _OF_ONE_STEP.fullmatch(self._name(file)))}
@@ -194,7 +194,7 @@ class RunFolder:
         self._set_aside({*replaced, *final_model.by_usual_names(self.path)} - ours, "replaced")
 
     def set_rollouts_aside(self, step: int) -> None:
-        """For a run that goes on with other data, in which the same row numbers mean other rows."""
+        """Move the rollouts aside, for a run that goes on with other data, where row numbers mean other rows."""
         files = [file for file in (self.rollouts, self.prompts) if file.exists() and file.stat().st_size]
         self._set_aside(files, f"rows-until-step-{step}")
         self._described_rows = set()
@@ -273,7 +273,7 @@ class RunFolder:
             self.note_failure(file, error)
 
     def raise_failure(self) -> None:
-        """For a write outside the steps, whose ends would have raised it."""
+        """Raise a noted failure, after a write outside the steps. A step's end does that itself."""
         failure, self.failure = self.failure, None
         if failure:
             raise UsageError(failure)

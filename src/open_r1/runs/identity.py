@@ -31,12 +31,14 @@ _ADVICE = "Name a copy of that model with --model_name_or_path, or start a new r
 
 @dataclass(frozen=True)
 class Origin:
+    """The model that a run started from, known by its weights. It is the run's reference, and an adapter's base."""
+
     name: str  # an absolute path, or a Hub name
     weights: str | None  # their digest; None for a model that was never saved
 
     @classmethod
     def of(cls, name: str, processes: Processes, hub_options: Mapping[str, Any]) -> "Origin":
-        """Every process calls this."""
+        """Look a model up, and digest its weights. Every process calls this."""
         folder = weights_folder(name, **hub_options)
         return cls(
             str(Path(name).resolve()) if name and Path(name).exists() else name,
@@ -45,7 +47,10 @@ class Origin:
 
 
 class Identity:
-    """Every process makes the same calls. Make it before the weights load, when peft rewrites an adapter's config."""
+    """Describes a run for its checkpoints, and refuses those of another. Every process makes the same calls.
+
+    Make it before the weights load, when peft rewrites an adapter's config.
+    """
 
     resumption: Resumption  # once a checkpoint has passed
 
@@ -84,7 +89,7 @@ class Identity:
             self.check(Path(run.resumed), run.resumed_manifest)
 
     def record(self) -> dict[str, Any]:
-        """For a manifest."""
+        """Return what a manifest says of the run."""
         return self._layout | {"origin": asdict(self.origin), "adapter": self._adapter}
 
     def check(self, checkpoint: Path, saved: Record) -> None:

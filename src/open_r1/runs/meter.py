@@ -28,7 +28,7 @@ class StepMeter(TrainerCallback):
         peak_tflops: float | None,
         phases: Sequence[str],
     ) -> None:
-        """The rest of a step, beside its `phases` and the wait for other processes, is the update."""
+        """Time a step's `phases`. The rest of it, apart from the wait for other processes, is the update."""
         self.phase_name = "update"  # stays as it was after an error, for the advice on memory
         self._device = device
         self._processes = processes
@@ -77,10 +77,10 @@ class StepMeter(TrainerCallback):
                 self._sums["flops"] += self._flop_counter.completion_flops(computed, backward, has_logits)
 
     def count_prompt(self, prompt: Prompt, forward: bool = False, backward: bool = False) -> None:
-        self._sums["prompt tokens computed"] += len(prompt) * forward
+        self._sums["prompt tokens computed"] += len(prompt) if forward else 0
         if self._flop_counter is not None:
             both, first = (self._flop_counter.prompt_flops(prompt, with_backward) for with_backward in (True, False))
-            self._sums["flops"] += first * forward + (both - first) * backward
+            self._sums["flops"] += (first if forward else 0) + (both - first if backward else 0)
 
     def count_images(self, prompt: Prompt) -> None:
         if self._flop_counter is not None:

@@ -1,4 +1,4 @@
-"""Everything that is settled about a model before its weights load, and what is done to it once they have."""
+"""Everything that is resolved about a model before its weights load, and what is done to it once they have."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -48,7 +48,10 @@ class ModelSetup:
 def set_up_model(
     model: Any, processor: Any, args: Any, options: RolloutOptions, attention: str | None, peft: Any
 ) -> ModelSetup:
-    """`model` is a name, or a loaded model, which may be cast in place. `peft` is its adapter's config, if any."""
+    """Resolve a model's config, processor, dtype and sharing. `peft` is its adapter's config, if any.
+
+    `model` is a name, or a loaded model, which may be cast in place.
+    """
     init_kwargs, backend = dict(args.model_init_kwargs or {}), Backend.of(args)
     # By default, transformers would fetch kernels, and TRL would leave what does not fit the GPU on the CPU.
     init_kwargs.setdefault("use_kernels", "kernel_config" in init_kwargs)
@@ -80,8 +83,9 @@ def set_up_model(
         if attention not in (None, config._attn_implementation):
             raise UsageError("`attn_implementation` cannot change a model that is already loaded. Pass its name.")
         attention = attention_for(config, config._attn_implementation)
-        for parameter in model.parameters() if dtype != given else ():
-            parameter.data = parameter.data.to(dtype)
+        if dtype != given:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype)
 
     patch_router_setting(config)
     if args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
@@ -110,7 +114,7 @@ def set_up_model(
 
 
 def _check_pad_token(text: PreTrainedConfig, tokenizer: Any) -> None:
-    """Gemma 4 gives an image the pad token's per-layer inputs, and the trainer would change which token that is."""
+    """Refuse a pad token other than the config's in Gemma 4, which gives an image that token's per-layer inputs."""
     if getattr(text, "hidden_size_per_layer_input", 0) and tokenizer.pad_token_id != text.pad_token_id:
         raise UsageError(
             f"--model_name_or_path has the pad token {tokenizer.pad_token_id} in its tokenizer and {text.pad_token_id} "
@@ -128,7 +132,7 @@ def teacher_hub_options(args: Any) -> dict[str, Any]:
 
 
 def dtype_named(given: Any) -> torch.dtype | None:
-    """None stands for the dtype of the weights' file."""
+    """Parse a dtype. None stands for that of the weights' file."""
     if given in ("auto", None):
         return None
     if not isinstance(dtype := getattr(torch, given, None) if isinstance(given, str) else given, torch.dtype):
@@ -173,7 +177,7 @@ def for_mixed_rows(setup: ModelSetup, args: Any) -> ModelSetup:
 
 
 def loading_options(setup: ModelSetup, args: Any, dtype: torch.dtype | None) -> dict[str, Any]:
-    """For a model that we load, and not TRL. It stays on the CPU."""
+    """Return the options with which we, and not TRL, load a model. It stays on the CPU."""
     defaults = {"dtype": setup.dtype or dtype, "attn_implementation": setup.attention}
     return {"trust_remote_code": args.trust_remote_code} | defaults | setup.init_kwargs | {"device_map": None}
 
@@ -190,7 +194,7 @@ def load_with_scalar_head(
 
 
 def make_trainable(model: Any, setup: ModelSetup, frozen_vision: bool, accelerator: Any) -> None:
-    """For a model that has its adapter, if any, and that no engine has wrapped yet."""
+    """Patch, freeze and shard a model that has its adapter, if any, and that no backend has wrapped yet."""
     bare = model.get_base_model() if is_peft_model(model) else model
     if accelerator.device.type != "cpu" and {"cpu", "disk"} & set(getattr(bare, "hf_device_map", {}).values()):
         raise UsageError(
@@ -229,5 +233,5 @@ def is_reentrant(args: Any) -> bool:
 
 
 def prefill_can_keep_its_graph(args: Any) -> bool:
-    """Reentrant checkpointing records no graph inside a layer, which is where the keys are taken from."""
+    """Whether training can reuse the prefill's graph. Reentrant checkpointing records none inside a layer."""
     return Backend.of(args).is_plain and not is_reentrant(args)

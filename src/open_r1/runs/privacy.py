@@ -1,4 +1,4 @@
-"""Keeping this machine's paths out of the files that are handed on with a model."""
+"""Keeping this machine's paths, a user's free text and access tokens out of the files that are handed on."""
 
 import hashlib
 import json
@@ -108,7 +108,7 @@ def secrets_unpicklable(args: Any) -> AbstractContextManager[None]:
 
 
 def command_line_without_secrets() -> AbstractContextManager[None]:
-    """For a library that records `sys.argv`."""
+    """Temporarily hide the secrets in `sys.argv`, for a library that records it."""
     words = []
     for before, word in zip(["", *sys.argv], sys.argv, strict=False):
         flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)

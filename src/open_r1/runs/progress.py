@@ -27,7 +27,15 @@ class Progress(ProgressCallback):
     def on_log(
         self, args: Any, state: TrainerState, control: Any, logs: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        print_metrics(state, logs or {})
+        logs = logs or {}
+        for prefix, title in (("", "step"), ("eval_", "validation at step")):
+            shown = [
+                f"{label} {logs[prefix + key]:.3g}"
+                for key, label in _SHOWN.items()
+                if logs.get(prefix + key) is not None
+            ]
+            if shown and (prefix or "loss" in logs) and state.is_world_process_zero:
+                tqdm.write(f"{title} {state.global_step}: {', '.join(shown)}", file=sys.stderr)
 
 
 class ProgressLines(Progress):
@@ -37,12 +45,3 @@ class ProgressLines(Progress):
         pass
 
     on_train_begin = on_step_end = on_prediction_step = on_train_end = _no_bar
-
-
-def print_metrics(state: TrainerState, logs: Mapping[str, Any]) -> None:
-    for prefix, title in (("", "step"), ("eval_", "validation at step")):
-        shown = [
-            f"{label} {logs[prefix + key]:.3g}" for key, label in _SHOWN.items() if logs.get(prefix + key) is not None
-        ]
-        if shown and (prefix or "loss" in logs) and state.is_world_process_zero:
-            tqdm.write(f"{title} {state.global_step}: {', '.join(shown)}", file=sys.stderr)

@@ -42,7 +42,7 @@ class Training:
 
     @classmethod
     def of_run(cls, about: Record, step: int | None) -> "Training":
-        """`about` is the content of a run.json."""
+        """Read the training up to `step` from `about`, the content of a run.json."""
         settings, changes = settings_of(about, Path("run.json")), list(about.get("changes", ()))
         if step is not None:
             settings, changes = settings_at(step, settings, changes), [c for c in changes if c["step"] < step]
@@ -56,7 +56,7 @@ class Training:
         return str(seed) if data_seed in (None, seed) else f"{seed}/{data_seed}"
 
     def differs_only_in_seed(self, other: "Training") -> bool:
-        """What only one of them has recorded came with a later release, and is passed over."""
+        """Whether two trainings differ in their seed alone. A setting that only one has recorded is passed over."""
         names = (self.settings.keys() & other.settings.keys()) - {*_SEEDS, *NAMING_SETTINGS}
         pairs = [(hidden(self.settings[name], name), hidden(other.settings[name], name)) for name in names]
         pairs += [(own, other.inputs[name]) for name, own in self.inputs.items() if own and other.inputs.get(name)]
@@ -66,7 +66,7 @@ class Training:
 
 
 def training_of_model(folder: Path, weights: str | None) -> Training | None:
-    """From the manifest of a checkpoint or a final model, if that is of these weights."""
+    """Read a model's training from its manifest, if that is of these weights."""
     for manifest in (folder / checkpoints.MANIFEST, folder / final_model.MANIFEST):
         if listed_files(manifest) is not None and (saved := read_manifest(manifest)).get("weights", "") == weights:
             return Training.of_record(saved.get("training", saved))  # a merged model has its adapter's
@@ -74,7 +74,7 @@ def training_of_model(folder: Path, weights: str | None) -> Training | None:
 
 
 def training_of_evaluation(results: Record, folder: Path) -> Training | None:
-    """As the results have recorded it. Validation, and those of older releases, are looked up in their run's folder."""
+    """Read the training that results record. For validation and older results, look it up in their run's folder."""
     if training := Training.of_record(results.get("training")):
         return training
     model, folder = Path(str(results.get("model_name_or_path"))), folder.resolve()
@@ -121,7 +121,7 @@ def by_seed(
 
 
 def common_name(names: Sequence[str]) -> str:
-    """`seed1/eval` and `seed2/eval` are `seed*/eval`."""
+    """Name a group by what its names share: `seed1/eval` and `seed2/eval` give `seed*/eval`."""
     start = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071 (by characters, on purpose)
     end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1].lstrip("0123456789")  # noqa: RUF071
     return f"{start}*{end}" if start or end else ", ".join(names)

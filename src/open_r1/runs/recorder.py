@@ -14,7 +14,7 @@ from transformers import TrainerCallback, TrainerState
 from open_r1.data.example import Example, Problem
 from open_r1.data.recorded import recorded_columns, with_columns
 from open_r1.data.turns import IMAGE_FOLDER, Turn, save_images
-from open_r1.data.videos import Segment
+from open_r1.data.videos import VideoSegment
 from open_r1.modeling.weight_files import weights_digest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import describe_changes, settings_at, warn_of_unused_changes
@@ -43,7 +43,7 @@ class Rollout:
 
 
 def debug_log_path(output_dir: str) -> Path | None:
-    """R1-V's switch for a readable log of every completion."""
+    """Return the file for a readable log of every completion, if R1-V's DEBUG_MODE asks for one."""
     if os.environ.get("DEBUG_MODE", "").lower() != "true":
         return None
     path = Path(os.environ.get("LOG_PATH") or Path(output_dir, "debug_log.txt"))
@@ -179,7 +179,7 @@ def _prompt_record(example: Example) -> Record:
 
 def _whereabouts(sources: Sequence[Any]) -> list[Record]:
     def of(index: int, source: Any) -> Record:
-        if isinstance(source, Segment):
+        if isinstance(source, VideoSegment):
             return {**of(index, source.file), **source.record()}
         if isinstance(source, tuple):
             return {"frames": _whereabouts(source)}

@@ -1,4 +1,4 @@
-"""A run's data again, since its records hold neither whole chats nor embedded images."""
+"""Opening a run's data again, since its records hold neither whole chats nor embedded images."""
 
 from dataclasses import dataclass, fields
 

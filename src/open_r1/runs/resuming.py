@@ -63,9 +63,10 @@ def replaces_a_run(args: Any, models: Mapping[str, Sequence[str]], checkpoint: s
             f"--output_dir {args.output_dir} already holds a run. Choose another folder, continue it with "
             "--resume_from_checkpoint true, or replace it with --overwrite_output_dir."
         )
-    for flag, model in ((flag, Path(name)) for flag, names in models.items() for name in names if holds_another):
-        if folder.holds(model):
-            raise UsageError(f"--overwrite_output_dir would delete {flag} {model}. Choose another folder.")
+    for flag, names in models.items():
+        for model in map(Path, names):
+            if holds_another and folder.holds(model):
+                raise UsageError(f"--overwrite_output_dir would delete {flag} {model}. Choose another folder.")
     return holds_another or folder.run.exists()
 
 
@@ -100,12 +101,14 @@ def describe_layout(
     args: Any, command: str, rows: CheckedRows, uses_peft: bool, order: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What must stay the same for a checkpoint to be continued."""
-    engine = Backend.of(args)
+    backend = Backend.of(args)
     return {
-        "processes": engine.processes,
+        "processes": backend.processes,
         "state": {
             "the trainer": command,
-            "the engine": "DDP or one process" if engine.is_plain else f"{engine.name} on {engine.processes} processes",
+            "the engine": "DDP or one process"
+            if backend.is_plain
+            else f"{backend.name} on {backend.processes} processes",
             "--use_peft": uses_peft,
             "--optim": "pure_bf16" if getattr(args, "pure_bf16", False) else args.optim.value.removesuffix("_fused"),
         },
@@ -136,8 +139,9 @@ def check_settings(checkpoint: Path, then: Record, changed: Mapping[str, Record]
         fixed += _SCHEDULE
     if then.get("use_adaptive_entropy") and "use_adaptive_entropy" not in changed:
         fixed.append("entropy_coef")
-    for name in (name for name in fixed if name in changed):
-        raise _refusal(checkpoint, f"--{name}", changed[name]["was"], changed[name]["now"], _NEW_RUN)
+    for name in fixed:
+        if name in changed:
+            raise _refusal(checkpoint, f"--{name}", changed[name]["was"], changed[name]["now"], _NEW_RUN)
 
 
 def changes_rollouts(changed: Mapping[str, Record]) -> bool:

@@ -40,7 +40,7 @@ def find_checkpoint(name: str, base: str | None = None, quantizes_base: bool = T
 
 
 def _quantization_in_manifest(folder: Path) -> BitsAndBytesConfig | None:
-    """An adapter of format version 2 has it only among its run's flags."""
+    """Read an adapter's quantization from its run's flags, where alone format version 2 has it."""
     flags = (checkpoints.manifest(folder) or final_model.manifest(folder)).get("settings", {})
     if not (flags.get("load_in_4bit") or flags.get("load_in_8bit")):
         return None

@@ -38,7 +38,7 @@ class CheckpointWriter:
         write: Callable[[Path], None],
         describe: Describe,
     ) -> None:
-        """Every process calls this, and `write` with the draft's folder."""
+        """Save a checkpoint, by calling `write` with its draft's folder. Every process calls this."""
         args, accelerator = self._args, self._accelerator
         draft, best = run_folder / DRAFTS / f"checkpoint-{state.global_step}", state.best_model_checkpoint
         with self._drafting(draft, draft.name, is_collective=True):
@@ -99,7 +99,7 @@ class CheckpointWriter:
 
 @contextmanager
 def _under_live_names(model: Any) -> Iterator[None]:
-    """transformers saves Qwen2-VL under its legacy names, and on resuming finds none of them and carries on."""
+    """Save weights under their live names. transformers would use Qwen2-VL's legacy ones, and resume with none."""
     if not isinstance(model, transformers.PreTrainedModel):
         yield
         return

@@ -139,7 +139,7 @@ class RunSetup:
             self.peft_config.target_modules = targets  # type: ignore[union-attr]
 
     def check_rows(self, train: Any, evaluation: Any, **checking: Any) -> tuple[Any, Any]:
-        """Check every row, and return datasets of handles for TRL. `checking` are further fields of `RowChecker`."""
+        """Check every row, and return datasets of example ids for TRL. `checking` are more fields of `RowChecker`."""
         args, options, encoder = self.args, self.options, self.setup.encoder
         if (args.eval_on_start or args.eval_strategy != "no") and evaluation is None:
             raise UsageError("--eval_strategy and --eval_on_start need an `eval_dataset`.")
@@ -157,7 +157,7 @@ class RunSetup:
         self.rows.set_training_rows(train)
         evaluation = None if evaluation is None else self.rows.example_ids(evaluation, "eval_dataset")
         self._keep_ranks_in_step()
-        # The loader carries only handles, and SIGTERM would kill its workers. A thread of ours decodes the rows.
+        # The loader carries only example ids, and SIGTERM would kill its workers. A thread of ours decodes the rows.
         if args.dataloader_num_workers:
             logger.info("--dataloader_num_workers starts no workers: a thread decodes the next batch instead.")
         args.dataloader_num_workers, args.dataloader_persistent_workers = 0, False

@@ -30,7 +30,7 @@ class Stopper:
 
     @contextmanager
     def saving_first(self) -> Iterator[None]:
-        """Run all the steps inside. An unfinished one has changed no weight, so those before it can be saved."""
+        """Save the finished steps if the run inside cannot continue. An unfinished one has changed no weight."""
         with self._interruptions.catching_sigterm():
             try:
                 yield

@@ -26,8 +26,8 @@ class DecoderCache:
             for kind, layers in by_kind.items()
         ]
         # For each layer, its cache and its number there. A layer that reuses keys writes the same ones again.
-        places = {layer: (i, j) for i, layers in enumerate(by_kind.values()) for j, layer in enumerate(layers)}
-        self._places = [places[source] for source in stack.sources]
+        layer_map = {layer: (i, j) for i, layers in enumerate(by_kind.values()) for j, layer in enumerate(layers)}
+        self._layer_map = [layer_map[source] for source in stack.sources]
         self.can_go_back = all(cache.can_go_back for cache in self._caches)
 
     def make_room(self) -> bool:
@@ -36,37 +36,37 @@ class DecoderCache:
     def reserve(self, tokens: int) -> bool:
         return True in [cache.reserve(tokens) for cache in self._caches]
 
-    def keep(self, rows: Sequence[int]) -> None:
+    def keep(self, indexes: Sequence[int]) -> None:
         for cache in self._caches:
-            cache.keep(rows)
+            cache.keep(indexes)
 
     def eager_steps(self) -> "DecoderSteps":
-        return DecoderSteps([cache.eager_steps() for cache in self._caches], self._places)
+        return DecoderSteps([cache.eager_steps() for cache in self._caches], self._layer_map)
 
     def fixed_steps(self, lengths: Tensor, is_running: Tensor, heads: int) -> "DecoderSteps":
-        return DecoderSteps([cache.fixed_steps(lengths, is_running, heads) for cache in self._caches], self._places)
+        return DecoderSteps([cache.fixed_steps(lengths, is_running, heads) for cache in self._caches], self._layer_map)
 
-    def past(self, layer: int, place: int, length: int) -> Tensor:
-        cache, within = self._places[layer]
-        return self._caches[cache].past(within, place, length)
+    def past(self, layer: int, index: int, length: int) -> Tensor:
+        cache, within = self._layer_map[layer]
+        return self._caches[cache].past(within, index, length)
 
-    def extend(self, layer: int, place: int, length: int, state: Tensor) -> None:
-        cache, within = self._places[layer]
-        self._caches[cache].extend(within, place, length, state)
+    def extend(self, layer: int, index: int, length: int, state: Tensor) -> None:
+        cache, within = self._layer_map[layer]
+        self._caches[cache].extend(within, index, length, state)
 
 
 class DecoderSteps:
     """`layers.interface.Steps`, over all of a decoder's layers."""
 
-    def __init__(self, parts: Sequence[Any], places: Sequence[tuple[int, int]]) -> None:
-        self._parts, self._places = parts, places
+    def __init__(self, parts: Sequence[Any], layer_map: Sequence[tuple[int, int]]) -> None:
+        self._parts, self._layer_map = parts, layer_map
 
     def advance(self) -> None:
         for part in self._parts:
             part.advance()
 
     def attend(self, layer: int, *inputs: Any) -> Tensor:
-        part, within = self._places[layer]
+        part, within = self._layer_map[layer]
         return self._parts[part].attend(within, *inputs)
 
     def commit(self) -> None:

@@ -55,8 +55,9 @@ def refuse_graph(mode: str, is_shared: bool, is_sharded: bool = False, is_8bit: 
         "--ds3_gather_for_generation false gathers the weights anew for every token": is_sharded,
         "--load_in_8bit looks for outliers on the host for every token": is_8bit,
     }
-    for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies and mode == "graph"):
-        raise UsageError(f"--decoding graph cannot be honoured: {obstacle}. Leave it out.")
+    for obstacle, applies in obstacles.items():
+        if applies and mode == "graph":
+            raise UsageError(f"--decoding graph cannot be honoured: {obstacle}. Leave it out.")
 
 
 class Decoding:
@@ -93,7 +94,7 @@ class Decoding:
         with_entropies: bool,
         fp32_head: bool,
     ) -> list[Group]:
-        """As `shared.decode`. If recording fails, the batch starts again eagerly, from the same draws."""
+        """Decode a batch, recorded if that pays. If recording fails, it starts again eagerly from the same draws."""
         device = prefills[0].last_state.device
 
         def recorded(completions: Completions, cache: DecoderCache) -> RecordedSteps:
@@ -102,7 +103,7 @@ class Decoding:
         batch = (model, prompts, prefills, draws, settings, in_lockstep, with_entropies)
         if self.records(model, device, settings.max_new_tokens, in_lockstep):
             with self.falling_back(can_be_split=len(prompts) > 1):
-                return decode(*batch, recorded, _CPU_EAGER_STEPS * (self.mode == "auto" and device.type == "cpu"))
+                return decode(*batch, recorded, _CPU_EAGER_STEPS if self.mode == "auto" and device.type == "cpu" else 0)
         return decode(*batch)
 
     def recording(

@@ -29,7 +29,7 @@ def policy_log_probs(logits: Tensor, settings: SamplingSettings) -> Tensor:
 
 
 def choose(logits: Tensor, draws: Tensor) -> Tensor:
-    """The inverse of each row's distribution function at its draw, or -1 where the row has no distribution."""
+    """Choose each completion's token by inverting its distribution at its draw. -1 if it has no distribution."""
     # In fp32, the sum would stop growing at the vocabulary's rare tokens.
     sums = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
     total = sums[:, -1:]

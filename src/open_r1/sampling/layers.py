@@ -1,4 +1,4 @@
-"""Forms of the decoder's layers that launch fewer kernels: decoding gives them a few rows, thousands of times."""
+"""Forms of the decoder's layers that launch fewer kernels: decoding gives them a few tokens, thousands of times."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ def is_zero_centered_norm(module: nn.Module) -> bool:
 
 
 def _norm(weight: Tensor, epsilon: float, hidden: Tensor) -> Tensor:
-    """Two calls in place of eight. Under autocast, the weight's dtype may not be the input's."""
+    """Apply RMSNorm in two calls in place of eight. Under autocast, the weight's dtype may not be the input's."""
     return weight * torch.rms_norm(hidden, weight.shape, eps=epsilon)
 
 
@@ -191,7 +191,7 @@ def _rotate(
     *angles: Any,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    """`query` and `key` are (1, heads, completions, head size). Layers that get the same angles share a matrix."""
+    """Rotate `query` and `key`, each (1, heads, completions, head size). Layers with the same angles share a matrix."""
     if query.size(3) > _MAX_ROTATED_BY_MATRIX:
         return original(query, key, *angles, **options)
     if angles[0] not in matrices:

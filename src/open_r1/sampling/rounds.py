@@ -19,7 +19,7 @@ Write = Callable[[Sequence["Episode"], Sequence[Prompt]], Sequence[Written]]
 
 
 def play_in_rounds(episodes: Sequence[Episode], write: Write, gather: Callable[[int], Sequence[int]]) -> None:
-    """Ranks that `gather` take the same number of rounds, in some of which one may have nothing to `write`."""
+    """Play episodes to their ends. Ranks that `gather` take the same rounds, even with nothing to `write`."""
     while any(gather(len(playing := [episode for episode in episodes if not episode.is_over]))):
         histories = [with_history(episode.prompt, episode.segments, episode.family) for episode in playing]
         for episode, (tokens, log_probs) in zip(playing, write(playing, histories), strict=True):

@@ -63,7 +63,7 @@ class Sampler:
         seeds: Seeds = None,
         prefills: Mapping[Prompt, Prefill] | None = None,
     ) -> list[Group]:
-        """`count` completions of each prompt, from a model that went through `prepare_model`.
+        """Sample `count` completions of each prompt, from a model that went through `prepare_model`.
 
         With a seed for each prompt, its completions do not depend on the other prompts. A prompt in `prefills` is
         not computed again.
@@ -138,8 +138,8 @@ class Sampler:
         by_group = pad(draws, (0, 0, 0, len(draws))).T.unflatten(0, (len(groups), -1))
         draws_of = {
             episode: own
-            for group, rows in zip(groups, by_group, strict=True)
-            for episode, own in zip(group, rows, strict=False)
+            for group, members in zip(groups, by_group, strict=True)
+            for episode, own in zip(group, members, strict=False)
         }
         ranks = Processes(dist.get_rank(), dist.get_world_size()) if self.in_lockstep else ONE_PROCESS
 

@@ -76,5 +76,5 @@ class SamplingSettings:
         )
 
     def through_end_token(self, tokens: list[int]) -> list[int]:
-        end = next((place for place, token in enumerate(tokens) if token in self.eos_token_id), len(tokens))
+        end = next((index for index, token in enumerate(tokens) if token in self.eos_token_id), len(tokens))
         return tokens[: end + 1]

@@ -34,7 +34,7 @@ def start_decoding(
     for_tensor_cores: bool = False,
     make_completions: Callable[..., Completions] = Completions,
 ) -> tuple[Completions, DecoderCache]:
-    """Completions of one token, which the prefill predicts, and a cache of their prompts."""
+    """Draw each completion's first token, which the prefill predicts, and build the cache of their prompts."""
     group_size, vocabulary = draws.size(1) // len(prompts), model.config.get_text_config().vocab_size
     positions = torch.cat([prefill.last_position for prefill in prefills], dim=-1)
     completions = make_completions(prompts, positions, draws, settings, vocabulary, with_entropies)
@@ -111,7 +111,7 @@ class RecordedSteps:
 
 
 class RecordedTurnSteps(RecordedSteps):
-    """For completions of different lengths. The caller reserves room, and calls `refresh` after any change."""
+    """Recorded steps for completions of different lengths. The caller reserves room, and calls `refresh`."""
 
     def step(self) -> Tensor:
         return self._step_in_bucket(has_moved=False)
@@ -124,7 +124,7 @@ class RecordedTurnSteps(RecordedSteps):
 
 
 class EagerTurnSteps(EagerSteps):
-    """The same on the model's own layers."""
+    """Eager steps for completions of different lengths. The plain twin of `RecordedTurnSteps`."""
 
     _static: DecoderSteps | None = None
 

@@ -68,9 +68,9 @@ class TurnDecoder:
             while True:
                 longest = self._end_turns()
                 observed = self._collect_observations()
-                if not (alive := [place for place, slot in enumerate(self._slots) if not slot.is_over]):
+                if not (alive := [index for index, slot in enumerate(self._slots) if not slot.is_over]):
                     return
-                if not (observed or any(self._slots[place].is_writing for place in alive)):
+                if not (observed or any(self._slots[index].is_writing for index in alive)):
                     continue
                 has_moved = self._cache.reserve(max([longest, *(one.length for one in observed.values())]) + interval)
                 self._extend(observed)
@@ -78,7 +78,7 @@ class TurnDecoder:
                     self._steps.refresh(has_moved)
                 self._steps.shed(alive, tokens_left=self.sampler.settings.max_new_tokens - longest)
                 if len(self._completions) < len(self._slots):
-                    self._slots = [self._slots[place] for place in alive]
+                    self._slots = [self._slots[index] for index in alive]
                 for _ in range(interval):
                     self._step()
 
@@ -115,31 +115,31 @@ class TurnDecoder:
         """Hand each turn that has ended to its episode. Returns the length of the longest that is still running."""
         lengths, started = [0], []
         states = self._completions.state(_TAIL)
-        for place, (slot, (length, is_running, tail)) in enumerate(zip(self._slots, states, strict=True)):
+        for index, (slot, (length, is_running, tail)) in enumerate(zip(self._slots, states, strict=True)):
             if (episode := slot.episode) is None or not slot.is_writing:
                 continue
-            turn = functools.partial(self._completions.tokens, place, span := slice(episode.length, length))
+            turn = functools.partial(self._completions.tokens, index, span := slice(episode.length, length))
             if is_running and not episode.runs_past_a_call(tail, turn):
                 lengths.append(length)
                 continue
-            episode.end_turn(turn(), *self._completions.scores(place, span))
-            self._completions.is_running[place] = slot.is_writing = False
+            episode.end_turn(turn(), *self._completions.scores(index, span))
+            self._completions.is_running[index] = slot.is_writing = False
             slot.ran_on = episode.length < length
             started += [episode.response] if episode.response else []
         wait(started, _SECONDS_FOR_QUICK_TOOLS)
         return max(lengths)
 
     def _collect_observations(self) -> dict[int, Episode]:
-        """By place, the episodes that have just got an observation. It waits for one only if nothing can decode."""
-        episodes = {place: slot.episode for place, slot in enumerate(self._slots) if slot.episode is not None}
-        waiting = {place: episode.response for place, episode in episodes.items() if episode.response is not None}
-        if not any(self._slots[place].is_writing for place in episodes):
+        """By index, the episodes that have just got an observation. It waits for one only if nothing can decode."""
+        episodes = {index: slot.episode for index, slot in enumerate(self._slots) if slot.episode is not None}
+        waiting = {index: episode.response for index, episode in episodes.items() if episode.response is not None}
+        if not any(self._slots[index].is_writing for index in episodes):
             wait(waiting.values(), return_when=FIRST_COMPLETED)
-        answered = {place: episodes[place] for place, response in waiting.items() if response.done()}
-        return {place: episode for place, episode in answered.items() if episode.observe(self._with_features)}
+        answered = {index: episodes[index] for index, response in waiting.items() if response.done()}
+        return {index: episode for index, episode in answered.items() if episode.observe(self._with_features)}
 
     def _with_features(self, observation: Observation) -> Observation:
-        """Equal observations become one object, so that a frozen tower sees them once."""
+        """Give an observation a frozen tower's features. Equal observations become one object, so it sees them once."""
         if observation not in self._seen:
             attach = self.features and self.features.with_features
             self._seen[observation] = attach(self.model, observation) if attach else observation
@@ -149,17 +149,17 @@ class TurnDecoder:
         sharing = self.sampler.sharing
         assert sharing is not None
         by_history: dict[Any, Extension] = {}
-        for place, episode in observed.items():
-            slot, (turn, observation) = self._slots[place], episode.last_exchange
+        for index, episode in observed.items():
+            slot, (turn, observation) = self._slots[index], episode.last_exchange
             unread, start = self._unread(slot, episode), episode.length - len(observation)
             within = sharing.family.positions(self.model, observation) + 1
             before = torch.arange(1 - len(unread), 1).expand(*within.shape[:-1], -1)
             positions = slot.last_position + len(turn) + torch.cat([before, within], dim=-1)
             shown = self._embedded(observation)
             extension = Extension([], len(episode.prompt), start - len(unread), unread, shown, positions)
-            by_history.setdefault((episode.prompt, *episode.segments), extension).places.append(place)
+            by_history.setdefault((episode.prompt, *episode.segments), extension).indexes.append(index)
             slot.last_position, slot.is_writing = positions[..., -1:], True
-            self._completions.resume(place, start, observation.token_ids, positions[..., -1], episode.turn_limit)
+            self._completions.resume(index, start, observation.token_ids, positions[..., -1], episode.turn_limit)
         extensions = list(by_history.values())
         for run in runs_within([len(one.token_ids) for one in extensions], self.sampler.max_tokens_per_pass):
             prefill_observations(self.model, sharing, self._cache, extensions[run])

@@ -60,7 +60,7 @@ def sample_unshared(
 def _generate(
     model: PreTrainedModel, arguments: dict[str, Any], settings: SamplingSettings
 ) -> tuple[list[list[int]], list[list[float]]]:
-    """The new tokens, and their log-probs. Beam search and drafts give none: their steps are not one token a row."""
+    """Return the new tokens and their log-probs. Beam search and drafts give no log-probs: their steps differ."""
     width = arguments["input_ids"].size(1)
     if model.generation_config.get_generation_mode() not in ("greedy_search", "sample"):
         return model.generate(**arguments)[:, width:].tolist(), []

@@ -23,7 +23,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 
 def sdpa_segments(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
-    """One SDPA call for each segment, so that no mask spans the sequence."""
+    """Attend with one SDPA call for each segment, so that no mask spans the sequence."""
     unmasked = SDPAParams(query, key, value, None, dropout, False, True) if query.is_cuda else None
     if unmasked is not None and (plan.window or not can_use_flash_attention(unmasked)):
         # In fp32, before Ampere, or under a window's mask.
@@ -57,7 +57,7 @@ def _mask(plan: Plan, query: Tensor, key: Tensor) -> dict[str, Any]:
 def flash_segments(
     plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
 ) -> Tensor:
-    """All segments in one call. flash-attn aligns its causal mask to the bottom right, as suffixes need."""
+    """Attend over all segments in one flash-attn call. Its causal mask aligns bottom right, as suffixes need."""
     from flash_attn import flash_attn_varlen_func
 
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # (tokens, heads, head size)

@@ -1,4 +1,4 @@
-"""Choosing between the shared and the unshared path, and preparing a model for it."""
+"""The sharing config, which says how a model computes each prompt once, and the choice of whether it can."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ class SharingFlags:
 
 @dataclass(frozen=True)
 class SharingConfig:
-    """How a model computes each prompt once. Where one is optional, None means the unshared path."""
+    """How a model computes each prompt once. Where one is optional, None means that nothing is shared."""
 
     family: Family
     kernel: Kernel = varlen_segments
@@ -44,7 +44,7 @@ class SharingConfig:
 def sharing_config(
     config: PreTrainedConfig, attention: str | None = None, is_verified: bool = False
 ) -> SharingConfig | None:
-    """The shared path for this model, or None, with a warning, if packing is not known to be exact for it."""
+    """Return this model's sharing config, or None, with a warning, if packing is not known to be exact for it."""
     obstacle, unlisted = sharing_obstacle(config), unlisted_part(config)
     if obstacle and is_verified:
         raise UsageError(f"--sharing_verified cannot be honoured: {obstacle}. Leave it out.")
@@ -62,7 +62,7 @@ def sharing_config(
 
 
 def sharing_obstacle(config: PreTrainedConfig) -> str | None:
-    """What rules a packed sequence out, even where a short comparison would not show it."""
+    """Say what rules a packed sequence out, even where a short comparison would not show it."""
     text = config.get_text_config()
     if layers := unknown_layers(config):
         return f"the model has {layers}, which a packed sequence cannot have"

@@ -12,13 +12,13 @@ from open_r1.modeling.families import Family
 from open_r1.modeling.prompt import Prompt
 from open_r1.sharing.config import evaluating
 from open_r1.sharing.scoring import run_in_forward
-from open_r1.sharing.tower import joined, tower_features
+from open_r1.sharing.tower import join_pieces, tower_features
 
 Shown = TypeVar("Shown", bound=Prompt)
 
 
 class FeatureCache:
-    """Keeps the first features that fit. An epoch visits each row once, so evicting old ones would gain nothing."""
+    """Caches a frozen tower's features until it is full. An epoch visits each row once, so none is evicted."""
 
     def __init__(
         self, family: Family, most_bytes: float, on_compute: Callable[[Prompt], None] = lambda prompt: None
@@ -31,18 +31,18 @@ class FeatureCache:
 
     @torch.no_grad()
     def attach(self, wrapped: nn.Module, prompts: Sequence[Shown]) -> list[Shown]:
-        """The prompts with their `image_features`. Ranks may differ in their work, so the weights must be whole."""
+        """Give prompts their `image_features`. Ranks may differ in their work, so the weights must be whole."""
         with evaluating(wrapped):
             return run_in_forward(wrapped, lambda model: [self.with_features(model, prompt) for prompt in prompts])
 
     def with_features(self, model: PreTrainedModel, prompt: Shown) -> Shown:
-        """`attach`, from inside a call of the model."""
+        """Give one prompt its `image_features`, from inside a call of the model."""
         if not prompt.image_inputs or prompt.image_features is not None:
             return prompt
         # By content: many datasets ask several questions about one image.
         key = prompt.image_digest()
         if (features := self._kept.get(key)) is None:
-            features = tower_features(model, joined(self._family.pieces(model.config, prompt), self._family)).cpu()
+            features = tower_features(model, join_pieces(self._family.pieces(model.config, prompt), self._family)).cpu()
             self._on_compute(prompt)
             if self.bytes + features.nbytes <= self._max_bytes:
                 self._kept[key], self.bytes = features, self.bytes + features.nbytes

@@ -54,7 +54,7 @@ def token_scores(
     settings: HeadSettings,
     teacher_scores: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """Those of `Scores`' fields that the head and the settings give, each (tokens,).
+    """Compute those of `Scores`' fields that the head and the settings give, each (tokens,).
 
     `hidden` is (tokens, width): the state that predicts each token. `teacher_scores` are of the same tokens.
     """
@@ -126,7 +126,7 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None, fp32: boo
 
 
 def output_layer(model: PreTrainedModel, hidden: Tensor, copies: bool) -> dict[str, Tensor]:
-    """The head's whole weight and bias. Take `copies` where an engine would shard them again, or training move them."""
+    """Return the head's whole weight and bias. Take `copies` if a backend would reshard them, or training move them."""
     head, found = model.get_output_embeddings(), {}
 
     def read(states: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ def output_layer(model: PreTrainedModel, hidden: Tensor, copies: bool) -> dict[s
 
 
 def finish_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """What some models do to their logits after the projection."""
+    """Scale or cap the logits, as some models do after the projection."""
     if scale := getattr(config, "logit_scale", None):  # Cohere
         logits = logits * scale
     if divisor := getattr(config, "logits_scaling", None):  # Granite

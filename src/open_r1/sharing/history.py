@@ -1,4 +1,4 @@
-"""A prompt and its turns so far as one longer prompt, for the paths that keep nothing between turns."""
+"""A prompt and its turns so far as one longer prompt, for sampling and scoring that keep nothing between turns."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from torch import Tensor
 
 from open_r1.modeling.families import Family, TowerInputs
 from open_r1.modeling.prompt import Observation, Prompt, Segment, Unprocessed
-from open_r1.sharing.tower import joined
+from open_r1.sharing.tower import join_pieces
 
 _AS_SIZED = {"do_resize": False}
 
 
 def with_history(prompt: Prompt, segments: Sequence[Segment], family: Family) -> Prompt:
-    """The sampled tokens stay as they are: nothing is rendered or tokenized again."""
+    """Append turns and observations to a prompt. Nothing is rendered or tokenized again."""
     if not segments:
         return prompt
     parts = [prompt, *(part if isinstance(part, Observation) else Prompt(torch.tensor(part)) for part in segments)]
@@ -23,7 +23,9 @@ def with_history(prompt: Prompt, segments: Sequence[Segment], family: Family) ->
     token_inputs = {name: torch.cat([_marks(part, name) for part in parts]) for name in marked}
     image_inputs: TowerInputs = {}
     for name in dict.fromkeys(name for part in parts for name in part.image_inputs):
-        image_inputs |= joined([{name: part.image_inputs[name]} for part in parts if name in part.image_inputs], family)
+        image_inputs |= join_pieces(
+            [{name: part.image_inputs[name]} for part in parts if name in part.image_inputs], family
+        )
 
     def unexpanded() -> list[int]:
         ids = (part.unprocessed.token_ids if part.unprocessed else part.token_ids.tolist() for part in parts)

@@ -23,7 +23,7 @@ def passes_check(case: Case, verdicts: dict[Case, bool], fault_of: Callable[[Cas
 
 @contextmanager
 def outside_any_pass() -> Iterator[None]:
-    """For a check that may run without a gradient, under autocast, or in a layer whose checkpoint counts saves."""
+    """Turn gradients on, and autocast and saved-tensor hooks off, for a check that may run inside any pass."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),

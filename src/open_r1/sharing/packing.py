@@ -26,7 +26,7 @@ from open_r1.modeling.families import Family, TowerInputs, token_kinds
 from open_r1.modeling.prompt import Group, Observation, Prompt, all_token_ids, segments_of
 from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.plan import Plan
-from open_r1.sharing.tower import embedded, joined, tower_features
+from open_r1.sharing.tower import embedded, join_pieces, tower_features
 from open_r1.sharing.transfers import to_device
 from open_r1.sharing.tree import Suffix, added_observations, prefix_tree, separate_suffixes
 
@@ -45,8 +45,8 @@ class PackedSequence:
     pieces: list[TowerInputs]  # of its images and videos, unless their `features` are known
     features: Tensor | None
     plan: Plan
-    suffix_index: Tensor  # (completion tokens,): the place in the sequence that predicts each, in order
-    feature_index: Tensor | None = None  # (image tokens,): each one's place among the features, if an image recurs
+    suffix_index: Tensor  # (completion tokens,): the index in the sequence that predicts each, in order
+    feature_index: Tensor | None = None  # (image tokens,): each one's index among the features, if an image recurs
 
     def by_token(self, features: Tensor | None) -> Tensor | None:
         """The tower's (levels, features, width), with one feature for each image token."""
@@ -59,24 +59,24 @@ class PackedSequence:
 
 
 def plan_sequence(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
-    """`plan_trees`, for groups of single turns that are given as (prompt length, completion lengths)."""
+    """Call `plan_trees` for groups of single turns, given as (prompt length, completion lengths)."""
     return plan_trees([(prompt, separate_suffixes(lengths)) for prompt, lengths in shapes], prefilled)
 
 
 def plan_trees(trees: Sequence[tuple[int, Sequence[Suffix]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
-    """The plan and `suffix_index` for groups given as (prompt length, `prefix_tree`).
+    """Build the plan and `suffix_index` for groups given as (prompt length, `prefix_tree`).
 
-    The groups whose places are in `prefilled` find their prefixes' keys after the sequence's own, in turn.
+    The groups whose indexes are in `prefilled` find their prefixes' keys after the sequence's own, in turn.
     """
     query_lengths, key_lengths, keys, predicting = [], [], [], []
     end = 0
     appended = sum(
-        sum(suffix.added for suffix in tree) + (prompt - 1) * (place not in prefilled)
-        for place, (prompt, tree) in enumerate(trees)
+        sum(suffix.added for suffix in tree) + (0 if index in prefilled else prompt - 1)
+        for index, (prompt, tree) in enumerate(trees)
     )
-    for place, (prompt_length, tree) in enumerate(trees):
-        prefix = torch.arange(prompt_length - 1) + (appended if place in prefilled else end)
-        if place in prefilled:
+    for index, (prompt_length, tree) in enumerate(trees):
+        prefix = torch.arange(prompt_length - 1) + (appended if index in prefilled else end)
+        if index in prefilled:
             appended += len(prefix)
         elif len(prefix):
             end += len(prefix)
@@ -87,8 +87,8 @@ def plan_trees(trees: Sequence[tuple[int, Sequence[Suffix]]], prefilled: Contain
             predicting.append(end + suffix.predicting)
             if suffix.added:
                 query_lengths.append(suffix.added)
-                key_lengths.append(len(prefix) + len(suffix.places))
-                keys += [prefix, end + suffix.places]
+                key_lengths.append(len(prefix) + len(suffix.indexes))
+                keys += [prefix, end + suffix.indexes]
         end += sum(suffix.added for suffix in tree)
     return Plan(query_lengths, key_lengths, torch.cat(keys)), torch.cat(predicting)
 
@@ -113,14 +113,14 @@ def pack(
             shown += added_observations(completion, suffix)
 
     pieces, features, feature_index = media_of(model, family, shown)
-    plan, suffix_index = plan_trees(trees, {place for place, group in enumerate(groups) if group.prompt in prefilled})
+    plan, suffix_index = plan_trees(trees, {index for index, group in enumerate(groups) if group.prompt in prefilled})
     return PackedSequence(
         torch.cat(tokens), torch.cat(positions, -1), pieces, features, plan, suffix_index, feature_index
     )
 
 
 def _suffix_positions(prompt: Prompt, completion: Sequence[int], positions_of: Callable[[Prompt], Tensor]) -> Tensor:
-    """From the prompt's last token on. An observation's images take the positions that they would in a prompt."""
+    """Compute a suffix's positions, from the prompt's last token on. Its images count as they would in a prompt."""
     parts = [positions_of(prompt)[..., -1:]]
     for segment in segments_of(completion):
         within = positions_of(segment) if isinstance(segment, Observation) else torch.arange(len(segment))
@@ -131,7 +131,7 @@ def _suffix_positions(prompt: Prompt, completion: Sequence[int], positions_of: C
 def media_of(
     model: PreTrainedModel, family: Family, shown: Sequence[Prompt]
 ) -> tuple[list[TowerInputs], Tensor | None, Tensor | None]:
-    """A sequence's `pieces`, `features` and `feature_index`. An observation that recurs meets the tower once."""
+    """Return a sequence's `pieces`, `features` and `feature_index`. A recurring observation meets the tower once."""
     shown = [part for part in shown if part.image_inputs]
     distinct, index = list(dict.fromkeys(shown)), None
     if len(distinct) < len(shown):
@@ -146,7 +146,7 @@ def media_of(
 
 def run_packed(model: PreTrainedModel, family: Family, packed: PackedSequence, attend: Attend, **options: Any) -> Any:
     """Run the model, without its head, on a packed sequence."""
-    features = tower_features(model, joined(packed.pieces, family)) if packed.pieces else packed.features
+    features = tower_features(model, join_pieces(packed.pieces, family)) if packed.pieces else packed.features
     features = packed.by_token(features)
     decoder = model.get_decoder()
     with lean_mlps(decoder), attending(model, attend, packed.positions) as arguments:

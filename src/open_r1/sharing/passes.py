@@ -14,14 +14,14 @@ class Pass:
     """One call of the model. A group that is split has its pieces in consecutive passes."""
 
     groups: list[Group] = field(default_factory=list)
-    indexes: list[int] = field(default_factory=list)  # each completion's place among those of the batch
+    indexes: list[int] = field(default_factory=list)  # each completion's index among those of the batch
     tokens: int = 0
     finishes: Prompt | None = None  # in place of groups: a split group's prompt, whose backward pass this is
     owner: int | None = None  # under sequence parallelism: the rank, in its group, that has the groups
 
 
 def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] | None = None) -> list[Pass]:
-    """The wanted completions, in order. A group is split only if it does not fit in a pass of its own.
+    """Divide the wanted completions into passes, in order. A group is split only if it fits no pass of its own.
 
     Equal completions of one prompt stay together and count once, since `score` computes them once. Neither a
     prompt nor a completion is ever cut, and a long prompt still gets half the budget for its completions: more
@@ -51,7 +51,7 @@ def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] |
 
 
 def with_finishing_passes(passes: Sequence[Pass]) -> list[Pass]:
-    """One more after the last piece of each split group.
+    """Add a pass after the last piece of each split group, for its prompt's backward pass.
 
     In that piece's own backward pass, every weight's gradient would wait for the prompt's: a second copy of them all.
     """
@@ -66,7 +66,7 @@ def with_finishing_passes(passes: Sequence[Pass]) -> list[Pass]:
 
 
 def unshared_passes(groups: Sequence[Group], budget: int) -> list[Pass]:
-    """Every completion, with a copy of its prompt and padded. One prompt to a pass: each is one call of the model."""
+    """Divide completions into padded passes, each completion with a copy of its prompt, and one prompt to a pass."""
     passes, first = [], 0
     for group in groups:
         width, count = len(group.prompt) + max(map(full_length, group.completions)), len(group.completions)
@@ -79,12 +79,12 @@ def unshared_passes(groups: Sequence[Group], budget: int) -> list[Pass]:
 
 
 def runs_within(sizes: Sequence[int], budget: int) -> list[slice]:
-    """Consecutive items that add up to at most `budget`. A larger item stands alone."""
+    """Split items into consecutive runs that add up to at most `budget`. A larger item stands alone."""
     runs: list[slice] = []
     total = 0
-    for place, size in enumerate(sizes):
+    for index, size in enumerate(sizes):
         if not runs or total + size > budget:
-            runs.append(slice(place, place))
+            runs.append(slice(index, index))
             total = 0
-        runs[-1], total = slice(runs[-1].start, place + 1), total + size
+        runs[-1], total = slice(runs[-1].start, index + 1), total + size
     return runs

@@ -19,7 +19,7 @@ class Plan:
 
     query_lengths: list[int]
     key_lengths: list[int]
-    # (sum of key_lengths,): each segment's keys in turn, as places in the sequence. None if they are just its tokens.
+    # (sum of key_lengths,): each segment's keys in turn, as indexes in the sequence. None if they are just its tokens.
     key_index: Tensor | None
     is_causal: bool = True
     device: torch.device = _CPU  # of the offsets, where there is no index to go by

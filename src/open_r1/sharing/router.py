@@ -12,7 +12,7 @@ from open_r1.sharing.tree import prefix_tree
 
 
 def routing_by_token(router_logits: Sequence[Tensor], config: PreTrainedConfig) -> Tensor:
-    """(tokens, 2, experts): each expert's probability, and whether it was chosen, as means over the layers."""
+    """Average over the layers each expert's probability, and whether it was chosen: (tokens, 2, experts)."""
     probabilities = torch.stack(list(router_logits)).float().softmax(dim=-1)
     chosen = probabilities.topk(config.get_text_config().num_experts_per_tok).indices
     is_chosen = torch.zeros_like(probabilities).scatter_(-1, chosen, 1.0)
@@ -20,7 +20,7 @@ def routing_by_token(router_logits: Sequence[Tensor], config: PreTrainedConfig) 
 
 
 def routing_by_completion(routing: Tensor, groups: Sequence[Group]) -> Tensor:
-    """(completions, 2 × experts): `routing_by_token`, summed over each completion and its prompt.
+    """Sum `routing_by_token` over each completion and its prompt: (completions, 2 × experts).
 
     A token thus counts as many times as it stands in the unshared batch, so sharing does not change the loss.
     """
@@ -28,8 +28,8 @@ def routing_by_completion(routing: Tensor, groups: Sequence[Group]) -> Tensor:
     for group in groups:
         distinct = group.distinct().completions
         prefix, tree = routing[start : (start := start + len(group.prompt) - 1)].sum(dim=0), prefix_tree(distinct)
-        places = to_device(start + torch.cat([suffix.places for suffix in tree]), routing.device)
-        parts = routing.index_select(0, places).split([len(suffix.places) for suffix in tree])
+        indexes = to_device(start + torch.cat([suffix.indexes for suffix in tree]), routing.device)
+        parts = routing.index_select(0, indexes).split([len(suffix.indexes) for suffix in tree])
         totals = {completion: prefix + part.sum(dim=0) for completion, part in zip(distinct, parts, strict=True)}
         sums += [totals[hashable(completion)] for completion in group.completions]
         start += sum(suffix.added for suffix in tree)

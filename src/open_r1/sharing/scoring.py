@@ -34,7 +34,10 @@ Result = TypeVar("Result")
 
 
 class Scores(NamedTuple):
-    """All but the router's are (completions, longest completion), and 0 past a completion's end or if not computed."""
+    """What a model makes of completions' tokens.
+
+    All but the router's are (completions, longest completion), and 0 past a completion's end or if not computed.
+    """
 
     log_probs: Tensor
     entropies: Tensor
@@ -94,7 +97,7 @@ def read_states(
     sharing: SharingConfig | None,
     read: Callable[[PreTrainedModel, Tensor, Sequence[Sequence[int]]], Tensor],
 ) -> list[Tensor]:
-    """For each completion, on the CPU: what `read` makes of the (tokens, width) states that predict its tokens."""
+    """Apply `read` to the states that predict the completions' tokens. Returns each completion's part, on the CPU."""
     distinct = [group.distinct() for group in groups]
     completions = _completions(distinct)
 
@@ -106,7 +109,7 @@ def read_states(
         return read(model, _predicting_states(output, packed, distinct), completions)
 
     parts = run_in_forward(wrapped, computation).cpu().split(list(map(len, completions)))
-    return [parts[place] for place in _places_among_distinct(groups)]
+    return [parts[index] for index in _indexes_among_distinct(groups)]
 
 
 def _packed(
@@ -136,7 +139,7 @@ def score_together(
     sp_group: SequenceParallelGroup,
     owner: int,
 ) -> Scores | Tensor:
-    """`score`, by a sequence-parallel group, of the groups that one of them has.
+    """Score the groups of one rank, the `owner`, with all the ranks of its sequence-parallel group.
 
     The others get a zero to add to their loss. Its backward pass does their part of the owner's.
     """
@@ -156,18 +159,18 @@ def score_together(
             model, sp_group, share, _attending(model, sharing, share.packed), **_ROUTING if router_loss else {}
         )
 
-        hidden, places = output.last_hidden_state[0], _predicting(share.packed, completions)
-        is_mine = places % sp_group.size == sp_group.rank
+        hidden, indexes = output.last_hidden_state[0], _predicting(share.packed, completions)
+        is_mine = indexes % sp_group.size == sp_group.rank
         keeps = iter(is_mine.tolist())
         my_tokens = [[token for token in completion if next(keeps)] for completion in completions]
-        my_places = to_device(places[is_mine] // sp_group.size, hidden.device)
+        my_indexes = to_device(indexes[is_mine] // sp_group.size, hidden.device)
         my_teachers = None if teachers is None else teachers[is_mine]
-        mine = token_scores(model, hidden.index_select(0, my_places), my_tokens, head, my_teachers)
+        mine = token_scores(model, hidden.index_select(0, my_indexes), my_tokens, head, my_teachers)
         # One table and one exchange, so that its backward pass runs on every rank, whichever scores a loss reads.
-        # Its rows are the scored tokens and not their places, since a fork of a prefix tree predicts several.
+        # It lists the scored tokens and not their indexes, since a fork of a prefix tree predicts several.
         scores = torch.stack(list(mine.values()), dim=1)
         my_tokens_at = to_device(is_mine.nonzero()[:, 0], hidden.device)
-        parts = [scores.new_zeros(len(places), len(mine)).index_copy(0, my_tokens_at, scores)]
+        parts = [scores.new_zeros(len(indexes), len(mine)).index_copy(0, my_tokens_at, scores)]
         parts += [routing_by_token(output.router_logits, model.config)] if router_loss else []
         table = sp_group.exchange(torch.cat([part.flatten() for part in parts]).expand(sp_group.size, -1))
         if sp_group.rank != owner:
@@ -205,7 +208,7 @@ def _from_one_output(output: Any, shapes: Mapping[str, Size]) -> Any:
 
 
 def with_ends_read(group: Group) -> Group:
-    """One more token for each completion. A reward is the value before it, once the end token has been read."""
+    """Add a token to each completion. A reward is the value before it, once the end token has been read."""
     return Group(group.prompt, [[*completion, completion[-1]] for completion in group.completions])
 
 
@@ -239,18 +242,18 @@ def _teacher_scores(head: HeadSettings, groups: Sequence[Group]) -> Tensor | Non
     return None if head.teacher is None else head.teacher.of(groups)
 
 
-def _places_among_distinct(groups: Sequence[Group]) -> list[int]:
-    places: dict[tuple[int, Sequence[int]], int] = {}
+def _indexes_among_distinct(groups: Sequence[Group]) -> list[int]:
+    indexes: dict[tuple[int, Sequence[int]], int] = {}
     keys = [(index, hashable(completion)) for index, group in enumerate(groups) for completion in group.completions]
-    return [places.setdefault(key, len(places)) for key in keys]
+    return [indexes.setdefault(key, len(indexes)) for key in keys]
 
 
 def _predicting(packed: PackedSequence, completions: Sequence[Sequence[int]]) -> Tensor:
-    return packed.suffix_index[: sum(map(len, completions))]  # a filler's place is last
+    return packed.suffix_index[: sum(map(len, completions))]  # a dummy prompt's comes last
 
 
 def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], order: Any = slice(None)) -> Scores:
-    """Each of `flat`'s (tokens,) as (completions, longest completion), in one gather however many there are."""
+    """Pad each of `flat`'s (tokens,) to (completions, longest completion), in one gather however many there are."""
     lengths = torch.tensor([len(completion) for completion in _completions(groups)]).unsqueeze(1)
     steps = torch.arange(int(lengths.max()))
     # Past a completion's end, the index points at a zero that is appended to the scores.
@@ -263,8 +266,8 @@ def _padded(flat: Mapping[str, Tensor], groups: Sequence[Group], order: Any = sl
 
 
 def _for_each_completion(flat: Mapping[str, Tensor], routing: Tensor | None, groups: Sequence[Group]) -> Scores:
-    """From the scores of the distinct completions' tokens."""
-    scores = _padded(flat, [group.distinct() for group in groups], _places_among_distinct(groups))
+    """Spread the scores of the distinct completions' tokens over all the completions."""
+    scores = _padded(flat, [group.distinct() for group in groups], _indexes_among_distinct(groups))
     if routing is None:
         return scores
     routing = routing_by_completion(routing, groups)
@@ -273,7 +276,7 @@ def _for_each_completion(flat: Mapping[str, Tensor], routing: Tensor | None, gro
 
 
 def prepare_model(model: PreTrainedModel, sharing: SharingConfig | None) -> None:
-    """Patch the model for `sharing` and `run_in_forward`. Call once, before a training engine wraps the model.
+    """Patch the model for `sharing` and `run_in_forward`. Call once, before a backend wraps the model.
 
     Ordinary calls of the model behave as before. No patch closes over the model, so a deep copy runs its own weights.
     """

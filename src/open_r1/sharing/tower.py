@@ -17,7 +17,7 @@ from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.transfers import to_device
 
 
-def joined(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
+def join_pieces(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
     """Join the pieces for one call of the tower, padded to the largest as a processor pads a batch."""
     inputs: TowerInputs = {}
     for name in pieces[0]:
@@ -26,10 +26,10 @@ def joined(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
             inputs[name] = [item for part in parts for item in part]
             continue
         largest = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
-        for place, part in enumerate(parts):
+        for index, part in enumerate(parts):
             gaps = [0 if axis == family.image_axis else size - part.size(axis) for axis, size in enumerate(largest)]
             if any(gaps):
-                parts[place] = pad(part, [side for gap in reversed(gaps) for side in (0, gap)])
+                parts[index] = pad(part, [side for gap in reversed(gaps) for side in (0, gap)])
         inputs[name] = torch.cat(parts, dim=family.image_axis)
     return inputs
 
@@ -74,22 +74,25 @@ def embedded(model: PreTrainedModel, token_ids: Tensor, features: Tensor | None)
         inputs["per_layer_inputs"] = model.get_decoder().get_per_layer_inputs(token_ids, None)
     if features is None:
         return inputs
-    places, (first, *later) = to_device(is_visual.nonzero()[:, 0], device), to_device(features, device).to(states.dtype)
-    inputs["inputs_embeds"] = states.index_copy(1, places, first.unsqueeze(0))
+    indexes, (first, *later) = (
+        to_device(is_visual.nonzero()[:, 0], device),
+        to_device(features, device).to(states.dtype),
+    )
+    inputs["inputs_embeds"] = states.index_copy(1, indexes, first.unsqueeze(0))
     if later:
-        takes_places = "_deepstack_process" in vars(model.get_decoder())
-        inputs["visual_pos_masks"] = places if takes_places else to_device(is_visual.unsqueeze(0), device)
+        takes_indexes = "_deepstack_process" in vars(model.get_decoder())
+        inputs["visual_pos_masks"] = indexes if takes_indexes else to_device(is_visual.unsqueeze(0), device)
         inputs["deepstack_visual_embeds"] = later
     return inputs
 
 
 def install_deepstack(decoder: Any) -> None:
-    """Let Qwen3-VL's decoder take its image tokens' places as indices. With a mask it waits twice for each level."""
+    """Let Qwen3-VL's decoder take its image tokens by index. With a mask it waits twice for each level."""
     if hasattr(decoder, "_deepstack_process"):
         decoder._deepstack_process = partial(_add_level, decoder._deepstack_process)
 
 
-def _add_level(with_mask: Callable[..., Tensor], states: Tensor, places: Tensor, level: Tensor) -> Tensor:
-    if places.dtype == torch.bool:
-        return with_mask(states, places, level)
-    return states.index_add(1, places, level.to(states.dtype).unsqueeze(0))
+def _add_level(with_mask: Callable[..., Tensor], states: Tensor, indexes: Tensor, level: Tensor) -> Tensor:
+    if indexes.dtype == torch.bool:
+        return with_mask(states, indexes, level)
+    return states.index_add(1, indexes, level.to(states.dtype).unsqueeze(0))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, which would first wait for the GPU to finish all that it has been given."""
+    """Copy a tensor to the device without waiting. `tensor.to` would wait for the GPU to finish all its work."""
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
     # From pageable memory, the driver may wait even if it is asked not to.

@@ -20,19 +20,19 @@ from open_r1.modeling.prompt import Observation, Transcript, generated_mask, obs
 
 @dataclass(frozen=True)
 class Suffix:
-    """One completion's way through its group's part of a packed sequence."""
+    """The tokens that one completion reads in its group's part of a packed sequence."""
 
-    places: Tensor  # (tokens that it reads,), counted from the group's first suffix
+    indexes: Tensor  # (tokens that it reads,), counted from the group's first suffix
     shared: int = 0  # the first of those, which an earlier completion has added
     generated: Tensor | None = None  # which of them predict a token that the model wrote; None for all
 
     @property
     def added(self) -> int:
-        return len(self.places) - self.shared
+        return len(self.indexes) - self.shared
 
     @property
     def predicting(self) -> Tensor:
-        return self.places if self.generated is None else self.places[self.generated]
+        return self.indexes if self.generated is None else self.indexes[self.generated]
 
 
 def separate_suffixes(lengths: Sequence[int]) -> list[Suffix]:
@@ -42,14 +42,14 @@ def separate_suffixes(lengths: Sequence[int]) -> list[Suffix]:
 def prefix_tree(completions: Sequence[Sequence[int]]) -> list[Suffix]:
     if not any(isinstance(completion, Transcript) for completion in completions):
         return separate_suffixes([len(completion) for completion in completions])
-    children: dict[tuple[int, Hashable], int] = {}  # by a token's place and the next token, the next one's place
+    children: dict[tuple[int, Hashable], int] = {}  # by a token's index and the next token, the next one's index
     suffixes = []
     for completion in completions:
-        known, places = len(children), [-1]
+        known, indexes = len(children), [-1]
         for token in (None, *_identities(completion)[:-1]):
-            places.append(children.setdefault((places[-1], token), len(children)))
+            indexes.append(children.setdefault((indexes[-1], token), len(children)))
         generated = torch.tensor(generated_mask(completion), dtype=torch.bool)
-        suffixes.append(Suffix(torch.tensor(places[1:]), len(generated) - (len(children) - known), generated))
+        suffixes.append(Suffix(torch.tensor(indexes[1:]), len(generated) - (len(children) - known), generated))
     return suffixes
 
 
@@ -58,13 +58,13 @@ def added_tokens(completions: Sequence[Sequence[int]]) -> int:
 
 
 def added_observations(completion: Sequence[int], suffix: Suffix) -> list[Observation]:
-    """Those among the tokens that the completion adds."""
+    """Return the observations among the tokens that the completion adds to the tree."""
     observations = observations_of(completion)
     earlier = itertools.accumulate((len(observation) for _, observation in observations), initial=1)
     return [one for (written, one), read in zip(observations, earlier, strict=False) if written + read >= suffix.shared]
 
 
 def _identities(completion: Sequence[int]) -> list[Hashable]:
-    """Its tokens, with an observation's digest for each of that one's. So an observation is shared whole, or not."""
+    """Return a completion's tokens, with a digest for each of an observation's, so that one is shared only whole."""
     parts = ([part.digest] * len(part) if isinstance(part, Observation) else part for part in segments_of(completion))
     return [identity for part in parts for identity in part]

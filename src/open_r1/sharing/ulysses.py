@@ -6,7 +6,7 @@ needs other tokens than its own, and around it the ranks trade:
     all heads of my tokens -> my heads of all tokens -> attention -> all heads of my tokens
 
 Each sequence belongs to one rank, which alone has a loss for it. The others' parts of its gradient reach them
-backwards through the exchanges, and the engine's reduction adds the parts up. So a step is the same as without
+backwards through the exchanges, and the backend's reduction adds the parts up. So a step is the same as without
 sequence parallelism.
 """
 
@@ -27,7 +27,7 @@ from open_r1.modeling.families import Family, TowerInputs, token_kinds
 from open_r1.sharing.layers.stack import LayerStack
 from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.packing import Attend, PackedSequence, attending
-from open_r1.sharing.tower import embedded, joined, tower_features
+from open_r1.sharing.tower import embedded, join_pieces, tower_features
 from open_r1.sharing.transfers import to_device
 from open_r1.utils.errors import UsageError
 
@@ -66,13 +66,13 @@ class SequenceParallelGroup:
         return gathered
 
     def scatter(self, items: Sequence[Item] | None, owner: int) -> Item:
-        """One of the owner's items to each rank."""
+        """Send one of the owner's items to each rank."""
         mine: list[Any] = [None]
         dist.scatter_object_list(mine, list(items) if items else None, group=self._for_objects, group_src=owner)
         return mine[0]
 
     def exchange(self, parts: Tensor) -> Tensor:
-        """Part i goes to rank i, and part i of the result came from it."""
+        """Send part i to rank i. Part i of the result came from that rank."""
         return _Exchange.apply(parts, self._for_tensors)
 
     def mine(self, by_token: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class _Exchange(torch.autograd.Function):
 
 
 def in_order(parts: Tensor, tokens: int) -> Tensor:
-    """From (ranks, a rank's tokens, ...) to (tokens, ...)."""
+    """Interleave (ranks, a rank's tokens, ...) into (tokens, ...)."""
     return parts.transpose(0, 1).flatten(0, 1)[:tokens]
 
 
@@ -137,7 +137,7 @@ def shares_of(packed: PackedSequence, family: Family, size: int) -> list[Share]:
     ranks = [int(middle * size / sum(costs)) for middle in middles]
     runs = [[piece for piece, owner in zip(packed.pieces, ranks, strict=True) if owner == rank] for rank in range(size)]
     spare = [min(packed.pieces, key=_cost)]
-    return [Share(replace(packed, pieces=[joined(run or spare, family)]), is_spare=not run) for run in runs]
+    return [Share(replace(packed, pieces=[join_pieces(run or spare, family)]), is_spare=not run) for run in runs]
 
 
 def _cost(piece: TowerInputs) -> int:
@@ -147,7 +147,7 @@ def _cost(piece: TowerInputs) -> int:
 def run_share(
     model: PreTrainedModel, sp_group: SequenceParallelGroup, share: Share, attend: Attend, **options: Any
 ) -> Any:
-    """The decoder's output for this rank's tokens."""
+    """Run the tower and the decoder on this rank's share, and return the output for its tokens."""
     packed, features = share.packed, share.packed.features
     if packed.pieces:
         local = tower_features(model, packed.pieces[0])[:, : 0 if share.is_spare else None]
@@ -158,8 +158,8 @@ def run_share(
     # Any text token can pad. The sequence's last is one, whereas token 0 might be a placeholder.
     token_ids = sp_group.mine(pad(packed.token_ids, (0, -len(packed) % sp_group.size), value=int(packed.token_ids[-1])))
     if (features := packed.by_token(features)) is not None:
-        places = token_kinds(model.config, packed.token_ids).nonzero()[:, 0]
-        mine = (places % sp_group.size == sp_group.rank).nonzero()[:, 0]
+        indexes = token_kinds(model.config, packed.token_ids).nonzero()[:, 0]
+        mine = (indexes % sp_group.size == sp_group.rank).nonzero()[:, 0]
         features = features.index_select(1, to_device(mine, features.device))
     inputs = embedded(model, token_ids, features)
     attend = attending_together(sp_group, attend, len(packed))

@@ -20,21 +20,23 @@ from open_r1.utils.errors import UsageError
 def padded_batch(
     model: PreTrainedModel, prompts: Sequence[Prompt], endings: Sequence[Sequence[int]] | None = None
 ) -> dict[str, Any]:
-    """One row for each prompt, padded on the left, then its ending, padded on the right."""
+    """Build a batch with a sequence for each prompt, padded on the left, then its ending, padded on the right."""
     endings = endings or [[] for _ in prompts]
     prompt_width, ending_width = max(map(len, prompts)), max(map(len, endings))
-    rows = []
+    sequences = []
     for prompt, ending in zip(prompts, endings, strict=True):
         token_ids = torch.cat([prompt.token_ids, torch.tensor(ending, dtype=torch.long)])
-        row = {name: pad(marks, (0, len(ending))) for name, marks in prompt.token_inputs.items()}
-        row["attention_mask"] = torch.ones_like(token_ids)
+        sequence = {name: pad(marks, (0, len(ending))) for name, marks in prompt.token_inputs.items()}
+        sequence["attention_mask"] = torch.ones_like(token_ids)
         margins = (prompt_width - len(prompt), ending_width - len(ending))
-        row = {name: pad(values, margins) for name, values in row.items()}
+        sequence = {name: pad(values, margins) for name, values in sequence.items()}
         # Any text token can pad. The prompt's last is one, whereas token 0 might be an image placeholder.
-        rows.append(row | {"input_ids": pad(token_ids, margins, value=int(prompt.token_ids[-1]))})
+        sequences.append(sequence | {"input_ids": pad(token_ids, margins, value=int(prompt.token_ids[-1]))})
 
     device = model.get_input_embeddings().weight.device
-    batch: dict[str, Any] = {name: torch.stack([row[name] for row in rows]).to(device) for name in rows[0]}
+    batch: dict[str, Any] = {
+        name: torch.stack([sequence[name] for sequence in sequences]).to(device) for name in sequences[0]
+    }
     for name, first in prompts[0].image_inputs.items():
         values = [prompt.image_inputs[name] for prompt in prompts]
         if isinstance(first, Tensor):
@@ -75,8 +77,11 @@ def unshared_forward(model: PreTrainedModel, group: Group, router_loss: bool) ->
             f"Model type {model.config.model_type} changes its logits after the output layer in a way that is "
             "not supported, so its log-probs would be wrong."
         )
-    places = (torch.tensor(generated_mask(c)).nonzero()[:, 0] + len(group.prompt) - 1 for c in group.completions)
-    states = [row.index_select(0, to_device(own, row.device)) for row, own in zip(captured[0], places, strict=True)]
+    indexes = (torch.tensor(generated_mask(c)).nonzero()[:, 0] + len(group.prompt) - 1 for c in group.completions)
+    states = [
+        sequence.index_select(0, to_device(own, sequence.device))
+        for sequence, own in zip(captured[0], indexes, strict=True)
+    ]
     if not router_loss:
         return torch.cat(states), probe.new_zeros(()), probe.new_zeros(len(states), 0)
     is_token = batch["attention_mask"].unsqueeze(2)

@@ -21,8 +21,8 @@ _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varle
 _TOLERANCE = 0.03  # of the relative error. Rounding to bf16 gives 0.005, and a wrong mask more than 0.1
 
 
-class Case(NamedTuple):
-    """What the kernel is checked for."""
+class KernelCase(NamedTuple):
+    """The device, dtype and shape of attention for which the kernel is checked."""
 
     device: torch.device
     dtype: torch.dtype
@@ -32,21 +32,21 @@ class Case(NamedTuple):
     has_window: bool = False
 
 
-_verdicts: dict[Case, bool] = {}
+_verdicts: dict[KernelCase, bool] = {}
 
 
 def varlen_segments(
     plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
 ) -> Tensor:
-    """One call of `varlen_attn` where it can run, and `sdpa_segments` elsewhere."""
+    """Attend with one call of `varlen_attn` where it can run, and with `sdpa_segments` elsewhere."""
     sizes = query.size(3), query.size(1) // key.size(1)
-    case = Case(query.device, query.dtype, *sizes, plan.is_causal, plan.window is not None)
+    case = KernelCase(query.device, query.dtype, *sizes, plan.is_causal, plan.window is not None)
     if dropout or not varlen_works(case):
         return sdpa_segments(plan, query, key, value, scale, dropout)
     return _varlen(plan, query, key, value, scale)
 
 
-def varlen_works(case: Case) -> bool:
+def varlen_works(case: KernelCase) -> bool:
     """Whether the kernel takes this case and agrees with SDPA on it. The first failure is a warning."""
     if case.device.type != "cuda" or case.dtype not in (torch.float16, torch.bfloat16):
         return False
@@ -81,7 +81,7 @@ def _varlen(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float 
     return output.unsqueeze(0)
 
 
-def _fault(case: Case) -> str | None:
+def _fault(case: KernelCase) -> str | None:
     """Compare the kernel's output and gradients with SDPA's, in fp32 on the CPU, and say what is wrong."""
     with outside_any_pass():
         # Segments on both sides of the kernel's block of 128 tokens, and a window in which one key more would show.

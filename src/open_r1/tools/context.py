@@ -13,7 +13,7 @@ CORNERS = {"xy": "[x1, y1, x2, y2]", "yx": "[y1, x1, y2, x2]"}
 
 @dataclass(frozen=True)
 class ToolContext:
-    """A tool gets one for a parameter of this type, which the model is not told of. A group shares its content."""
+    """The row that a tool is called for. A tool asks for it with a parameter of this type, unseen by the model."""
 
     images: Sequence[Image.Image]  # the row's, at their full resolution
     columns: Mapping[str, Any]  # as reward functions get them
@@ -21,6 +21,6 @@ class ToolContext:
     box_order: str = "xy"  # "yx" for a model that writes y first
 
     def in_pixels(self, box: Sequence[float], image: int = 0) -> Box:
-        """A box that the model wrote, x first and in the pixels of one of `images`."""
+        """Convert a box that the model wrote to the pixels of one of `images`, x first."""
         frames = Frames(self.images[image].size, GRID if self.seen_sizes is None else self.seen_sizes[image])
         return frames.in_pixels(Box(*box).transposed() if self.box_order == "yx" else Box(*box), frames.answer)

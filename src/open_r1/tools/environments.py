@@ -33,9 +33,9 @@ class Toolbox:
         return start(functools.partial(self._results, calls)) if calls and not is_last else None
 
     def _results(self, calls: Sequence[Call]) -> list[Turn]:
-        """A turn's async calls run together, and its others in order, since they may share an object's state."""
-        started = {place: self._start(call) for place, call in enumerate(calls) if self._is_async(call)}
-        return [self._result(call, *started.get(place) or self._start(call)) for place, call in enumerate(calls)]
+        """Run a turn's calls: async ones together, and others in order, since they may share an object's state."""
+        started = {index: self._start(call) for index, call in enumerate(calls) if self._is_async(call)}
+        return [self._result(call, *started.get(index) or self._start(call)) for index, call in enumerate(calls)]
 
     def _is_async(self, call: Call) -> bool:
         return call.name in self.tools and inspect.iscoroutinefunction(self.tools[call.name][1])
@@ -61,7 +61,7 @@ class Toolbox:
 
 @dataclass
 class Stepper:
-    """`--environment`."""
+    """Answers each turn with the `step` of a user's `--environment`."""
 
     instance: Any
     failures: Failures

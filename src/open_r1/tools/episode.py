@@ -71,7 +71,7 @@ class Episode:
 
     @property
     def _opening(self) -> str:
-        """Of the turn that is being written: any `<think>` that the template has opened."""
+        """Any `<think>` that the template has opened for the turn that is being written."""
         return opened_by(self.last_exchange[1], self.encoder.tokenizer) if self.segments else self.row.opening
 
     def runs_past_a_call(self, tail: Sequence[int], whole_turn: Callable[[], Sequence[int]]) -> bool:
@@ -120,7 +120,7 @@ class Episode:
         return not self.is_over
 
     def _within_limits(self, results: Sequence[Turn]) -> list[Turn]:
-        """A result with more images than the completion has left becomes an error."""
+        """Replace each result that has more images than the completion has left with an error."""
         left, checked = self.limits.images - sum(len(turn.images) for turn in self.turns), []
         for turn in results:
             if len(turn.images) > left:

@@ -15,7 +15,7 @@ from open_r1.tools.zooming import zoom
 from open_r1.utils.errors import UsageError, first_line, suggestion
 from open_r1.utils.importing import function_name, import_function
 
-BUILT_IN = {"zoom": zoom}
+BUILT_IN_TOOLS = {"zoom": zoom}
 _UNDESCRIBABLE = (
     DocstringParsingException,
     TypeHintParsingException,
@@ -29,23 +29,23 @@ _UNDESCRIBABLE = (
 def find_tool(given: Any) -> Callable[..., Any]:
     if callable(given):
         return given
-    if given in BUILT_IN:
-        return BUILT_IN[given]
+    if given in BUILT_IN_TOOLS:
+        return BUILT_IN_TOOLS[given]
     if not str(given).rpartition(":")[0]:
         raise UsageError(
-            f"--tools cannot be {given}.{suggestion(str(given), BUILT_IN)} "
-            f"Use {', '.join(BUILT_IN)}, path/to/file.py:function or package.module:function."
+            f"--tools cannot be {given}.{suggestion(str(given), BUILT_IN_TOOLS)} "
+            f"Use {', '.join(BUILT_IN_TOOLS)}, path/to/file.py:function or package.module:function."
         )
     return import_function(given, "--tools")
 
 
 def tool_name(function: Any) -> str:
-    """As `--tools` would name it."""
+    """Return a tool's name as `--tools` would give it."""
     return "zoom" if function is zoom else function_name(function)
 
 
 class Tool:
-    """It holds no function, since each of an environment's objects brings its own methods."""
+    """A function's description for the model, and the check of its arguments. Each episode brings the function."""
 
     def __init__(self, function: Callable[..., Any], coordinates: str, box_order: str = "xy") -> None:
         try:
@@ -71,7 +71,7 @@ class Tool:
         self.schema = json.loads(described.replace("{coordinates}", coordinates))
 
     def arguments(self, written: Mapping[str, Any], context: ToolContext) -> dict[str, Any]:
-        """What to call the function with. Raises a `ValueError` that tells the model what is wrong."""
+        """Return the checked arguments of a call, or raise a `ValueError` that tells the model what is wrong."""
         try:
             self._signature.bind(**written)
         except TypeError as error:

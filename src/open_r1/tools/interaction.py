@@ -46,7 +46,7 @@ class LengthLimits(Protocol):
 def interaction_of(
     options: TurnOptions, encoder: PromptEncoder, config: PreTrainedConfig, factories: Factories | None = None
 ) -> "Interaction | None":
-    """None for single turns. Otherwise `encoder` describes the tools from here on."""
+    """Set up a run's tools or environment, which `encoder` then describes in prompts. None for single turns."""
     tools = [] if options.tools == [NO_TOOLS] else list(options.tools or ())
     if isinstance(options.tools, str):
         raise UsageError(f"`tools` must be a list, such as [{options.tools!r}].")
@@ -55,8 +55,8 @@ def interaction_of(
         raise UsageError("--environment has its own protocol, and goes with neither --tools nor `environment_factory`.")
     if tools or environment or factories:
         return Interaction(replace(options, tools=tools, environment=environment), encoder, config, factories)
-    for name in options.limits:
-        raise UsageError(f"--{name} has no effect without --tools or --environment.")
+    if options.limits:
+        raise UsageError(f"--{next(iter(options.limits))} has no effect without --tools or --environment.")
     return None
 
 
@@ -74,7 +74,8 @@ class Interaction:
     ) -> None:
         if encoder.processor.chat_template is None:
             raise UsageError("Several turns need a chat template, and the checkpoint has none. Use an instruct model.")
-        self.options, self.max_images = options, (options.max_tool_images or MAX_TOOL_IMAGES) * encoder.takes_images
+        self.options = options
+        self.max_images = (options.max_tool_images or MAX_TOOL_IMAGES) if encoder.takes_images else 0
         self._encoder, self._family = encoder, family_of(config)
         self._failures = Failures(options.tool_timeout or TOOL_TIMEOUT)
         self._writes_pixels = WRITES_ON_GRID.get(config.model_type) is False
@@ -91,8 +92,9 @@ class Interaction:
             if factory and not callable(getattr(instance, "reset", None)):
                 raise UsageError(f"`environment_factory` made a {type(instance).__name__}, which has no `reset`.")
             self._tools[name] = self._described([*self._functions, *_methods(instance)])
-            self._idle[name] += [instance] * bool(factory)
-            kinds += [type(instance)] * bool(factory)
+            if factory:
+                self._idle[name].append(instance)
+                kinds.append(type(instance))
         self.has_instances = bool(kinds)
         self.code = code_digest([*self._functions, *kinds])  # now, since the files may be edited while it runs
         self.rewards = [_own_reward(kind) for kind in dict.fromkeys(kinds) if hasattr(kind, "get_reward")]
@@ -115,10 +117,10 @@ class Interaction:
         """The tokens that vLLM keeps for what `reset` may add to a prompt: a completion's, if the context has them."""
         context = self._encoder.context_length
         left = completion_tokens if context is None else max(context - longest_prompt - completion_tokens, 0)
-        return min(completion_tokens, left) * self.has_instances
+        return min(completion_tokens, left) if self.has_instances else 0
 
     def record(self) -> dict[str, Any]:
-        """For the saved model, so that it is evaluated with the same tools or says which it needs."""
+        """Return the tools and limits to save with the model, so that it is evaluated with the same ones."""
         names = [tool_name(tool) for tool in self.options.tools or ()]
         names += [f"{function_name(factory)}()" for factory in self._factories.values() if factory]
         environment = self.options.environment and function_name(self.options.environment)
@@ -135,13 +137,14 @@ class Interaction:
         } | given
 
     def check_columns(self, names: Sequence[str]) -> None:
-        for name in set(REWARD_COLUMNS).intersection(names):
-            raise UsageError(f"The data has a column {name}, which reward functions get from the turns. Rename it.")
+        for name in REWARD_COLUMNS:
+            if name in names:
+                raise UsageError(f"The data has a column {name}, which reward functions get from the turns. Rename it.")
         if None not in self._factories and "environment" not in names:
             raise UsageError("`environment_factory` is a dict, so the data needs an `environment` column to choose by.")
 
     def begin(self, rows: Sequence[LoadedRow], settings: LengthLimits) -> list[Episode]:
-        """An episode for each row. Those that start alike still share their prompt."""
+        """Start an episode for each row. Those that start alike still share their prompt."""
         options, tokens = self.options, settings.max_new_tokens
         turns, turn_tokens = options.max_turns or MAX_TURNS, options.max_turn_length or tokens
         limits = Limits(tokens, turns, turn_tokens, self.max_images, settings.eos_token_id)

@@ -28,7 +28,7 @@ _event_loop = functools.cache(lambda process: running_event_loop("async tools"))
 
 
 def start(function: Callable[[], Result]) -> Future[Result]:
-    """Call it on the event loop if it is async, or else on a thread. A pool's would keep the process from exiting."""
+    """Start a call on the event loop if it is async, or else on a daemon thread, which lets the process exit."""
     if inspect.iscoroutinefunction(function):
         return asyncio.run_coroutine_threadsafe(_guarded(function), _event_loop(os.getpid()))
     future = Future[Result]()
@@ -52,7 +52,7 @@ async def _guarded(function: Callable[[], Any]) -> Any:
 
 
 def _leave_a_blocked_loop() -> None:
-    """An async function that blocks holds up every other on its loop, so later calls get a new one."""
+    """Give later calls a new event loop if an async function is blocking the current one."""
     loop, answered = _event_loop(os.getpid()), threading.Event()
     loop.call_soon_threadsafe(answered.set)
     if not answered.wait(_SECONDS_FOR_A_LOOP_TO_ANSWER) and loop is _event_loop(os.getpid()):
@@ -74,7 +74,7 @@ class Failures:
         return future.result()
 
     def turn(self, role: str, name: str | None, error: BaseException, source: str) -> Turn:
-        """In TRL's form. `source` is the code that failed, and never a name that the model made up."""
+        """Turn an error into a message in TRL's form. `source` names the code, never a name the model made up."""
         if (source, type(error)) not in self._logged:
             self._logged.add((source, type(error)))
             rank_logger.warning(
@@ -86,7 +86,7 @@ class Failures:
 
 
 def parts_of(result: Any, takes_any: bool) -> tuple[Any, ...]:
-    """Text and images, from one of those, or a list of them or of TRL's parts.
+    """Split a result into text and images. It may be either, or a list of them or of TRL's parts.
 
     With `takes_any`, anything else is shown as its `str`, and so is a list of plain strings, such as a search's.
     """
@@ -104,7 +104,7 @@ def parts_of(result: Any, takes_any: bool) -> tuple[Any, ...]:
 
 
 def whole_characters(text: str) -> str:
-    """Half of a character could not be tokenized."""
+    """Replace halves of characters, which could not be tokenized."""
     return text.encode(errors="replace").decode()
 
 

@@ -6,7 +6,7 @@ from open_r1.config.arguments import Arguments, RewardArguments
 from open_r1.config.memory_advice import advising_on_memory
 from open_r1.data.layouts import layout_version_of
 from open_r1.data.replies import replies_of
-from open_r1.distributed.failures import failing_together
+from open_r1.distributed.failures import exiting_together
 from open_r1.rewards.lookup import find_rewards, needs_solution
 from open_r1.runs.checkpoints import checkpoint_to_resume, manifest
 from open_r1.runs.folder import RunFolder
@@ -19,7 +19,7 @@ from open_r1.utils.processes import Processes
 def train(given: Arguments, trainer_class: Any) -> str:
     training = given.training
     folder, processes = RunFolder(training.output_dir), Processes(training.process_index, training.world_size)
-    with failing_together(), folder.in_use(trainer_class.command, processes):
+    with exiting_together(), folder.in_use(trainer_class.command, processes):
         trainer, outcome = _train(given, trainer_class, folder)
         trainer.push_final_model()
         trainer.accelerator.wait_for_everyone()

@@ -7,7 +7,7 @@ import pytest
 from open_r1.cli import main
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
-from open_r1.data.videos import Segment
+from open_r1.data.videos import VideoSegment
 from tests.support import data, videos
 from tests.support.jobs import write_rows
 
@@ -67,4 +67,4 @@ def test_segments_passages_and_system_messages_last_through_a_runs_records(job, 
     assert main(["sft-data", str(job.folder), f"--output_dir={tmp_path}/sft"]) == 0
     written, original = (list(DataOptions(str(at)).examples(Split(), False)) for at in (tmp_path / "sft", job.rows))
     assert [example.prompt for example in written] == [example.prompt for example in original]
-    assert [example.videos for example in written] == [(Segment(clip, 0, 1),), (Segment(clip, 2, 3),)]
+    assert [example.videos for example in written] == [(VideoSegment(clip, 0, 1),), (VideoSegment(clip, 2, 3),)]

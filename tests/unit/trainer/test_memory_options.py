@@ -127,7 +127,7 @@ def test_the_reference_returns_to_its_own_storage(checkpoint, tmp_path, offload)
         ("--use_peft --sync_ref_model", "--sync_ref_model needs a reference model"),
         ("--sync_ref_model --ref_model_mixup_alpha 2", "--ref_model_mixup_alpha is 2.0"),
         ("--fsdp_config local_scripts/fsdp2_offload.json", "--fsdp needs GPUs"),
-        ("--fsdp true --deepspeed local_scripts/zero3.json", "two engines"),
+        ("--fsdp true --deepspeed local_scripts/zero3.json", "two backends"),
     ],
 )
 def test_a_mistake_is_refused_before_weights_load(grpo, no_weights_load, capsys, flags, message):

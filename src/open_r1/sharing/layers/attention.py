@@ -26,11 +26,11 @@ class Attention:
 
     def over(self, tree: Tree, kernel: Kernel, device: torch.device) -> OverTree:
         kept = [self._seen(length + 1) - 1 for length in tree.past_lengths]
-        plans, places = self._plans(tree, kept)
+        plans, indexes = self._plans(tree, kept)
         plans = [plan.to(device) for plan in plans]
         if len(plans) > 1:
-            back = to_device(torch.cat(places).argsort(), device)
-            places = [to_device(part, device) for part in places]
+            back = to_device(torch.cat(indexes).argsort(), device)
+            indexes = [to_device(part, device) for part in indexes]
 
         def run(
             pasts: Sequence[Tensor], query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
@@ -48,18 +48,18 @@ class Attention:
                 return kernel(plans[0], query, keys, values, scale, dropout), state_after
             outputs = [
                 kernel(plan, query.index_select(2, part), keys, values, scale, dropout)
-                for plan, part in zip(plans, places, strict=True)
+                for plan, part in zip(plans, indexes, strict=True)
             ]
             return torch.cat(outputs, dim=1).index_select(1, back), state_after
 
         return run
 
     def _seen(self, tokens: int) -> int:
-        """How many of these the last one sees."""
+        """Count how many of a run's tokens its last one sees."""
         return min(tokens, self.window or tokens)
 
     def _plans(self, tree: Tree, kept: Sequence[int]) -> tuple[list[Plan], list[Tensor]]:
-        """A causal plan, then one for any two-way images, and the places of each one's queries."""
+        """A causal plan, then one for any two-way images, and the indexes of each one's queries."""
         is_two_way = tree.is_image & self.two_way_images
         if self._seen(longest := tree.plan.max_lengths[1]) == longest and not is_two_way.any():
             return [tree.plan], []
@@ -70,14 +70,14 @@ class Attention:
                 count = len(list(run))
                 runs[is_image].append((count, path[start + 1 - self._seen(start + 1) : start + count]))
                 start += count
-        plans, places = [], []
+        plans, indexes = [], []
         for is_image, segments in runs.items():
             if segments:
                 counts, keys = map(list, zip(*segments, strict=True))
                 window = self.window if self._seen(longest := max(map(len, keys))) < longest else None
                 plans.append(Plan(counts, list(map(len, keys)), torch.cat(keys), not is_image, window=window))
-                places.append((is_two_way == is_image).nonzero()[:, 0])
-        return plans, places
+                indexes.append((is_two_way == is_image).nonzero()[:, 0])
+        return plans, indexes
 
     def without_last_token(self, state: Tensor) -> Tensor:
         return state[:, :, :-1]

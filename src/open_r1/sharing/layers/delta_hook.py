@@ -48,7 +48,7 @@ def is_delta_net(module: nn.Module) -> bool:
 
 
 def _wrap_delta_net(layer: nn.Module, inputs: Any) -> None:
-    """Before every call, because `train` and `eval` make transformers set the net's `forward` anew."""
+    """Route a layer's delta net before every call, since `train` and `eval` make transformers reset `forward`."""
     for net in filter(is_delta_net, layer.children()):
         if getattr(net.forward, "func", None) is not _forward:
             net.forward = partial(_forward, net, net.forward)

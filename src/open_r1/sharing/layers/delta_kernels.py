@@ -63,7 +63,10 @@ class DeltaShape:
 def delta_rule(
     shape: DeltaShape, lengths: Sequence[int], mixed: Tensor, gates: Tensor, initial: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, (tokens, value heads, value size), and each run's last S. Runs come shortest first."""
+    """Run the rule. Returns the outputs, (tokens, value heads, value size), and each run's last S.
+
+    Runs must come shortest first.
+    """
     rule = _on_fla if mixed.is_cuda and _fla_works(shape, mixed.device, mixed.dtype) else on_torch
     return rule(shape, lengths, mixed, gates, initial)
 
@@ -71,7 +74,10 @@ def delta_rule(
 def on_torch(
     shape: DeltaShape, lengths: Sequence[int], mixed: Tensor, gates: Tensor, initial: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Runs within twice each other's chunks make a padded batch. Gates of zero leave S as it is."""
+    """Run the rule on transformers' torch form, in padded batches of runs within twice each other's chunks.
+
+    The padding has gates of zero, which leave S as it is.
+    """
     runs = zip(mixed.split(list(lengths)), gates.split(list(lengths)), initial, strict=True)
     outputs, finals = [], []
     for _, alike in itertools.groupby(runs, lambda run: math.ceil(len(run[0]) / CHUNK).bit_length()):
@@ -79,7 +85,7 @@ def on_torch(
         chunk = min(CHUNK, len(inputs[-1]))
         padded = _padded(inputs), _padded(their_gates), torch.stack(starts)
         output, final = _call(torch_form(), shape, *padded, chunk_size=chunk)
-        outputs += [row[: len(run)] for row, run in zip(output, inputs, strict=True)]
+        outputs += [own[: len(run)] for own, run in zip(output, inputs, strict=True)]
         finals.append(final)
     return torch.cat(outputs), torch.cat(finals)
 

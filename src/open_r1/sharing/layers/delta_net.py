@@ -25,7 +25,7 @@ from open_r1.sharing.layers.interface import OverTree, StateAfter, Tree
 from open_r1.sharing.plan import Kernel
 from open_r1.sharing.transfers import index_on, to_device, without_autocast
 
-_NOTHING = -1  # the place before a path's first token
+_NOTHING = -1  # the index before a path's first token
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class _Recurrence:
             for end, count, path in zip(ends, counts, paths, strict=True)
         }
         cuts = sorted({0, *ends, *(parent + 1 for parent in parents.values() if 0 <= parent < tokens)})
-        # The places after which S is given: the last of each past, and nothing. Each run's last is added below.
+        # The indexes after which S is given: the last of each past, and nothing. Each run's last is added below.
         self._given = [*(tokens + reach * (past + 1) - 1 for past in range(len(tree.past_lengths))), _NOTHING]
         depths = dict.fromkeys(self._given, 1) | {_NOTHING: 0}  # of the runs that follow
         by_depth: dict[int, list[tuple[range, int]]] = {}
@@ -116,13 +116,13 @@ class _Recurrence:
             by_depth.setdefault(depths[parent], []).append((range(start, end), parent))
             depths[end - 1] = depths[parent] + 1
         self._levels = [sorted(runs, key=lambda run: len(run[0])) for _, runs in sorted(by_depth.items())]
-        order = [place for runs in self._levels for run, _ in runs for place in run]
+        order = [index for runs in self._levels for run, _ in runs for index in run]
         self._order, self._back = index_on(device, order), to_device(torch.tensor(order).argsort(), device)
 
     def __call__(
         self, shape: DeltaShape, mixed: Tensor, gates: Tensor, matrices: Tensor
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """The outputs, and S after the last place of each run."""
+        """The outputs, and S after the last index of each run."""
         finals, outputs = dict(zip(self._given, matrices, strict=True)), []
         sizes = [sum(len(run) for run, _ in runs) for runs in self._levels]
         by_level = (values.index_select(0, self._order).split(sizes) for values in (mixed, gates))

@@ -13,7 +13,7 @@ _EPSILON = 1e-6  # under the square root that normalizes queries and keys
 
 
 class StateCache:
-    """A state cannot give a token back. So the one from which each completion's turn started is remembered."""
+    """The delta nets' states of a batch. A state cannot give a token back, so each turn's first is kept too."""
 
     can_go_back = False
 
@@ -30,10 +30,10 @@ class StateCache:
     def reserve(self, tokens: int) -> bool:
         return False
 
-    def keep(self, rows: Sequence[int]) -> None:
-        index = index_on(self._matrices.device, rows)
+    def keep(self, indexes: Sequence[int]) -> None:
+        index = index_on(self._matrices.device, indexes)
         self._matrices, self._tails = self._matrices.index_select(1, index), self._tails.index_select(1, index)
-        self._turn_starts = [self._turn_starts[row] for row in rows]
+        self._turn_starts = [self._turn_starts[kept] for kept in indexes]
 
     def eager_steps(self) -> "StateSteps":
         return StateSteps(self._shape, self._matrices, self._tails, None)
@@ -41,15 +41,15 @@ class StateCache:
     def fixed_steps(self, lengths: Tensor, is_running: Tensor, heads: int) -> "StateSteps":
         return StateSteps(self._shape, self._matrices, self._tails, is_running)
 
-    def past(self, layer: int, place: int, length: int) -> Tensor:
-        start, state = self._turn_starts[place][layer]
+    def past(self, layer: int, index: int, length: int) -> Tensor:
+        start, state = self._turn_starts[index][layer]
         if length == start:
             return state
-        return torch.cat([self._matrices[layer, place].flatten(), self._tails[layer, place].flatten()]).unsqueeze(0)
+        return torch.cat([self._matrices[layer, index].flatten(), self._tails[layer, index].flatten()]).unsqueeze(0)
 
-    def extend(self, layer: int, place: int, length: int, state: Tensor) -> None:
-        self._matrices[layer, place], self._tails[layer, place] = self._shape.unflatten(state[-1])
-        self._turn_starts[place][layer] = length, state
+    def extend(self, layer: int, index: int, length: int, state: Tensor) -> None:
+        self._matrices[layer, index], self._tails[layer, index] = self._shape.unflatten(state[-1])
+        self._turn_starts[index][layer] = length, state
 
 
 class StateSteps:

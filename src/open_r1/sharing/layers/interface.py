@@ -21,8 +21,8 @@ from open_r1.sharing.plan import Kernel, Plan
 class Tree:
     """A packed sequence as a layer sees it, on the host.
 
-    Each of the plan's segments lists its path: the places of all the tokens that lead up to it, and then its own.
-    A path may start in a past, which was computed earlier and has left a state. Pasts have the places after the
+    Each of the plan's segments lists its path: the indexes of all the tokens that lead up to it, and then its own.
+    A path may start in a past, which was computed earlier and has left a state. Pasts have the indexes after the
     sequence's own, in turn.
     """
 
@@ -31,12 +31,12 @@ class Tree:
     past_lengths: Sequence[int] = ()
 
     def paths(self, kept: Sequence[int]) -> list[Tensor]:
-        """Each segment's path, if only so many last tokens of each past are appended. The others' places are void."""
-        places, end = [torch.arange(len(self.is_image))], len(self.is_image)
+        """Each segment's path, if only so many last tokens of each past are appended. The others' indexes are void."""
+        indexes, end = [torch.arange(len(self.is_image))], len(self.is_image)
         for length, count in zip(self.past_lengths, kept, strict=True):
             end += count
-            places.append(torch.arange(end - length, end))
-        return list(self.plan.gather(torch.cat(places), 0).split(self.plan.key_lengths))
+            indexes.append(torch.arange(end - length, end))
+        return list(self.plan.gather(torch.cat(indexes), 0).split(self.plan.key_lengths))
 
 
 # Gives the state that a span of the sequence leaves. The span is a run of whole segments along one path.
@@ -77,7 +77,7 @@ class Cache(Protocol):
     def reserve(self, tokens: int) -> bool:
         """Make room for so many tokens of every completion, and say whether that moved the cache."""
 
-    def keep(self, rows: Sequence[int]) -> None:
+    def keep(self, indexes: Sequence[int]) -> None:
         """Go on with these of the current completions, which are given in order."""
 
     def eager_steps(self) -> Steps:
@@ -86,15 +86,15 @@ class Cache(Protocol):
     def fixed_steps(self, lengths: Tensor, is_running: Tensor, heads: int) -> FixedSteps:
         """Steps that are valid until the cache moves or drops completions."""
 
-    def past(self, layer: int, place: int, length: int) -> Tensor:
+    def past(self, layer: int, index: int, length: int) -> Tensor:
         """The state after a completion's prompt and `length` of its own tokens."""
 
-    def extend(self, layer: int, place: int, length: int, state: Tensor) -> None:
+    def extend(self, layer: int, index: int, length: int, state: Tensor) -> None:
         """Take the state that a span has left, which brings the completion to `length` tokens."""
 
 
 class LayerKind(Protocol):
-    """Equal kinds are laid out once for a pass, and share a cache."""
+    """A kind of layer, such as attention. Equal kinds are laid out once for a pass, and share a cache."""
 
     def over(self, tree: Tree, kernel: Kernel, device: torch.device) -> OverTree:
         """Lay the tree out on the device, and give the function that runs a layer over it."""
@@ -111,4 +111,4 @@ class LayerKind(Protocol):
         """What a layer's cache holds for a prompt of so many tokens, and for each of its completions."""
 
     def flops(self, tokens: int, earlier: int) -> int:
-        """Of mixing so many tokens that follow `earlier` ones, in a forward pass."""
+        """Count the FLOPs of mixing so many tokens that follow `earlier` ones, in a forward pass."""

@@ -77,9 +77,9 @@ class GroupCache:
             self._prompt_keys[:, prompt, :, : lengths[prompt]] = keys
             self._prompt_values[:, prompt, :, : lengths[prompt]] = values
         # (prompts × key heads, 1, tokens), counted from the completion's first token, and so below 0 unless they pad
-        places = torch.arange(longest) - torch.tensor(lengths).view(-1, 1, 1)
-        self._prompt_places = places.repeat_interleave(first.size(1), dim=0).to(first.device)
-        self._mask = torch.where(self._prompt_places < 0, 0.0, -torch.inf)
+        offsets = torch.arange(longest) - torch.tensor(lengths).view(-1, 1, 1)
+        self._prompt_offsets = offsets.repeat_interleave(first.size(1), dim=0).to(first.device)
+        self._mask = torch.where(self._prompt_offsets < 0, 0.0, -torch.inf)
         # (layers, prompts, key heads, members, tokens, head size)
         shape = (*outer, group_size, min(self._max_tokens, FIRST_CAPACITY), head_size)
         self._keys, self._values = first.new_zeros(shape, dtype=key_dtype), first.new_zeros(shape)
@@ -98,18 +98,18 @@ class GroupCache:
             self._keys, self._values = pad(self._keys, growth), pad(self._values, growth)
         return capacity > before
 
-    def past(self, layer: int, place: int, length: int) -> Tensor:
+    def past(self, layer: int, index: int, length: int) -> Tensor:
         """The keys and values of a completion's prompt and of `length` of its own tokens."""
-        prompt, member = self._slots[place]
+        prompt, member = self._slots[index]
         parts = [
             (of_prompts[layer, prompt, :, : self._prompt_lengths[prompt]], own[layer, prompt, :, member, :length])
             for of_prompts, own in ((self._prompt_keys, self._keys), (self._prompt_values, self._values))
         ]
         return torch.stack([torch.cat(pair, dim=1).to(self._values.dtype) for pair in parts])
 
-    def extend(self, layer: int, place: int, length: int, state: Tensor) -> None:
+    def extend(self, layer: int, index: int, length: int, state: Tensor) -> None:
         """Write keys and values that end at `length` tokens."""
-        prompt, member = self._slots[place]
+        prompt, member = self._slots[index]
         span = layer, prompt, slice(None), member, slice(length - state.size(2), length)
         self._keys[span], self._values[span] = state
 
@@ -128,15 +128,15 @@ class GroupCache:
         oldest, self._visible = 0, self._mask
         if self._window is not None:
             oldest = self._length - self._window
-            self._visible = self._mask.masked_fill(self._prompt_places < oldest, -torch.inf)
+            self._visible = self._mask.masked_fill(self._prompt_offsets < oldest, -torch.inf)
         recent = slice(max(oldest, 0), self._length)
         keys, values = (cached.flatten(1, 3)[:, :, recent] for cached in (self._keys, self._values))
         prompts = self._prompt_keys.flatten(1, 2).mT, self._prompt_values.flatten(1, 2)
         self._views = list(map(_Views, keys.mT, values, keys[:, :, -1], values[:, :, -1], *prompts))
 
-    def keep(self, rows: Sequence[int]) -> None:
+    def keep(self, indexes: Sequence[int]) -> None:
         """Go on with these of the current completions, which are given in order."""
-        slots = [self._slots[place] for place in rows]
+        slots = [self._slots[index] for index in indexes]
         members = {
             prompt: [slot[1] for slot in group] for prompt, group in itertools.groupby(slots, lambda slot: slot[0])
         }
@@ -173,15 +173,15 @@ class GroupCache:
     def _assign_slots(self, slots: list[tuple[int, int]]) -> None:
         (prompts, members), (_, key_heads, width) = torch.tensor(slots).unbind(1), self._keys.shape[1:4]
         self._slots = slots
-        # (1, key heads, completions): places in the flattened grid
+        # (1, key heads, completions): indexes in the flattened grid
         rows = (prompts * key_heads + torch.arange(key_heads).view(1, -1, 1)) * width + members
         self._key_rows = rows.to(self._keys.device)
         self._queries = None
 
     def _shrink(self, prompts: list[int], members: list[list[int]]) -> None:
         self._prompt_keys, self._prompt_values = self._prompt_keys[:, prompts], self._prompt_values[:, prompts]
-        self._prompt_places = self._prompt_places.unflatten(0, (-1, self._keys.size(2)))[prompts].flatten(0, 1)
-        self._mask = torch.where(self._prompt_places < 0, 0.0, -torch.inf)
+        self._prompt_offsets = self._prompt_offsets.unflatten(0, (-1, self._keys.size(2)))[prompts].flatten(0, 1)
+        self._mask = torch.where(self._prompt_offsets < 0, 0.0, -torch.inf)
         self._prompt_lengths = [self._prompt_lengths[prompt] for prompt in prompts]
         grid = (torch.tensor(prompts).view(-1, 1, 1), torch.arange(self._keys.size(2)).view(-1, 1))
         index = (slice(None), *grid, torch.tensor(members).unsqueeze(1))
@@ -207,12 +207,12 @@ class StaticCache:
         self._mask = pad(cache._mask.repeat_interleave(cache._keys.size(3), dim=0), (0, capacity))
         self.follow_lengths()
         if (window := cache._window) is not None:
-            of_prompts = cache._prompt_places.repeat_interleave(cache._keys.size(3), dim=0)
+            of_prompts = cache._prompt_offsets.repeat_interleave(cache._keys.size(3), dim=0)
             own = torch.arange(capacity, device=lengths.device).expand(slots, 1, -1)
             self._last_seen_at = torch.cat([of_prompts, own], dim=2) + window  # the greatest length that sees each
         self._has_window = window is not None
         self._scores = self._mask.new_zeros(slots, self._queries.by_slot.size(1), prompt_width + capacity)
-        # Plus a length, these give the newest token's place among the flattened keys, and in the flattened mask.
+        # Plus a length, these give the newest token's index among the flattened keys, and in the flattened mask.
         rows = cache._key_rows
         self._offsets = torch.stack([rows * capacity - 1, rows * (prompt_width + capacity) + prompt_width - 1])
 

@@ -54,7 +54,7 @@ class LayerStack:
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "LayerStack":
-        """Layers of an unknown type count as full attention, which serves for estimates."""
+        """Read the layers from a config. Those of an unknown type count as full attention, which serves estimates."""
         text = config.get_text_config()
         names = layer_types(text)
         by_name = {name: _kind(config, name, names.index(name)) for name in set(names)}
@@ -128,7 +128,7 @@ class TreePass:
         return output
 
     def take_states(self) -> list[list[Tensor]]:
-        """For each of those runs, its state in each layer.
+        """Hand over the state in each layer after each run of `lengths` tokens.
 
         Gradient checkpointing keeps this object and calls it again. It must not hold the graph that holds it.
         """
