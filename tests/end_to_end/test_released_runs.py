@@ -1,60 +1,21 @@
-"""What the released commit stored opens and resumes here. That commit's own code writes it."""
+"""What the released commits stored opens and resumes here. Their own code wrote it: see `support/released.py`."""
 
 import json
 import shutil
-import subprocess
-import tarfile
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from open_r1.cli import main
-from tests.support import data
 from tests.support.checkpoints import load
-from tests.support.launching import SMALL_RUN, run
+from tests.support.released import RUNS, unpack
 from tests.support.training import metrics, rollouts
 
-RELEASED = "ab4a0a4"
-# Each is saved after its second step. In GRPO, the third then trains on rollouts that are still in use.
-RUNS = {
-    "reused": "grpo --num_iterations=3",
-    "skipping": "grpo --steps_per_generation=3 --beta=0 --loss_type=dapo --mask_truncated_completions --freeze_vision",
-    "ppo": "ppo",
-    "adapted": "grpo --num_iterations=3 --use_peft",
-}
-RELEASED_MAIN = """
-import json, sys
-import tests, open_r1
-from transformers.models.qwen2_vl import image_processing_qwen2_vl
-sys.modules["qwen_vl_utils"] = image_processing_qwen2_vl  # for `smart_resize`; it is no longer a dependency
-from open_r1.cli import main
-assert open_r1.__file__.startswith(sys.argv[1])
-assert not any(main(command) for command in json.loads(sys.argv[2]))
-"""
 
-
-@pytest.fixture(scope="module")
-def released_source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = ["git", "archive", f"--output={folder / 'src.tar'}", RELEASED, "src", "local_scripts"]
-    if subprocess.run(archive, cwd=data.ROOT, capture_output=True).returncode:
-        pytest.skip("needs the project's git history")
-    with tarfile.open(folder / "src.tar") as files:
-        files.extractall(folder, filter="tar")
-    return folder / "src"
-
-
-@pytest.fixture(scope="module")
-def stored(released_source, checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    rows = data.write_r1v_file(folder / "data", data.MIXED_SIZES * 2)
-    given = [f"--model_name_or_path={checkpoint()}", f"--dataset_name={rows}", *SMALL_RUN, "--max_steps=3"]
-    given += ["--save_steps=1", "--optim=sgd", "--learning_rate=0.01", "--lr_scheduler_type=constant"]
-    commands = [[*flags.split(), *given, f"--output_dir={folder / name}"] for name, flags in RUNS.items()]
-    scored = folder / "reused"
-    commands.append(["eval", f"--model_name_or_path={scored}", f"--dataset_name={rows}", f"--output_dir={scored}/eval"])
-    run(["python", "-c", RELEASED_MAIN, released_source, json.dumps(commands)], PYTHONPATH=str(released_source))
-    return folder
+@pytest.fixture(scope="module", params=["ab4a0a4", "9cba519"])
+def stored(request, tmp_path_factory):
+    return unpack(request.param, tmp_path_factory.mktemp("stored"))
 
 
 @pytest.mark.parametrize("name", ["reused", "skipping", "ppo"])
@@ -76,7 +37,7 @@ def test_a_released_checkpoint_resumes(stored, tmp_path, name):
     assert metrics(tmp_path)[2]["loss"] == pytest.approx(metrics(old)[2]["loss"], abs=1e-5)
 
 
-def test_a_released_run_moves_to_version_2_in_place(stored, tmp_path):
+def test_a_released_run_goes_on_in_place(stored, tmp_path):
     folder = shutil.copytree(stored / "reused", tmp_path / "run")
     given = ["grpo", f"--config={folder}/run.json", f"--output_dir={folder}"]
     assert main([*given, "--resume_from_checkpoint=auto"]) == 0
@@ -98,7 +59,16 @@ def test_a_released_adapter_resumes_only_as_it_was(stored, tmp_path, capsys):
     given.append(f"--resume_from_checkpoint={old}/checkpoint-2")
     for flag in ("--lora_r=2", "--lora_target_modules=q_proj", "--freeze_vision"):
         assert main([*given, flag]) == 2 and f"{flag.partition('=')[0]} was" in capsys.readouterr().err
-    assert main(given) == 0 and len(metrics(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("name", ["adapted", "sft"])
+def test_a_released_adapter_goes_on_as_it_would_have(stored, tmp_path, name):
+    old = stored / name
+    given = [f"--config={old}/run.json", f"--resume_from_checkpoint={old}/checkpoint-2", f"--output_dir={tmp_path}"]
+    assert main([RUNS[name].split()[0], *given]) == 0
+    second, third, ours = (load_file(at / "adapter_model.safetensors") for at in (old / "checkpoint-2", old, tmp_path))
+    assert max((third[key] - second[key]).abs().max() for key in third) > 1e-4
+    torch.testing.assert_close(ours, third, rtol=0, atol=1e-6)
 
 
 def test_a_released_run_is_overwritten_and_its_score_is_not_the_next_ones(stored, tmp_path):
