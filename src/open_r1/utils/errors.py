@@ -58,7 +58,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def describe_failure(error: BaseException) -> str:
     """An error in a user's code, with the line of theirs that it came through."""
-    not_theirs = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__.removesuffix("errors.py"), "<")
+    ours = __file__.removesuffix("utils/errors.py")
+    not_theirs = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), ours, "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {first_line(error)}{where}"

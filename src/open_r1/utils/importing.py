@@ -45,7 +45,7 @@ def code_digest(functions: Iterable[Any]) -> str:
     """A hash of the files that define these functions or classes, and of the imported files in their folders."""
     modules = {inspect.getmodule(inspect.unwrap(function)) for function in functions}
     files = {Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None))}
-    folders = {file.parent for file in files if not file.is_relative_to(Path(__file__).resolve().parent)}
+    folders = {file.parent for file in files if not file.is_relative_to(Path(__file__).resolve().parents[1])}
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module would load what it is asked for
         if file and "site-packages" not in file and not folders.isdisjoint(Path(file).resolve().parents):
