@@ -32,7 +32,7 @@ from open_r1.sampling.settings import SamplingSettings
 from open_r1.sharing.config import sharing_config
 from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.scoring import prepare_model
-from open_r1.trainer import DistillConfig, DistillTrainer, GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import DistillConfig, DistillTrainer, GRPOConfig, GRPOTrainer
 
 # As in run_scripts/quickstart.sh, but at a constant rate, since a run's length is not known in advance.
 MAX_PIXELS = 65536
@@ -165,7 +165,7 @@ def _configured(side: str, task: Task, settings: dict[str, Any]) -> tuple[Any, A
         return DistillTrainer, DistillConfig(**settings | {"max_pixels": MAX_PIXELS} | DISTILLATION_SIDES[side])
     settings |= {"beta": 0.0, "loss_type": "grpo"} | GRPO_SIDES[side]
     if side != "trl":
-        return Qwen2VLGRPOTrainer, GRPOConfig(**settings)
+        return GRPOTrainer, GRPOConfig(**settings)
     settings["per_device_train_batch_size"] *= settings["num_generations"]
     return trl.GRPOTrainer, trl.GRPOConfig(**settings)
 

@@ -22,7 +22,7 @@ from benchmarks.tools import CALLS, calling_in_every_turn, crop
 from benchmarks.workloads import DEVICE, TEACHER, Workload, weights_dtype
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
-from open_r1.trainer import DistillConfig, DistillTrainer, DPOConfig, DPOTrainer, GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import DistillConfig, DistillTrainer, DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 from open_r1.utils.errors import is_out_of_memory
 from tests.support.processors import qwen_token_ids
 
@@ -173,7 +173,7 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
         settings |= {"per_device_train_batch_size": workload.group_size, "shuffle_dataset": False}
         return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows, **options)
     args = GRPOConfig(**settings, **ours, decoding=workload.decoding if side == "ours" else "auto")
-    return Qwen2VLGRPOTrainer(model, [varied_reward], args, rows, **options)
+    return GRPOTrainer(model, [varied_reward], args, rows, **options)
 
 
 def _distilling(

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
 from open_r1.rewards import accuracy_reward
-from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import GRPOConfig, GRPOTrainer
 from tests.support.checkpoints import save_checkpoint
 from tests.support.data import picture
 
@@ -87,7 +87,7 @@ def start_up(model: str, dataset: str) -> StartUp:
         cache, datasets.config.HF_DATASETS_CACHE = datasets.config.HF_DATASETS_CACHE, Path(folder)  # a first run
         began = time.perf_counter()
         rows = DataOptions(dataset).examples(Split(), needs_solution=True)
-        trainer = Qwen2VLGRPOTrainer(model, [accuracy_reward], GRPOConfig(folder, max_prompt_length=1024), rows)
+        trainer = GRPOTrainer(model, [accuracy_reward], GRPOConfig(folder, max_prompt_length=1024), rows)
         next(iter(trainer.get_train_dataloader()))
         seconds = time.perf_counter() - began
         is_ready.set()

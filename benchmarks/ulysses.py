@@ -16,7 +16,7 @@ from benchmarks.processes import describe_machine, launch
 from benchmarks.tables import markdown
 from benchmarks.workloads import Workload, save_model, video_row, weights_dtype
 from open_r1.runs.meter import peak_bytes
-from open_r1.trainer import GRPOConfig, Qwen2VLGRPOTrainer
+from open_r1.trainer import GRPOConfig, GRPOTrainer
 from tests.support.data import chat
 
 PROCESSES = 2
@@ -71,7 +71,7 @@ def one_rank(folder: Path, kind: str, tokens: int, size: int, checkpointing: boo
     with tempfile.TemporaryDirectory() as clips:
         lengths = [1] * PROCESSES + [tokens] * PROCESSES
         rows = [_row(Path(clips), kind, length, seed) for seed, length in enumerate(lengths)]
-        trainer = Qwen2VLGRPOTrainer(str(folder / "model"), varied_reward, args, Dataset.from_list(rows))
+        trainer = GRPOTrainer(str(folder / "model"), varied_reward, args, Dataset.from_list(rows))
         trainer.add_callback(activations := Activations(trainer))
         trainer.train()
     warm_up, log = trainer.state.log_history[:2]

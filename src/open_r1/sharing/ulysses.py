@@ -79,10 +79,6 @@ class SequenceParallelGroup:
         """This rank's part of (..., tokens). The parts are padded to one length."""
         return pad(by_token, (0, -by_token.size(-1) % self.size))[..., self.rank :: self.size]
 
-    def whole(self, part: Tensor, tokens: int) -> Tensor:
-        """From every rank's (its tokens, ...) to (tokens, ...)."""
-        return in_order(self.exchange(part.expand(self.size, *part.shape)), tokens)
-
 
 class _Exchange(torch.autograd.Function):
     """A differentiable all-to-all. torch's own are private or deprecated."""
