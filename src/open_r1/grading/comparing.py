@@ -48,8 +48,8 @@ def _same_items(answer: Several, solution: Several, question: str) -> bool:
         return False
     if len(answer.items) == len(solution.items) and all(map(same, answer.items, solution.items)):
         return True
-    given, wanted = ({split_name(item)[0] for item in several.latex.split(", ")} for several in (answer, solution))
-    are_roots = solution.joint or _ASKS_FOR_A_SET.search(question) or not question or (len(given) == 1 and any(given))
+    given, wanted = ({split_name(item)[0] for item in one.latex.split(", ")} - {""} for one in (answer, solution))
+    are_roots = solution.joint or _ASKS_FOR_A_SET.search(question) or not question or len(given) == 1
     is_a_set = given == wanted if len(wanted) > 1 else are_roots and not order_counts(question)  # "x=1, y=2" has names
     if not is_a_set or len(set(solution.items)) < len(solution.items) or len(answer.items) > _LONGEST_SET:
         return False
@@ -99,7 +99,8 @@ def _same_latex(answer: str, solution: str) -> bool:
     known = [(one, other) for one, other in pairs if one is not None and other is not None and -1e300 < other < 1e300]
     if known and not _names_differ(name, solution_name):
         return all(is_close(one, other, 1e-11) for one, other in known)
-    # math-verify would read d' as d.
+    if solution_name == "I":  # math-verify would read that as imaginary, and d' as d
+        answer, solution = given, wanted
     is_readable = max(len(answer), len(solution)) <= _LONGEST_FORMULA and "'" not in answer + solution
     return is_readable and same_formula(answer, solution)
 

@@ -354,7 +354,8 @@ def test_a_list_of_options_wins_over_what_the_question_seems_to_list():
         ("", "cat<AND>dog", "dog and cat | The pets are cat, dog", "cat | cat, dog, bird | cat or dog"),
         ("", "2*z**4 + 3*z**3", "z^3(2z+3)", "3*z**3 + 4*z**2"),
         ("", "['7.5']", "7.5 | ['7.5']", "7"),
-        # math-verify ignores case and primes
+        # math-verify ignores case and primes, and takes I for imaginary
+        ("", "I = \\exp(t)", "I = e^t | \\exp(t)", "I = 2\\exp(t)"),
         ("", "\\frac{m}{M}", "m/M", "M/m | 1"),
         ("", "\\frac{d-d'}{d}", "1 - d'/d", "\\frac{d-d'}{d^2} | \\frac{d-d'}{\\log d}"),
     ],
