@@ -21,11 +21,11 @@ class FeatureCache:
     """Caches a frozen tower's features until it is full. An epoch visits each row once, so none is evicted."""
 
     def __init__(
-        self, family: Family, most_bytes: float, on_compute: Callable[[Prompt], None] = lambda prompt: None
+        self, family: Family, max_bytes: float, on_compute: Callable[[Prompt], None] = lambda prompt: None
     ) -> None:
         self.bytes = 0
         self._family = family
-        self._max_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._on_compute = on_compute
         self._kept: dict[str, Tensor] = {}
 

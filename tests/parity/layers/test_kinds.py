@@ -178,7 +178,7 @@ def test_every_path_through_any_tree_is_that_path_alone(groups, window):
 
     expected = []
     for prompt, added, (_, tree) in zip(prompts, suffixes, trees, strict=True):
-        for path in (torch.cat([prompt[:-1], added[suffix.places]]) for suffix in tree):
+        for path in (torch.cat([prompt[:-1], added[suffix.indexes]]) for suffix in tree):
             alone = attention_alone(path, window) if window else delta_net_alone(path, weight)
             expected.append(alone[len(prompt) - 1 :])
     torch.testing.assert_close(actual[predicting], torch.cat(expected), rtol=1e-4, atol=1e-5)

@@ -111,7 +111,7 @@ def test_the_group_cache_matches_a_cache_for_each_completion(prompt_lengths, gro
     query, key, value = (x.unflatten(2, (7, count)) for x in random_heads(7 * count))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("open_r1.sharing.layers.kv_cache.FIRST_CAPACITY", 2)
-        cache, live = GroupCache([[layer] for layer in prompts], group_size, most_tokens=7), list(range(count))
+        cache, live = GroupCache([[layer] for layer in prompts], group_size, max_tokens=7), list(range(count))
     for step in range(max(lengths)):
         cache.keep([place for place, completion in enumerate(live) if lengths[completion] > step])
         live = [completion for completion in live if lengths[completion] > step]

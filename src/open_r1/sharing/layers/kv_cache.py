@@ -54,7 +54,7 @@ class GroupCache:
         self,
         prompts: Sequence[Sequence[Tensor]],
         group_size: int,
-        most_tokens: int,
+        max_tokens: int,
         for_tensor_cores: bool = False,
         window: int | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class GroupCache:
         first, lengths = prompts[0][0], [layers[0].size(2) for layers in prompts]
         outer, head_size = (len(prompts[0]), len(prompts), first.size(1)), first.size(3)
         multiple, key_dtype = (_TENSOR_CORE_MULTIPLE, first.dtype) if for_tensor_cores else (1, torch.float32)
-        longest, self._max_tokens = (size + -size % multiple for size in (max(lengths), most_tokens))
+        longest, self._max_tokens = (size + -size % multiple for size in (max(lengths), max_tokens))
         self._length, self._window, self._prompt_lengths = 0, window, lengths
         self._queries: _Queries | None = None
         # (layers, prompts, key heads, tokens, head size)
