@@ -1,5 +1,5 @@
 """The trainers' flags, and their checks."""
 
-from open_r1.modeling.kernels import import_bitsandbytes_offline
+from open_r1.patches import import_bitsandbytes_offline
 
 import_bitsandbytes_offline()

@@ -118,8 +118,6 @@ class ModelArguments(trl.ModelConfig):
         config = trl.get_peft_config(self)
         if config is not None and config.target_modules is None and config.target_parameters is None:
             config.target_modules = DEFAULT_LORA_TARGETS
-        if config is not None and isinstance(config.target_modules, str) and config.target_modules.isidentifier():
-            config.target_modules = {config.target_modules}  # TRL would hand one name over as a pattern
         return config
 
     def quantization_config(self, bf16: bool, uses_vllm: bool) -> Any:

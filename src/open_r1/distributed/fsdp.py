@@ -51,12 +51,6 @@ def shard(model: Any, accelerator: Any, dtype: torch.dtype | None, keep_trained_
         model._apply(lambda tensor: tensor if id(tensor) in as_they_are else tensor.to(dtype))
 
 
-def fix_gradient_dtypes(model: nn.Module) -> None:
-    """Make FSDP2 fix its gradients' dtypes now, before an adapter is switched off and no weight is trainable."""
-    if isinstance(model, FSDPModule):
-        model._get_fsdp_state()._lazy_init()
-
-
 def reshard(model: nn.Module) -> None:
     """Drop gathered weights, which a call without a backward pass leaves behind."""
     for module in model.modules():

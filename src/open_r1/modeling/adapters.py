@@ -75,20 +75,6 @@ def quantization_record(config: Any) -> dict[str, Any] | None:
     return {name: settings[name] for name in _OF_THE_WEIGHTS if name in settings} if is_quantized else None
 
 
-def prepare_quantized(model: torch.nn.Module) -> None:
-    for parameter in model.parameters():
-        if parameter.requires_grad:  # TRL casts the adapter to bf16, which rounds small updates away
-            parameter.data = parameter.data.float()
-    keep_quantized_layout(model)
-
-
-def keep_quantized_layout(model: torch.nn.Module) -> None:
-    """Keep bitsandbytes from repacking 4-bit weights on some CPUs, after which they cannot be trained or copied."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-
-
 def rounded_stochastically(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Round each fp32 value to one of its two neighbours in `dtype`, with chances that make the mean exact.
 

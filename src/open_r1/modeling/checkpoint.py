@@ -10,10 +10,9 @@ from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedConfig,
 
 from open_r1.data.chats import Template, template_text
 from open_r1.data.videos import VideoSettings
-from open_r1.modeling.adapters import keep_quantized_layout, rounded_stochastically
+from open_r1.modeling.adapters import rounded_stochastically
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.habits import Habits
-from open_r1.modeling.kernels import import_bitsandbytes_offline
 from open_r1.modeling.loading import (
     auto_class,
     check_weight_files,
@@ -24,6 +23,7 @@ from open_r1.modeling.loading import (
 )
 from open_r1.modeling.scalar import is_reward_model, load_scalar_model
 from open_r1.modeling.weight_files import weights_digest
+from open_r1.patches import import_bitsandbytes_offline, keep_quantized_layout
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import PROMPT_SETTINGS_FILE, settings_of, write_json
 from open_r1.utils.text_files import read_mapping

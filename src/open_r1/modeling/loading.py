@@ -1,8 +1,6 @@
 """Loading a checkpoint's parts. The class always comes from the config, never from the folder's name."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +16,12 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     PreTrainedConfig,
+    PreTrainedModel,
 )
 from transformers.utils import cached_file, is_flash_attn_2_available
 
+from open_r1.modeling.parameters import visiting
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.patching import replaced
 
 logger = logging.getLogger(__name__)
 
@@ -148,12 +147,21 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return length
 
 
-@contextmanager
-def loading_whole() -> Iterator[None]:
-    """Load models unsharded. While a run under ZeRO-3 exists, transformers would shard every one."""
-    with replaced(transformers.integrations.deepspeed, _hf_deepspeed_config_weak_ref=None):
-        yield
-
-
 def reads_images(config: PreTrainedConfig) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or hasattr(config, "vision_config")
+
+
+def set_hub_kernels(model: PreTrainedModel, device: torch.device, is_wanted: bool) -> None:
+    """Give the model the Hub's kernels for the device that it will compute on, or take away any that it has."""
+    if not is_wanted:
+        model.use_kernels = False
+        return
+    # transformers goes by the first weight's device, and a model may rest on the CPU.
+    first = model.get_submodule(next(model.named_parameters())[0].rpartition(".")[0])
+    try:
+        with visiting(first, device):
+            model.set_use_kernels(True)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"use_kernels cannot be honoured: {first_line(error)} Leave it out of --model_init_kwargs."
+        ) from error

@@ -15,10 +15,10 @@ from open_r1.data.chats import place_media, tidy_chat
 from open_r1.data.images import image_sources, load_image
 from open_r1.data.videos import Clip, video_sources
 from open_r1.modeling.checkpoint import read_checkpoint
-from open_r1.modeling.loading import loading_whole
 from open_r1.modeling.parameters import pin, visiting
 from open_r1.modeling.prompt import Group
 from open_r1.modeling.scalar import is_reward_model
+from open_r1.patches import loading_whole
 from open_r1.rewards.builtin import Completion, completion_text
 from open_r1.sampling.drawing import own_randomness
 from open_r1.sharing.config import sharing_config

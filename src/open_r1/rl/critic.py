@@ -20,7 +20,7 @@ from open_r1.modeling.loading import load_config, load_processor
 from open_r1.modeling.prompt import Group, Transcript
 from open_r1.modeling.scalar import training_the_head
 from open_r1.modeling.shapes import patch_layout
-from open_r1.modeling.transformers_patches import import_model_code
+from open_r1.patches import import_model_code
 from open_r1.rl import gae
 from open_r1.rl.advantages import total_rewards
 from open_r1.rl.context import StepContext

@@ -22,6 +22,7 @@ from open_r1.modeling.parameters import vision_parameters
 from open_r1.modeling.prompt import Transcript, observations_of
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import has_scalar_head
+from open_r1.patches import fix_gradient_dtypes
 from open_r1.rl.reference import Reference
 from open_r1.rl.scorer import Learner, Pack, Prefills, Scorer, blank_scores, packs, plan_passes
 from open_r1.rl.types import RolloutBatch, Trajectory
@@ -250,7 +251,7 @@ class Policy:
                 yield self.reference.model
         else:
             adapted = self.accelerator.unwrap_model(self.model)
-            fsdp.fix_gradient_dtypes(adapted)
+            fix_gradient_dtypes(adapted)
             with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
                 yield self.model
                 fsdp.reshard(adapted)  # or the adapter would come back only in the gathered copies

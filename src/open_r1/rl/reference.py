@@ -16,7 +16,7 @@ from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
 from open_r1.distributed import fsdp
 from open_r1.distributed.backend import Backend, own_part
-from open_r1.modeling.kernels import set_hub_kernels
+from open_r1.modeling.loading import set_hub_kernels
 from open_r1.modeling.parameters import cast_linear_layers, pin, visiting
 from open_r1.runs.checkpoints import REFERENCE_FOLDER, holds_reference
 from open_r1.runs.model_setup import ModelSetup, half_dtype, loading_options

@@ -17,7 +17,7 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import attention_for, load_config, load_processor
 from open_r1.modeling.scalar import refuse_reward_model
 from open_r1.modeling.shapes import patch_layout
-from open_r1.modeling.transformers_patches import import_model_code
+from open_r1.patches import import_model_code
 from open_r1.runs.model_setup import (
     ModelSetup,
     dtype_named,

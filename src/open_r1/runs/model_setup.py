@@ -14,14 +14,26 @@ from trl.trainer.utils import create_model_from_path
 from open_r1.data.videos import VideoSettings
 from open_r1.distributed import fsdp
 from open_r1.distributed.backend import Backend
-from open_r1.modeling.adapters import check_lora_targets, prepare_quantized
+from open_r1.modeling.adapters import check_lora_targets
 from open_r1.modeling.encoding import PromptEncoder
-from open_r1.modeling.kernels import set_hub_kernels
-from open_r1.modeling.loading import attention_for, load_config, load_processor, reads_images, usable_attention
+from open_r1.modeling.loading import (
+    attention_for,
+    load_config,
+    load_processor,
+    reads_images,
+    set_hub_kernels,
+    usable_attention,
+)
 from open_r1.modeling.parameters import freeze_vision
 from open_r1.modeling.scalar import has_scalar_head, load_scalar_model
 from open_r1.modeling.shapes import experts_for_a_token
-from open_r1.modeling.transformers_patches import import_model_code, patch_router_setting, patch_transposing_under_zero3
+from open_r1.patches import (
+    import_model_code,
+    keep_adapter_in_fp32,
+    keep_quantized_layout,
+    patch_router_setting,
+    patch_transposing_under_zero3,
+)
 from open_r1.runs.options import RolloutOptions
 from open_r1.sharing.config import SharingConfig, sharing_config
 from open_r1.sharing.scoring import prepare_model
@@ -206,7 +218,8 @@ def make_trainable(model: Any, setup: ModelSetup, frozen_vision: bool, accelerat
     if frozen_vision:
         freeze_vision(bare)
     if getattr(bare, "is_quantized", False):
-        prepare_quantized(bare)
+        keep_adapter_in_fp32(bare)
+        keep_quantized_layout(bare)
     if has_scalar_head(bare) and is_peft_model(model) and not is_deepspeed_zero3_enabled():
         bare.get_output_embeddings().float()  # peft keeps adapters in fp32, but not what it trains whole
     if getattr(accelerator.state, "fsdp_plugin", None) is not None:

@@ -1,6 +1,5 @@
 """Saving a checkpoint or the final model, whole or not at all."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from open_r1.distributed.backend import Backend
+from open_r1.patches import saving_under_live_names
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import DRAFTS
 from open_r1.runs.folder import RunFolder
@@ -45,7 +45,7 @@ class CheckpointWriter:
             with (
                 replaced(self, drafts=draft.parent),
                 replaced(args, save_total_limit=None, push_to_hub=False),
-                _under_live_names(accelerator.unwrap_model(model)),
+                saving_under_live_names(accelerator.unwrap_model(model)),
             ):
                 write(draft)
             accelerator.wait_for_everyone()
@@ -95,16 +95,3 @@ class CheckpointWriter:
                 f"Could not save {what} in {folder.path}: {first_line(error)}. What was saved before is intact. "
                 "If the disk is full, make room; then continue with --resume_from_checkpoint true."
             ) from error
-
-
-@contextmanager
-def _under_live_names(model: Any) -> Iterator[None]:
-    """Save weights under their live names. transformers would use Qwen2-VL's legacy ones, and resume with none."""
-    if not isinstance(model, transformers.PreTrainedModel):
-        yield
-        return
-    model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
-    try:
-        yield
-    finally:
-        del model.save_pretrained

@@ -39,7 +39,7 @@ def _continue(earlier: Record, options: Mapping[str, Any]) -> None:
 
 
 def log_completions(logs: Mapping[str, Any], step: int, unique_prompts: bool) -> None:
-    """Log TRL's `_logs` as a table. Chats become text, since wandb refuses a column whose cells differ in shape."""
+    """Log TRL's `_logs` as a table. Unlike TRL's own, it has chats as text and uploads a group's images once."""
     import wandb
 
     columns = {

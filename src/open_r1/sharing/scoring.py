@@ -1,7 +1,6 @@
 """Scoring groups of completions: the one entry for the policy, the reference, a critic and a reward model."""
 
 import functools
-import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,9 +12,8 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from open_r1.modeling.families import token_kinds
-from open_r1.modeling.kernels import disable_triton_overrides
 from open_r1.modeling.prompt import Group, Prompt, hashable
-from open_r1.modeling.transformers_patches import patch_merging_under_autocast, patch_positions_after_videos
+from open_r1.patches import disable_triton_overrides, patch_merging_under_autocast, patch_positions_after_videos
 from open_r1.sharing.attention import install_attention
 from open_r1.sharing.config import SharingConfig
 from open_r1.sharing.grid_tower import install_grid_attention
@@ -288,28 +286,18 @@ def prepare_model(model: PreTrainedModel, sharing: SharingConfig | None) -> None
             install_grid_attention(model.base_model.visual, sharing.kernel)
     patch_positions_after_videos(model)
     patch_merging_under_autocast(model)
-    # Kept on the model, where `deepcopy` binds them to the copy. One pair for each trainer that has prepared it.
+    # Kept on the model, where `deepcopy` binds them to the copy. One for each trainer that has prepared it.
     forwards = vars(model).setdefault("_wrapped_forwards", [])
     level = len(forwards)
-    forwards.append((_without_fused_head(model.forward), model.forward))
+    forwards.append(model.forward)
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against this signature
     def forward(self: PreTrainedModel, *args: Any, computation: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
         if computation is not None:
             return computation(self)
-        ordinary, with_fused_head = self._wrapped_forwards[level]
-        if kwargs.pop("fused_lm_head", False):
-            return with_fused_head(*args, fused_lm_head=True, **kwargs)
-        return ordinary(*args, **kwargs)
+        return self._wrapped_forwards[level](*args, **kwargs)
 
     model.forward = types.MethodType(forward, model)
-
-
-def _without_fused_head(forward: Any) -> Callable[..., Any]:
-    """The `forward` under TRL's `add_fused_lm_head`, which would send a deep copy's ordinary calls to the original."""
-    while hasattr(forward, "__code__") and forward.__code__.co_name == "_fused_forward":
-        forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
-    return forward
 
 
 def run_in_forward(wrapped: nn.Module, computation: Callable[[PreTrainedModel], Result]) -> Result:

@@ -1,7 +1,7 @@
 """The subclasses of TRL's trainers. Nothing outside this package knows a trainer, or TRL's private names."""
 
 # ruff: noqa: E402
-from open_r1.modeling.kernels import import_bitsandbytes_offline
+from open_r1.patches import import_bitsandbytes_offline
 
 import_bitsandbytes_offline()
 

@@ -35,6 +35,7 @@ from open_r1.runs.setup import RunSetup
 from open_r1.runs.stopping import Stopper
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.head import HeadSettings
+from open_r1.trainer.trl_bridge import make_fused_head_copyable
 from open_r1.utils.errors import CannotContinue, Terminated
 from open_r1.utils.json_files import write_text
 from open_r1.utils.patching import replaced
@@ -77,6 +78,7 @@ class BaseTrainer(transformers.Trainer):
 
     def _adopt_model(self, head: HeadSettings, with_reference: bool) -> None:
         run, args = self._run, self.args
+        make_fused_head_copyable(bare_model(self.model, self.accelerator))
         make_trainable(self.model, run.setup, run.options.freeze_vision, self.accelerator)
         if self.is_fsdp_enabled:  # otherwise every rank would hold whole gradients until the last micro-batch
             self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True

@@ -281,7 +281,7 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         if self.model.training:
             logs.update(self._own_step.log.task_summary(self._metrics["train"]))
         shows = self.log_completions and bool(self._logs["prompt"])
-        others = [name for name in self.args.report_to if name != "wandb"]  # wandb refuses TRL's table
+        others = [name for name in self.args.report_to if name != "wandb"]  # it gets our table
         with replaced(self, log_completions=shows), replaced(self.args, report_to=others):
             try:
                 super().log(logs, start_time)

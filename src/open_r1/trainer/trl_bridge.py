@@ -6,6 +6,7 @@ once for each micro-batch, however many passes that takes.
 """
 
 import copy
+import functools
 import inspect
 import itertools
 import weakref
@@ -62,6 +63,18 @@ def is_overridden(trainer: transformers.Trainer, name: str) -> bool:
         return not getattr(getattr(function, "__code__", None), "co_filename", "").startswith(_NOT_USERS)
 
     return is_users(inspect.unwrap(getattr(trainer, name), stop=is_users))  # a library's decorator may hide theirs
+
+
+def make_fused_head_copyable(model: nn.Module) -> None:
+    """Make a deep copy of the model run its own weights. TRL's fused `forward` closes over the original's."""
+    plain: Any = model.forward
+    while hasattr(plain, "__code__") and plain.__code__.co_name == "_fused_forward":
+        plain = inspect.getclosurevars(plain).nonlocals["original_forward"]
+    model.forward = functools.partial(_plain_or_fused, plain, model.forward)  # `deepcopy` binds both to the copy
+
+
+def _plain_or_fused(plain: Any, fused: Any, *inputs: Any, fused_lm_head: bool = False, **options: Any) -> Any:
+    return fused(*inputs, fused_lm_head=True, **options) if fused_lm_head else plain(*inputs, **options)
 
 
 def refuse_unreached_overrides(trainer: transformers.Trainer, has_turns: bool) -> None:

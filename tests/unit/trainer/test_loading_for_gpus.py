@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from open_r1.modeling.kernels import set_hub_kernels
+from open_r1.modeling.loading import set_hub_kernels
 from open_r1.modeling.parameters import cast_linear_layers
 from open_r1.runs.model_setup import make_trainable
 from tests.support import data

@@ -1,13 +1,104 @@
-"""Faults of transformers that would otherwise give wrong weights or positions without a word, or stop a run."""
+"""Patches for the faults of other libraries. For each, `tests/unit/test_patches.py` fails once it is needless.
+
+It tests those in `trainer/` too, which override a method of the `Trainer` or need a private name of TRL's.
+This module must not import peft or TRL: see `import_bitsandbytes_offline`.
+"""
 
 import functools
-from collections.abc import Callable
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+import torch
+import transformers.integrations.deepspeed
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import Transpose
+
+from open_r1.utils.patching import replaced
+
+# torch
+
+
+def disable_triton_overrides() -> None:
+    """Keep torch on its prebuilt kernels.
+
+    Recent releases send a `bmm` of outer products to Triton, which fails without gcc and Python's headers
+    (pytorch issue 196977). Rotary embeddings and the first decoding step both make one.
+    """
+    if (overrides := getattr(torch.backends, "python_native", None)) is not None:
+        overrides.triton.enabled = False
+
+
+def fix_gradient_dtypes(model: nn.Module) -> None:
+    """Make FSDP2 choose its gradients' dtypes now. Call it before an adapter is switched off.
+
+    It goes by the weights that are trainable in its first call, which may be the reference's.
+    """
+    if isinstance(model, FSDPModule):
+        model._get_fsdp_state()._lazy_init()
+
+
+# bitsandbytes
+
+
+def import_bitsandbytes_offline() -> None:
+    """Import bitsandbytes, if it is installed, before TRL or peft does.
+
+    On a processor with AVX-512 BF16, its import would download a kernel for CPUs from the Hub, and wait for that.
+    """
+    if "bitsandbytes" in sys.modules or not all(map(importlib.util.find_spec, ("bitsandbytes", "kernels"))):
+        return
+    no_kernel = SimpleNamespace(gemm_4bit_forward=None)
+    with replaced(importlib.import_module("kernels"), get_kernel=lambda *args, **options: no_kernel):
+        importlib.import_module("bitsandbytes")
+
+
+def keep_quantized_layout(model: torch.nn.Module) -> None:
+    """Keep bitsandbytes from repacking 4-bit weights on some CPUs, after which they cannot be trained or copied."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+# TRL
+
+
+def keep_adapter_in_fp32(model: nn.Module) -> None:
+    """Undo TRL's cast of a quantized model's adapter to bf16, which rounds small updates away."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+# transformers, also under DeepSpeed
+
+
+@contextmanager
+def saving_under_live_names(model: Any) -> Iterator[None]:
+    """Save the weights under the names that they have in the model.
+
+    transformers saves Qwen2-VL under its legacy names, and on resuming finds none of them and carries on.
+    """
+    if not isinstance(model, PreTrainedModel):
+        yield
+        return
+    model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del model.save_pretrained
+
+
+@contextmanager
+def loading_whole() -> Iterator[None]:
+    """Load models unsharded. While a run under ZeRO-3 exists, transformers would shard every one."""
+    with replaced(transformers.integrations.deepspeed, _hf_deepspeed_config_weak_ref=None):
+        yield
 
 
 def import_model_code(config: PreTrainedConfig) -> None:
