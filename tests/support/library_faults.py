@@ -57,7 +57,7 @@ def keep_adapter_in_fp32(folders):
 
     model, processor = load(folders["qwen2_vl"])
     model.is_loaded_in_4bit = True
-    args = trl.GRPOConfig(folders["scratch"], use_cpu=True, bf16=False, report_to="none")
+    args = trl.GRPOConfig(folders["scratch"], use_cpu=True, bf16=True, report_to="none")
     options = {"processing_class": processor, "peft_config": peft.LoraConfig(target_modules=["q_proj"])}
     trainer = trl.GRPOTrainer(model, lambda **_: [], args, data.dataset(), **options)
     return any(weight.dtype == torch.bfloat16 for weight in trainer.model.parameters() if weight.requires_grad)
@@ -82,13 +82,16 @@ def fix_gradient_dtypes(folders):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)
-    layer = fully_shard(nn.Linear(2, 2).requires_grad_(False), mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
+    layer = nn.Linear(2, 2).requires_grad_(False)
+    layer.weight.data = layer.weight.data.bfloat16()  # and the bias stands for an adapter, in fp32
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    fully_shard(layer, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
     with torch.no_grad():
         layer(torch.ones(2))
     layer.reshard()
+    layer.bias.requires_grad_(True)
     try:
-        layer.requires_grad_(True)(torch.ones(2)).sum().backward()
+        layer(torch.ones(2)).sum().backward()
     except RuntimeError as error:
         assert "dtype" in str(error)
         return True

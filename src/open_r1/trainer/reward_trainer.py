@@ -35,7 +35,7 @@ class RewardTrainer(Supervised, trl.RewardTrainer):
         refuse_unsupported(args, {"logit_computation_mini_batch_size": ((0,), "a reward model has no logits")})
 
     def _build(self, model: Any, args: Any, processing_class: Any = None, **trl_arguments: Any) -> None:
-        """TRL would load a text classifier and a tokenizer, so it is handed both ready."""
+        """Hand TRL a model with a scalar head and a tokenizer. By itself it would load a text classifier."""
         if isinstance(model, str):
             quantization = trl_arguments.pop("quantization_config", None)
             model = load_with_scalar_head(model, self._run.setup.config, self._run.setup, args, quantization)

@@ -114,8 +114,9 @@ class Supervised(BaseTrainer):
     def _summary(self) -> RunSummary:
         args, checked = self.args, self._run.rows.checked[0]
         rows, replies = completions_in_a_step(args), checked.examples.replies
-        left_over = len(checked.usable) % (args.per_device_train_batch_size * args.world_size)
-        batching = Batching(rows, rows * (replies.count if replies else 0), left_over * args.dataloader_drop_last)
+        at_once = args.per_device_train_batch_size * args.world_size
+        left_over = len(checked.usable) % at_once if args.dataloader_drop_last else 0
+        batching = Batching(rows, rows * (replies.count if replies else 0), left_over)
         return describe_run(self._run, self.model, batching)
 
     def _check(self, args: Any) -> None:
@@ -125,7 +126,7 @@ class Supervised(BaseTrainer):
         """Tell the encoder of several turns, before it measures any row."""
 
     def _build(self, model: Any, args: Any, **trl_arguments: Any) -> None:
-        """TRL's constructor."""
+        """Call TRL's constructor."""
         super().__init__(model, args=args, **trl_arguments)
 
     # Rows
@@ -137,7 +138,7 @@ class Supervised(BaseTrainer):
         return EpochSampler(self.train_dataset, 1, shuffle=self.args.shuffle_dataset, seed=self._run.data_seed)
 
     def get_batch_samples(self, batches: Iterator[Any], count: int, device: torch.device) -> tuple[Any, Tensor]:
-        """A step's micro-batches of rows, and its number of reply tokens."""
+        """Load a step's micro-batches of rows, and count its reply tokens."""
         self.meter.on_step_begin()
         example_ids = super().get_batch_samples(batches, count, device)[0]
         with self.meter.phase("loading"):
@@ -162,7 +163,7 @@ class Supervised(BaseTrainer):
     # The loss
 
     def _loss(self, scores: Scores, replies: ReplyBatch, tokens_in_step: Tensor | None) -> Tensor:
-        """This micro-batch's part of its step's loss. In validation there is no step, and it is given every row."""
+        """Return this micro-batch's part of its step's loss. Validation has no step, and passes every row."""
         raise NotImplementedError
 
     def _part_of_step(self, mean_loss: Tensor, tokens_in_step: Tensor | None) -> Tensor:
@@ -190,7 +191,7 @@ class Supervised(BaseTrainer):
     def compute_loss(
         self, model: nn.Module, rows: Any, *options: Any, num_items_in_batch: Any = None, **_: Any
     ) -> Tensor:
-        """Rows that a caller brings are scored here, and all of their passes hold their graphs at once."""
+        """Return the loss. Rows that a caller brings are scored first, with all passes holding their graphs at once."""
         if not isinstance(rows, ScoredRows):
             scorer, groups = replace(self._policy.scorer, keeps_prefills=False), self._groups(rows)
             replies = self._describe(rows, groups)
@@ -200,7 +201,7 @@ class Supervised(BaseTrainer):
         return self._loss(rows.scores, rows.replies, num_items_in_batch)
 
     def _unlogged(self) -> AbstractContextManager[None]:
-        """TRL's losses log their metrics and count tokens as they go."""
+        """Discard the metrics and the count of tokens that TRL's losses keep as they go."""
         metrics: Any = {"train": defaultdict(list), "eval": defaultdict(list)}
         return replaced(self, _metrics=metrics, _total_train_tokens=self._total_train_tokens)
 
@@ -239,7 +240,7 @@ class Supervised(BaseTrainer):
 
 
 def chosen_first(values: Tensor) -> Tensor:
-    """From each pair together to TRL's order: all the chosen sides, then all the rejected ones."""
+    """Reorder from each pair together to TRL's order: all the chosen sides, then all the rejected ones."""
     return values.unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1)
 
 

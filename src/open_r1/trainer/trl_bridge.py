@@ -236,7 +236,7 @@ class Bridge(Step):
         return self._trainer._get_per_token_logps_and_entropies(model, ids, mask, width, images=images, **flags)
 
     def _policy_scores(self, model: nn.Module, batch: RolloutBatch) -> Scores:
-        """Those that `learn` will backpropagate, if they are what is asked for. Any others are computed now."""
+        """Score the batch, unless the scores that `learn` will backpropagate are the ones asked for."""
         if self._scores is not None and self._scores[0] == _conditions(model, batch):
             return self._scores[1]
         scorer, blank = replace(self.policy.scorer, keeps_prefills=False), blank_scores(batch, self.policy.device)
@@ -264,7 +264,7 @@ class Bridge(Step):
         return inputs
 
     def _read(self, inputs: Batch) -> RolloutBatch:
-        """A copy of the batch that `inputs` was made from, with every edit."""
+        """Return a copy of the batch that `inputs` was made from, with every edit."""
         members, count = inputs.get(_MEMBERS, ()), len(inputs["completion_ids"])
         if len(members) != count:
             raise UsageError(
@@ -309,7 +309,7 @@ class Bridge(Step):
         self._rows = [_as_columns(one.row) | group.example_id for group in groups for one in group.trajectories]
 
     def _groups_of(self, rows: Sequence[dict[str, Any]]) -> list[TrajectoryGroup]:
-        """The groups to sample, with every edit. Completions whose edits are equal share their prompt again."""
+        """Return the groups to sample, with every edit. Completions whose edits are equal share their prompt again."""
         offered = [group.example_id for group in self._offered for _ in group.trajectories]
         example_ids: list[Any] = list(map(example_id_in, rows))
         if None in example_ids and len(rows) != len(offered):
@@ -320,7 +320,7 @@ class Bridge(Step):
         for group in groups:
             known: list[tuple[Any, LoadedRow]] = []
             for trajectory, columns in zip(group.trajectories, given, strict=False):
-                if columns != example_id_in(columns):  # it is more than a handle
+                if columns != example_id_in(columns):  # it is more than an example id
                     trajectory.row = _edited(trajectory.row, columns, known, self.rollouts.run.rows.altered)
             if known and self.rollouts.run.options.dynamic_sampling and self.policy.is_training:
                 raise UsageError("--dynamic_sampling draws further rows, which would not be edited. Use --images_func.")
@@ -328,7 +328,7 @@ class Bridge(Step):
 
 
 def _as_columns(row: LoadedRow) -> dict[str, Any]:
-    """The row as TRL would give it, with a prompt and images that are the caller's to change."""
+    """Return the row as TRL would give it, with a prompt and images that are the caller's to change."""
     prompt, written = row.example.prompt, row.example.columns.get("prompt")
     if isinstance(written, list) and _placed(written, row, len(row.images)) == prompt:
         prompt = written  # whose content may be a plain string
@@ -344,17 +344,18 @@ def _placed(prompt: Any, row: LoadedRow, image_count: int) -> Any:
 def _edited(
     row: LoadedRow, columns: dict[str, Any], known: list[tuple[Any, LoadedRow]], altered: Callable[..., LoadedRow]
 ) -> LoadedRow:
-    """`known` has the group's altered rows so far, by their prompt and images."""
+    """Apply a subclass's edits to a row. `known` has the group's altered rows so far, by their prompt and images."""
     before, prompt = _as_columns(row), columns["prompt"]
     changed = [name for name in ("images", "image") if name in columns and columns[name] != before.get(name)]
     cell = columns[changed[0]] if changed else row.images if columns.keys() & {"images", "image"} else []
     inline = tidy_chat(prompt)[1].get("image") if prompt != before["prompt"] and not isinstance(prompt, str) else None
     images = list(image_sources(inline or cell, Path()))
     if prompt == before["prompt"]:
-        for name in (
-            name for name in ColumnNames().question if columns.get(name, before.get(name)) != before.get(name)
-        ):
-            raise UsageError(f"The column {name} is already in the prompt. Edit `prompt`, or use --question_template.")
+        for name in ColumnNames().question:
+            if columns.get(name, before.get(name)) != before.get(name):
+                raise UsageError(
+                    f"The column {name} is already in the prompt. Edit `prompt`, or use --question_template."
+                )
     if (prompt, images) != (before["prompt"], row.images):
         if not any(content == (prompt, images) for content, _ in known):
             with row.example.place.named_in_errors():
@@ -373,7 +374,7 @@ def _tokens_of(batch: RolloutBatch) -> list[list[int]]:
 
 
 def _conditions(model: nn.Module, batch: RolloutBatch) -> Any:
-    """What scores depend on. A teacher's weights may be swapped in unseen, but then no gradient is asked for."""
+    """Return what scores depend on. Other weights may be swapped in unseen, but then no gradient is asked for."""
     layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
     adapters = [(layer.disable_adapters, list(layer.active_adapters)) for layer in layers]
     return _tokens_of(batch), batch.width, adapters, model.training, torch.is_grad_enabled()

@@ -37,6 +37,7 @@ SIZES = [[(84, 56)], [], [(56, 112), (300, 200)], [(2000, 30)]]
 THREE_STEPS = ["--use_vllm=true", "--max_steps=3", "--learning_rate=1e-3", "--max_pixels=9000", "--bf16=false"]
 IN_16_BITS = ("qwen3_5", "qwen3_5_moe")  # vLLM's delta nets take nothing else
 TWO_WAY = ("gemma3", "gemma4-moe")  # whose images vLLM reads one way on a CPU
+ON_EXPERTS = "--lora_target_parameters experts.gate_up_proj experts.down_proj"
 OTHER_BUDGET = "--min_pixels=4000"  # 140 tokens for an image of Gemma 4, whose config says 70
 ON_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1", "EXTRA_PATH": "tests/support/vllm_on_cpu"}
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
@@ -92,6 +93,8 @@ def test_the_dropped_share_is_over_all_ranks_and_passes(checkpoint, rows, tmp_pa
         ),
         *(case("single", family, "") for family in PUBLISHED if family not in IN_16_BITS),
         case("single", "gemma4", OTHER_BUDGET),
+        case("single", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01 --use_dora --load_in_4bit"),
+        case("single", "qwen3_vl_moe", f"--use_peft --lora_dropout=0 --learning_rate=0.03 {ON_EXPERTS}"),
         case("ddp", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", ""),
         case("zero3", "qwen2_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),

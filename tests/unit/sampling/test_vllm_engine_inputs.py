@@ -129,7 +129,7 @@ def test_all_weights_go_through_one_call_and_are_gathered_one_at_a_time():
             alive.add(weight)
             yield name, weight
 
-    load_all(model, weights, is_tied=True)
+    load_all(model, weights(), is_tied=True)
     assert (model.calls, model.qk.tolist(), model.norm.item()) == (1, [1, 3], 4)
     assert max(held) == 1  # the one that has just been loaded
 
@@ -145,4 +145,4 @@ def test_all_weights_go_through_one_call_and_are_gathered_one_at_a_time():
 )
 def test_a_weight_that_is_passed_over_among_fused_ones_or_an_unfilled_place_is_named(names, message):
     with pytest.raises(RuntimeError, match=message):
-        load_all(Fusing(), stream(*names.split()), is_tied=False)
+        load_all(Fusing(), stream(*names.split())(), is_tied=False)

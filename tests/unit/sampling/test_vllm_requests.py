@@ -107,11 +107,11 @@ def test_each_weight_goes_once_under_its_plain_name_and_the_base_is_untouched(ch
 def test_a_weight_without_a_place_or_a_place_without_a_weight_is_an_error():
     model = torch.nn.Linear(1, 1)
     model.load_weights = lambda weights: {name for name, _ in weights if name in ("weight", "bias")}
-    load_all(model, lambda: [(name, None) for name in ("weight", "bias", "lm_head.weight")], is_tied=True)
+    load_all(model, [(name, None) for name in ("weight", "bias", "lm_head.weight")], is_tied=True)
     with pytest.raises(RuntimeError, match="no place for the weight other"):
-        load_all(model, lambda: [("other", None)], is_tied=False)
+        load_all(model, [("other", None)], is_tied=False)
     with pytest.raises(RuntimeError, match="No weight reached vLLM's bias"):
-        load_all(model, lambda: [("weight", None)], is_tied=False)
+        load_all(model, [("weight", None)], is_tied=False)
 
 
 class PlainEngine:

@@ -165,7 +165,7 @@ class ColocatedVLLM:
         (model,) = self.llm.apply_model(lambda model: model)  # it is in this process
         cast = ((name, weight.detach().to(self._settings.dtype)) for name, weight in weights())
         with repacking_experts(model, self.llm.llm_engine.model_config):
-            load_all(model, lambda: cast, self._is_tied)
+            load_all(model, cast, self._is_tied)
         if self._is_asleep:
             self.llm.wake_up(tags=["kv_cache"])
             self._is_asleep = False

@@ -30,7 +30,7 @@ def write_model_folder(folder: Path, config: PreTrainedConfig, processor: Any, w
 
 
 def named_by_content(draft: Path, cache: Path) -> Path:
-    """A lasting copy of `draft` in `cache`, at a path that only its content decides; or `draft`, if none can be made.
+    """Copy `draft` into `cache`, at a path that only its content decides. Return that path, or `draft` on failure.
 
     A link's target counts as its content, so the copy links to the very files that the caller has just found.
     """
@@ -52,7 +52,7 @@ def named_by_content(draft: Path, cache: Path) -> Path:
 
 
 def _contents(folder: Path) -> dict[str, str]:
-    """Each file's hash and each link's target, by their paths in the folder."""
+    """Return each file's hash and each link's target, by their paths in the folder."""
     return {
         str(path.relative_to(folder)): (
             f"link to {path.readlink()}" if path.is_symlink() else hashlib.sha256(path.read_bytes()).hexdigest()

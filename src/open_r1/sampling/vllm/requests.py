@@ -75,7 +75,7 @@ class VLLMSampler:
     def sample(
         self, model: object, prompts: Sequence[Prompt], count: int, seeds: Seeds = None, prefills: object = None
     ) -> list[Group]:
-        """`count` completions of each prompt. `model` and `prefills` are unused: the engine has its own."""
+        """Sample `count` completions of each prompt. `model` and `prefills` are unused: the engine has its own."""
         # From torch's generator, which differs by rank and is saved with a checkpoint. vLLM's own is neither.
         seeds = seeds or (torch.randint(2**48, (len(prompts),)).tolist() if self.settings.do_sample else None)
         requests = [
@@ -87,7 +87,7 @@ class VLLMSampler:
 
     def play(self, model: object, groups: Sequence[Sequence[Episode]], seeds: Seeds = None, **unused: object) -> None:
         """Play episodes to their ends, a turn at a time. vLLM's prefix cache holds each one's history."""
-        seeds = seeds or torch.randint(2**48, (len(groups) * self.settings.do_sample,)).tolist()
+        seeds = seeds or (torch.randint(2**48, (len(groups),)).tolist() if self.settings.do_sample else [])
         streams = {
             episode: random.Random(f"{seed}/{member}")
             for group, seed in zip(groups, seeds, strict=False)
@@ -126,7 +126,7 @@ class VLLMSampler:
 
 
 def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: int | None) -> VLLMRequest:
-    """The request for one group. It spells every setting out, or vLLM would take the checkpoint's."""
+    """Build the request for one group. It spells every setting out, or vLLM would take the checkpoint's."""
     settings = settings.within(settings.room_after(prompt))
     sampling = {
         "n": count,
@@ -150,7 +150,7 @@ def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: 
 
 
 def log_probs_mode(settings: SamplingSettings) -> str:
-    """Which of vLLM's log-probs mean what the trainer's do: over the whole vocabulary, at the temperature.
+    """Choose vLLM's log-probs that mean what the trainer's do: over the whole vocabulary, at the temperature.
 
     Its raw ones are those at temperature 1, whatever else shapes the sampling. Its processed ones have the
     temperature, but also every filter, which the trainer can undo only for the suppressed tokens.
@@ -164,9 +164,9 @@ def log_probs_mode(settings: SamplingSettings) -> str:
         "--repetition_penalty": settings.repetition_penalty != 1,
         "min_new_tokens": settings.min_new_tokens > 0,
     }
-    for name in (name for name, is_on in filters.items() if is_on):
+    if in_use := [name for name, is_on in filters.items() if is_on]:
         raise UsageError(
-            f"--use_vllm cannot combine {name} with --temperature {settings.temperature}: vLLM's log-probs would "
+            f"--use_vllm cannot combine {in_use[0]} with --temperature {settings.temperature}: vLLM's log-probs would "
             "not be comparable with the trainer's, which would bias the importance correction. Use one of the two."
         )
     return "processed_logprobs"

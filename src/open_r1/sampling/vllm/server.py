@@ -116,7 +116,7 @@ class ServedVLLM:
         return Response(output["prompt_ids"][0], output["completion_ids"], log_probs)
 
     def _features(self, request: VLLMRequest) -> dict[str, Any]:
-        """The images and videos as the server preprocesses them, placed on our own prompt's tokens."""
+        """Have the server preprocess the images and videos, and place them on our own prompt's tokens."""
         options = request.image_options.get("images_kwargs", request.image_options)
         parts = [self._render_images(request.images, options)] if request.images else []
         parts += [self._render_video(*video) for video in request.videos]  # a request has one frame rate
@@ -137,7 +137,7 @@ class ServedVLLM:
         return self._render(messages, mm_processor_kwargs=self._image_options | options)
 
     def _render_video(self, frames: Any, metadata: dict[str, Any]) -> dict[str, Any]:
-        """`video/jpeg` is vLLM's name for a list of frames. It opens each by its content, so they can be lossless."""
+        # `video/jpeg` is vLLM's name for a list of frames. It opens each by its content, so they can be lossless.
         url = "data:video/jpeg;base64," + ",".join(map(_as_png, frames))
         features = self._render(
             [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}],
@@ -149,7 +149,7 @@ class ServedVLLM:
         return features
 
     def _render(self, messages: list[Any], **options: Any) -> dict[str, Any]:
-        """The server's features, with each image's or video's count of placeholders instead of its span.
+        """Get the server's features, with each image's or video's count of placeholders instead of its span.
 
         A span can include marks, as Gemma 4's does. Sent back so, it would have vLLM 0.32 put features on them too.
         """
@@ -172,11 +172,12 @@ def _as_png(frame: Any) -> str:
 
 
 def image_spans(token_ids: Sequence[int], image_token: int | None, lengths: Sequence[int]) -> list[dict[str, int]]:
-    """Where the images stand in the trainer's prompt, which must give each as many tokens as the server does."""
+    """Find the images in the trainer's prompt, which must give each as many tokens as the server does."""
     spans, start = [], 0
     for token, run in itertools.groupby(token_ids):
         length = len(list(run))
-        spans += [{"offset": start, "length": length}] if token == image_token else []
+        if token == image_token:
+            spans.append({"offset": start, "length": length})
         start += length
     if (ours := [span["length"] for span in spans]) != list(lengths):
         raise UsageError(

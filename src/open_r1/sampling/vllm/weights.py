@@ -1,7 +1,7 @@
 """Loading the policy's weights into vLLM's model."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from open_r1.sampling.vllm.requests import Weights
 
-
-def load_all(model: Any, weights: Weights, is_tied: bool) -> None:
+def load_all(model: Any, weights: Iterable[tuple[str, Tensor]], is_tied: bool) -> None:
     """Stream all weights through one call, and make sure that each found a place and each place a weight.
 
     One call, because vLLM walks all of its modules in each. It asks for a weight once it has copied the last.
@@ -26,7 +24,7 @@ def load_all(model: Any, weights: Weights, is_tied: bool) -> None:
     watcher = _ReadWatcher()
 
     def offered() -> Iterator[tuple[str, Tensor]]:
-        for name, weight in weights():
+        for name, weight in weights:
             if transposes and ".experts." in name:
                 weight = weight.mT
             if not name.startswith(spare):
