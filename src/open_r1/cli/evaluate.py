@@ -100,8 +100,8 @@ def _run(
     settings |= {"training": training and asdict(training)}
     summed = results.save(job.folder, predictions, settings, keeps_other=True)
     answering.finish()
-    if training is not None:
-        model_card.add_score(folder, summed)
+    if training is not None and summed["total"]:
+        model_card.add_score(folder, results.card_cells(summed), weights)
     return predictions, summed
 
 

@@ -19,6 +19,7 @@ from open_r1.evaluation.score import ACCURACY, Score, left_out
 from open_r1.evaluation.voting import majority_is_right
 from open_r1.grading.solutions import solution_text
 from open_r1.rewards.lookup import CORRECT_THRESHOLD
+from open_r1.runs.privacy import without_paths
 from open_r1.utils.errors import UsageError
 from open_r1.utils.intervals import pass_at, wilson_interval
 from open_r1.utils.json_files import (
@@ -218,6 +219,21 @@ def asked_in_words(results: Mapping[str, Any]) -> str:
         if (value := results.get(name)) not in (None, "", {}, _USUAL.get(name)):
             parts.append(f"{name} {' '.join(map(str, value)) if isinstance(value, list) else value}")
     return "; ".join(parts)
+
+
+def card_cells(results: Mapping[str, Any]) -> list[str]:
+    """Describe an evaluation for a model's card: what it was measured on, how, and the score."""
+    results, score = without_paths(results), Score.of_results(results)
+    # Many files are called test.jsonl, and the digest of the rows tells them apart without their folders.
+    data = f"{', '.join(results['sources'])}, {score.total:,} rows (hash {results['rows_digest'][:8]})"
+    words = "{} {:.1%} (95% interval {:.1%} to {:.1%})".format(score.metric, score.value, *score.interval)
+    counts = {
+        "bad {} left out of the total": left_out(results),
+        "bad {} counted as wrong": results.get("failed_rows"),
+        "{} unscored": results.get("unscored"),
+    }
+    notes = [f"{count:,} {note.format('row' if count == 1 else 'rows')}" for note, count in counts.items() if count]
+    return [data, f"{asked_in_words(results)}; greedy", "; ".join([words, *notes])]
 
 
 def _repeats(results: Results, file: Path) -> bool:

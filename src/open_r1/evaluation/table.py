@@ -12,6 +12,7 @@ from typing import Any
 from open_r1.evaluation.score import ACCURACY, Score, common_metric, left_out
 from open_r1.utils.errors import UsageError
 from open_r1.utils.json_files import write_text
+from open_r1.utils.text_files import markdown_text
 
 FORMAT_OF_SUFFIX = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
 TASK_MEAN = "mean over tasks"
@@ -157,11 +158,6 @@ def as_csv(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
 
 
 FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
-
-
-def markdown_text(text: str) -> str:
-    """Text for one cell. An underscore inside a word needs no escape."""
-    return re.sub(r"[\\|*`<\[]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def _with_key(notes: Sequence[str], lines: Sequence[Line]) -> list[str]:

@@ -70,10 +70,16 @@ def is_metric(reward: object) -> bool:
     return isinstance(reward, Judge) or (reward in BUILT_IN.values() and reward not in FORMAT_REWARDS.values())
 
 
+def scoring_reward(rewards: Sequence[Any]) -> Any:
+    """Return the reward that a run's model is scored by: `accuracy`, or else its first metric, or else `accuracy`."""
+    accuracy = builtin.accuracy_reward
+    return accuracy if accuracy in rewards else next(filter(is_metric, rewards), accuracy)
+
+
 def own_metric(names: Sequence[str]) -> str | None:
-    """Of a run's rewards, the built-in one that its model is scored by: `accuracy`, or else the first metric."""
-    metrics = [name for name in names if name in BUILT_IN and name not in FORMAT_REWARDS]
-    return "accuracy" if "accuracy" in metrics else next(iter(metrics), None)
+    """Return the name of the `scoring_reward` among a run's built-in rewards, if it is one of them."""
+    named = {BUILT_IN[name]: name for name in names if name in BUILT_IN}
+    return named.get(scoring_reward(list(named)))
 
 
 def deciding_reward(rewards: Sequence[Any]) -> Any:

@@ -15,13 +15,11 @@ import jinja2
 import yaml
 
 from open_r1.data.chats import Template, as_parts, texts
-from open_r1.evaluation.results import asked_in_words
-from open_r1.evaluation.score import Score
-from open_r1.evaluation.table import markdown_text
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import listed_files, read_manifest
 from open_r1.runs.privacy import is_hub_name, without_folders, without_paths
 from open_r1.utils.json_files import Record, write_text
+from open_r1.utils.text_files import markdown_text
 
 logger = logging.getLogger(__name__)
 
@@ -129,18 +127,17 @@ def on_the_hub(text: str, repository: str) -> str:
     return text.replace(_LOADS_FROM.format("'.'"), _LOADS_FROM.format(_as_python(repository)))
 
 
-def add_score(folder: Path, results: Record) -> None:
-    """Add an evaluation to the card in the scored model's folder. It replaces one of the same data, asked alike."""
+def add_score(folder: Path, cells: Sequence[str], weights: str | None) -> None:
+    """Add a line to the scores in a model's card. It replaces one of the same data and metric, asked alike.
+
+    `cells` say what it was measured on, how, and the score, whose first word is the metric.
+    """
     file = folder / card_edits.FILE
     before, mark, after = card_edits.read(folder).rpartition(card_edits.END_OF_SCORES)
-    if not (mark and results["total"]):
+    if not mark:
         return
-    # Many files are called test.jsonl, and the digest of the rows tells them apart without their folders.
-    results = without_paths(results)
-    data = f"{', '.join(results['sources'])}, {results['total']:,} rows (hash {results['rows_digest'][:8]})"
-    measured = [data, f"{asked_in_words(results)}; greedy"]
-    line = _score_line([*measured, _score_in_words(results)], card_edits.score_mark(results.get("weights")))
-    key = f"{_score_line(measured).rstrip()} {markdown_text(results.get('metric') or 'accuracy')} "
+    line = _score_line(cells, card_edits.score_mark(weights))
+    key = f"{_score_line(cells[:2]).rstrip()} {markdown_text(cells[2].split()[0])} "
     kept = [own for own in before.splitlines(keepends=True) if not own.startswith(key)]
     try:
         write_text(file, "".join(_SCORES_HEADER if own == _NO_SCORES else own for own in kept) + line + mark + after)
@@ -148,20 +145,6 @@ def add_score(folder: Path, results: Record) -> None:
         logger.warning(f"The score is not added to {file}: {error.strerror}.")
     else:
         logger.info(f"Added the score to the model's card, {file}.")
-
-
-def _score_in_words(results: Record) -> str:
-    metric, score = results.get("metric") or "accuracy", results.get("score", results.get("accuracy"))
-    low, high = Score(metric, score, results["total"]).interval
-    words = f"{metric} {score:.1%} (95% interval {low:.1%} to {high:.1%})"
-    left_out = results.get("left_out", len(results.get("skipped_rows") or ()))
-    counts = {
-        "bad {} left out of the total": left_out,
-        "bad {} counted as wrong": results.get("failed_rows"),
-        "{} unscored": results.get("unscored"),
-    }
-    notes = [f"{count:,} {note.format('row' if count == 1 else 'rows')}" for note, count in counts.items() if count]
-    return "; ".join([words, *notes])
 
 
 def _score_line(cells: Sequence[str], mark: str = "") -> str:

@@ -1,27 +1,28 @@
 """The statistics that results are reported with."""
 
 import math
-from statistics import NormalDist
-
-_Z = NormalDist().inv_cdf(0.975)
 
 
 def wilson_interval(correct: float, total: float) -> tuple[float, float]:
-    """The 95% interval of an accuracy. Unlike the normal one, it holds near 0 and 1 and on few rows."""
-    centre = (correct + _Z**2 / 2) / (total + _Z**2)
-    radius = _Z * math.sqrt(correct * (total - correct) / total + _Z**2 / 4) / (total + _Z**2)
-    return 0.0 if correct == 0 else centre - radius, 1.0 if correct == total else centre + radius
+    """Return the 95% interval of an accuracy. Unlike the normal one, it holds near 0 and 1 and on few rows.
+
+    The counts may be fractions, as those of a mean score or of groups are.
+    """
+    from scipy.stats import binomtest  # slow to import, and most runs never need it
+
+    test = binomtest(0, 1)
+    test.k, test.n = correct, total  # the test takes only whole counts, and the interval any
+    low, high = test.proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def mcnemar_p(gained: int, lost: int) -> float:
-    """The exact two-sided test on the rows where two models differ."""
-    changed = gained + lost
-    tail, ways = 0, 1
-    for count in range(min(gained, lost) + 1):
-        tail, ways = tail + ways, ways * (changed - count) // (count + 1)
-    return min(2 * tail / 2**changed, 1.0)
+    """Return the p-value of the exact two-sided test on the rows where two models differ."""
+    from scipy.stats import binomtest
+
+    return float(binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
 
 
 def pass_at(k: int, correct: int, samples: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one. It is unbiased."""
+    """Return the chance that k of the samples, drawn without replacement, hold a right one. It is unbiased."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)

@@ -1,7 +1,8 @@
-"""Reading text files as people save them."""
+"""Reading text files as people save them, and escaping text for Markdown."""
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from open_r1.utils.errors import UsageError
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+    """Read UTF-8 with or without a byte-order mark, or UTF-16 with one."""
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
@@ -23,7 +24,7 @@ def read_text(path: Path) -> str:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """A YAML or JSON file whose top level maps names to values."""
+    """Read a YAML or JSON file whose top level maps names to values."""
     text = read_text(path)
     try:
         content = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
@@ -32,3 +33,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must map names to values, as in `name: value`.")
     return content
+
+
+def markdown_text(text: str) -> str:
+    """Escape text for a table's cell. An underscore inside a word needs no escape."""
+    return re.sub(r"[\\|*`<\[]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

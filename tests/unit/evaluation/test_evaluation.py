@@ -292,6 +292,8 @@ def test_the_interval_ends_where_the_score_test_rejects(counts):
 @given(st.integers(0, 5), st.integers(0, 5), st.integers(1, 5))
 def test_the_paired_test_and_pass_at_k_equal_counting_every_case(right, wrong, k):
     flips = list(itertools.product((1, -1), repeat=right + wrong))
-    assert mcnemar_p(right, wrong) == sum(abs(sum(flip)) >= abs(right - wrong) for flip in flips) / len(flips)
+    assert mcnemar_p(right, wrong) == pytest.approx(
+        sum(abs(sum(flip)) >= abs(right - wrong) for flip in flips) / len(flips)
+    )
     if draws := list(itertools.combinations([1] * right + [0] * wrong, k)):
         assert pass_at(k, right, right + wrong) == pytest.approx(sum(map(any, draws)) / len(draws))

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from PIL import Image
 
 from open_r1.cli import main
+from open_r1.evaluation.results import card_cells
 from open_r1.runs import card_edits, model_card
 from tests.support import data
 from tests.support.jobs import write_rows
@@ -136,9 +137,8 @@ def test_an_older_card_is_kept_beside_the_new_one(job):
 
 
 CARD = model_card.ModelCard("base", {}, takes_images=False, end_tokens=[0], method="GRPO", step=1)
-SCORED = {"sources": ["/data/docvqa/test.jsonl"], "total": 8, "accuracy": 0.5}
-SCORED |= {"rows_digest": "a" * 16, "weights": "first"}
-ANLS = {"metric": "anls", "score": 0.625, "left_out": 0, "failed_rows": 0}
+SCORED = {"sources": ["/data/docvqa/test.jsonl"], "total": 8, "correct": 4, "rows_digest": "a" * 16}
+ANLS = {"metric": "anls", "score": 0.625}
 
 
 @pytest.mark.parametrize(
@@ -147,20 +147,26 @@ ANLS = {"metric": "anls", "score": 0.625, "left_out": 0, "failed_rows": 0}
         ({}, "accuracy 50.0% (95% interval 21.5% to 78.5%)"),
         ({"skipped_rows": [{}, {}]}, "accuracy 50.0% (95% interval 21.5% to 78.5%); 2 bad rows left out of the total"),
         (ANLS, "anls 62.5% (95% interval 30.6% to 86.3%)"),
-        (ANLS | {"left_out": 3}, "anls 62.5% (95% interval 30.6% to 86.3%); 3 bad rows left out of the total"),
-        (ANLS | {"failed_rows": 1}, "anls 62.5% (95% interval 30.6% to 86.3%); 1 bad row counted as wrong"),
+        (
+            ANLS | {"skipped_rows": [{}] * 3},
+            "anls 62.5% (95% interval 30.6% to 86.3%); 3 bad rows left out of the total",
+        ),
+        (
+            ANLS | {"skipped_rows": [{}], "failed_rows": 1},
+            "anls 62.5% (95% interval 30.6% to 86.3%); 1 bad row counted as wrong",
+        ),
     ],
 )
 def test_a_score_has_its_metrics_name_and_says_what_it_lacks(tmp_path, results, words):
     CARD.write(tmp_path, "run")
-    model_card.add_score(tmp_path, SCORED | results)
+    model_card.add_score(tmp_path, card_cells(SCORED | results), "first")
     assert f"| {words} <!--" in card_edits.read(tmp_path) and "docvqa" not in card_edits.read(tmp_path)
 
 
 def test_a_card_keeps_names_on_the_hub(tmp_path):
     cached = "/home/me/.cache/huggingface/hub/models--Qwen--Qwen2-VL-2B/snapshots/abc123"
     replace(CARD, base_model=cached, data=["us/rows", "/home/me/rows", "me/rows.jsonl"]).write(tmp_path, "run")
-    model_card.add_score(tmp_path, SCORED | {"sources": ["us/rows[val]"]})
+    model_card.add_score(tmp_path, card_cells(SCORED | {"sources": ["us/rows[val]"]}), "first")
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.base_model, card.data.datasets) == ("Qwen/Qwen2-VL-2B", ["us/rows"])
     assert "| us/rows\\[val], 8 rows" in card.text and "me/" not in card.text
@@ -169,7 +175,7 @@ def test_a_card_keeps_names_on_the_hub(tmp_path):
 def test_scores_stay_with_their_weights_and_files_of_one_name_stay_apart(tmp_path):
     CARD.write(tmp_path, "run")
     for digest in ("a", "b", "a"):
-        model_card.add_score(tmp_path, SCORED | {"rows_digest": digest * 16})
+        model_card.add_score(tmp_path, card_cells(SCORED | {"rows_digest": digest * 16}), "first")
     scored, later = card_edits.read(tmp_path), replace(CARD, step=2).text("run")
     assert scored.count("test.jsonl") == 2 and not card_edits.is_edited(scored)
     assert card_edits.carried_over(scored, CARD.text("run"), "first") == scored
