@@ -106,7 +106,7 @@ def _run(
 
 
 def _settings(job: EvaluationJob, flags: EvalFlags, processes: Processes) -> dict[str, Any]:
-    """What was in force, whether it came from a flag or from the checkpoint."""
+    """Return the settings in force, whether they came from a flag or from the checkpoint."""
     trained_with = job.checkpoint.trained_with
     return vars(flags) | {
         "model_name_or_path": job.checkpoint.name,

@@ -124,7 +124,7 @@ def _record(row: AnsweredRow) -> Prediction:
 
 
 def _without_pixels(record: Prediction) -> Prediction:
-    """For printing: the turns' images have no folder to go to."""
+    """Replace the turns' images with their count: in print, they have no folder to go to."""
     turns = {"turns": [turn | {"images": len(turn["images"])} for turn in record["turns"]]} if "turns" in record else {}
     samples = {"samples": list(map(_without_pixels, record["samples"]))} if "samples" in record else {}
     return record | turns | samples

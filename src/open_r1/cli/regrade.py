@@ -55,11 +55,8 @@ def main(argv: Sequence[str]) -> str:
     names = flags.reward_funcs or settings.get("reward_funcs", ["accuracy"])
     if not flags.reward_funcs:
         _refuse_code(names, "--reward_funcs")
-    threshold = (
-        settings.get("correct_threshold", CORRECT_THRESHOLD)
-        if flags.correct_threshold is None
-        else flags.correct_threshold
-    )
+    if (threshold := flags.correct_threshold) is None:
+        threshold = settings.get("correct_threshold", CORRECT_THRESHOLD)
     finding, tasks = (settings.get("max_completion_length"), flags), read_tasks(flags.tasks)
     rewards, rows, failed = find_rewards(names, *finding), [], []
     for prediction in saved:

@@ -79,12 +79,11 @@ def main(argv: Sequence[str]) -> str:
             name: {key: task[key] for key in task.keys() & _PROMPT_FLAGS} for name, task in tasks.items()
         }
     has_turns = any(answer.turns for answers in kept.values() for answer in answers)
-    given = ["--assistant_only_loss"] * has_turns + (["--tools", *settings["tools"]] if settings.get("tools") else [])
-    given += [
-        word
-        for name, value in values.items()
-        for word in (f"--{name}", value if isinstance(value, str) else json.dumps(value))
-    ]
+    given = ["--assistant_only_loss"] if has_turns else []
+    if settings.get("tools"):
+        given += ["--tools", *settings["tools"]]
+    for name, value in values.items():
+        given += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
     return (
         f"Wrote {sum(map(len, kept.values())):,} answers to {len(kept):,} of {len(sampled):,} questions into {file}. "
         f"Left out: {left_out}.\nFor the run's own prompts, train with: "
@@ -176,7 +175,7 @@ def _records(example: Example, answers: Sequence[_Answer], folder: Path) -> Iter
 
 
 def _message(turn: Turn, folder: Path) -> Record:
-    """With a copy of each image, since the run's go when it is overwritten."""
+    """Write a turn as a message, with a copy of each image, since the run's go when it is overwritten."""
     content = [
         {"type": "text", "text": part}
         if isinstance(part, str)
@@ -193,7 +192,7 @@ def _saved(source: Any, folder: Path, name: str) -> Any:
     if isinstance(source, VideoSegment):
         return {"path": _saved(source.file, folder, name), **source.record()}
     if isinstance(source, tuple):
-        return [_saved(frame, folder, f"{name}-{place}.png") for place, frame in enumerate(source)]
+        return [_saved(frame, folder, f"{name}-{index}.png") for index, frame in enumerate(source)]
     (folder / name).parent.mkdir(exist_ok=True)
     if name.endswith(".png"):
         load_image(source).save(folder / name)

@@ -93,12 +93,15 @@ def _long_question(encoder: PromptEncoder, tokens: int, noise: random.Random) ->
 
 def _groups(encoder: PromptEncoder, with_images: bool, reach: int) -> list[Group]:
     noise, groups = random.Random(0), []
-    for question, sizes in [*_ROWS, *[(_long_question(encoder, reach, noise), [])] * (reach > 0)]:
-        images = [Image.frombytes("RGB", size, noise.randbytes(3 * size[0] * size[1])) for size in sizes * with_images]
+    rows = [(question, sizes if with_images else []) for question, sizes in _ROWS]
+    if reach:
+        rows.append((_long_question(encoder, reach, noise), []))
+    for question, sizes in rows:
+        images = [Image.frombytes("RGB", size, noise.randbytes(3 * size[0] * size[1])) for size in sizes]
         chat = [{"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": question}]}]
         prompt = chat if images or encoder.processor.chat_template else question
         try:
-            encoder.check(prompt, sizes * with_images)
+            encoder.check(prompt, sizes)
         except UsageError as error:
             raise UsageError(f"The comparison cannot be made: {error}.") from error
         groups.append(

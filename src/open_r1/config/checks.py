@@ -41,7 +41,8 @@ _RANGES: Ranges = {
 
 def check_choices(args: Any, choices_of: Mapping[str, Sequence[str]]) -> None:
     for name, choices in choices_of.items():
-        for value in given if isinstance(given := getattr(args, name), list) else [given]:
+        given = getattr(args, name)
+        for value in given if isinstance(given, list) else [given]:
             if value not in choices:
                 raise UsageError(f"--{name} cannot be {value}. Use one of {', '.join(choices)}.")
 
@@ -59,7 +60,7 @@ def refuse_unsupported(args: Any, unsupported: Unsupported) -> None:
 
 
 def check_metric_name(args: Any, known: Sequence[str]) -> None:
-    """transformers would fail at the first validation, before that step is saved."""
+    """Refuse an unknown --metric_for_best_model. transformers would fail at the first validation."""
     if args.metric_for_best_model and (metric := args.metric_for_best_model.removeprefix("eval_")) not in known:
         raise UsageError(
             f"--metric_for_best_model cannot be {metric}.{suggestion(metric, known)} Use {', '.join(known)}."
@@ -67,7 +68,7 @@ def check_metric_name(args: Any, known: Sequence[str]) -> None:
 
 
 def check_arguments(args: Any, options: RolloutOptions, has_adapter: bool) -> None:
-    """Those of any trainer."""
+    """Refuse what no trainer can honour."""
     refuse_unsupported(args, _UNSUPPORTED)
     check_ranges(args, _RANGES)
     if getattr(args, "sync_ref_model", False) and (args.beta == 0 or has_adapter):
@@ -99,24 +100,26 @@ def check_arguments(args: Any, options: RolloutOptions, has_adapter: bool) -> No
             raise UsageError(f"--report_to {name} is unknown or not installed. Use {', '.join(installed)} or none.")
     if args.save_strategy == "best" and args.metric_for_best_model is None:
         raise UsageError("--save_strategy best needs --metric_for_best_model, a metric of validation.")
-    for name in {"offload", "every_n_layers", "selective"} & (args.gradient_checkpointing_kwargs or {}).keys():
-        raise UsageError(f"--gradient_checkpointing_kwargs cannot set {name}: only whole layers are checkpointed.")
+    for name in ("offload", "every_n_layers", "selective"):
+        if name in (args.gradient_checkpointing_kwargs or {}):
+            raise UsageError(f"--gradient_checkpointing_kwargs cannot set {name}: only whole layers are checkpointed.")
 
 
 def _check_optimizer(args: Any, options: RolloutOptions, has_adapter: bool) -> None:
-    engine, optimizer = Backend.of(args), f"--optim {args.optim.value}"
+    backend, optimizer = Backend.of(args), f"--optim {args.optim.value}"
     if args.optim.endswith("bit"):
         require("torchao" if "torch" in args.optim else "bitsandbytes", optimizer)
-        if engine.fsdp:
+        if backend.fsdp:
             raise UsageError(f"{optimizer} cannot step FSDP's shards. Use --pure_bf16, DDP or DeepSpeed.")
     obstacles = {
-        "DeepSpeed keeps fp32 master weights": engine.zero_stage is not None,
+        "DeepSpeed keeps fp32 master weights": backend.zero_stage is not None,
         "an adapter is small, and stays in fp32": has_adapter,
         "--fp16 is another precision": args.fp16,
         f"it brings its own AdamW, in place of {optimizer}": args.optim not in ("adamw_torch", "adamw_torch_fused"),
     }
-    for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies and options.pure_bf16):
-        raise UsageError(f"--pure_bf16 cannot be honoured: {obstacle}.")
+    for obstacle, applies in obstacles.items():
+        if applies and options.pure_bf16:
+            raise UsageError(f"--pure_bf16 cannot be honoured: {obstacle}.")
 
 
 def require(package: str, flag: str) -> None:

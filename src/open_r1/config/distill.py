@@ -36,7 +36,7 @@ _RANGES: Ranges = {
 
 @dataclass
 class DistillConfig(GRPOConfig):
-    """`beta` chooses the divergence, as in TRL's `DistillationConfig`. There is no reference model."""
+    """Distillation's settings. `beta` chooses the divergence, as in TRL, and there is no reference model."""
 
     teacher_model_name_or_path: str | None = flag(
         None, "A model with the student's vocabulary. Default: the starting weights, with a hint or other pixel limits."

@@ -33,7 +33,7 @@ OF_GROUP_ADVANTAGES = (
 
 @dataclass
 class GRPOConfig(RolloutOptions, trl.GRPOConfig):
-    """Batch sizes are given in prompts. Once built, their attributes hold completions, which is what TRL reads."""
+    """GRPO's settings. Batch sizes are given in prompts. Once built, they hold completions, which TRL reads."""
 
     per_device_train_batch_size: int = flag(1, "Prompts on each device at once. Each brings its whole group.")
     per_device_eval_batch_size: int = flag(8, "Prompts on each device at once, in validation.")
@@ -51,12 +51,10 @@ class GRPOConfig(RolloutOptions, trl.GRPOConfig):
 
     def __post_init__(self) -> None:
         self._resolve()
-        for name in (
-            "tools",
-            "environment",
-            *(option.name for option in fields(self) if option.name.endswith("_func")),
-        ):
-            if any(map(callable, given if isinstance(given := getattr(self, name), list) else [given])):
+        functions = [option.name for option in fields(self) if option.name.endswith("_func")]
+        for name in ("tools", "environment", *functions):
+            given = getattr(self, name)
+            if any(map(callable, given if isinstance(given, list) else [given])):
                 raise UsageError(f"A config holds only the name of {name}. Pass the function itself to the trainer.")
         self._check_counts()
         if self.load_best_model_at_end and self.metric_for_best_model is None:
@@ -105,7 +103,7 @@ class GRPOConfig(RolloutOptions, trl.GRPOConfig):
 
 @contextmanager
 def older_names_allowed() -> Iterator[None]:
-    """The newer name for gradient checkpointing does not exist in every transformers release that we support."""
+    """Silence the warning about `gradient_checkpointing`, whose newer name some supported releases lack."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`gradient_checkpointing.*` is deprecated", FutureWarning)
         yield

@@ -24,8 +24,8 @@ def advising_on_memory(args: Any, uses_peft: bool, phase: Callable[[], str]) -> 
 
 
 def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
-    """The cheapest first, and none that is already in force."""
-    engine, given = Backend.of(args), args._given
+    """List the flags that would save memory: the cheapest first, and none that is already in force."""
+    backend, given = Backend.of(args), args._given
     prompts, length = given["per_device_train_batch_size"], getattr(args, "max_completion_length", None)
     accumulated = prompts * given["gradient_accumulation_steps"]
     is_sampling, is_running = phase == "sampling", phase != "start-up"
@@ -40,29 +40,29 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
         ),
         "--num_mini_batches 1: sample fewer prompts at once": is_sampling and is_ppo and args.num_mini_batches > 1,
         "--ds3_gather_for_generation false: keep the weights sharded while sampling, which is slow": (
-            is_sampling and engine.shards_weights and args.ds3_gather_for_generation and not uses_vllm
+            is_sampling and backend.shards_weights and args.ds3_gather_for_generation and not uses_vllm
         ),
         "--vllm_enable_sleep_mode: free vLLM's memory between rollouts": is_colocated
         and not args.vllm_enable_sleep_mode,
         f"--vllm_gpu_memory_utilization {given.get('vllm_gpu_memory_utilization', 0) / 2:g}": is_colocated,
         "--share_prompt true": not args.share_prompt,
         f"--max_tokens_per_pass {max(args.max_tokens_per_pass // 2, 1)}: the same step in smaller passes": is_running,
-        "--reuse_prefill false": is_running and samples and args.reuse_prefill and engine.is_plain and not uses_vllm,
+        "--reuse_prefill false": is_running and samples and args.reuse_prefill and backend.is_plain and not uses_vllm,
         "--gradient_checkpointing true": phase in ("update", "critic") and not args.gradient_checkpointing,
         "--logit_computation_mini_batch_size 0": is_running and args.logit_computation_mini_batch_size > 1,
         "--bf16": not (args.bf16 or args.fp16 or args.pure_bf16),
         f"--max_pixels {(args.max_pixels or 2 * 401408) // 2}: fewer image tokens": is_running,
         f"--max_completion_length {max((length or 0) // 2, 1)}": is_running and samples,
-        "--deepspeed zero3: shard weights and optimizer among the GPUs": not engine.shards_weights,
-        "--deepspeed zero3_offload: keep them in CPU memory": not engine.fsdp,
-        "--fsdp_config fsdp2_offload: keep weights and optimizer in CPU memory": engine.fsdp,
+        "--deepspeed zero3: shard weights and optimizer among the GPUs": not backend.shards_weights,
+        "--deepspeed zero3_offload: keep them in CPU memory": not backend.fsdp,
+        "--fsdp_config fsdp2_offload: keep weights and optimizer in CPU memory": backend.fsdp,
         "--offload_ref_model true": given.get("offload_ref_model") is False
-        and not (uses_peft or engine.shards_weights),
-        "--offload_teacher true": given.get("offload_teacher") is False and not engine.shards_weights,
+        and not (uses_peft or backend.shards_weights),
+        "--offload_teacher true": given.get("offload_teacher") is False and not backend.shards_weights,
         "--divergence sampled: no logits of the teacher's": given.get("divergence") == "full" and args.beta == 1,
         "--freeze_vision": not (args.freeze_vision or uses_peft),
         "--use_peft --dtype bfloat16: train an adapter, with no second model as the reference": not uses_peft,
-        "--load_in_4bit": uses_peft and not engine.shards_weights,
+        "--load_in_4bit": uses_peft and not backend.shards_weights,
         "--beta 0: no reference model": samples and kl_weight(args) != 0 and not uses_peft,
     }
     return [line for line, applies in candidates.items() if applies]

@@ -27,7 +27,7 @@ _RANGES: Ranges = {
 
 @dataclass
 class PPOConfig(GRPOConfig):
-    """A step is one batch of rollouts: `num_mini_batches` updates in each of `num_ppo_epochs`.
+    """PPO's settings. A step is one batch of rollouts: `num_mini_batches` updates in each of `num_ppo_epochs`.
 
     Once built, `gradient_accumulation_steps` holds all of a step's micro-batches, which is what transformers reads.
     """

@@ -80,7 +80,7 @@ def check_functions(args: trl.GRPOConfig, options: RolloutOptions, functions: Us
             raise UsageError(f"--scale_rewards batch has no effect: --advantage_func {function.name} does not name it.")
     if (function := functions.loss_func) is not None and not function.names("settings"):
         unread = {"importance_sampling_level": args.importance_sampling_level != "token", "delta": args.delta}
-        for name in (name for name, is_given in unread.items() if is_given):
+        for name in filter(unread.get, unread):
             logger.warning(f"--{name} has an effect only if --loss_func {function.name} reads it from `settings`.")
     if options.score_original_images and functions.images_func is None:
         raise UsageError("--score_original_images has no effect without --images_func.")
@@ -118,7 +118,7 @@ def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
 
 
 def turn_options(args: trl.GRPOConfig, options: RolloutOptions, keywords: Mapping[str, Any]) -> TurnOptions:
-    """The flags of several turns, with the trainer's keywords over them. TRL counts the turns after the first."""
+    """Return the flags of several turns, with the trainer's keywords over them. TRL counts the later turns."""
     given = TurnOptions.of(SimpleNamespace(**keywords), options)
     if (later_turns := args.max_tool_calling_iterations) is None:
         return given

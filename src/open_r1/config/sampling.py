@@ -27,7 +27,7 @@ _REFUSED = {
 
 
 def requested_sampling(args: trl.GRPOConfig, encoder: PromptEncoder) -> SamplingSettings:
-    """Without the checkpoint's own end tokens, and with an unset length as 0: see the functions below."""
+    """Turn the flags into settings. `with_end_tokens` adds the model's own, and `within_context` an unset length."""
     extra = {name: value for name, value in (args.generation_kwargs or {}).items() if name not in _WITHOUT_EFFECT}
     for name, in_force in (("temperature", args.temperature), ("do_sample", True)):
         if extra.get(name) == in_force:

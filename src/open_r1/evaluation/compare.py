@@ -17,14 +17,14 @@ from open_r1.utils.intervals import mcnemar_p
 
 
 def short_names(paths: Sequence[str | Path]) -> list[str]:
-    """The same number of last parts of each path, as few as tell them apart. `eval` names its folders so."""
+    """Name paths by their last parts, as few as tell them apart. `eval` names its folders so."""
     return _distinct_endings(
         [Path(path).absolute().parts if Path(path).exists() else Path(path).parts for path in paths]
     )
 
 
 def display_names(folders: Sequence[Path]) -> list[str]:
-    """`short_names` for a reader: a shallow folder's name never reaches up into the parents that all share."""
+    """Name folders for a reader: as `short_names`, but no name reaches up into the parents that all share."""
     shared = len(Path(os.path.commonpath([folder.absolute().parent for folder in folders])).parts)
     return _distinct_endings([folder.absolute().parts[shared:] for folder in folders])
 
@@ -41,7 +41,7 @@ def table(
     settings: Sequence[Mapping[str, Any]] = (),
     unnoted: Sequence[str] = (),
 ) -> str:
-    """`compared`, as Markdown."""
+    """Write the lines and notes of `compared` as Markdown."""
     trainings = [Training.of_record(asked.get("training")) for asked in settings]
     return as_markdown(*compared(evaluations, settings, trainings, unnoted=unnoted))
 
@@ -63,18 +63,18 @@ def compared(
         _check_same_rows(first_label, first, label, by_row)
     groups = by_seed(
         range(len(judged)),
-        lambda place: trainings[place] if trainings else None,
+        lambda index: trainings[index] if trainings else None,
         lambda one, other: not differences(settings[one], settings[other]),
     )
     lines: list[Line] = []
     baseline: list[Line] = []  # the first group's mean, or the first evaluation
-    for places in groups:
-        each = [_lines(*judged[place], first, left_out(settings[place]) if settings else 0) for place in places]
-        if len(places) == 1:
+    for indexes in groups:
+        each = [_lines(*judged[index], first, left_out(settings[index]) if settings else 0) for index in indexes]
+        if len(indexes) == 1:
             baseline = baseline or each[0]
             lines += _against(each[0], baseline) if hides_seeds and baseline[0].seeds else each[0]
             continue
-        means = mean_of_seeds(common_name([judged[place][0] for place in places]), each)
+        means = mean_of_seeds(common_name([judged[index][0] for index in indexes]), each)
         lines += _against(means, baseline) if baseline else means
         lines += [] if hides_seeds else [line for of_seed in each for line in of_seed]
         baseline = baseline or means
@@ -89,7 +89,7 @@ def compared(
 
 
 def _against(lines: Sequence[Line], baseline: Sequence[Line]) -> list[Line]:
-    """With the change alone. A paired test needs two single evaluations."""
+    """Give each line its change from the baseline, and no test: a paired test needs two single evaluations."""
     unpaired = [replace(line, change=None, gained=None, lost=None, p=None) for line in lines]
     return [
         replace(line, change=line.score - first.score) if line.metric == first.metric else line
@@ -129,7 +129,7 @@ def _lines(label: str, by_row: Mapping[int, Prediction], first: Mapping[int, Pre
 
 
 def differences(other: Mapping[str, Any], first: Mapping[str, Any], apart_from: Sequence[str] = ()) -> list[str]:
-    """How two evaluations were not asked alike."""
+    """List the settings in which two evaluations were not asked alike."""
 
     def value(settings: Mapping[str, Any], name: str) -> str:
         given = settings.get(name) or ("think" if name == "question_template" else None)

@@ -19,8 +19,9 @@ def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, st
     """The models by their labels. An only model has an empty one."""
     saved = {name: _checkpoints_in(Path(name)) for name in names}
     if not all_checkpoints:
-        for name in (name for name in names if saved[name] and not _has_weights(Path(name))):
-            raise UsageError(f"{name} has no final model yet. Name {saved[name][-1]}, or add --all_checkpoints.")
+        for name in names:
+            if saved[name] and not _has_weights(Path(name)):
+                raise UsageError(f"{name} has no final model yet. Name {saved[name][-1]}, or add --all_checkpoints.")
         return dict(zip(short_names(names) if len(names) > 1 else [""], names, strict=True))
     if not any(saved.values()):
         raise UsageError(f"--all_checkpoints: {' and '.join(names)} holds no checkpoint-N. Train with --save_steps.")
@@ -30,7 +31,7 @@ def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, st
         if not saved[name]:  # such as a baseline
             models[label] = name
             continue
-        prefix = f"{label}/" * has_several_runs
+        prefix = f"{label}/" if has_several_runs else ""
         models |= {prefix + folder.name: str(folder) for folder in saved[name]}
         step = final_model.manifest(Path(name)).get("step", -1)
         if _has_weights(Path(name)) and step not in map(checkpoints.step_of, saved[name]):
@@ -40,7 +41,9 @@ def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, st
 
 def save_curve(folder: Path, labels: Sequence[str], scored: Sequence[Results]) -> None:
     lines = []
-    for label, results in ((label, results) for label, results in zip(labels, scored, strict=True) if results["total"]):
+    for label, results in zip(labels, scored, strict=True):
+        if not results["total"]:
+            continue
         name = Path(results["model_name_or_path"]).name
         step = name.removeprefix("checkpoint-") if name.startswith("checkpoint-") else None
         step = step or (results["training"] or {}).get("step", "")

@@ -71,7 +71,7 @@ def plan_jobs(
     models: Mapping[str, str],
     processes: Processes,
 ) -> list[EvaluationJob]:
-    """A job for each model and template. `models` are by their labels, and an empty label writes to --output_dir."""
+    """Make a job for each model and template. `models` are by label, and an empty label writes to --output_dir."""
     templates: list[str | None] = [*dict.fromkeys(flags.question_template or ())] or [None]
     jobs = []
     decoded_sizes: dict[int, list[tuple[int, int]]] = {}
@@ -171,7 +171,7 @@ def _trained_metric(checkpoint: Checkpoint) -> str | None:
 
 
 def _turn_options(checkpoint: Checkpoint, flags: AnsweringFlags) -> TurnOptions:
-    """As the checkpoint was trained, except for what flags say. Its file chooses no code to run."""
+    """Return the turns' options as trained, except for what flags say. A checkpoint's file chooses no code to run."""
     trained = TurnOptions.of(checkpoint.trained_with)
     if NO_TOOLS in (flags.environment, *(flags.tools or ())):
         return TurnOptions.of(flags)

@@ -46,7 +46,7 @@ class Reply:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], folder: Path) -> "Reply":
-        """`folder` holds the record, and so its turns' images."""
+        """Read a saved reply. `folder` holds the record, and so its turns' images."""
         turns = [turn.loaded() for turn in recorded_turns(record, folder)]
         given = record.get("completion_ids", []), record.get("cut_off", False), turns, record.get("generated", ())
         return cls(record["completion"], *given)

@@ -42,7 +42,7 @@ class SavedProgress:
         )
 
     def find_turns(self, row: LoadedRow) -> list[Reply] | None:
-        """`find`, for one row's replies of several turns."""
+        """Find one row's replies of several turns."""
         found: list[Any] | None = self.find([row])
         return found and [Reply.from_record(record, self._folder) for record in found[0]]
 

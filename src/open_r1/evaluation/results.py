@@ -257,7 +257,7 @@ def _totals(predictions: Sequence[Prediction]) -> Results:
 
 
 def _pass_at(k: int, prediction: Prediction) -> float | None:
-    """From the samples that were scored. None if they are fewer than k."""
+    """Estimate a row's pass@k from the samples that were scored. None if they are fewer than k."""
     verdicts = [sample["correct"] for sample in prediction.get("samples", ()) if sample["correct"] is not None]
     if has_failed(prediction):
         return 0.0

@@ -70,7 +70,7 @@ def loading(
     device: torch.device,
     processes: Processes,
 ) -> AbstractContextManager[Loaded]:
-    """The model of jobs that have one checkpoint."""
+    """Load the model of jobs that have one checkpoint."""
     first = jobs[0]
     if not flags.use_vllm:
         return with_transformers(first.checkpoint, flags, attention, device)
@@ -154,7 +154,7 @@ class Answering:
 def gpu_batch_size(
     model: PreTrainedModel, memory: float, rows: int, prompt_tokens: int, completion_tokens: int, group_size: int
 ) -> int:
-    """As many of a process's `rows` as fit in `memory` bytes at their full length, and at least a CPU's batch."""
+    """Count how many of a process's `rows` fit in `memory` bytes at their full length: at least a CPU's batch."""
     text, size = model.config.get_text_config(), model.dtype.itemsize
     weights = 2 * size * model.num_parameters()  # with the copy for recorded decoding
     sizes = prompt_tokens, completion_tokens, torch.float32.itemsize, size

@@ -18,7 +18,7 @@ class Score(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's. It errs on the wide side for a mean, since values between 0 and 1 vary less than verdicts."""
+        """Wilson's interval. It errs on the wide side for a mean, since values from 0 to 1 vary less than verdicts."""
         return wilson_interval(self.value * self.total, self.total)
 
     @classmethod

@@ -67,7 +67,8 @@ class Line:
         """The text of each column. The score's is under `heading`, and names its metric if that is another."""
         spread = "" if self.std is None else f" ± {100 * self.std:.1f}"
         rows = f"{self.total} rows" if self.accuracy is None else f"{self.correct}/{self.total}"
-        counts, metric = f" ({rows})" * (self.total is not None), f"{self.metric} " * (self.metric != heading)
+        counts = "" if self.total is None else f" ({rows})"
+        metric = "" if self.metric == heading else f"{self.metric} "
         return {
             "": self.label,
             **self.about,
@@ -85,7 +86,7 @@ class Line:
 
 
 def mean_of_seeds(name: str, by_seed: Sequence[Sequence[Line]]) -> list[Line]:
-    """From each seed's lines, which are of the same tasks: their mean and sample standard deviation."""
+    """Average the seeds' lines, which are of the same tasks, and give their sample standard deviation."""
     means = []
     for lines in zip(*by_seed, strict=True):
         first, scores = lines[0], [line.score for line in lines]
@@ -104,7 +105,7 @@ def mean_of_tasks(tasks: Sequence[Line]) -> Line:
 
 
 def line_of_results(name: str, results: Mapping[str, Any], about: Mapping[str, str], task: str | None = None) -> Line:
-    """From a `results.json` that has graded rows, or from one of its tasks."""
+    """Make a line from a `results.json` that has graded rows, or from one of its tasks."""
     metric, score, total = Score.of_results(results)
     counts = results["correct"], total, results.get("format_failures"), results.get("cut_off")
     failed, outside = results.get("failed_rows") or 0, left_out(results) + (results.get("unscored") or 0)
@@ -137,7 +138,7 @@ def as_markdown(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
 
 
 def as_latex(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
-    """A tabular for the booktabs package. The notes become comments."""
+    """Write a tabular for the booktabs package. The notes become comments."""
     grid = _grid(lines, lambda text: "".join(_LATEX.get(sign, sign) for sign in text))
     header, *rows = (f"{' & '.join(row)} \\\\" for row in grid)
     alignment = "".join("l" if name in ("", *lines[0].about) else "r" for name in grid[0])
@@ -147,7 +148,7 @@ def as_latex(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
 
 
 def as_csv(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
-    """Unrounded numbers, with shares from 0 to 1. It has no place for the notes."""
+    """Write unrounded numbers, with shares from 0 to 1. It has no place for the notes."""
     writer = csv.writer(file := io.StringIO(), lineterminator="\n")
     writer.writerow(["name", "task", *(name.replace(" ", "_") for name in lines[0].about), *_NUMBERS.split(), "metric"])
     for line in lines:
@@ -161,8 +162,9 @@ FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
 
 
 def _with_key(notes: Sequence[str], lines: Sequence[Line]) -> list[str]:
-    has_seeds = any(line.seeds for line in lines)
-    return [*["± is the sample standard deviation over seeds, in points."] * has_seeds, *notes]
+    if any(line.seeds for line in lines):
+        return ["± is the sample standard deviation over seeds, in points.", *notes]
+    return list(notes)
 
 
 def _grid(lines: Sequence[Line], escape: Callable[[str], str]) -> list[list[str]]:

@@ -1,1 +1,1 @@
-"""`open-r1 plan`: the memory of a training command, from a config and flags alone."""
+"""Estimating the memory of a training command, from a config and flags alone."""

@@ -138,7 +138,7 @@ def _attention(job: PlannedRun, load: Load, kind: Attention) -> float:
 
 
 def _delta_net(job: PlannedRun, load: Load, kind: Any) -> float:
-    """On a GPU this counts on `fla`, which computes a chunk's products again. The torch form keeps them in fp32."""
+    """The bytes that a delta net saves. On a GPU, `fla` recomputes a chunk's products, which torch keeps in fp32."""
     shape, size = kind.shape, job.compute_bytes
     around = 2 * shape.channels * size + 5 * 4 * shape.value_heads * shape.value_size  # convolution, gated norm
     for_a_head = (2 * shape.key_size + shape.value_size + CHUNK) * size

@@ -42,12 +42,12 @@ def fits(job: PlannedRun) -> bool:
 
 
 def starves_vllm(job: PlannedRun) -> bool:
-    """Whether a colocated engine would fail to start in its share of a GPU."""
+    """Whether a colocated vLLM engine would fail to start in its share of a GPU."""
     return bool(job.vllm_share) and not job.on_cpu and job.vllm_share * job.device_bytes < vllm_bytes(job, sequences=1)
 
 
 def vllm_bytes(job: PlannedRun, sequences: int) -> float:
-    """What a colocated engine needs on each GPU, to run so many sequences of full length at once."""
+    """What a colocated vLLM engine needs on each GPU, to run so many sequences of full length at once."""
     size, tokens = job.compute_bytes, job.prompt_tokens + job.completion_tokens
     _, for_a_sequence = job.model.layer_stack.cache_bytes(0, tokens, size, size)
     shared_out = (job.model.parameters * size + sequences * for_a_sequence) / job.vllm_tensor_parallel_size
@@ -75,7 +75,7 @@ def estimate(job: PlannedRun) -> Estimate:
     # DDP's buckets are a second copy, and ZeRO keeps its partition.
     standing = gradients if job.zero_stage == 3 or (job.is_plain and job.devices > 1) else 0
     fresh = 0 if job.zero_stage == 3 else gradients
-    in_fp32 = 4 * job.trained / job.shard_size * bool(job.zero_stage and not away["optimizer"])  # ZeRO casts them
+    in_fp32 = 4 * job.trained / job.shard_size if job.zero_stage and not away["optimizer"] else 0  # ZeRO casts them
     if job.zero_stage == 1 and job.sums_in_fp32 and job.weight_bytes == 2:  # the sums are whole, and stay
         standing, fresh, in_fp32 = gradients, gradients / 2, 0
     always["gradients"] = standing
@@ -122,9 +122,9 @@ def _runtime(job: PlannedRun, phases: dict[str, Parts], fresh_gradients: float) 
 
 def _weights(job: PlannedRun) -> float:
     model = job.model
-    quantized = model.in_quantizable * bool(job.quantized_bits)
+    quantized = model.in_quantizable if job.quantized_bits else 0
     bits = {0: 0, 4: 4.5, 8: 8}[job.quantized_bits]  # a block of 64 has a scale too
-    adapter = job.trained * bool(job.lora_rank) * (job.weight_bytes if job.zero_stage else 4)
+    adapter = job.trained * (job.weight_bytes if job.zero_stage else 4) if job.lora_rank else 0
     whole = (model.parameters - quantized) * job.weight_bytes + quantized * bits / 8 + adapter
     return whole / (job.shard_size if job.shards_weights else 1)
 
@@ -148,7 +148,7 @@ def _optimizer(job: PlannedRun) -> float:
 
     They include DeepSpeed's fp32 master weights, or are `--pure_bf16`'s two moments and its compensation.
     """
-    size = 6 if job.pure_bf16 else job.optimizer_bytes + 4 * bool(job.zero_stage)
+    size = 6 if job.pure_bf16 else job.optimizer_bytes + (4 if job.zero_stage else 0)
     return job.trained * size / (1 if job.is_plain else job.shard_size)
 
 
@@ -174,7 +174,7 @@ def _teacher_head(job: PlannedRun, teacher: Teacher, is_at_hand: bool) -> float:
 
 
 def _teaching(job: PlannedRun, teacher: Teacher, prefill: Parts) -> Parts:
-    """The teacher packs all the prompts that were sampled together, and never splits a sequence between devices."""
+    """The bytes of the teacher's pass, which packs all the prompts that were sampled together on one device."""
     own = replace(job, model=teacher.model, prompt_tokens=teacher.prompt_tokens, image_tokens=teacher.image_tokens)
     own = replace(own, prompts=job.sampled_prompts, ulysses_size=1)
     load = Load.largest(own)

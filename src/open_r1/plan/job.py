@@ -51,7 +51,7 @@ class PlannedRun:
     offload_ref_model: bool
     sync_ref_model: bool
     ds3_gather_for_generation: bool
-    vllm_share: float  # of the device, for a colocated engine
+    vllm_share: float  # of the device, for a colocated vLLM engine
     uses_vllm: bool
     vllm_sleeps: bool
     vllm_tensor_parallel_size: int
@@ -114,7 +114,7 @@ class PlannedRun:
 
     @property
     def weight_bytes(self) -> int:
-        """The bytes of one weight on the device, as `preparation.py` and the engines settle it."""
+        """The bytes of one weight on the device, once the model is set up and the backend has cast it."""
         if self.pure_bf16 or (self.zero_stage and self.half_compute):
             return 2
         return 4 if self.half_compute and not self.lora_rank else self.dtype_bytes

@@ -104,5 +104,7 @@ def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trai
         raise UsageError(f"No row is usable: {problems[0] if problems else 'all are over --max_prompt_length'}.")
     if problems:
         logger.warning(f"{len(problems)} of the {len(rows)} rows that were read are bad. open-r1 check lists them.")
-    origin = f"the longest of {len(found):,} rows" + f", out of {len(examples):,}" * (len(found) < len(examples))
+    origin = f"the longest of {len(found):,} rows"
+    if len(found) < len(examples):
+        origin += f", out of {len(examples):,}"
     return Lengths(*max(found)[:2], origin, max(reply for *_, reply in found) or None)

@@ -12,7 +12,7 @@ from open_r1.plan.job import PlannedRun
 _MAX_OPTIONS = 4
 _MAX_DEVICES = 512
 _MAX_VLLM_SHARE = 0.9
-_LADDERS = ("budget", "team", "sampled")  # groups in which each remedy saves more than the one before it
+_LADDERS = ("budget", "ulysses", "sampled")  # groups in which each remedy saves more than the one before it
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,10 @@ def options_that_fit(job: PlannedRun) -> list[list[Remedy]]:
     while len(options) < _MAX_OPTIONS and (option := _cheapest(job, available)):
         options.append(option)
         available = [remedy for remedy in available if not _is_alike(remedy, option[-1])]
-    counts = (job.devices * 2**power for power in range(1, 10) if job.devices * 2**power <= _MAX_DEVICES)
-    for count in counts if job.allows_more_devices and not job.on_cpu else ():
+    if job.on_cpu or not job.allows_more_devices:
+        return options
+    count = job.devices
+    while (count := 2 * count) <= _MAX_DEVICES:
         shard_size = job.shard_size if job.has_own_shard_size else count
         more = Remedy(f"--num_gpus {count}", "more GPUs", {"devices": count, "shard_size": shard_size})
         larger = applied(job, [more])
@@ -47,7 +49,7 @@ def applied(job: PlannedRun, remedies: Sequence[Remedy]) -> PlannedRun:
 
 def _is_alike(remedy: Remedy, other: Remedy) -> bool:
     """Whether they are one change, or differ only in a number."""
-    return remedy is other or (remedy.excludes == other.excludes != "engine" and remedy.cost == other.cost)
+    return remedy is other or (remedy.excludes == other.excludes != "backend" and remedy.cost == other.cost)
 
 
 def _fits(job: PlannedRun, remedies: Sequence[Remedy]) -> bool:
@@ -81,7 +83,7 @@ def _zero(stage: int, devices: int, offloads: bool = False) -> Remedy:
     changes = {"zero_stage": stage, "shard_size": devices, "sums_in_fp32": True}
     changes |= {"offloads_optimizer": offloads, "offloads_weights": offloads}
     cost = "much slower, and needs CPU memory" if offloads else "more communication"
-    return Remedy(f"--deepspeed zero{stage}{'_offload' * offloads}", cost, changes, "engine")
+    return Remedy(f"--deepspeed zero{stage}{'_offload' if offloads else ''}", cost, changes, "backend")
 
 
 def _can_use_zero(job: PlannedRun) -> bool:
@@ -105,8 +107,8 @@ def _mild_remedies(job: PlannedRun) -> Iterator[Remedy]:
         yield Remedy("--offload_ref_model true", "a copy at each use", {"offload_ref_model": True})
     if job.teacher and not job.offload_teacher:
         yield Remedy("--offload_teacher true", "a copy at each use", {"offload_teacher": True})
-    for stage in (2, 3) if _can_use_zero(job) and job.devices > 1 else ():
-        if stage > job.zero_stage:
+    for stage in (2, 3):
+        if _can_use_zero(job) and job.devices > 1 and stage > job.zero_stage:
             yield _zero(stage, job.devices)
     yield from _fewer_prompts_at_once(job)
     if not job.uses_vllm:
@@ -119,9 +121,9 @@ def _mild_remedies(job: PlannedRun) -> Iterator[Remedy]:
         yield Remedy("--gradient_checkpointing true", "a third more compute", {"gradient_checkpointing": True})
     if not (job.half_compute or job.pure_bf16 or job.on_cpu):
         yield Remedy("--bf16", "16-bit rounding", {"half_compute": True})
-    for size in (2, 4, 8) if job.share_prompt else ():
-        if size > job.ulysses_size and job.devices % size == job.model.heads % size == 0:
-            yield Remedy(f"--ulysses_size {size}", "more communication", {"ulysses_size": size}, "team")
+    for size in (2, 4, 8):
+        if job.share_prompt and size > job.ulysses_size and job.devices % size == job.model.heads % size == 0:
+            yield Remedy(f"--ulysses_size {size}", "more communication", {"ulysses_size": size}, "ulysses")
 
 
 def _fewer_prompts_at_once(job: PlannedRun) -> Iterator[Remedy]:
@@ -136,7 +138,7 @@ def _fewer_prompts_at_once(job: PlannedRun) -> Iterator[Remedy]:
 
 
 def _vllm_shares(job: PlannedRun) -> Iterator[Remedy]:
-    """The least share of a GPU in which a colocated engine runs a group at once, on one GPU and over several."""
+    """The least share of a GPU in which a colocated vLLM engine runs a group at once, on one GPU or several."""
     can_switch = job.decoding == "auto" and job.ds3_gather_for_generation and job.quantized_bits != 8
     if job.on_cpu or not (job.allows_vllm and can_switch):
         return
@@ -159,8 +161,9 @@ def _vllm_shares(job: PlannedRun) -> Iterator[Remedy]:
 
 def _drastic_remedies(job: PlannedRun) -> Iterator[Remedy]:
     samples, is_full = job.sampled_prompts > 0, not job.lora_rank
+    half_adapter = "--use_peft --dtype bfloat16" if is_full else "--dtype bfloat16"
     if job.is_plain and job.devices == 1 and is_full and job.allows_pure_bf16 and not job.pure_bf16:
-        yield Remedy("--pure_bf16", "16-bit weights, with compensated updates", {"pure_bf16": True}, "engine")
+        yield Remedy("--pure_bf16", "16-bit weights, with compensated updates", {"pure_bf16": True}, "backend")
     if samples and job.shards_weights and job.ds3_gather_for_generation and not job.uses_vllm:
         sharded = {"ds3_gather_for_generation": False}
         yield Remedy("--ds3_gather_for_generation false", "very slow sampling", sharded, "sampler")
@@ -171,11 +174,10 @@ def _drastic_remedies(job: PlannedRun) -> Iterator[Remedy]:
     if job.allows_adapter and (is_full or job.dtype_bytes > 2):
         adapter = {"lora_rank": job.lora_rank or 16, "dtype_bytes": 2}
         cost = "only an adapter learns" if is_full else "16-bit frozen weights"
-        yield Remedy("--use_peft " * is_full + "--dtype bfloat16", cost, adapter, "engine" * (job.devices == 1))
+        yield Remedy(half_adapter, cost, adapter, "backend" if job.devices == 1 else "")
     if job.allows_adapter and not (job.shards_weights or job.quantized_bits):
         quantized = {"lora_rank": job.lora_rank or 16, "dtype_bytes": 2, "quantized_bits": 4}
-        flags = "--use_peft " * is_full + "--dtype bfloat16 --load_in_4bit"
-        yield Remedy(flags, "an adapter on 4-bit weights", quantized, "engine")
+        yield Remedy(f"{half_adapter} --load_in_4bit", "an adapter on 4-bit weights", quantized, "backend")
     if samples and job.completion_tokens > 128:
         half = job.completion_tokens // 2
         yield Remedy(f"--max_completion_length {half}", "shorter answers", {"completion_tokens": half})

@@ -31,7 +31,7 @@ _COUNTS_IF_PRESENT = ("num_generations", "max_completion_length", "max_tokens_pe
 def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Lengths) -> PlannedRun:
     given = vars(flags)
     devices, device_bytes, on_cpu = _devices(flags)
-    engine = _engine(flags, devices)
+    backend = _backend(flags, devices)
     optimizer = str(getattr(flags.optim, "value", flags.optim))
     allows_pure_bf16 = optimizer in ("adamw_torch", "adamw_torch_fused") and not flags.fp16
     shares = flags.share_prompt and sharing_config(config, is_verified=flags.sharing_verified) is not None
@@ -54,17 +54,17 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         image_tokens=lengths.image,
         prompts=prompts,
         micro_batches=flags.gradient_accumulation_steps,
-        sampled_prompts=sampled * samples,
+        sampled_prompts=sampled if samples else 0,
         group_size=flags.num_generations if samples else 1 if flags.trainer == "sft" else 2,
         completion_tokens=(flags.max_completion_length or 4096) if samples else reply,
-        **engine,
+        **backend,
         half_compute=bool(flags.fp16 or (not on_cpu if flags.bf16 is None else flags.bf16)),
         dtype_bytes=model.file_bytes if dtype == "auto" else getattr(torch, dtype).itemsize,
         pure_bf16=flags.pure_bf16,
         optimizer_bytes=_optimizer_bytes(optimizer),
-        lora_rank=flags.lora_r * flags.use_peft,
+        lora_rank=flags.lora_r if flags.use_peft else 0,
         lora_dropout=flags.lora_dropout,
-        quantized_bits=4 * flags.load_in_4bit or 8 * flags.load_in_8bit,
+        quantized_bits=4 if flags.load_in_4bit else 8 if flags.load_in_8bit else 0,
         has_reference=given.get("beta", 0) != 0 and flags.trainer != "distill",
         offload_ref_model=given.get("offload_ref_model", False),
         sync_ref_model=given.get("sync_ref_model", False),
@@ -148,7 +148,7 @@ def _devices(flags: argparse.Namespace) -> tuple[int, float, bool]:
     return flags.num_gpus or torch.cuda.device_count() or 1, flags.gpu_memory * GIB if flags.gpu_memory else here, False
 
 
-def _engine(flags: argparse.Namespace, devices: int) -> dict[str, Any]:
+def _backend(flags: argparse.Namespace, devices: int) -> dict[str, Any]:
     is_fsdp = bool(flags.fsdp or flags.fsdp_config)
     if is_fsdp and flags.deepspeed:
         raise UsageError("--deepspeed and --fsdp are two backends. Choose one.")

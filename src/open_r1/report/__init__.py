@@ -1,1 +1,1 @@
-"""`open-r1 report`: from run folders to one HTML page. Needs no torch."""
+"""From run folders to one HTML page. Needs no torch."""

@@ -53,7 +53,7 @@ _PANELS = (
 
 @dataclass(frozen=True)
 class Series:
-    run: int  # the place of its run, or of the first of the runs that it is the mean of
+    run: int  # the index of its run, or of the first of the runs that it is the mean of
     steps: Sequence[int]
     values: Sequence[float | None]  # None where what was logged is no number
     low: Sequence[float | None] = ()  # a 95% interval or, for a mean, one standard deviation
@@ -77,7 +77,7 @@ def charts_of(runs: Sequence[RunRecords], evaluations: Sequence[Evaluation] = ()
     rewards = [_Panel(f"rewards/{name}/mean", name, "mean") for name in names]
     if len(rewards) != 1:
         rewards.insert(0, _Panel("reward", "Reward", "the weighted sum"))
-    groups = [places for places in seed_groups(runs) if len(places) > 1]
+    groups = [indexes for indexes in seed_groups(runs) if len(indexes) > 1]
     logged = (_chart(runs, panel, groups) for panel in (*rewards, *_task_panels(runs), *_PANELS))
     return [*_of_checkpoints(evaluations, groups), *(chart for chart in logged if chart.series), *_of_time(runs)]
 
@@ -106,7 +106,7 @@ def _task_panels(runs: Sequence[RunRecords]) -> list[_Panel]:
 
 def _chart(runs: Sequence[RunRecords], panel: _Panel, groups: Sequence[Sequence[int]]) -> Chart:
     series = []
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         records = [record for record in run.metrics if panel.metric in record]
         values, low, high = (
             [value if is_number(value := record.get(panel.metric + end)) else None for record in records]
@@ -114,7 +114,7 @@ def _chart(runs: Sequence[RunRecords], panel: _Panel, groups: Sequence[Sequence[
         )
         if any(value is not None for value in values):
             band = (low, high) if any(high) else ((), ())
-            series.append(Series(place, [record["step"] for record in records], values, *band))
+            series.append(Series(index, [record["step"] for record in records], values, *band))
     is_grpos_loss = panel.metric == "loss" and any(run.series("frac_reward_zero_std")[0] for run in runs)
     return Chart(
         panel.title,
@@ -122,7 +122,7 @@ def _chart(runs: Sequence[RunRecords], panel: _Panel, groups: Sequence[Sequence[
         series,
         "exact" if panel.metric.startswith(("eval_", "learning_rate")) else "smoothed",
         panel.is_share,
-        0.02 * is_grpos_loss,  # without a KL term it is 0 but for rounding
+        0.02 if is_grpos_loss else 0.0,  # without a KL term it is 0 but for rounding
         _means(series, groups),
     )
 
@@ -148,25 +148,29 @@ def _of_checkpoints(evaluations: Sequence[Evaluation], groups: Sequence[Sequence
 
 
 def _means(series: Sequence[Series], groups: Sequence[Sequence[int]]) -> list[Series]:
-    """For each group of seeds, at the steps that all of them have."""
+    """Average each group of seeds, at the steps that all of them have."""
     by_run = {one.run: dict(zip(one.steps, one.values, strict=True)) for one in series}
     means = []
-    for places in (places for places in groups if by_run.keys() >= set(places)):
-        by_step = {step: [by_run[place].get(step) for place in places] for step in by_run[places[0]]}
+    for indexes in groups:
+        if not by_run.keys() >= set(indexes):
+            continue
+        by_step = {step: [by_run[index].get(step) for index in indexes] for step in by_run[indexes[0]]}
         known = {step: [v for v in values if v is not None] for step, values in by_step.items() if None not in values}
         points = [(statistics.fmean(values), statistics.stdev(values)) for values in known.values()]
         lines = ([mean + sign * std for mean, std in points] for sign in (0, -1, 1))
-        means += [Series(places[0], list(known), *lines)] if known else []  # type: ignore[arg-type]
+        if known:
+            means.append(Series(indexes[0], list(known), *lines))  # type: ignore[arg-type]
     return means
 
 
 def _of_time(runs: Sequence[RunRecords]) -> Iterator[Chart]:
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         steps, phases = run.series("seconds/step")[0], {name: run.series(f"seconds/{name}")[1] for name in PHASES}
         series = [
-            Series(place, steps, values, phase=name)
+            Series(index, steps, values, phase=name)
             for name, values in phases.items()
             if len(values) == len(steps) and sum(values) > 0
         ]
         if series:
-            yield Chart("Where a step's time went", f"{run.name}, " * (len(runs) > 1) + "seconds", series, "stacked")
+            hint = f"{run.name}, seconds" if len(runs) > 1 else "seconds"
+            yield Chart("Where a step's time went", hint, series, "stacked")

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from open_r1.report.charts import Chart, Series, charts_of
+from open_r1.report.charts import Chart, Series
 from open_r1.report.reading import RunRecords
 
 RUN_COLOURS = (
@@ -66,10 +66,6 @@ class Plot:
     legend: Sequence[tuple[str, str]] = ()  # each a label and its colour
 
 
-def plots(runs: Sequence[RunRecords]) -> list[Plot]:
-    return [plot(chart, runs) for chart in charts_of(runs)]
-
-
 def plot(chart: Chart, runs: Sequence[RunRecords]) -> Plot:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         axes = _axes(runs)
@@ -95,7 +91,8 @@ def _line(axes: Axes, series: Series, is_smoothed: bool) -> None:
     if is_smoothed and len(steps) >= _SMOOTHED_FROM:
         axes.plot(steps, values, color=colour, linewidth=0.9, alpha=0.25)
         values = _smoothed(values)
-    axes.plot(steps, values, marker="o" * (len(steps) < _SMOOTHED_FROM), markersize=3.5, **style)  # type: ignore[arg-type]
+    marker = "o" if len(steps) < _SMOOTHED_FROM else ""
+    axes.plot(steps, values, marker=marker, markersize=3.5, **style)  # type: ignore[arg-type]
 
 
 def _stack(axes: Axes, phases: Sequence[Series]) -> list[tuple[str, str]]:

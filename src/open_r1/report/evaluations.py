@@ -22,7 +22,7 @@ from open_r1.utils.text_files import read_mapping
 @dataclass(frozen=True)
 class Evaluation:
     label: str
-    run: int | None  # the place of the run whose model was scored; None for a baseline
+    run: int | None  # the index of the run whose model was scored; None for a baseline
     results: Record
     step: int | None = None  # of that run
     start_of: tuple[int, ...] = ()  # the runs that started from a baseline's model
@@ -103,18 +103,18 @@ def _order(one: Evaluation) -> tuple[object, ...]:
 
 
 def _attributed(file: Path, results: Record, label: str, runs: Sequence[RunRecords]) -> Evaluation:
-    """As one run's, or else as a baseline. Equal weights go to the run whose folder was named or holds the file."""
-    holders = [place for place, run in enumerate(runs) if _scored_the_run(file, results, run)]
+    """Attribute results to a run, or else to a baseline. Of runs with equal weights, the one named or holding it."""
+    holders = [index for index, run in enumerate(runs) if _scored_the_run(file, results, run)]
     if not holders:
-        start_of = tuple(place for place, run in enumerate(runs) if _scored_the_start(results, run))
+        start_of = tuple(index for index, run in enumerate(runs) if _scored_the_start(results, run))
         return Evaluation(label, None, results, start_of=start_of)
-    place = max(holders, key=lambda i: (_names(results, runs[i]), file.is_relative_to(runs[i].folder.resolve())))
-    run, training = runs[place], Training.of_record(results.get("training"))
+    index = max(holders, key=lambda i: (_names(results, runs[i]), file.is_relative_to(runs[i].folder.resolve())))
+    run, training = runs[index], Training.of_record(results.get("training"))
     step = results.get(
         "step", training.best_step or training.step if training else run.weights.get(results.get("weights") or "")
     )
     step = step_by_path(str(results.get("model_name_or_path")), run.about) if step is None else step
-    evaluation = Evaluation(label, place, results, step if isinstance(step, int) else None)
+    evaluation = Evaluation(label, index, results, step if isinstance(step, int) else None)
     # The run's final model may since have been replaced, and a folder's name need not say which it was.
     is_earlier = evaluation.step is not None and evaluation.step < max([run.steps_done, *run.weights.values()])
     return (
@@ -125,7 +125,7 @@ def _attributed(file: Path, results: Record, label: str, runs: Sequence[RunRecor
 
 
 def _have_the_same_rows(one: Record, other: Record) -> bool:
-    """Older results have no digest of their rows, and go by their files' names and their number."""
+    """Whether two evaluations scored the same rows. Older ones have no digest, and go by file names and count."""
     if "rows_digest" in one and "rows_digest" in other:
         return one["rows_digest"] == other["rows_digest"]
     return (data_in_words(one), one.get("total")) == (data_in_words(other), other.get("total"))
@@ -222,7 +222,7 @@ def _scored_the_start(results: Record, run: RunRecords) -> bool:
 
 
 def _has_the_scored_weights(model: Path | None, file: Path, results: Record) -> bool:
-    """Results of version 1 have no digest, and must be newer than the weights."""
+    """Whether a model is the one that was scored. Results of version 1 have no digest, and must be newer than it."""
     if model is None:
         return False
     if results.get("weights"):

@@ -47,7 +47,7 @@ def too_short_to_judge(run: RunRecords) -> str | None:
 
 
 def _running_means(values: Sequence[float]) -> list[float]:
-    """Over each stretch of a fifth of the values. Empty if they are too few for a trend."""
+    """Average each stretch of a fifth of the values. Empty if they are too few for a trend."""
     if len(values) < FEWEST_STEPS_FOR_A_TREND:
         return []
     size = _window(values)
@@ -63,7 +63,7 @@ def _lower_rate(run: RunRecords) -> str:
 
 
 def _not_numbers(run: RunRecords) -> Finding | None:
-    """A single one is the finding about skipped updates, or under --fp16 the loss scaler's doing."""
+    """Find metrics that became NaN. A single one is a skipped update, or under --fp16 the loss scaler's doing."""
     first_steps = {}
     for name in _WATCHED:
         logged = [record for record in run.metrics if name in record]
@@ -104,10 +104,11 @@ def _exploded_entropy(run: RunRecords) -> Finding | None:
     means = _running_means(run.series("entropy")[1])
     if not means or means[-1] - min(means) < min(max(2 * min(means), 0.5), 2):
         return None
+    bonus = " and a lower --entropy_coef" if run.settings.get("entropy_coef") else ""
     return Finding(
         "Entropy exploded",
         f"It rose from {min(means):.2g} to {means[-1]:.2g}: the model's answers are turning into noise.",
-        f"Try {_lower_rate(run)}{' and a lower --entropy_coef' * bool(run.settings.get('entropy_coef'))}.",
+        f"Try {_lower_rate(run)}{bonus}.",
     )
 
 
@@ -158,7 +159,7 @@ def _collapsed_entropy(run: RunRecords) -> Finding | None:
 
 
 def _never_paid(run: RunRecords) -> Finding | None:
-    """`length` is a penalty, so 0 is its best."""
+    """Find rewards that never paid. `length` is left out: it is a penalty, so 0 is its best."""
     means = {name: run.series(f"rewards/{name}/mean")[1] for name in run.reward_names if not name.startswith("length")}
     names = [name for name, values in means.items() if len(values) >= FEWEST_STEPS_FOR_A_TREND and not any(values)]
     if not names:

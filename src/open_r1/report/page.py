@@ -1,24 +1,33 @@
-"""Filling in page.html."""
+"""Filling in page.html: the runs' cards, the table of evaluations, the charts and the settings."""
 
 import datetime
 import json
 import math
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import jinja2
 
-from open_r1.evaluation.table import FORMAT_OF_SUFFIX, FORMATS, Line, heading_of
+from open_r1.evaluation.results import asked_in_words, data_in_words
+from open_r1.evaluation.table import (
+    FORMAT_OF_SUFFIX,
+    FORMATS,
+    Line,
+    heading_of,
+    line_of_results,
+    mean_of_seeds,
+    mean_of_tasks,
+)
 from open_r1.report.charts import Chart, Series, charts_of
 from open_r1.report.curves import PHASE_COLOURS, RUN_COLOURS, RUN_DASHES, plot
 from open_r1.report.evaluations import Evaluation
 from open_r1.report.findings import findings_of, too_short_to_judge
 from open_r1.report.reading import RunRecords, seed_groups
-from open_r1.report.scores import rows_of
 from open_r1.report.selection import Selection, script_json
-from open_r1.runs.provenance import NAMING_SETTINGS, Training, common_name
+from open_r1.runs.provenance import NAMING_SETTINGS, Training, by_seed, common_name
 
 MAX_POINTS = 1_000_000  # of all the curves in a page, which is about 13 MB
 _MAIN_SETTINGS = (
@@ -50,12 +59,13 @@ def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluati
 
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(text_of("page.html"))
     browsed = [one.data | {"notes": one.notes} for run, one in zip(runs, selections, strict=True) if run.groups]
-    charts, rows, settings = charts_of(runs, evaluations), rows_of(evaluations, runs), _settings(runs)
-    seeds = {place: places for places in seed_groups(runs) for place in places}
+    charts, rows, settings = charts_of(runs, evaluations), score_lines(evaluations, runs), _settings(runs)
+    seeds = {index: indexes for indexes in seed_groups(runs) for index in indexes}
     stride = math.ceil(sum(len(one.steps) for chart in charts for one in (*chart.series, *chart.means)) / MAX_POINTS)
     main = [one for one in settings if one.differs or (one.name in _MAIN_SETTINGS and any(one.values))]
+    scripts = {"view.js": True, "charts.js": charts, "browser.js": browsed}
     return template.render(
-        runs=[_card(run, RUN_COLOURS[place], len(seeds[place])) for place, run in enumerate(runs)],
+        runs=[_card(run, RUN_COLOURS[index], len(seeds[index])) for index, run in enumerate(runs)],
         plots=[plot(chart, runs) for chart in charts],
         charts=script_json(_chart_data(charts, runs, seeds, stride)).decode(),
         stride=stride,
@@ -67,7 +77,7 @@ def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluati
         other_settings=sorted(one for one in settings if one not in main),
         rollouts=script_json(browsed).decode() if browsed else None,
         style=text_of("page.css"),
-        scripts=map(text_of, ["view.js", *["charts.js"] * bool(charts), *["browser.js"] * bool(browsed)]),
+        scripts=[text_of(name) for name, is_needed in scripts.items() if is_needed],
         written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
 
@@ -102,9 +112,9 @@ def _chart_data(charts: Sequence[Chart], runs: Sequence[RunRecords], seeds: dict
         return vars(series) | rounded | {"steps": series.steps[kept]}
 
     styles = [
-        {"name": run.name, "colour": RUN_COLOURS[place], "dashes": RUN_DASHES[place], "seeds": seeds[place]}
-        | {"nameOfSeeds": f"{common_name([runs[other].name for other in seeds[place]])} ({len(seeds[place])} seeds)"}
-        for place, run in enumerate(runs)
+        {"name": run.name, "colour": RUN_COLOURS[index], "dashes": RUN_DASHES[index], "seeds": seeds[index]}
+        | {"nameOfSeeds": f"{common_name([runs[other].name for other in seeds[index]])} ({len(seeds[index])} seeds)"}
+        for index, run in enumerate(runs)
     ]
     return {
         "charts": [
@@ -138,3 +148,41 @@ def _settings(runs: Sequence[RunRecords]) -> list[Setting]:
             shown = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
             settings.append(Setting(name, shown, any(v != values[0] for v in values) and name not in NAMING_SETTINGS))
     return settings
+
+
+class ScoreLine(NamedTuple):
+    line: Line
+    run: int | None  # None for a baseline
+
+
+def score_lines(evaluations: Sequence[Evaluation], runs: Sequence[RunRecords]) -> list[ScoreLine]:
+    """Each evaluation with its tasks. Those of runs that differ only in their seed stand under their mean."""
+
+    def training(one: Evaluation) -> Training | None:
+        if (recorded := Training.of_record(one.results.get("training"))) or one.run is None or one.step is None:
+            return recorded
+        return Training.of_run(runs[one.run].about, one.step)
+
+    def are_alike(one: Evaluation, other: Evaluation) -> bool:
+        return one.is_like(other) and [task.label for task in one.tasks] == [task.label for task in other.tasks]
+
+    rows = []
+    for group in by_seed(evaluations, training, are_alike):
+        each = list(map(_lines, group))
+        if len(group) > 1:
+            means = mean_of_seeds(common_name([one.label for one in group]), each)
+            rows += [ScoreLine(line, group[0].run) for line in means]
+        rows += [ScoreLine(line, one.run) for one, lines in zip(group, each, strict=True) for line in lines]
+    return rows
+
+
+def _lines(whole: Evaluation) -> list[Line]:
+    results = whole.results
+    model = Path(str(results.get("model_name_or_path", "")))
+    about = {
+        "model": "/".join(model.parts[-2:]) + ("" if whole.step is None else f", step {whole.step}"),
+        "data": data_in_words(results),
+        "template and limits": asked_in_words(results),
+    }
+    tasks = [line_of_results(whole.label, task.results, dict.fromkeys(about, ""), task.label) for task in whole.tasks]
+    return [line_of_results(whole.label, results, about), *tasks, *([mean_of_tasks(tasks)] if tasks else [])]

@@ -27,7 +27,7 @@ class Pictures:
     def __init__(self, run: RunRecords, dataset_name: str | None, image_folder: str | None, share: float) -> None:
         self.missing: dict[int, str] = {}  # by row, why
         self.crops: list[str] = []
-        self._crop_places: dict[Path, int] = {}
+        self._crop_indexes: dict[Path, int] = {}
         self._run, self._moved = run, (dataset_name, image_folder)
         self._seconds_left = _SECONDS * share
 
@@ -50,18 +50,18 @@ class Pictures:
         return thumbnails
 
     def of_turn(self, turn: Turn, row: int) -> list[int]:
-        """Places in `crops`, which holds each image of the run's turns once."""
-        began, places = time.monotonic(), []
+        """Return a turn's indexes in `crops`, which holds each image of the run's turns once."""
+        began, indexes = time.monotonic(), []
         for file in turn.images[:_MAX_THUMBNAILS]:
             try:
-                if file not in self._crop_places:
+                if file not in self._crop_indexes:
                     self.crops.append(_thumbnail(load_image(file), _SIDE // 2))
-                    self._crop_places[file] = len(self.crops) - 1
-                places.append(self._crop_places[file])
+                    self._crop_indexes[file] = len(self.crops) - 1
+                indexes.append(self._crop_indexes[file])
             except UsageError as error:
                 self.missing.setdefault(row, str(error).partition(". Relative paths")[0])
         self._seconds_left -= time.monotonic() - began
-        return places
+        return indexes
 
     def _sources(self, prompt: Record) -> tuple[Any, Any]:
         images, videos = ([_file(entry) for entry in prompt.get(kind) or ()] for kind in ("images", "videos"))
@@ -88,7 +88,7 @@ class Pictures:
 
 
 def _file(whereabouts: Any) -> Any:
-    """A path, a tuple of frames' paths, or None."""
+    """Return a path, a tuple of frames' paths, or None."""
     if not isinstance(whereabouts, dict):
         return Path(str(whereabouts))
     if "frames" in whereabouts:

@@ -101,8 +101,8 @@ def read_run(folder: Path, name: str) -> RunRecords:
 
 
 def seed_groups(runs: Sequence[RunRecords]) -> list[list[int]]:
-    """The runs' places, with those that differ only in their seed together."""
-    return by_seed(range(len(runs)), lambda place: Training.of_run(runs[place].about, step=None))
+    """Group the indexes of the runs that differ only in their seed."""
+    return by_seed(range(len(runs)), lambda index: Training.of_run(runs[index].about, step=None))
 
 
 def completions_of(group: GroupIndex) -> list[Record]:

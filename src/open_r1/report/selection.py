@@ -103,8 +103,8 @@ def _in_order_of_interest(run: RunRecords, rows: list[int], unsolved: list[int])
 def _spread_out(groups: Sequence[GroupIndex]) -> Iterator[GroupIndex]:
     """Order groups so that any prefix spans the run: the last and the first, then ever finer steps between them."""
     strides = (2**power for power in reversed(range(len(groups).bit_length())))
-    places = itertools.chain([len(groups) - 1], *(range(0, len(groups), stride) for stride in strides))
-    return (groups[place] for place in dict.fromkeys(places))
+    indexes = itertools.chain([len(groups) - 1], *(range(0, len(groups), stride) for stride in strides))
+    return (groups[index] for index in dict.fromkeys(indexes))
 
 
 def _listing(run: RunRecords, row: int, groups: Sequence[GroupIndex], longest: int = 160) -> dict[str, Any]:
@@ -134,7 +134,7 @@ def _group(run: RunRecords, group: GroupIndex, pictures: Pictures) -> dict[str, 
 
 
 def _earlier_turns(record: Record, group: GroupIndex, pictures: Pictures) -> dict[str, Any]:
-    """Those before the last, which is the completion's text."""
+    """Return the turns before the last, which is the completion's text."""
     turns = [
         {
             "role": turn.name or turn.role,

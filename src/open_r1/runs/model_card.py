@@ -31,7 +31,7 @@ _LOADS_FROM = "name = {}  # the model's folder, or its name on the Hub\n"
 
 @dataclass(frozen=True)
 class ModelCard:
-    """The facts. A model's manifest keeps them, so that a merged model can have its adapter's."""
+    """The facts of a card. A model's manifest keeps them, so that a merged model can have its adapter's."""
 
     base_model: str
     prompt: Record  # the content of prompt_settings.json
@@ -70,7 +70,7 @@ class ModelCard:
         return without_paths(asdict(self)) | names
 
     def text(self, title: str, metadata: Record | None = None) -> str:
-        """`metadata` adds to the header, such as a `license` or more `tags`."""
+        """Render the card. `metadata` adds to the header, such as a `license` or more `tags`."""
         card = replace(self, **self.record())
         source = (resources.files("open_r1.runs") / "model_card.md.jinja").read_text(encoding="utf-8")
         environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
@@ -98,7 +98,7 @@ class ModelCard:
         write_text(folder / card_edits.FILE, self.text(title, metadata))
 
     def _header(self, metadata: Record) -> dict[str, Any]:
-        """The Hub refuses a card whose base model or dataset is not one of its names."""
+        """Build the YAML header. The Hub refuses a base model or a dataset that is not one of its names."""
         header: dict[str, Any] = {"library_name": "peft" if self.adapter == "adapter" else "transformers"}
         if not self.is_reward_model:
             header["pipeline_tag"] = "image-text-to-text" if self.takes_images else "text-generation"

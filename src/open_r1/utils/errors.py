@@ -32,7 +32,7 @@ class Terminated(BaseException):
 
 
 class Interrupted(Terminated, KeyboardInterrupt):
-    """The same for Ctrl-C, with status 130."""
+    """A run got Ctrl-C, and has saved a checkpoint. Commands exit with status 130."""
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
@@ -57,7 +57,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe_failure(error: BaseException) -> str:
-    """An error in a user's code, with the line of theirs that it came through."""
+    """Describe an error in a user's code, with the line of theirs that it came through."""
     ours = __file__.removesuffix("utils/errors.py")
     not_theirs = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), ours, "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]

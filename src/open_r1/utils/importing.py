@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def import_function(name: str, flag: str) -> Callable[..., Any]:
-    """`name` is `path/to/file.py:function` or `package.module:function`.
+    """Import a function named `path/to/file.py:function` or `package.module:function`.
 
     The name may come from a config, a mix or a stranger's run.json, so this says what it runs before it does.
     """
@@ -34,7 +34,7 @@ def import_function(name: str, flag: str) -> Callable[..., Any]:
 
 
 def function_name(function: Any) -> str:
-    """As a flag would name it."""
+    """Return a function's name as a flag would give it."""
     if isinstance(function, str):
         return function
     named = function if hasattr(function, "__qualname__") else type(function)

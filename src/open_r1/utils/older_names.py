@@ -24,7 +24,7 @@ RENAMED = {
 
 
 def renamed_flags(argv: Sequence[str], known: Collection[str]) -> list[str]:
-    """The command line with today's names. `known` are the settings that the command has."""
+    """Give a command line's flags today's names. `known` are the settings that the command has."""
     words, renamed = list(argv), []
     while words:
         flag, equals, value = (word := words.pop(0)).partition("=")
@@ -39,7 +39,7 @@ def renamed_flags(argv: Sequence[str], known: Collection[str]) -> list[str]:
 
 
 def renamed_settings(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """A config with today's names. Where it sets both, today's wins."""
+    """Give a config's settings today's names. Where it sets both, today's wins."""
     old_names = [name for name in settings if RENAMED.get(name) in known and name not in known]
     renamed = {name: value for name, value in settings.items() if name not in old_names}
     for old in old_names:

@@ -1,4 +1,4 @@
-"""Steering a base class or a library by what it reads."""
+"""Temporary patches, which steer a base class or a library by what it reads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: object, **values: Any) -> Iterator[None]:
-    """Other values for some attributes, for a while."""
+    """Temporarily set attributes on an object."""
     before = {name: getattr(owner, name) for name in values}
     for name, value in values.items():
         setattr(owner, name, value)

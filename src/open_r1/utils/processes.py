@@ -16,7 +16,7 @@ rank_logger = logging.getLogger("open_r1.rank")
 
 @dataclass(frozen=True)
 class Processes:
-    """With more than one, `torch.distributed` must be initialised."""
+    """The processes of a launch. With more than one, `torch.distributed` must be initialised."""
 
     rank: int = 0
     count: int = 1
@@ -26,7 +26,7 @@ class Processes:
         return items[self.rank :: self.count]
 
     def gather(self, mine: Item) -> list[Item]:
-        """What each process holds. Every one of them must call this."""
+        """Collect what each process holds. Every one of them must call this."""
         if self.count == 1:
             return [mine]
         import torch.distributed

@@ -205,12 +205,11 @@ def test_a_mistyped_required_flag_gets_its_suggestion(capsys):
     assert "Did you mean --model_name_or_path?" in capsys.readouterr().err
 
 
-def test_the_list_of_commands_and_the_report_load_no_large_library():
+def test_the_list_of_commands_loads_no_large_library_and_those_without_a_model_no_torch():
     """Which is why they start at once."""
     code = "import sys, open_r1.cli as cli; cli.main([]); assert not {'numpy', 'PIL', 'yaml'} & set(sys.modules)"
-    subprocess.run(
-        [sys.executable, "-c", f"{code}; import open_r1.cli.report; assert 'torch' not in sys.modules"], check=True
-    )
+    code += "; from open_r1.cli import check, compare, regrade, report; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(
