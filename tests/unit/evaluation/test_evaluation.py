@@ -281,9 +281,9 @@ def test_cut_off_weights_are_named(checkpoint, evaluate, tmp_path, capsys):
     assert "model.safetensors is damaged or cut off" in capsys.readouterr().err
 
 
-@given(st.integers(1, 500).flatmap(lambda total: st.tuples(st.integers(0, total), st.just(total))))
-def test_the_interval_ends_where_the_score_test_rejects(counts):
-    correct, total = counts
+@given(st.integers(1, 500).flatmap(lambda total: st.tuples(st.integers(0, total), st.just(total))), st.integers(1, 8))
+def test_the_interval_ends_where_the_score_test_rejects(counts, group_size):
+    correct, total = (count / group_size for count in counts)  # training counts groups, so fractions too
     for bound in wilson_interval(correct, total):
         distance = 1.959964 * math.sqrt(bound * (1 - bound) / total)
         assert abs(correct / total - bound) == pytest.approx(distance, abs=1e-6)
