@@ -18,7 +18,7 @@ from open_r1.data.videos import VideoSegment, VideoSettings, VideoSource
 from open_r1.dataset.checking import CheckedRows, RowChecker
 from open_r1.dataset.rehearsal import RehearsalFlags, default_reward_names
 from open_r1.grading.solutions import as_text
-from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.calling import check_signatures
 from open_r1.rewards.judge import JudgeFlags
 from open_r1.rewards.lookup import DEFAULT_REWARDS, KNOWN_REWARDS, find_rewards, needs_solution
 from open_r1.rewards.tasks import TaskRewards

@@ -13,8 +13,7 @@ from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import AnsweredRow, Grader, Prediction, Reply
-from open_r1.rewards.calling import RewardCaller, TimeoutFlags
-from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.calling import RewardCaller, TimeoutFlags, check_signatures
 from open_r1.rewards.judge import JudgeFlags
 from open_r1.rewards.lookup import CORRECT_THRESHOLD, KNOWN_REWARDS, find_rewards, is_built_in
 from open_r1.rewards.tasks import TaskRewards

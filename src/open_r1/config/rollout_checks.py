@@ -19,7 +19,7 @@ from open_r1.config.checks import (
 )
 from open_r1.config.grpo import GRPOConfig
 from open_r1.evaluation.validation import greedy_metrics
-from open_r1.rewards.guards import reward_names
+from open_r1.rewards.calling import reward_names
 from open_r1.rewards.lookup import is_function
 from open_r1.rl.functions import UserFunctions
 from open_r1.runs.options import RolloutOptions, completions_in_a_step

@@ -39,7 +39,7 @@ _PAID = 0.5  # at which an answer counts as correct
 _HOPELESS = 0.9  # of the rows tried. A few may be paid by luck, as a box in a corner is in any frame
 _ROWS_OF_A_PART = 5  # tried, before a source or a task is refused by itself
 _STRAY_BOXES = 0.2  # of the rows. If more lie outside their images, they are not in pixels
-_OVERHANG = 1.02  # of an image's sides, for boxes that were drawn a little beyond its edge
+OVERHANG = 1.02  # of an image's sides, for boxes that were drawn a little beyond its edge
 
 
 @dataclass
@@ -274,7 +274,7 @@ def _fitting(names: Any, case: Case, reply: str) -> str | None:
 
 
 def _outside(case: Case) -> Box | None:
-    width, height = (_OVERHANG * side for side in case.image_size or GRID)
+    width, height = (OVERHANG * side for side in case.image_size or GRID)
     return next((box for box in solution_boxes(case.solution) or () if box.right > width or box.bottom > height), None)
 
 

@@ -11,6 +11,7 @@ from open_r1.data.examples import Examples
 from open_r1.data.images import image_size
 from open_r1.data.missing_media import missing_media
 from open_r1.data.tasks import Task
+from open_r1.dataset.rehearsal import OVERHANG
 from open_r1.grading.grounding import Box, written_boxes
 from open_r1.rewards.lookup import BOX_REWARDS, POINT_REWARDS
 from open_r1.utils.errors import UsageError
@@ -18,7 +19,6 @@ from open_r1.utils.errors import UsageError
 _ROWS_SAMPLED = 200  # of a source, to tell what it is as a whole
 _INSIDE_OUT_SHARE = 0.5  # of the boxes, at which they are no corners whatever the images' sizes
 _FITTING_SHARE = 0.95
-_OVERHANG = 1.02  # of an image's sides, for boxes that were drawn a little beyond its edge
 
 
 @dataclass
@@ -95,4 +95,4 @@ def _boxes_with_sizes(odd: Example, examples: Sequence[Example]) -> str | None:
 
 def _fits(box: Box, size: tuple[int, int]) -> bool:
     width, height = (1, 1) if box.is_relative else size
-    return box.left + box.right <= _OVERHANG * width and box.top + box.bottom <= _OVERHANG * height
+    return box.left + box.right <= OVERHANG * width and box.top + box.bottom <= OVERHANG * height

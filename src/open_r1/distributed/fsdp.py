@@ -28,13 +28,11 @@ def shard(model: Any, accelerator: Any, dtype: torch.dtype | None, keep_trained_
         mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     else:
         mesh = mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
-    offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
+    offloads, can_pin = isinstance(plugin.cpu_offload, CPUOffloadPolicy), torch.accelerator.is_available()
     options: dict[str, Any] = {
         "mesh": mesh,
         "mp_policy": MixedPrecisionPolicy(_COMPUTE_DTYPES.get(accelerator.mixed_precision), torch.float32),
-        "offload_policy": CPUOffloadPolicy(pin_memory=torch.accelerator.is_available())
-        if offloads
-        else OffloadPolicy(),
+        "offload_policy": CPUOffloadPolicy(pin_memory=can_pin) if offloads else OffloadPolicy(),
     }
     plugin.set_auto_wrap_policy(model)
     is_layer = fsdp2_prepare_auto_wrap_policy(plugin, model) or (lambda module: False)

@@ -21,8 +21,7 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.families import unlisted_part
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.modeling.scalar import refuse_reward_model
-from open_r1.rewards.calling import RewardCaller
-from open_r1.rewards.guards import check_signatures
+from open_r1.rewards.calling import RewardCaller, check_signatures
 from open_r1.rewards.judge import ask_test_questions
 from open_r1.rewards.lookup import TEXT_REWARDS, find_rewards, is_built_in, needs_solution, own_metric
 from open_r1.rewards.tasks import TaskRewards

@@ -15,8 +15,7 @@ from open_r1.grading.grounding import solution_boxes
 from open_r1.grading.solutions import flaw_of, is_prose, solution_text
 from open_r1.grading.verdict import Verdict, extract_answer
 from open_r1.rewards.builtin import accuracy_reward, grade_each
-from open_r1.rewards.calling import RewardCaller
-from open_r1.rewards.guards import reward_names
+from open_r1.rewards.calling import RewardCaller, reward_names
 from open_r1.rewards.lookup import CORRECT_THRESHOLD, Reward, deciding_reward, is_metric
 from open_r1.rewards.tasks import TaskRewards
 

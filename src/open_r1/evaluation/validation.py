@@ -15,7 +15,7 @@ from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.predictions import Grader, Prediction
 from open_r1.evaluation.score import ACCURACY, is_averaged
 from open_r1.modeling.checkpoint import PromptSettings
-from open_r1.rewards.guards import reward_names
+from open_r1.rewards.calling import reward_names
 from open_r1.rewards.lookup import BUILT_IN, is_function, scoring_reward
 from open_r1.rewards.tasks import Term
 from open_r1.rl.rollouts import RolloutSource

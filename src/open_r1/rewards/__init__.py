@@ -3,6 +3,7 @@
 from open_r1.grading.verdict import grade
 from open_r1.rewards.builtin import (
     accuracy_reward,
+    anls_reward,
     boxed_format_reward,
     completion_text,
     format_reward,
@@ -13,8 +14,9 @@ from open_r1.rewards.builtin import (
     point_1000_reward,
     point_reward,
     point_unscaled_reward,
+    relaxed_reward,
+    vqa_reward,
 )
-from open_r1.rewards.metrics import anls_reward, relaxed_reward, vqa_reward
 
 __all__ = [
     "accuracy_reward",

@@ -6,7 +6,7 @@ from typing import Any
 
 from open_r1.grading.grounding import solution_boxes
 from open_r1.grading.solutions import flaw_of
-from open_r1.rewards import builtin, metrics
+from open_r1.rewards import builtin
 from open_r1.rewards.compute_score import with_trl_signature
 from open_r1.rewards.judge import Judge
 from open_r1.utils.errors import UsageError, suggestion
@@ -26,9 +26,9 @@ POINT_REWARDS: dict[str, Reward] = {
 }
 TEXT_REWARDS: dict[str, Reward] = {
     "accuracy": builtin.accuracy_reward,
-    "relaxed": metrics.relaxed_reward,
-    "anls": metrics.anls_reward,
-    "vqa": metrics.vqa_reward,
+    "relaxed": builtin.relaxed_reward,
+    "anls": builtin.anls_reward,
+    "vqa": builtin.vqa_reward,
 }
 FORMAT_REWARDS: dict[str, Reward] = {"format": builtin.format_reward, "boxed_format": builtin.boxed_format_reward}
 BUILT_IN: dict[str, Reward] = {**TEXT_REWARDS, **FORMAT_REWARDS, **BOX_REWARDS, **POINT_REWARDS}

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from open_r1.modeling.prompt import Group, Prompt, observations_of
 from open_r1.modeling.shapes import PROJECTOR_NAMES, TowerShape, experts_for_a_token
 from open_r1.sharing.layers.stack import LayerStack
-from open_r1.sharing.tree import prefix_tree
+from open_r1.sharing.packing import prefix_tree
 
 # Dense 16-bit TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {

@@ -1,6 +1,10 @@
-"""A run's repository on the Hugging Face Hub: creating it, and uploading to it while training goes on."""
+"""A run's repository on the Hugging Face Hub: creating it, choosing what may be uploaded, and uploading in training."""
 
+import json
 import logging
+import os
+import pickle
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,16 +15,36 @@ from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 
-from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS
-from open_r1.runs import card_edits, final_model, uploads
-from open_r1.runs.drafts import files_in
-from open_r1.runs.model_card import on_the_hub
+from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+from open_r1.runs import card_edits, checkpoints, final_model
+from open_r1.runs.drafts import files_in, for_others, listed_files, read_manifest, seal
+from open_r1.runs.model_card import ModelCard, on_the_hub
+from open_r1.runs.privacy import is_hub_name, without_paths
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.json_files import write_text
+from open_r1.utils.json_files import write_json, write_text
+from open_r1.utils.text_files import read_mapping
 
 logger = logging.getLogger(__name__)
 
 _STAGING = ".pushing"  # inside the run's folder, so that files can be linked
+# The files that may leave the machine. Each is named here, and no other goes.
+_CONFIGS = re.compile(
+    r"(\w+/)?adapter_config\.json|((generation|tokenizer|(video_|audio_)?(pre)?processor)_)?config\.json"
+    r"|(prompt_settings|reward_model)\.json"
+)
+_MODEL = re.compile(
+    rf"{MODEL_WEIGHTS.pattern}|(\w+/)?{ADAPTER_WEIGHTS.pattern}|{_CONFIGS.pattern}"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|tekken|chat_template)\.json|(merges|vocab)\.txt"
+    r"|[\w.]+\.(model|tiktoken)|chat_template\.jinja|additional_chat_templates/[\w.-]+\.jinja"
+    r"|(?!zero_to_fp32)\w+\.py"  # the code of a model that needs --trust_remote_code
+)
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|pytorch_model_fsdp)(_\w+)?\.(pt|pth|bin)"
+    r"|(trainer|entropy_ctrl)_state\.json|latest|zero_to_fp32\.py"
+    r"|(global_step\d+|critic(/engine)?)/(\w+\.pt|latest|zero_to_fp32\.py)|reference/rank\d+\.safetensors"
+    r"|(optimizer|pytorch_model_fsdp)_\d+/(\w+\.distcp|\.metadata)"
+)
+_NEVER_READ = "training_args.bin"
 
 
 class HubRepository:
@@ -61,7 +85,7 @@ class HubRepository:
     def push_model(
         self, folder: Path, message: str, blocking: bool = True, revision: str | None = None
     ) -> CommitInfo | Future[CommitInfo]:
-        push = self._push(lambda staged: uploads.stage_model(folder, folder, staged), message, revision)
+        push = self._push(lambda staged: stage_model(folder, folder, staged), message, revision)
         if not blocking:
             push.add_done_callback(_warn_of_failure)
             return push
@@ -84,9 +108,9 @@ class HubRepository:
         keeps_all = args.hub_strategy == "all_checkpoints"
 
         def stage(staged: Path) -> None:
-            uploads.stage_model(checkpoint, checkpoint.parent, staged)
+            stage_model(checkpoint, checkpoint.parent, staged)
             if keeps_all or args.hub_strategy == "checkpoint":
-                uploads.stage_checkpoint(checkpoint, staged / (checkpoint.name if keeps_all else "last-checkpoint"))
+                stage_checkpoint(checkpoint, staged / (checkpoint.name if keeps_all else "last-checkpoint"))
 
         if self._replaceable and not (keeps_all or args.hub_always_push):
             self._replaceable.cancel()  # unless its upload has begun
@@ -160,3 +184,61 @@ def _as_usage_error(what: str, advice: str) -> Iterator[None]:
         yield
     except Exception as error:  # the Hub's client, its HTTP library and Xet share no class of errors
         raise UsageError(f"--push_to_hub: {what}: {first_line(error).rstrip('.')}. {advice}") from error
+
+
+def stage_model(folder: Path, run_folder: Path, target: Path) -> None:
+    """Put the model that a checkpoint or a folder holds into `target`, with a card that has the run's card's edits."""
+    is_checkpoint = (folder / checkpoints.MANIFEST).is_file()
+    manifest = folder / (checkpoints.MANIFEST if is_checkpoint else final_model.MANIFEST)
+    for name in filter(_MODEL.fullmatch, listed_files(manifest) or ()):
+        _stage(folder / name, target / name)
+    if not files_named(target, MODEL_WEIGHTS, ADAPTER_WEIGHTS):
+        raise UsageError(f"--push_to_hub: {folder} holds no whole weights that this run has saved.")
+    card = _card(folder)
+    if is_checkpoint and card_edits.is_stamped(edited := card_edits.read(run_folder)):
+        card = card_edits.carried_over(edited, card, read_manifest(manifest)["weights"])
+    write_text(target / card_edits.FILE, card)
+
+
+def stage_checkpoint(folder: Path, target: Path) -> None:
+    """Put a checkpoint that can be resumed into `target`, without its rollouts and its history of rows."""
+    saved = read_manifest(folder / checkpoints.MANIFEST)
+    for name in saved["files"]:
+        if _MODEL.fullmatch(name) or _TRAINING_STATE.fullmatch(name):
+            _stage(folder / name, target / name)
+    write_text(target / card_edits.FILE, _card(folder))
+    left_out = sorted(saved["files"].keys() - files_in(target).keys() - {_NEVER_READ})
+    seal(target / checkpoints.MANIFEST, for_others(saved) | {"left_out": left_out})
+
+
+def _card(folder: Path) -> str:
+    """The folder's card. Any other README there may be private notes, or an older card that quotes the data."""
+    if card_edits.is_stamped(text := card_edits.read(folder)):
+        return text
+    if (card := ModelCard.saved_in(folder)) is None:
+        raise UsageError(f"--push_to_hub: {folder} has no card. Resume the run, or call `trainer.push_to_hub()`.")
+    return card.text(folder.resolve().name)
+
+
+def _stage(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if _CONFIGS.fullmatch(file.name):
+        config = without_paths(json.loads(file.read_bytes()))
+        if (base := config.get("base_model_name_or_path")) and not is_hub_name(base):
+            is_local = base != read_mapping(file)["base_model_name_or_path"] or Path(base).exists()
+            # A bare name could load some other model from the Hub.
+            config["base_model_name_or_path"] = f"./{base}" if is_local else base
+        write_text(target, json.dumps(config, indent=2) + "\n")
+    elif file.name == "trainer_state.json":
+        # The metrics' names hold the data's tasks, and the best checkpoint is known by its path.
+        forgotten = dict.fromkeys(["best_model_checkpoint", "best_metric", "best_global_step"])
+        write_json(target, {**read_mapping(file), **forgotten, "log_history": []})
+    elif file.name == ".metadata":  # torch notes where it wrote the shards. This process has just saved the file.
+        metadata = pickle.loads(file.read_bytes())
+        metadata.storage_meta.checkpoint_id = None
+        target.write_bytes(pickle.dumps(metadata))
+    else:
+        try:  # a link costs nothing, and outlasts a checkpoint that --save_total_limit removes meanwhile
+            os.link(file, target)
+        except OSError:  # such as on a mounted bucket
+            shutil.copyfile(file, target)

@@ -114,25 +114,14 @@ class Sampler:
         count = draws.size(1) // len(prompts)
         if not self.shares_prompts:
             return sample_unshared(model, prompts, count, self.settings, self.in_lockstep, seeds, draws)
+        options = self.settings, self.in_lockstep, self.with_entropies, self.fp32_head
         groups: list[Group] = []
         while batch := prompts[len(groups) :][: self.decoding.max_prompts]:
             own_draws = draws[:, len(groups) * count :][:, : len(batch) * count]
             # Ranks in lockstep could not each start again.
             with nullcontext() if self.in_lockstep else self.decoding.splitting(len(batch)):
-                groups += self._decode(model, batch, own_draws, prefills)
+                groups += self.decoding.decode(model, batch, self._prefill(model, batch, prefills), own_draws, *options)
         return groups
-
-    def _decode(
-        self,
-        model: PreTrainedModel,
-        prompts: Sequence[Prompt],
-        draws: Tensor,
-        prefills: Mapping[Prompt, Prefill] | None,
-    ) -> list[Group]:
-        ready = self._prefill(model, prompts, prefills)
-        return self.decoding.decode(
-            model, prompts, ready, draws, self.settings, self.in_lockstep, self.with_entropies, self.fp32_head
-        )
 
     def _play_in_rounds(self, model: PreTrainedModel, groups: Sequence[Sequence[Episode]], draws: Tensor) -> None:
         by_group = pad(draws, (0, 0, 0, len(draws))).T.unflatten(0, (len(groups), -1))
@@ -161,8 +150,7 @@ class Sampler:
         assert sharing is not None
         missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in ready]
         # Ranks in lockstep must make the same number of calls, whatever their prompts.
-        for run in runs_within(
-            [len(prompt) for prompt in missing], sys.maxsize if self.in_lockstep else self.max_tokens_per_pass
-        ):
+        budget = sys.maxsize if self.in_lockstep else self.max_tokens_per_pass
+        for run in runs_within([len(prompt) for prompt in missing], budget):
             ready.update(zip(missing[run], prefill(model, missing[run], sharing), strict=True))
         return [ready[prompt] for prompt in prompts]

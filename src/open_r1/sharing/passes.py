@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from open_r1.modeling.prompt import Group, Prompt, Transcript, full_length, hashable
-from open_r1.sharing.tree import added_tokens
+from open_r1.sharing.packing import added_tokens
 
 MAX_TOKENS_PER_PASS = 8192
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from open_r1.modeling.prompt import Group, hashable
+from open_r1.sharing.packing import prefix_tree
 from open_r1.sharing.transfers import to_device
-from open_r1.sharing.tree import prefix_tree
 
 
 def routing_by_token(router_logits: Sequence[Tensor], config: PreTrainedConfig) -> Tensor:

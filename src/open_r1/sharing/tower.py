@@ -74,10 +74,8 @@ def embedded(model: PreTrainedModel, token_ids: Tensor, features: Tensor | None)
         inputs["per_layer_inputs"] = model.get_decoder().get_per_layer_inputs(token_ids, None)
     if features is None:
         return inputs
-    indexes, (first, *later) = (
-        to_device(is_visual.nonzero()[:, 0], device),
-        to_device(features, device).to(states.dtype),
-    )
+    indexes = to_device(is_visual.nonzero()[:, 0], device)
+    first, *later = to_device(features, device).to(states.dtype)
     inputs["inputs_embeds"] = states.index_copy(1, indexes, first.unsqueeze(0))
     if later:
         takes_indexes = "_deepstack_process" in vars(model.get_decoder())

@@ -14,8 +14,8 @@ from open_r1.data.examples import Examples
 from open_r1.dataset.rehearsal import default_reward_names
 from open_r1.distributed.interruptions import Interruptions
 from open_r1.modeling.scalar import refuse_reward_model
+from open_r1.rewards.calling import check_signatures
 from open_r1.rewards.compute_score import with_trl_signature
-from open_r1.rewards.guards import check_signatures
 from open_r1.rewards.judge import ask_test_questions
 from open_r1.rewards.lookup import find_rewards, is_built_in, is_function, solution_check
 from open_r1.rewards.tasks import TaskRewards

@@ -19,7 +19,7 @@ from open_r1.config.rollout_checks import also_samples_groups
 from open_r1.dataset.loading import EpochSampler, ExampleId, Rows, as_loader_ids
 from open_r1.evaluation.validation import Validator
 from open_r1.rewards.builtin import accuracy_reward
-from open_r1.rewards.guards import distinct
+from open_r1.rewards.calling import distinct
 from open_r1.rewards.lookup import is_function
 from open_r1.rl.buffer import Batch
 from open_r1.rl.context import BatchSizes, LoopState, RewardSettings, StepContext

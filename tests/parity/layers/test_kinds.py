@@ -19,10 +19,9 @@ from open_r1.sharing.layers.attention import Attention
 from open_r1.sharing.layers.delta_kernels import CHUNK, DeltaInputs, DeltaShape
 from open_r1.sharing.layers.delta_states import StateSteps
 from open_r1.sharing.layers.interface import Tree
-from open_r1.sharing.packing import plan_trees
+from open_r1.sharing.packing import plan_trees, prefix_tree
 from open_r1.sharing.prefill import prefill
 from open_r1.sharing.scoring import score
-from open_r1.sharing.tree import prefix_tree
 from tests.support import data, plain
 from tests.support.checkpoints import load
 from tests.support.decoding import FELL_BACK, Policy, tokens

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from open_r1.modeling.prompt import Group, Observation, Prompt, Transcript, all_token_ids, full_length, generated_mask
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.packing import plan_trees
+from open_r1.sharing.packing import added_observations, added_tokens, plan_trees, prefix_tree
 from open_r1.sharing.scoring import score
-from open_r1.sharing.tree import added_observations, added_tokens, prefix_tree
 from tests.support import plain
 from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES, load
 from tests.support.training import record_calls, vision_tower

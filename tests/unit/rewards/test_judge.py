@@ -12,8 +12,7 @@ import pytest
 
 from open_r1.cli import main
 from open_r1.rewards import judge_server
-from open_r1.rewards.calling import RewardCaller
-from open_r1.rewards.guards import reward_names
+from open_r1.rewards.calling import RewardCaller, reward_names
 from open_r1.rewards.judge import Judge, JudgeFlags
 from open_r1.rewards.lookup import find_rewards
 from open_r1.utils.errors import UsageError

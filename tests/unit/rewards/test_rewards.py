@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.rewards import accuracy_reward, format_reward, iou_1000_reward, iou_reward, iou_unscaled_reward
-from open_r1.rewards.guards import guarded
+from open_r1.rewards.calling import guarded
 from open_r1.rewards.lookup import find_rewards
 from open_r1.utils.errors import UsageError
 from tests.support import data

@@ -14,7 +14,8 @@ import torch.distributed.checkpoint
 import transformers
 from huggingface_hub import constants
 
-from open_r1.runs import drafts, uploads
+from open_r1.runs import drafts
+from open_r1.runs.hub import stage_checkpoint
 from tests.support.jobs import TRAINERS, after_step, contents, write_rows
 from tests.support.mock_hub import TOKEN, MockHub, Repository, serving
 from tests.support.training import make_trainer
@@ -131,7 +132,7 @@ def test_waiting_records_and_the_path_in_sharded_state_stay_here(job, tmp_path):
     saved = job.read("checkpoint-1/checkpoint.json") | {"unwritten": {"prompts/train.jsonl": [{"question": "SECRET"}]}}
     (folder / "checkpoint.json").unlink()
     drafts.seal(folder / "checkpoint.json", saved)
-    uploads.stage_checkpoint(folder, tmp_path / "staged")
+    stage_checkpoint(folder, tmp_path / "staged")
     for name, (content, _) in contents(tmp_path / "staged").items():
         assert b"SECRET" not in content and tmp_path.name.encode() not in content, name
     state = {"moment": torch.zeros(2)}
