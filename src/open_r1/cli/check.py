@@ -24,9 +24,9 @@ from open_r1.rewards.lookup import DEFAULT_REWARDS, KNOWN_REWARDS, find_rewards,
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.tools.options import ToolFlags
 from open_r1.utils.errors import UsageError
+from open_r1.utils.files import read_mapping
 from open_r1.utils.flags import build, flag
 from open_r1.utils.parser import ConfigFlags, Parser
-from open_r1.utils.text_files import read_mapping
 
 if TYPE_CHECKING:
     from open_r1.modeling.encoding import PromptEncoder

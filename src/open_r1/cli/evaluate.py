@@ -13,17 +13,18 @@ import torch
 
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
-from open_r1.evaluation import compare, results
+from open_r1.evaluation import results
+from open_r1.evaluation.compare import compared
 from open_r1.evaluation.curve import models_to_score, save_curve
 from open_r1.evaluation.flags import EvalFlags
 from open_r1.evaluation.jobs import EvaluationJob, plan_jobs, refuse_to_replace
 from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.results import set_aside
-from open_r1.evaluation.running import Answering, attention_of, launched_processes, loading, resolve_dtype
-from open_r1.evaluation.samplers import Loaded
+from open_r1.evaluation.running import Answering, Loaded, attention_of, launched_processes, loading, resolve_dtype
+from open_r1.evaluation.table import as_markdown
 from open_r1.runs import model_card
 from open_r1.runs.lock import locked
-from open_r1.runs.provenance import training_of_model
+from open_r1.runs.provenance import Training, training_of_model
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import build
 from open_r1.utils.processes import Processes
@@ -67,8 +68,9 @@ def main(argv: Sequence[str]) -> str:
     if len(jobs) == 1:
         return results.describe(settings[0])
     evaluations = [(job.label, graded) for job, graded in zip(jobs, predictions, strict=True)]
-    # Templates that differ on request need no note: the labels name them.
-    return compare.table(evaluations, settings, unnoted=["question_template"] if flags.question_template else [])
+    trainings = [Training.of_record(asked["training"]) for asked in settings]
+    unnoted = ["question_template"] if flags.question_template else []  # the labels name those that were asked for
+    return as_markdown(*compared(evaluations, settings, trainings, unnoted=unnoted))
 
 
 def _run_checkpoint(

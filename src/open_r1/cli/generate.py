@@ -23,8 +23,8 @@ from open_r1.evaluation.running import Answering, attention_of, launched_process
 from open_r1.grading.verdict import extract_answer
 from open_r1.runs.lock import locked
 from open_r1.utils.errors import UsageError
+from open_r1.utils.files import as_recorded, read_whole_records, write_records
 from open_r1.utils.flags import REQUIRED, build, flag
-from open_r1.utils.json_files import as_recorded, read_whole_records, write_records
 
 logger = logging.getLogger(__name__)
 

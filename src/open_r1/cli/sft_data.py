@@ -17,10 +17,9 @@ from open_r1.data.videos import VideoSegment, VideoSettings, whole_video
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.reopening import MovedDataFlags, reopen_data
 from open_r1.utils.errors import UsageError, suggestion
+from open_r1.utils.files import Record, make_output_dir, read_mapping, read_whole_records, settings_of, write_records
 from open_r1.utils.flags import REQUIRED, flag
-from open_r1.utils.json_files import Record, make_output_dir, read_whole_records, settings_of, write_records
 from open_r1.utils.parser import parse
-from open_r1.utils.text_files import read_mapping
 
 _PROMPT_FLAGS = ("question_template", "system_prompt", "chat_template_kwargs", "max_pixels", "min_pixels")
 _VIDEO_DEFAULTS = asdict(VideoSettings())

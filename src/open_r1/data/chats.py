@@ -10,7 +10,7 @@ from typing import Any
 
 from open_r1.data.columns import SEGMENT_KEYS, unpacked
 from open_r1.utils.errors import UsageError
-from open_r1.utils.text_files import read_text
+from open_r1.utils.files import read_text
 
 Chat = list[dict[str, Any]]
 # By kind, "image" or "video": how many a row has. `<video>` is plain text in data that has no video column.

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from open_r1.data.splits import TRAIN, WHOLE, SplitError, is_held_out, split_words
 from open_r1.data.tables import SUFFIXES
 from open_r1.utils.errors import UsageError
-from open_r1.utils.text_files import read_text
+from open_r1.utils.files import read_text
 
 logger = logging.getLogger(__name__)
 

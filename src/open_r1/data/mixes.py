@@ -14,7 +14,7 @@ from open_r1.data.columns import ColumnNames
 from open_r1.data.sources import Source, SourceRequest, may_be_on_the_hub, open_sources
 from open_r1.data.tasks import TASK_KEYS, read_task, read_tasks
 from open_r1.utils.errors import UsageError, suggestion
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import read_mapping
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from open_r1.data.splits import WHOLE, Split
 from open_r1.data.tables import SUFFIXES, ArrowTable, Table, open_table, readable_rows
 from open_r1.data.tasks import NO_TASK, Task
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.text_files import read_text
+from open_r1.utils.files import read_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

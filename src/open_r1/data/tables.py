@@ -16,7 +16,7 @@ from filelock import FileLock
 from open_r1.data import limits
 from open_r1.data.columns import QUESTION_COLUMNS, Cells
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.text_files import read_text
+from open_r1.utils.files import read_text
 
 Row = dict[str, Any]
 

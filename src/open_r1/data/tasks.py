@@ -9,7 +9,7 @@ from typing import Any
 
 from open_r1.data.chats import Template, template_text
 from open_r1.utils.errors import UsageError, suggestion
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import read_mapping
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ import torch
 
 from open_r1.distributed.backend import is_set
 from open_r1.utils.errors import UsageError, first_line
+from open_r1.utils.files import read_mapping
 from open_r1.utils.flags import flag
 from open_r1.utils.parser import ConfigFlags, peek
-from open_r1.utils.text_files import read_mapping
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from accelerate import ParallelismConfig
 from open_r1.distributed.backend import is_set, uses_fsdp
 from open_r1.distributed.devices import refuse_unusable_gpu
 from open_r1.utils.errors import UsageError, suggestion
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import read_mapping
 
 _SHIPPED = Path(__file__).with_name("configs")  # in a checkout, a link to local_scripts/
 _FSDP_KEYS = (

@@ -10,7 +10,7 @@ from typing import Any
 from open_r1.evaluation import results
 from open_r1.evaluation.predictions import Prediction
 from open_r1.evaluation.score import Score, is_graded, left_out, row_score
-from open_r1.evaluation.table import Line, as_markdown, mean_of_seeds, mean_of_tasks
+from open_r1.evaluation.table import Line, mean_of_seeds, mean_of_tasks
 from open_r1.runs.provenance import Training, by_seed, common_name
 from open_r1.utils.errors import UsageError
 from open_r1.utils.intervals import mcnemar_p
@@ -36,16 +36,6 @@ def _distinct_endings(parts: Sequence[tuple[str, ...]]) -> list[str]:
     return [f"{path_parts[-1]}-{number}" for number, path_parts in enumerate(parts, start=1)]
 
 
-def table(
-    evaluations: Sequence[tuple[str, Sequence[Prediction]]],
-    settings: Sequence[Mapping[str, Any]] = (),
-    unnoted: Sequence[str] = (),
-) -> str:
-    """Write the lines and notes of `compared` as Markdown."""
-    trainings = [Training.of_record(asked.get("training")) for asked in settings]
-    return as_markdown(*compared(evaluations, settings, trainings, unnoted=unnoted))
-
-
 def compared(
     evaluations: Sequence[tuple[str, Sequence[Prediction]]],
     settings: Sequence[Mapping[str, Any]],
@@ -63,13 +53,13 @@ def compared(
         _check_same_rows(first_label, first, label, by_row)
     groups = by_seed(
         range(len(judged)),
-        lambda index: trainings[index] if trainings else None,
+        lambda index: trainings[index],
         lambda one, other: not differences(settings[one], settings[other]),
     )
     lines: list[Line] = []
     baseline: list[Line] = []  # the first group's mean, or the first evaluation
     for indexes in groups:
-        each = [_lines(*judged[index], first, left_out(settings[index]) if settings else 0) for index in indexes]
+        each = [_lines(*judged[index], first, left_out(settings[index])) for index in indexes]
         if len(indexes) == 1:
             baseline = baseline or each[0]
             lines += _against(each[0], baseline) if hides_seeds and baseline[0].seeds else each[0]
@@ -80,7 +70,7 @@ def compared(
         baseline = baseline or means
     notes = [
         f"{label} was not asked as {first_label} was: {'; '.join(found)}."
-        for (label, _), asked in zip(judged, settings, strict=False)
+        for (label, _), asked in zip(judged, settings, strict=True)
         if (found := differences(asked, settings[0], unnoted))
     ]
     if len(groups[0]) > 1 and not hides_seeds:

@@ -10,7 +10,7 @@ from open_r1.evaluation.table import as_csv, line_of_results
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
 from open_r1.runs import checkpoints, final_model
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import write_text
+from open_r1.utils.files import write_text
 
 logger = logging.getLogger(__name__)
 

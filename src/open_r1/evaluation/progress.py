@@ -12,7 +12,7 @@ from open_r1.data.turns import save_images
 from open_r1.evaluation.answering import Tokens
 from open_r1.evaluation.predictions import Reply
 from open_r1.modeling.rows import LoadedRow
-from open_r1.utils.json_files import append_records, read_whole_records
+from open_r1.utils.files import append_records, read_whole_records
 
 
 class SavedProgress:

@@ -21,16 +21,16 @@ from open_r1.grading.solutions import solution_text
 from open_r1.rewards.lookup import CORRECT_THRESHOLD
 from open_r1.runs.privacy import without_paths
 from open_r1.utils.errors import UsageError
-from open_r1.utils.intervals import pass_at, wilson_interval
-from open_r1.utils.json_files import (
+from open_r1.utils.files import (
     FORMAT_VERSION,
     as_recorded,
     package_versions,
+    read_mapping,
     settings_of,
     write_json,
     write_records,
 )
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.intervals import pass_at, wilson_interval
 
 Results = dict[str, Any]
 

@@ -6,12 +6,13 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from open_r1.distributed.devices import refuse_unusable_gpu
 from open_r1.distributed.failures import exiting_together
@@ -20,15 +21,21 @@ from open_r1.evaluation.flags import CPU_BATCH_SIZE, AnsweringFlags
 from open_r1.evaluation.jobs import EvaluationJob
 from open_r1.evaluation.predictions import AnsweredRow, Prediction
 from open_r1.evaluation.progress import SavedProgress
-from open_r1.evaluation.samplers import Loaded, with_transformers, with_vllm
-from open_r1.modeling.loading import usable_attention
+from open_r1.modeling.loading import attention_for, usable_attention
 from open_r1.modeling.rows import LoadedRow
+from open_r1.runs.saved_model import files_for_vllm
+from open_r1.sampling.decoding import Decoding
 from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings
+from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
+from open_r1.sampling.vllm.requests import VLLMSampler
+from open_r1.sharing.config import sharing_config
 from open_r1.sharing.layers.stack import LayerStack
+from open_r1.sharing.scoring import prepare_model
 from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)
+
 _MAX_COMPLETIONS = 256  # up to about this many, a GPU's step takes as long as reading the weights
 _USABLE_MEMORY = 0.7  # of a GPU. The rest is for the prefill's activations and the allocator
 _BYTES_FOR_A_LOGIT = 32  # through the filters and the draw
@@ -63,21 +70,63 @@ def attention_of(flags: AnsweringFlags, device: torch.device) -> str | None:
     return usable_attention(flags.attn_implementation, device, half_precision=flags.dtype != "float32")
 
 
+@dataclass(frozen=True)
+class Loaded:
+    model: Any  # None under vLLM
+    generation_config: GenerationConfig
+    sampler: Callable[[SamplingSettings], Sampler | VLLMSampler]
+
+
+@contextmanager
 def loading(
     jobs: Sequence[EvaluationJob],
     flags: AnsweringFlags,
     attention: str | None,
     device: torch.device,
     processes: Processes,
-) -> AbstractContextManager[Loaded]:
-    """Load the model of jobs that have one checkpoint."""
-    first = jobs[0]
-    if not flags.use_vllm:
-        return with_transformers(first.checkpoint, flags, attention, device)
-    rows, length = [job.rows for job in jobs], first.max_completion_length
+) -> Iterator[Loaded]:
+    """Load the model of jobs that have one checkpoint, with transformers or into vLLM."""
+    checkpoint = jobs[0].checkpoint
+    if flags.use_vllm:
+        engine = _vllm_engine(jobs, flags, device, processes)
+        yield Loaded(None, checkpoint.generation_config(), lambda settings: VLLMSampler(settings, engine))
+        engine.close()
+        return
+    attention = attention_for(checkpoint.config, attention)
+    sharing = sharing_config(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
+    model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
+    prepare_model(model, sharing)
+    decoding = Decoding(flags.decoding)
+    yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, sharing, decoding=decoding))
+
+
+def _vllm_engine(
+    jobs: Sequence[EvaluationJob], flags: AnsweringFlags, device: torch.device, processes: Processes
+) -> ColocatedVLLM:
+    """Start this process's own vLLM engine, with room for the longest row of any job."""
+    first, datasets = jobs[0], [job.rows for job in jobs]
+    checkpoint, encoder, length = first.checkpoint, first.encoder, first.max_completion_length
+    longest = max(rows.longest_prompt for rows in datasets)
     if first.interaction is not None:
-        length += first.interaction.room_for_reset(length, max(own.longest_prompt for own in rows))
-    return with_vllm(first.checkpoint, first.encoder, rows, length, flags, device, processes, first.tool_images)
+        length += first.interaction.room_for_reset(length, longest)
+    dtype = checkpoint.config.dtype or torch.float32 if flags.dtype == "auto" else getattr(torch, flags.dtype)
+    needed = longest + length
+    settings = EngineSettings(
+        dtype,
+        context_length=min(needed, encoder.context_length or needed),
+        most_images=max(rows.most_images for rows in datasets) + first.tool_images or 1,
+        most_videos=max(rows.most_videos for rows in datasets),
+        sequences=(flags.batch_size or 1) * max(flags.num_generations, 1),
+        memory_share=flags.vllm_gpu_memory_utilization,
+        options=flags.vllm_engine_kwargs or {},
+    )
+    files = files_for_vllm(checkpoint.base or checkpoint.name)
+    engine = ColocatedVLLM(checkpoint.config, encoder.processor, settings, device, processes, files)
+    if checkpoint.base:
+        engine.load_weights(checkpoint.merged(dtype).named_parameters)
+    elif not files:
+        engine.load_weights(checkpoint.load().named_parameters)
+    return engine
 
 
 class Answering:

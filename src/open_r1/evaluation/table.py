@@ -11,8 +11,7 @@ from typing import Any
 
 from open_r1.evaluation.score import ACCURACY, Score, common_metric, left_out
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import write_text
-from open_r1.utils.text_files import markdown_text
+from open_r1.utils.files import markdown_text, write_text
 
 FORMAT_OF_SUFFIX = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
 TASK_MEAN = "mean over tasks"

@@ -25,8 +25,7 @@ from open_r1.modeling.scalar import is_reward_model, load_scalar_model
 from open_r1.modeling.weight_files import weights_digest
 from open_r1.patches import import_bitsandbytes_offline, keep_quantized_layout
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import PROMPT_SETTINGS_FILE, settings_of, write_json
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import PROMPT_SETTINGS_FILE, read_mapping, settings_of, write_json
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.modeling.loading import model_file, saved_class
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import REWARD_MODEL_FILE, write_json
+from open_r1.utils.files import REWARD_MODEL_FILE, write_json
 
 
 def is_reward_model(name: str) -> bool:

@@ -15,8 +15,7 @@ from open_r1.report.reading import RunRecords
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.provenance import Training, step_by_path
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import Record, settings_of
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import Record, read_mapping, settings_of
 
 
 @dataclass(frozen=True)

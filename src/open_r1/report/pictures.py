@@ -16,7 +16,7 @@ from open_r1.data.videos import VideoSettings, video_sources
 from open_r1.report.reading import RunRecords
 from open_r1.runs.reopening import reopen_data
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import Record
+from open_r1.utils.files import Record
 
 _SIDE = 320
 _MAX_THUMBNAILS = 4  # images, or frames of a video

@@ -12,8 +12,7 @@ from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import describe_changes
 from open_r1.runs.provenance import Training, by_seed
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import Record, settings_of
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import Record, read_mapping, settings_of
 
 SOLVED_AT = 0.5  # of the deciding reward, as in `open-r1 eval`
 _IDS = b'"completion_ids":'

@@ -16,7 +16,7 @@ from open_r1.grading.solutions import as_text, solution_text
 from open_r1.grading.verdict import extract_answer
 from open_r1.report.pictures import Pictures
 from open_r1.report.reading import SOLVED_AT, GroupIndex, RunRecords, completions_of, is_number
-from open_r1.utils.json_files import Record
+from open_r1.utils.files import Record
 
 # For a whole page.
 MOST_BYTES = 15_000_000

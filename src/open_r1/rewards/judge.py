@@ -17,9 +17,9 @@ from open_r1.grading.verdict import Verdict
 from open_r1.rewards.builtin import Completion, completion_text, grade_each
 from open_r1.rewards.judge_server import JudgeServer, NoReply
 from open_r1.utils.errors import UsageError
+from open_r1.utils.files import read_text
 from open_r1.utils.flags import flag
 from open_r1.utils.processes import rank_logger
-from open_r1.utils.text_files import read_text
 
 DEFAULT_PROMPT = (
     "Question: {question}\nReference answer: {solution}\nCandidate answer: {answer}\n\n"

@@ -14,7 +14,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from open_r1.modeling.weight_files import weights_digest
-from open_r1.utils.json_files import write_text
+from open_r1.utils.files import write_text
 
 logger = logging.getLogger(__name__)
 

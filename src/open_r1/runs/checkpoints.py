@@ -13,8 +13,7 @@ from open_r1.runs import card_edits
 from open_r1.runs.drafts import DRAFTS, damage, files_in, listed_files, read_manifest, seal
 from open_r1.runs.history import settings_at
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import settings_of
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import read_mapping, settings_of
 
 logger = logging.getLogger(__name__)
 

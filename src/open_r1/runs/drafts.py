@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.runs.privacy import hidden
-from open_r1.utils.json_files import FORMAT_VERSION, settings_of, write_json
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import FORMAT_VERSION, read_mapping, settings_of, write_json
 
 DRAFTS = ".saving"  # inside the folder, so that publishing is a rename
 ABANDONED = "abandoned"

@@ -13,8 +13,7 @@ from typing import Any
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 from open_r1.runs.drafts import DRAFTS, damage, for_others, listed_files, read_manifest, seal
 from open_r1.runs.privacy import revealed
-from open_r1.utils.json_files import FORMAT_VERSION, as_recorded, write_json
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import FORMAT_VERSION, as_recorded, read_mapping, write_json
 
 MANIFEST = "final_model.json"
 _CONFIGS = {"config.json": MODEL_WEIGHTS, "adapter_config.json": ADAPTER_WEIGHTS}

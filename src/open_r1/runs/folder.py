@@ -16,19 +16,19 @@ from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import DRAFTS, abandon, read_manifest
 from open_r1.runs.lock import locked
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import (
+from open_r1.utils.files import (
     FORMAT_VERSION,
     Record,
     append_records,
     as_recorded,
     keep_records,
     package_versions,
+    read_mapping,
     read_whole_records,
     write_json,
     write_records,
 )
 from open_r1.utils.processes import ONE_PROCESS, Processes
-from open_r1.utils.text_files import read_mapping
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from open_r1.runs.privacy import hidden
-from open_r1.utils.json_files import Record, as_recorded
+from open_r1.utils.files import Record, as_recorded
 
 logger = logging.getLogger(__name__)
 

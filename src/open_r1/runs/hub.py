@@ -21,8 +21,7 @@ from open_r1.runs.drafts import files_in, for_others, listed_files, read_manifes
 from open_r1.runs.model_card import ModelCard, on_the_hub
 from open_r1.runs.privacy import is_hub_name, without_paths
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.json_files import write_json, write_text
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import read_mapping, write_json, write_text
 
 logger = logging.getLogger(__name__)
 

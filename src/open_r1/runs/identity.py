@@ -18,7 +18,7 @@ from open_r1.runs.options import given_settings, kl_weight
 from open_r1.runs.privacy import without_secrets
 from open_r1.runs.recorder import Resumption
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import Record
+from open_r1.utils.files import Record
 from open_r1.utils.processes import Processes
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import make_output_dir, write_json
+from open_r1.utils.files import make_output_dir, write_json
 from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,7 @@ from open_r1.data.chats import Template, as_parts, texts
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import listed_files, read_manifest
 from open_r1.runs.privacy import is_hub_name, without_folders, without_paths
-from open_r1.utils.json_files import Record, write_text
-from open_r1.utils.text_files import markdown_text
+from open_r1.utils.files import Record, markdown_text, write_text
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from open_r1.runs.drafts import listed_files, read_manifest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import settings_at
 from open_r1.runs.privacy import hidden
-from open_r1.utils.json_files import Record, read_whole_records, settings_of
+from open_r1.utils.files import Record, read_whole_records, settings_of
 
 Item = TypeVar("Item")
 

@@ -20,7 +20,7 @@ from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import describe_changes, settings_at, warn_of_unused_changes
 from open_r1.runs.summary import RunSummary
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import Record
+from open_r1.utils.files import Record
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from open_r1.data.layouts import layout_version_of
 from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
 from open_r1.utils.errors import UsageError
+from open_r1.utils.files import Record
 from open_r1.utils.flags import flag
-from open_r1.utils.json_files import Record
 
 
 @dataclass

@@ -21,8 +21,7 @@ from open_r1.runs.folder import RunFolder
 from open_r1.runs.options import data_seed
 from open_r1.runs.recorder import Resumption
 from open_r1.utils.errors import UsageError
-from open_r1.utils.json_files import Record, as_recorded, make_output_dir
-from open_r1.utils.text_files import read_mapping
+from open_r1.utils.files import Record, as_recorded, make_output_dir, read_mapping
 
 logger = logging.getLogger(__name__)
 

@@ -31,8 +31,8 @@ from open_r1.runs.resuming import finished_run
 from open_r1.sharing.ulysses import SequenceParallelGroup
 from open_r1.tools.interaction import Interaction
 from open_r1.utils.errors import UsageError
+from open_r1.utils.files import read_mapping
 from open_r1.utils.processes import Processes
-from open_r1.utils.text_files import read_mapping
 
 logger = logging.getLogger(__name__)
 

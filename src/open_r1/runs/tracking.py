@@ -8,7 +8,7 @@ from typing import Any
 from open_r1.data.chats import as_parts
 from open_r1.runs.privacy import command_line_without_secrets
 from open_r1.utils.errors import first_line
-from open_r1.utils.json_files import Record
+from open_r1.utils.files import Record
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,7 @@ from typing import Any
 
 from transformers import TrainerState
 
-from open_r1.config import rollout_checks
-from open_r1.config.checks import check_arguments, uses_peft
-from open_r1.config.rollout_checks import check_best_metric
+from open_r1.config import checks
 from open_r1.config.sampling import requested_sampling, within_context
 from open_r1.data.examples import Examples
 from open_r1.dataset.rehearsal import default_reward_names
@@ -74,10 +72,10 @@ class Blueprint:
         takes_defaults = arguments.reward_funcs is FOLLOW_THE_PROMPTS
         given = [] if takes_defaults else arguments.reward_funcs or []
         rewards = list(map(with_trl_signature, given if isinstance(given, list | tuple) else [given]))
-        rollout_checks.refuse_multi_turn(dict(arguments.trl_arguments))
-        turns = rollout_checks.turn_options(args, options, arguments.keywords)
+        checks.refuse_multi_turn(dict(arguments.trl_arguments))
+        turns = checks.turn_options(args, options, arguments.keywords)
         factories = arguments.keywords["environment_factory"]
-        rollout_checks.check_rollout_arguments(
+        checks.check_rollout_arguments(
             args,
             options,
             len(args.reward_weights or [1.0]) if takes_defaults else len(rewards),  # those are counted below
@@ -87,11 +85,11 @@ class Blueprint:
         self.interruptions = Interruptions(Processes(args.process_index, args.world_size))
         named = {flag: arguments.keywords[flag] or getattr(options, flag) for flag in ARGUMENTS}
         self.functions = UserFunctions.find(named, trainer_state)
-        rollout_checks.check_functions(args, options, self.functions, sampler_class.is_vllm)
+        checks.check_functions(args, options, self.functions, sampler_class.is_vllm)
 
         if isinstance(arguments.model, str):
             refuse_reward_model(arguments.model)
-        check_arguments(args, options, uses_peft(arguments.model, arguments.trl_arguments))
+        checks.check_arguments(args, options, checks.uses_peft(arguments.model, arguments.trl_arguments))
         self.run = run = RunSetup(
             command,
             arguments.model,
@@ -123,7 +121,7 @@ class Blueprint:
         self.task_rewards = task_rewards
         self.rewards = [term.reward for term in task_rewards.terms]
         self.reward_weights = [term.weight for term in task_rewards.terms]
-        rollout_checks.check_whole_groups(args, list(filter(is_function, self.rewards)))
+        checks.check_whole_groups(args, list(filter(is_function, self.rewards)))
 
         sampling = requested_sampling(args, run.setup.encoder)
         has_same_rewards = bool(earlier) and earlier.get("reward_funcs") == run.identity.settings.get("reward_funcs")
@@ -136,7 +134,7 @@ class Blueprint:
             allows_unpaid=options.allow_unpaid_answers or has_same_rewards or not needs_rewards,
             measures_prompts=sampler_class.is_vllm or not sampling.max_new_tokens,  # for the context length
         )
-        check_best_metric(args, self.rewards, isinstance(evaluation, Mapping), run.rows.checked[-1].tasks)
+        checks.check_best_metric(args, self.rewards, isinstance(evaluation, Mapping), run.rows.checked[-1].tasks)
         self.check_rows()
         self.sampling: SamplingSettings = within_context(sampling, run.setup.config, run.rows.checked)
         args.max_completion_length = args.max_completion_length or self.sampling.max_new_tokens
@@ -153,7 +151,7 @@ class Blueprint:
 
     def check_rows(self) -> None:
         checked = self.run.rows.checked
-        rollout_checks.check_enough_rows(self.run.args, len(checked[0].usable), len(checked[0].problems))
+        checks.check_enough_rows(self.run.args, len(checked[0].usable), len(checked[0].problems))
         for rows in checked:
             check_signatures(
                 list(filter(is_function, self.rewards)), reward_column_names(rows.column_names, self.run.interaction)

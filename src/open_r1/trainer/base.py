@@ -37,7 +37,7 @@ from open_r1.runs.summary import RunSummary
 from open_r1.sharing.head import HeadSettings
 from open_r1.trainer.trl_bridge import make_fused_head_copyable
 from open_r1.utils.errors import CannotContinue, Terminated
-from open_r1.utils.json_files import write_text
+from open_r1.utils.files import write_text
 from open_r1.utils.patching import replaced
 
 

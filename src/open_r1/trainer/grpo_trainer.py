@@ -14,8 +14,8 @@ import trl
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from open_r1.config.checks import also_samples_groups
 from open_r1.config.grpo import GRPOConfig
-from open_r1.config.rollout_checks import also_samples_groups
 from open_r1.dataset.loading import EpochSampler, ExampleId, Rows, as_loader_ids
 from open_r1.evaluation.validation import Validator
 from open_r1.rewards.builtin import accuracy_reward

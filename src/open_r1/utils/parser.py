@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
 from open_r1.utils.errors import UsageError, suggestion
+from open_r1.utils.files import read_mapping, settings_of
 from open_r1.utils.flags import AddressFromFile, Options, build, flag
-from open_r1.utils.json_files import settings_of
 from open_r1.utils.older_names import renamed_flags, renamed_settings
-from open_r1.utils.text_files import read_mapping
 
 _GIVEN_A_KEY = "judge_base_url"
 _TRUSTING = re.compile(r"""trust_remote_code["']\s*:(?!\s*(?:false|null|none)\b)""", re.I)  # in a dict or its JSON

@@ -20,7 +20,7 @@ from open_r1.cli import main
 from open_r1.evaluation.answering import Answerer
 from open_r1.runs.final_model import listed
 from open_r1.runs.privacy import command_line_without_secrets
-from open_r1.utils import json_files as files
+from open_r1.utils import files
 from tests.support import data
 from tests.support.jobs import TRAINERS, after_step, contents
 from tests.support.launching import environment_with, run

@@ -13,7 +13,7 @@ import yaml
 
 from open_r1 import grpo_jsonl
 from open_r1.cli import main, run_command
-from open_r1.config.rollout_checks import check_whole_groups
+from open_r1.config.checks import check_whole_groups
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.runs.saved_model import find_checkpoint
 from open_r1.sampling.sampler import Sampler
