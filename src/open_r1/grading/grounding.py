@@ -145,18 +145,6 @@ def xywh_as_corners(solution: Any) -> Any:
     return _BOX.sub(corners, solution) if isinstance(solution, str) else solution
 
 
-def answered_box(completion: str) -> Box | None:
-    """The box in the `<answer>` block or, with no block, the last one outside `<think>`. Several are none."""
-    boxes = list(_labelled_boxes(_answer_text(completion)))
-    return boxes[-1] if len(boxes) == 1 or (boxes and not _is_marked(completion)) else None
-
-
-def solution_box(solution: object) -> Box | None:
-    """The one box, with an area, that a solution holds."""
-    boxes = list(solution_boxes(solution) or ())
-    return boxes[0] if len(boxes) == 1 else None
-
-
 def intersection_over_union(one: Box, other: Box) -> float:
     shared = Box(*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])).area
     return shared / (one.area + other.area - shared) if shared else 0.0
