@@ -20,8 +20,8 @@ from open_r1.rewards.judge_server import JudgeUnavailable
 from open_r1.rewards.lookup import ABOUT_FORM, Reward
 from open_r1.rewards.watchdog import watching
 from open_r1.utils.errors import RewardFailed, UsageError, describe_failure
-from open_r1.utils.event_loop import running_event_loop
 from open_r1.utils.flags import flag
+from open_r1.utils.importing import running_event_loop
 
 Values = list[float | None]
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")

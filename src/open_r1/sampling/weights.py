@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from open_r1.sampling.experts import with_fixed_shapes
 from open_r1.sampling.layers import (
     AdaptedLinear,
     FusedLinear,
@@ -24,6 +23,7 @@ from open_r1.sampling.layers import (
     Rescaled,
     is_rms_norm,
     is_zero_centered_norm,
+    with_fixed_shapes,
 )
 from open_r1.sharing.layers.delta_hook import RoutedDeltaNet, is_delta_net
 

@@ -15,7 +15,7 @@ from PIL import Image
 from open_r1.data.images import load_image
 from open_r1.data.turns import Turn
 from open_r1.utils.errors import describe_failure
-from open_r1.utils.event_loop import running_event_loop
+from open_r1.utils.importing import running_event_loop
 from open_r1.utils.processes import rank_logger
 
 Result = TypeVar("Result")

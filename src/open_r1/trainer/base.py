@@ -30,9 +30,8 @@ from open_r1.runs.privacy import secrets_unpicklable, without_secrets
 from open_r1.runs.progress import Progress, ProgressLines
 from open_r1.runs.recorder import RunRecorder
 from open_r1.runs.resuming import outdates_best_score
-from open_r1.runs.saving import CheckpointWriter
+from open_r1.runs.saving import CheckpointWriter, Stopper
 from open_r1.runs.setup import RunSetup
-from open_r1.runs.stopping import Stopper
 from open_r1.runs.summary import RunSummary
 from open_r1.sharing.head import HeadSettings
 from open_r1.trainer.trl_bridge import make_fused_head_copyable

@@ -23,10 +23,9 @@ from open_r1.rewards.calling import distinct
 from open_r1.rewards.lookup import is_function
 from open_r1.rl.buffer import Batch
 from open_r1.rl.context import BatchSizes, LoopState, RewardSettings, StepContext
-from open_r1.rl.entropy import EntropyBonus
 from open_r1.rl.grading import Grading
 from open_r1.rl.losses import LossSettings
-from open_r1.rl.objective import Objective
+from open_r1.rl.objective import EntropyBonus, Objective
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.rl.samplers import LocalSampler, RolloutSampler
 from open_r1.rl.step import Step

@@ -1,11 +1,13 @@
-"""Importing the function that a flag names."""
+"""Users' functions: importing the one that a flag names, and an event loop for those that are async."""
 
+import asyncio
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -76,3 +78,9 @@ def _import(name: str, flag: str) -> ModuleType:
     if "" not in sys.path:  # as under `python -m`, whichever way the command was started
         sys.path.insert(0, "")
     return importlib.import_module(name)
+
+
+def running_event_loop(name: str) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
+    return loop

@@ -17,7 +17,7 @@ from open_r1.sharing.layers import delta_net, stack
 from open_r1.sharing.layers import kv_cache as cache
 from open_r1.sharing.layers.attention import Attention
 from open_r1.sharing.layers.delta_kernels import CHUNK, DeltaInputs, DeltaShape
-from open_r1.sharing.layers.delta_states import StateSteps
+from open_r1.sharing.layers.delta_net import StateSteps
 from open_r1.sharing.layers.interface import Tree
 from open_r1.sharing.packing import plan_trees, prefix_tree
 from open_r1.sharing.prefill import prefill

@@ -11,9 +11,8 @@ import trl
 from accelerate import Accelerator
 
 from open_r1.rl.context import BatchSizes
-from open_r1.rl.entropy import EntropyBonus
 from open_r1.rl.losses import LossSettings
-from open_r1.rl.objective import Objective
+from open_r1.rl.objective import EntropyBonus, Objective
 from open_r1.rl.types import LossInputs
 from open_r1.sharing.scoring import Scores
 from tests.support.step import step_context
