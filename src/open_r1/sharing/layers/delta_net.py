@@ -64,7 +64,7 @@ class GatedDeltaNet:
 
     def cache(
         self, prompts: Sequence[Sequence[Tensor]], group_size: int, max_tokens: int, for_tensor_cores: bool
-    ) -> StateCache:
+    ) -> "StateCache":
         return StateCache(self.shape, prompts, group_size)
 
     def cache_bytes(self, prompt: int, completion: int, key_bytes: int, value_bytes: int) -> tuple[int, int]:
