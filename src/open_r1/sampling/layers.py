@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from open_r1.sharing.head import replaced_forward
 from open_r1.utils.patching import replaced
@@ -25,7 +26,7 @@ _MAX_ROTATED_BY_MATRIX = 128  # of a head. Reading a larger one's matrix takes l
 _RANK_MULTIPLE = 8  # without which cuBLAS takes a slower kernel
 _BLOCK_OUTPUTS = 32
 _MIN_BLOCKED_WEIGHTS = 2**18  # below this, joining the blocks' outputs costs more than they save
-_NAME = "open_r1_every_expert"
+_EVERY_EXPERT = "open_r1_every_expert"
 _WITH_A_GROUPED_KERNEL = (9, 10)  # major compute capabilities
 
 
@@ -218,7 +219,7 @@ def with_fixed_shapes(module: Any) -> Any:
     weight = module.down_proj
     if weight.is_cuda and not _has_grouped_kernel(weight):
         module.config = copy.copy(module.config)  # which the model itself reads too
-        module.config._experts_implementation = _NAME
+        module.config._experts_implementation = _EVERY_EXPERT
     return module
 
 
@@ -240,3 +241,6 @@ def every_expert(experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weight
     outputs = torch.bmm(experts._apply_gate(widened), down).transpose(0, 1)  # (tokens, experts, width)
     chosen = outputs.gather(1, top_k_index.unsqueeze(2).expand(-1, -1, outputs.size(2)))
     return (chosen * top_k_weights.unsqueeze(2)).sum(dim=1).to(hidden.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(_EVERY_EXPERT, every_expert)
