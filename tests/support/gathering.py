@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from open_r1.sampling.vllm.gathering import policy_weights
+from open_r1.sampling.vllm.weights import policy_weights
 from tests.support.checkpoints import load
 
 ADAPTERS = {

@@ -21,7 +21,6 @@ from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
-from open_r1.sampling.vllm.gathering import check_weights, policy_weights, saved_buffers
 from open_r1.sampling.vllm.requests import (
     VLLMEngine,
     VLLMSampler,
@@ -31,6 +30,7 @@ from open_r1.sampling.vllm.requests import (
     require_vllm,
 )
 from open_r1.sampling.vllm.server import ServedVLLM, server_url, wait_for_server
+from open_r1.sampling.vllm.weights import check_weights, policy_weights, saved_buffers
 from open_r1.utils.errors import UsageError
 from open_r1.utils.patching import replaced
 from open_r1.utils.processes import ONE_PROCESS

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from open_r1.cli import main
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, rounded_stochastically
-from open_r1.sampling.vllm.gathering import policy_weights
+from open_r1.sampling.vllm.weights import policy_weights
 from open_r1.sampling.weights import DecodingCopy
 from tests.support.checkpoints import load
 

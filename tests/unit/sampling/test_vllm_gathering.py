@@ -8,7 +8,7 @@ import torch
 
 from open_r1.modeling.adapters import quantization
 from open_r1.patches import keep_quantized_layout
-from open_r1.sampling.vllm.gathering import check_weights, policy_weights, saved_buffers
+from open_r1.sampling.vllm.weights import check_weights, policy_weights, saved_buffers
 from open_r1.utils.errors import UsageError
 from tests.support.checkpoints import load
 from tests.support.gathering import ADAPTERS, adapted

@@ -15,9 +15,9 @@ from open_r1.rl import vllm_sampler
 from open_r1.rl.corrections import dropped_tokens
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import EngineSettings, engine_arguments, load_all
-from open_r1.sampling.vllm.gathering import policy_weights
 from open_r1.sampling.vllm.requests import Response, VLLMSampler, build_request
 from open_r1.sampling.vllm.server import image_spans
+from open_r1.sampling.vllm.weights import policy_weights
 from open_r1.trainer import GRPOConfig, Qwen2VLGRPOVLLMTrainer
 from open_r1.utils.errors import UsageError
 from tests.support import data, plain
