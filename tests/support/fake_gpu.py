@@ -142,7 +142,10 @@ def _goes_to_triton(op, args, kwargs):
     """Whether torch would replace the op with a Triton kernel, by its own table and conditions."""
     registry = sys.modules.get("torch._native.registry")  # since torch 2.12
     overrides = registry._graphs.get((op.name().removeprefix("aten::"), "CUDA"), ()) if registry else ()
-    return any(one.dsl_name == "triton" and one.active and one.cond_fn(*args, **kwargs) for one in overrides)
+    if not overrides:
+        return False
+    with patch("torch.accelerator.current_accelerator", lambda: torch.device("cuda")):  # which torch 2.16 asks
+        return any(one.dsl_name == "triton" and one.active and one.cond_fn(*args, **kwargs) for one in overrides)
 
 
 @functools.cache

@@ -18,11 +18,13 @@ class Backend:
     def __getattr__(self, name):
         return getattr(self._real, name)
 
-    def run_backward(self, outputs, gradients, keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad):
+    def run_backward(
+        self, outputs, gradients, keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad, **newer
+    ):
         roots, wanted = ([_edge(tensor) for tensor in tensors] for tensors in (outputs, inputs or ()))
         senders = _count_senders([node for node, _ in roots])
         if not any(meta.device.type == "cuda" for node in senders for meta in node._input_metadata):
-            options = {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
+            options = {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad, **newer}
             return self._real.run_backward(outputs, gradients, keep_graph, create_graph, inputs, **options)
         # Checkpointing recomputes once for each task.
         outer, self.task_id = self.task_id, next(self._task_ids)

@@ -3,9 +3,9 @@
 import inspect
 import json
 import tomllib
+from importlib.metadata import version
 
 import pytest
-import transformers
 from packaging.requirements import Requirement
 from packaging.version import Version
 
@@ -14,11 +14,12 @@ from tests.support import data
 from tests.support.launching import torchrun
 
 IN_TRAINER = ("make_fused_head_copyable", "is_in_train", "set_epoch")
-# Those that the newest transformers can do without, with the last release in which the fault was seen.
+# Faults that a newer release has mended, with the last release in which each was seen.
 LAST_SEEN_IN = {
-    "patch_router_setting": "5.17.0",
-    "patch_merging_under_autocast": "5.17.0",
-    "patch_positions_after_videos": "5.19.0",
+    "patch_router_setting": ("transformers", "5.17.0"),
+    "patch_merging_under_autocast": ("transformers", "5.17.0"),
+    "patch_positions_after_videos": ("transformers", "5.19.0"),
+    "fix_gradient_dtypes": ("torch", "2.14.1"),
 }
 PATCHES = [
     name
@@ -37,10 +38,11 @@ def faults(checkpoint):
 
 @pytest.mark.parametrize("name", [*PATCHES, *IN_TRAINER])
 def test_the_fault_is_still_there(faults, name):
-    if name in LAST_SEEN_IN and Version(transformers.__version__) > Version(LAST_SEEN_IN[name]):
+    package, last = LAST_SEEN_IN.get(name, (None, None))
+    if package and Version(version(package)).release > Version(last).release:
         dependencies = tomllib.loads((data.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-        (allowed,) = (one.specifier for one in map(Requirement, dependencies) if one.name == "transformers")
-        assert LAST_SEEN_IN[name] in allowed, "remove the patch, unless the oldest allowed release has the fault too"
+        (allowed,) = (one.specifier for one in map(Requirement, dependencies) if one.name == package)
+        assert last in allowed, "remove the patch, unless the oldest allowed release has the fault too"
     elif faults[name] is None:
         pytest.skip("needs another processor, package or release")
     else:
