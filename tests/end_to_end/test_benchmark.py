@@ -12,7 +12,7 @@ from benchmarks import gpu, gpu_checks, grading, learning, plan, plot, startup, 
 from benchmarks.measure import Measurement, measure
 from benchmarks.models import qwen2_5_vl, qwen2_vl
 from benchmarks.workloads import SIDES, WORKLOADS, Workload, save_model
-from open_r1.sampling import decoding, steps
+from open_r1.sampling import decoding, shared
 from open_r1.sharing.layers import kv_cache as cache
 from tests.support.fake_gpu import fake_gpu
 from tests.support.launching import run
@@ -139,8 +139,8 @@ def test_the_gpu_commands_checks_can_fail(short_completions, capsys, monkeypatch
 
 
 def give_unrelated_logits(monkeypatch):
-    right = steps._logits
-    monkeypatch.setattr(steps, "_logits", lambda model, hidden: right(model, hidden).flip(1))
+    right = shared._logits
+    monkeypatch.setattr(shared, "_logits", lambda model, hidden: right(model, hidden).flip(1))
 
 
 def lose_the_keys_when_growing(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.utils import is_flash_attn_2_available
 
-from open_r1.sampling import steps
+from open_r1.sampling import shared
 from open_r1.sharing.layers import delta_kernels
 from open_r1.sharing.layers import kv_cache as cache
 from tests.support import data, plain
@@ -47,7 +47,7 @@ def test_bf16_kernels_match_the_unshared_path(checkpoint, tmp_path, attention, m
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_graphs_give_eager_steps_tokens_through_several_buckets(checkpoint, family, monkeypatch, caplog):
     monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
-    monkeypatch.setitem(steps._MIN_SHED_COMPLETIONS, "cuda", 2)
+    monkeypatch.setitem(shared._MIN_SHED_COMPLETIONS, "cuda", 2)
     policy = Policy(checkpoint(family))
     add_adapter(policy.model).to("cuda")
     recorded, eager = (policy.sample(policy.sampler(mode, max_new_tokens=40, top_p=0.9)) for mode in ("auto", "eager"))

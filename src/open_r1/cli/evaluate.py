@@ -74,11 +74,7 @@ def main(argv: Sequence[str]) -> str:
 
 
 def _run_checkpoint(
-    jobs: Sequence[EvaluationJob],
-    flags: EvalFlags,
-    attention: str | None,
-    device: torch.device,
-    processes: Processes,
+    jobs: Sequence[EvaluationJob], flags: EvalFlags, attention: str | None, device: torch.device, processes: Processes
 ) -> list[tuple[list[Prediction], results.Results]]:
     checkpoint = jobs[0].checkpoint
     weights = checkpoint.weights()

@@ -18,8 +18,7 @@ from filelock import FileLock
 from huggingface_hub import HfFileSystem
 
 from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, Cells, has_answers
-from open_r1.data.folders import files_by_split
-from open_r1.data.splits import TRAIN, SplitError, is_held_out, split_words
+from open_r1.data.splits import TRAIN, SplitError, files_by_split, is_held_out, split_words
 from open_r1.data.tables import SUFFIXES, ArrowTable, Row, readable_rows
 from open_r1.utils.errors import UsageError, first_line
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import datasets
 
 from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, ColumnNames, has_answers
-from open_r1.data.folders import data_files, files_by_split, of_one_format
 from open_r1.data.hub import LOADING_ERRORS, HubDataset, open_builder
-from open_r1.data.splits import WHOLE, Split
+from open_r1.data.splits import WHOLE, Split, data_files, files_by_split, of_one_format
 from open_r1.data.tables import SUFFIXES, ArrowTable, Table, open_table, readable_rows
 from open_r1.data.tasks import NO_TASK, Task
 from open_r1.utils.errors import UsageError, first_line

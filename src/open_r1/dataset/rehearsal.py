@@ -19,14 +19,7 @@ from open_r1.grading.grounding import GRID, WRITES_ON_GRID, Box, Frames, Size, s
 from open_r1.grading.reading import solution_letters
 from open_r1.grading.solutions import accepted_answers, is_prose, solution_text
 from open_r1.grading.values import Several, Text, read_value
-from open_r1.rewards.lookup import (
-    BOX_REWARDS,
-    BUILT_IN,
-    FORMAT_REWARDS,
-    POINT_REWARDS,
-    TEXT_REWARDS,
-    is_about_form,
-)
+from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, FORMAT_REWARDS, POINT_REWARDS, TEXT_REWARDS, is_about_form
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.utils.flags import flag
 

@@ -65,10 +65,7 @@ class EvaluationJob:
 
 
 def plan_jobs(
-    flags: AnsweringFlags,
-    sources: Sequence[Source],
-    models: Mapping[str, str],
-    processes: Processes,
+    flags: AnsweringFlags, sources: Sequence[Source], models: Mapping[str, str], processes: Processes
 ) -> list[EvaluationJob]:
     """Make a job for each model and template. `models` are by label, and an empty label writes to --output_dir."""
     templates: list[str | None] = [*dict.fromkeys(flags.question_template or ())] or [None]

@@ -14,9 +14,8 @@ from open_r1.data.tables import JsonTable
 from open_r1.data.tasks import task_name
 from open_r1.data.turns import copy_images, save_images
 from open_r1.data.videos import VideoSettings
-from open_r1.evaluation.predictions import Prediction
+from open_r1.evaluation.predictions import Prediction, majority_is_right
 from open_r1.evaluation.score import ACCURACY, Score, left_out
-from open_r1.evaluation.voting import majority_is_right
 from open_r1.grading.solutions import solution_text
 from open_r1.rewards.lookup import CORRECT_THRESHOLD
 from open_r1.runs.privacy import without_paths

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from open_r1.rl.advantages import nanstd, total_rewards
-from open_r1.rl.corrections import dropped_tokens, sampler_ratio
-from open_r1.rl.losses import LossSettings, completion_mean
+from open_r1.rl.losses import LossSettings, completion_mean, dropped_tokens, sampler_ratio
 from open_r1.rl.types import Loss, LossInputs, Terms
 from open_r1.utils.processes import Processes
 

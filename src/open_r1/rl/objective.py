@@ -1,4 +1,4 @@
-"""A micro-batch's loss, put together from the terms in `losses.py` and the weights in `corrections.py`."""
+"""A micro-batch's loss, put together from the terms and the weights in `losses.py`."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from open_r1.rl import corrections, losses
+from open_r1.rl import losses
 from open_r1.rl.context import StepContext
 from open_r1.rl.functions import UserFunction, UserFunctions
 from open_r1.rl.losses import POLICY_LOSSES, LossSettings
@@ -105,17 +105,17 @@ class Objective:
             sampler_log_probs = (inputs.vllm_log_probs + scores.kept_log_mass).where(inputs.is_scored, math.nan)
             terms.vllm_gaps = old_log_probs - sampler_log_probs
             if settings.vllm_importance_sampling_correction:
-                correction = corrections.sampler_ratio(terms.vllm_gaps, mask, settings)[1]
+                correction = losses.sampler_ratio(terms.vllm_gaps, mask, settings)[1]
         terms.correction = correction
         if name == "vespo" and self.functions.loss_func is None:  # its one weight takes vLLM's ratio in
             log_ratio = (log_probs - old_log_probs).clamp(-20, 20) + correction.log().clamp(math.log(1e-8), 20)
             terms.gamma_weights = losses.vespo_weights(log_ratio, advantages, mask & (correction > 0), settings)
             correction = correction > 0
         if (threshold := settings.off_policy_mask_threshold) is not None:
-            is_kept = corrections.off_policy_mask(log_probs, sampler_log_probs, advantages, mask, threshold)
+            is_kept = losses.off_policy_mask(log_probs, sampler_log_probs, advantages, mask, threshold)
             correction = correction * is_kept
         if (share := settings.top_entropy_quantile) < 1:
-            terms.entropy_mask = corrections.high_entropy_mask(scores.entropies, mask, share, self.context.processes)
+            terms.entropy_mask = losses.high_entropy_mask(scores.entropies, mask, share, self.context.processes)
             correction, terms.correction = correction * terms.entropy_mask, terms.correction * terms.entropy_mask
         terms.advantages = advantages * correction
         return terms

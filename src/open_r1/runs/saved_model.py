@@ -10,10 +10,7 @@ from transformers import BitsAndBytesConfig
 
 from open_r1.modeling.adapters import quantization, quantization_record
 from open_r1.modeling.checkpoint import Checkpoint, read_checkpoint
-from open_r1.modeling.loading import (
-    load_bare_config,
-    model_file,
-)
+from open_r1.modeling.loading import load_bare_config, model_file
 from open_r1.runs import checkpoints, final_model
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import flag

@@ -14,8 +14,7 @@ from open_r1.sampling.completions import Completions
 from open_r1.sampling.decoder_cache import DecoderCache
 from open_r1.sampling.recording import Recorder, recorder_for
 from open_r1.sampling.settings import SamplingSettings
-from open_r1.sampling.shared import decode
-from open_r1.sampling.steps import EagerSteps, RecordedSteps, start_decoding
+from open_r1.sampling.shared import EagerSteps, RecordedSteps, decode, start_decoding
 from open_r1.sampling.weights import DecodingCopy, compute_dtype
 from open_r1.sharing.prefill import Prefill
 from open_r1.utils.errors import UsageError, first_line, is_out_of_memory

@@ -24,8 +24,7 @@ from open_r1.modeling.prompt import Observation
 from open_r1.sampling.completions import TurnCompletions
 from open_r1.sampling.decoder_cache import DecoderCache
 from open_r1.sampling.layers import quick_layers
-from open_r1.sampling.shared import tokens_between_looks
-from open_r1.sampling.steps import EagerTurnSteps, RecordedTurnSteps, start_decoding
+from open_r1.sampling.shared import EagerTurnSteps, RecordedTurnSteps, start_decoding, tokens_between_looks
 from open_r1.sharing.config import SharingConfig
 from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.layers.interface import Tree

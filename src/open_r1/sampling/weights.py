@@ -25,7 +25,7 @@ from open_r1.sampling.layers import (
     is_zero_centered_norm,
     with_fixed_shapes,
 )
-from open_r1.sharing.layers.delta_hook import RoutedDeltaNet, is_delta_net
+from open_r1.sharing.layers.delta_kernels import RoutedDeltaNet, is_delta_net
 
 WITH_ONE_INPUT = (
     ("q_proj", "k_proj", "v_proj"),

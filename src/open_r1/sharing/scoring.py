@@ -18,7 +18,7 @@ from open_r1.sharing.attention import install_attention
 from open_r1.sharing.config import SharingConfig
 from open_r1.sharing.grid_tower import install_grid_attention
 from open_r1.sharing.head import HeadSettings, token_scores
-from open_r1.sharing.layers.delta_hook import install_delta_nets
+from open_r1.sharing.layers.delta_kernels import install_delta_nets
 from open_r1.sharing.layers.interface import Tree
 from open_r1.sharing.layers.stack import LayerStack, TreePass
 from open_r1.sharing.packing import Attend, PackedSequence, pack, run_packed

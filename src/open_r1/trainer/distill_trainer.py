@@ -1,4 +1,4 @@
-"""On-policy distillation: GRPO's step, with the teacher of `teacher.py` and the loss of `rl/distillation.py`."""
+"""On-policy distillation: GRPO's step, with the teacher of `rl/teacher.py` and the loss of `rl/distillation.py`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -78,6 +78,6 @@ def _validation_metrics(blueprint: Blueprint) -> list[str]:
 
 
 class DistillVLLMTrainer(DistillTrainer):
-    """Distillation with vLLM as the student's rollout back end."""
+    """Distillation with vLLM as the student's sampler."""
 
     _sampler_class = VLLMRolloutSampler

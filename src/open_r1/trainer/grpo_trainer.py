@@ -115,17 +115,8 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
             "environment": environment,
             "environment_factory": environment_factory,
         }
-        arguments = TrainerArguments(
-            model,
-            reward_funcs,
-            args,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            keywords,
-            trl_arguments,
-            run_settings or {},
-        )
+        positional = model, reward_funcs, args, train_dataset, eval_dataset, processing_class
+        arguments = TrainerArguments(*positional, keywords, trl_arguments, run_settings or {})
         debug_log = debug_log_path(args.output_dir)
         self._blueprint = blueprint = self._check(arguments)
         self._run, self._interruptions, self._sampler = blueprint.run, blueprint.interruptions, blueprint.sampler

@@ -160,6 +160,6 @@ class PPOTrainer(GRPOTrainer):
 
 
 class PPOVLLMTrainer(PPOTrainer):
-    """PPO with vLLM as its rollout back end."""
+    """PPO with vLLM as its sampler."""
 
     _sampler_class = VLLMRolloutSampler

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from open_r1.modeling.prompt import Group, Transcript
 from open_r1.sampling import shared
-from open_r1.sampling.steps import RecordedTurnSteps
+from open_r1.sampling.shared import RecordedTurnSteps
 from open_r1.sampling.turns import TurnDecoder
 from open_r1.sharing.attention import sdpa_segments
 from open_r1.sharing.head import HeadSettings

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from open_r1.cli import main
 from open_r1.modeling.adapters import quantization
-from open_r1.sampling import decoding, steps
+from open_r1.sampling import decoding, shared
 from open_r1.sampling.layers import FusedLinear
 from open_r1.sampling.recording import record_on_tape
 from open_r1.sharing.layers import kv_cache as cache
@@ -29,7 +29,7 @@ LORA = "--use_peft"
 def recordings(monkeypatch):
     """Makes buckets small, and lists the completions in each step that is recorded."""
     monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
-    monkeypatch.setattr(steps, "_MIN_TOKENS_LEFT", 1)
+    monkeypatch.setattr(shared, "_MIN_TOKENS_LEFT", 1)
     sizes = []
 
     def record(step):

@@ -7,7 +7,7 @@ import pytest
 
 from open_r1.sampling import shared, turns
 from open_r1.sampling.completions import TurnCompletions
-from open_r1.sampling.steps import RecordedTurnSteps
+from open_r1.sampling.shared import RecordedTurnSteps
 from open_r1.sharing.layers import kv_cache as cache
 from tests.support.checkpoints import SHARED_FAMILIES
 from tests.support.decoding import FELL_BACK

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.cli import main
-from open_r1.evaluation import voting
+from open_r1.evaluation.predictions import majority_is_right, meaning
 from open_r1.evaluation.results import save
 from open_r1.evaluation.score import Score
-from open_r1.evaluation.voting import meaning
 from tests.support import data
 from tests.support.evaluations import predictions, regraded, results
 
@@ -212,9 +211,11 @@ def test_equal_answers_vote_together(tmp_path, solution, answers, is_right):
 
 def test_a_vote_reads_each_answer_once(monkeypatch):
     read = []
-    monkeypatch.setattr(voting, "meaning", lambda answer, *about: read.append(answer) or meaning(answer, *about))
+    monkeypatch.setattr(
+        "open_r1.evaluation.predictions.meaning", lambda answer, *about: read.append(answer) or meaning(answer, *about)
+    )
     samples = [{"answer": f"x+{n % 50}", "correct": False} for n in range(64)]
-    assert not voting.majority_is_right({"solution": "x", "rewards": {"accuracy_reward": 0}, "samples": samples})
+    assert not majority_is_right({"solution": "x", "rewards": {"accuracy_reward": 0}, "samples": samples})
     assert len(read) == 50
 
 

@@ -7,7 +7,7 @@ import transformers
 from benchmarks.models import qwen2_vl
 from open_r1.evaluation.running import gpu_batch_size
 from open_r1.modeling.prompt import Group
-from open_r1.sampling import steps, weights
+from open_r1.sampling import shared, weights
 from open_r1.sampling.recording import recorder_for
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.layers import kv_cache as cache
@@ -113,7 +113,7 @@ def test_preparing_a_model_keeps_outer_products_from_triton(checkpoint):
 
 def test_graphs_give_the_cpus_eager_tokens_through_several_buckets(checkpoint, monkeypatch, caplog):
     monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
-    monkeypatch.setitem(steps._MIN_SHED_COMPLETIONS, "cuda", 2)
+    monkeypatch.setitem(shared._MIN_SHED_COMPLETIONS, "cuda", 2)
     policy = Policy(checkpoint())
     settings = {"max_new_tokens": 30, "top_p": 0.9, "top_k": 100, "min_p": 0.01, "repetition_penalty": 1.2}
     expected = tokens(policy.sample(policy.sampler("eager", **settings)))

@@ -12,7 +12,7 @@ import torch
 from open_r1.cli import main
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.rl import vllm_sampler
-from open_r1.rl.corrections import dropped_tokens
+from open_r1.rl.losses import dropped_tokens
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import EngineSettings, engine_arguments, load_all
 from open_r1.sampling.vllm.requests import Response, VLLMSampler, build_request

@@ -13,8 +13,7 @@ from transformers import MODEL_MAPPING, PreTrainedConfig
 from open_r1.modeling.families import family_of
 from open_r1.modeling.shapes import head_size, key_width, layer_config
 from open_r1.sharing.layers.attention import Attention
-from open_r1.sharing.layers.delta_hook import calls_known_functions
-from open_r1.sharing.layers.delta_kernels import CHUNK, DeltaShape
+from open_r1.sharing.layers.delta_kernels import CHUNK, DeltaShape, calls_known_functions
 from open_r1.sharing.layers.delta_net import GatedDeltaNet
 from open_r1.sharing.layers.interface import LayerKind, Tree
 from open_r1.sharing.plan import Kernel
