@@ -141,7 +141,8 @@ class FakeGPU(TorchDispatchMode):
 def _goes_to_triton(op, args, kwargs):
     """Whether torch would replace the op with a Triton kernel, by its own table and conditions."""
     registry = sys.modules.get("torch._native.registry")  # since torch 2.12
-    overrides = registry._graphs.get((op.name().removeprefix("aten::"), "CUDA"), ()) if registry else ()
+    graphs, key = registry._graphs if registry else {}, (op.name().removeprefix("aten::"), "CUDA")
+    overrides = graphs.get(key) or graphs.get(("aten", *key))  # newer releases name the library too
     if not overrides:
         return False
     with patch("torch.accelerator.current_accelerator", lambda: torch.device("cuda")):  # which torch 2.16 asks

@@ -75,7 +75,9 @@ def make_fused_head_copyable(folders):
 
 def disable_triton_overrides(folders):
     overrides = getattr(torch.backends, "python_native", None)
-    return overrides and overrides.triton.enabled and "bmm" in overrides.get_dsl_operations("triton")
+    if overrides is None or torch.version.cuda is None:
+        return None
+    return overrides.triton.enabled and "bmm" in overrides.get_dsl_operations("triton")
 
 
 def fix_gradient_dtypes(folders):

@@ -6,6 +6,7 @@ import pytest
 from peft import LoraConfig
 
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
+from tests.support import data
 from tests.support.checkpoints import SHARED_FAMILIES
 from tests.support.stock import ONE_MICRO_BATCH, assert_same_steps
 from tests.support.training import make_trainer, metrics, odd_rows_reward, token_reward
@@ -112,3 +113,9 @@ def test_an_adapter_that_changes_the_weights_beneath_it_is_its_own_reference(che
 def test_an_adapter_with_the_model_beneath_it_as_the_reference(checkpoint, tmp_path):
     adapter = LoraConfig(target_modules=DEFAULT_LORA_TARGETS, init_lora_weights=False)
     assert_same_steps(checkpoint(), tmp_path, peft_config=adapter, **ONE_MICRO_BATCH)
+
+
+def test_each_of_several_validation_sets_has_its_own_sampled_metrics(checkpoint, tmp_path):
+    trainer = make_trainer(checkpoint(), tmp_path, num_generations_eval=2)
+    logs = trainer.evaluate({"a": data.dataset(), "b": data.dataset()})
+    assert {"eval_a_entropy", "eval_b_entropy", "eval_a_loss"} <= logs.keys() and "eval_entropy" not in logs

@@ -324,3 +324,12 @@ def test_without_vllm_or_its_server_the_run_says_what_to_do(grpo, monkeypatch):
 def test_several_images_are_refused_where_vllm_would_tile_them(checkpoint, grpo, tmp_path):
     rows = data.write_r1v_file(tmp_path / "two", [[(56, 56)] * 2])
     assert "several images" in grpo(f"--model_name_or_path={checkpoint('llava_onevision')}", f"--dataset_name={rows}")
+
+
+def test_a_quantized_server_is_refused(grpo, monkeypatch):
+    served = {"logprobs_mode": "raw_logprobs", "max_model_len": 10**6, "quantization": "fp8"}
+    client = SimpleNamespace(get_server_info=lambda: {"model_config": served})
+    monkeypatch.setattr("open_r1.sampling.vllm.server.VLLMClient", lambda **options: client)
+    monkeypatch.setattr(vllm_sampler, "require_vllm", lambda: None)
+    monkeypatch.setattr(vllm_sampler, "wait_for_server", lambda url, seconds: None)
+    assert "is quantized (fp8)" in grpo("--vllm_mode=server")
