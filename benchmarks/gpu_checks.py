@@ -17,13 +17,13 @@ from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sharing.attention import sdpa_segments
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.layers import kv_cache as cache
 from open_r1.sharing.packing import plan_sequence
 from open_r1.sharing.prefill import prefill
 from open_r1.sharing.scoring import score
 from open_r1.utils.errors import first_line
 
 _LOG_PROBS = "log-probs"
+LONGEST_COMPLETION = 640  # more than two of a GPU's pages
 
 
 def check_fused_kernels(config: PreTrainedConfig, device: torch.device) -> Iterator[tuple[bool, str]]:
@@ -102,10 +102,10 @@ def check_one_attention_call(weights: PreTrainedModel) -> Iterator[tuple[bool, s
 def check_decoding(weights: PreTrainedModel) -> Iterator[tuple[bool, str]]:
     """The sampler's log-probs of its own tokens against a whole pass in fp32.
 
-    Completions are long and uneven, so that the cache grows and sheds. In bf16, the gap may be a few times that of a
-    whole pass in bf16.
+    Completions are long and uneven, and more than the slots, so that slots and pages are used again. In bf16, the gap
+    may be a few times that of a whole pass in bf16.
     """
-    vocabulary, longest = weights.config.text_config.vocab_size, 5 * cache.FIRST_CAPACITY // 2
+    vocabulary, longest = weights.config.text_config.vocab_size, LONGEST_COMPLETION
     ends = range(10, 10 + 3 * vocabulary // longest)  # random weights draw them about once in a third of that length
     settings, prompts = SamplingSettings(longest, tuple(ends), (1, 2)), [random_prompt(9, 6), random_prompt(4, 7)]
     exact, path = Side(True, "sdpa").prepare(weights, torch.float32)
@@ -119,7 +119,7 @@ def check_decoding(weights: PreTrainedModel) -> Iterator[tuple[bool, str]]:
     for mode, in_bf16 in (("eager", False), ("graph", False), ("graph", True)):
         name, sampler = (
             f"{mode} decoding in {'bf16' if in_bf16 else 'fp32'}",
-            Sampler(settings, path, decoding=Decoding(mode)),
+            Sampler(settings, path, decoding=Decoding(mode, max_running=32)),
         )
         with torch.autocast(weights.device.type, torch.bfloat16, enabled=in_bf16):
             groups = sampler.sample(exact, prompts, 24, seeds=[0, 1])
@@ -133,8 +133,8 @@ def check_decoding(weights: PreTrainedModel) -> Iterator[tuple[bool, str]]:
             limits = [2 * rounding.mean().item(), 3 * rounding.max().item()]
         if sampler.decoding.mode != mode:
             yield False, f"{name} fell back to eager steps"
-        elif not lengths[len(lengths) // 2] < cache.FIRST_CAPACITY < lengths[-1]:
-            yield False, f"{name}: completions of {lengths[0]} to {lengths[-1]} tokens did not shed and grow the cache"
+        elif not lengths[len(lengths) // 2] < longest // 2 < lengths[-1]:
+            yield False, f"{name}: completions of {lengths[0]} to {lengths[-1]} tokens are not uneven enough"
         else:
             found = f"{gaps.mean():.1e} on average and {gaps.max():.1e} at most"
             allowed = f"{limits[0]:.1e} and {limits[1]:.1e}"

@@ -63,7 +63,7 @@ QUARTERS: dict[str, tuple[dict[str, Any], ...]] = {
 }
 
 
-def qwen2_5_vl(size: str) -> Qwen2_5_VLConfig:
+def qwen2_5_vl(size: str, **token_ids: Any) -> Qwen2_5_VLConfig:
     """The shape of the 3B, 7B or 32B model."""
     width, mlp_width, layers, heads, key_heads, vocabulary, tower_mlp_width = {
         "3B": (2048, 11008, 36, 16, 2, QWEN_VOCABULARY, 3420),
@@ -72,5 +72,7 @@ def qwen2_5_vl(size: str) -> Qwen2_5_VLConfig:
     }[size]
     text = {"hidden_size": width, "intermediate_size": mlp_width, "num_hidden_layers": layers, "vocab_size": vocabulary}
     text |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+    text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+    text |= {"bos_token_id": None, "eos_token_id": token_ids.pop("eos_token_id", None)}
     vision = {"hidden_size": 1280, "intermediate_size": tower_mlp_width, "out_hidden_size": width}
-    return Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=size == "3B")
+    return Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=size == "3B", **token_ids)

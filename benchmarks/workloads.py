@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3ImageProcessor, Gemma3Processor
 
-from benchmarks.models import QUARTERS, QWEN_VOCABULARY, deep_and_narrow, qwen2_vl
+from benchmarks.models import QUARTERS, QWEN_VOCABULARY, deep_and_narrow, qwen2_5_vl, qwen2_vl
 from benchmarks.tools import CALLS, teach_tools
 from open_r1.runs.saved_model import find_checkpoint
 from tests.support.data import chat, picture
@@ -34,7 +34,7 @@ class Workload:
     prompts: int = 1  # in a step, each in a micro-batch of its own
     mean_length: int | None = None  # each token ends a completion with a chance of one in this many
     checkpointing: bool = False
-    model: str = "small"  # small, deep, wide-vocabulary, 2b, smolvlm, qwen3_5 or gemma3
+    model: str = "small"  # small, deep, wide-vocabulary, 2b, 3b, 7b, smolvlm, qwen3_5 or gemma3
     logit_mini_batch: int = 0
     sides: tuple[str, ...] = SIDES
     is_dpo: bool = False  # with a group of 2: a chosen and a rejected reply
@@ -44,13 +44,21 @@ class Workload:
     decoding: str = "auto"
     threads: int | None = None
     turns: int = 1  # with a crop between them, each of `completion_tokens // turns`
+    long_image_size: tuple[int, int] | None = None  # of one prompt in eight
+
+    def image_sizes(self) -> list[tuple[int, int]]:
+        """Those of a step's prompts."""
+        return [
+            self.long_image_size if self.long_image_size and i % 8 == 0 else self.image_size
+            for i in range(self.prompts)
+        ]
 
     def prompt_tokens(self, model: str) -> int:
         return find_checkpoint(model).encoder().length(chat(QUESTION, 1), [self.image_size])
 
     def dataset(self, steps: int, folder: Path) -> Dataset:
         """The first step only warms up, so its images are small."""
-        sizes = [(56, 56)] * self.prompts + [self.image_size] * (steps - 1) * self.prompts
+        sizes = [(56, 56)] * self.prompts + self.image_sizes() * (steps - 1)
         if self.frames:
             return Dataset.from_list([video_row(folder, size, self.frames, seed) for seed, size in enumerate(sizes)])
         row = {"prompt": chat(QUESTION, 1)}
@@ -88,6 +96,7 @@ VARIANTS = {
 WORKLOADS = {
     **MAIN,
     **VARIANTS,
+    "tail": Workload((252, 168), 512, prompts=16, mean_length=100, long_image_size=(784, 504)),
     "host-lora": replace(_HOST, lora=True),
     "tools": replace(MAIN["large"], completion_tokens=63, turns=3),
     "qwen3.5-clevr": replace(_CLEVR, model="qwen3_5"),
@@ -114,6 +123,8 @@ def save_model(folder: Path, workload: Workload) -> None:
         token_ids = qwen_token_ids(processor.tokenizer) | {"eos_token_id": processor.tokenizer.eos_token_id}
         if workload.model == "deep":
             config = deep_and_narrow(vocabulary, **token_ids)
+        elif workload.model in ("3b", "7b"):
+            config = qwen2_5_vl(workload.model.upper(), **token_ids)
         else:
             config = qwen2_vl(1 if workload.model == "2b" else 4, vocabulary, **token_ids)
         torch.manual_seed(0)
@@ -141,4 +152,4 @@ def _quarter_of(family: str) -> tuple[Any, Any]:
 
 
 def weights_dtype(workload: Workload) -> str:
-    return "bfloat16" if workload.model == "2b" else "float32"
+    return "bfloat16" if workload.model in ("2b", "3b", "7b") else "float32"

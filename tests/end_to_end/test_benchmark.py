@@ -12,8 +12,9 @@ from benchmarks import gpu, gpu_checks, grading, learning, plan, plot, startup, 
 from benchmarks.measure import Measurement, measure
 from benchmarks.models import qwen2_5_vl, qwen2_vl
 from benchmarks.workloads import SIDES, WORKLOADS, Workload, save_model
-from open_r1.sampling import decoding, shared
-from open_r1.sharing.layers import kv_cache as cache
+from open_r1.sampling.steps import LaidOut
+from open_r1.sharing.layers.kv_cache import PagedCache
+from tests.support.decoding import without_the_check
 from tests.support.fake_gpu import fake_gpu
 from tests.support.launching import run
 
@@ -122,7 +123,7 @@ def small_config():
 
 @pytest.fixture
 def short_completions(monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 24)
+    monkeypatch.setattr(gpu_checks, "LONGEST_COMPLETION", 60)
 
 
 def test_the_gpu_commands_checks_pass_on_a_cpu(short_completions, capsys):
@@ -139,30 +140,25 @@ def test_the_gpu_commands_checks_can_fail(short_completions, capsys, monkeypatch
 
 
 def give_unrelated_logits(monkeypatch):
-    right = shared._logits
-    monkeypatch.setattr(shared, "_logits", lambda model, hidden: right(model, hidden).flip(1))
+    monkeypatch.setattr(LaidOut, "logits", lambda *given, right=LaidOut.logits: right(*given).flip(1))
 
 
-def lose_the_keys_when_growing(monkeypatch):
-    def reserve(self, tokens, right=cache.GroupCache.reserve):
-        if has_grown := right(self, tokens):
-            self._keys.zero_()
-        return has_grown
-
-    monkeypatch.setattr(cache.GroupCache, "reserve", reserve)
+def lose_the_prompts_last_page(monkeypatch):
+    monkeypatch.setattr(PagedCache, "copy", lambda self, sources, targets: None)
 
 
-def keep_a_neighbours_keys_when_shedding(monkeypatch):
-    right = cache.GroupCache.keep
-    monkeypatch.setattr(cache.GroupCache, "keep", lambda self, rows: right(self, range(len(rows))))
+def read_a_neighbours_pages(monkeypatch):
+    def plan(self, paths, *others, right=PagedCache.plan):
+        table, *tiles = right(self, paths, *others)
+        return [table.roll(1, dims=0), *tiles]
+
+    monkeypatch.setattr(PagedCache, "plan", plan)
 
 
-@pytest.mark.parametrize(
-    "fault", [None, give_unrelated_logits, lose_the_keys_when_growing, keep_a_neighbours_keys_when_shedding]
-)
+@pytest.mark.parametrize("fault", [None, give_unrelated_logits, lose_the_prompts_last_page, read_a_neighbours_pages])
 def test_the_check_of_decoding_finds_each_fault_in_bf16_too(short_completions, monkeypatch, fault):
     weights = gpu.AutoModelForImageTextToText.from_config(small_config(), dtype=torch.bfloat16)
-    monkeypatch.setattr(decoding, "check_recording", lambda *arguments: None)
+    without_the_check(monkeypatch)
     if fault is not None:
         fault(monkeypatch)
     with fake_gpu():

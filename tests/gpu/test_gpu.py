@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers.utils import is_flash_attn_2_available
 
-from open_r1.sampling import shared
-from open_r1.sharing.layers import delta_kernels
-from open_r1.sharing.layers import kv_cache as cache
+from open_r1.sampling.drawing import Race
+from open_r1.sharing.layers import delta_kernels, paged_kernel
+from open_r1.sharing.varlen import KernelCase, suits_flash_attention
 from tests.support import data, plain
-from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, tokens
+from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, small_pages, tokens
 from tests.support.training import completions, make_trainer, train
 
 pytestmark = pytest.mark.gpu
@@ -45,18 +45,34 @@ def test_bf16_kernels_match_the_unshared_path(checkpoint, tmp_path, attention, m
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cuda_graphs_give_eager_steps_tokens_through_several_buckets(checkpoint, family, monkeypatch, caplog):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
-    monkeypatch.setitem(shared._MIN_SHED_COMPLETIONS, "cuda", 2)
+def test_cuda_graphs_give_eager_steps_tokens_as_slots_refill(checkpoint, family, monkeypatch, caplog):
+    small_pages(monkeypatch)
     policy = Policy(checkpoint(family))
     add_adapter(policy.model).to("cuda")
-    recorded, eager = (policy.sample(policy.sampler(mode, max_new_tokens=40, top_p=0.9)) for mode in ("auto", "eager"))
+    recorded, eager = (
+        policy.sample(policy.sampler(mode, max_new_tokens=40, top_p=0.9, slots=slots))
+        for mode, slots in (("auto", 5), ("eager", None))
+    )
     assert tokens(recorded) == tokens(eager)
     assert FELL_BACK not in caplog.text
     caplog.clear()
     with torch.autocast("cuda", torch.bfloat16):
         policy.sample(policy.sampler("auto"))
     assert FELL_BACK not in caplog.text
+
+
+@pytest.mark.parametrize("has_window", [False, True])
+def test_the_paged_kernel_agrees_with_the_plain_form(has_window):
+    case = KernelCase(torch.device("cuda", 0), torch.bfloat16, 128, 7, has_window=has_window)
+    if not (paged_kernel._TAKES_PAGES and suits_flash_attention(case)):
+        pytest.skip("needs a newer card or torch")
+    assert paged_kernel._fault(case) is None
+
+
+def test_a_gpu_draws_the_tokens_that_a_cpu_draws():
+    logits, keys = torch.randn(64, 1000), torch.randint(-(2**63), 2**63 - 1, (64,))
+    on_cpu, on_gpu = (Race(1000, torch.device(to)).choose(logits.to(to), keys.to(to)) for to in ("cpu", "cuda"))
+    assert on_cpu.tolist() == on_gpu.tolist()
 
 
 def test_flas_kernel_agrees_with_the_torch_form():

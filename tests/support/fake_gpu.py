@@ -252,6 +252,8 @@ def _cuda_module(gpu):
         "get_device_properties": properties,
         "get_device_name": lambda device=None: "stand-in GPU",
         "mem_get_info": lambda device=None: (gpu.memory.total - gpu.memory.allocated, gpu.memory.total),
+        "memory_reserved": lambda device=None: gpu.memory.allocated,
+        "memory_allocated": lambda device=None: gpu.memory.allocated,
         "empty_cache": lambda: None,
         "synchronize": lambda device=None: gpu.wait("synchronize"),
         "get_sync_debug_mode": lambda: gpu.sync_debug_mode,

@@ -43,8 +43,39 @@ def _segments(query, key, value, query_offsets, key_offsets, max_query, max_key,
         yield rows, columns, q, k, v, (q @ k.mT * scale).masked_fill(~mask, -torch.inf)
 
 
-def varlen_attention(query, key, value, cu_q, cu_k, max_q, max_k, is_causal=False, scale=None, window=None, *later):
-    _require(all(option is None for option in later[1:]), "the stand-in has no paged or partly used keys")
+def _unpaged(key, value, query_offsets, key_offsets, max_key, lengths, table):
+    """The pages that each segment uses, as the keys and offsets of a call without pages."""
+    _require(key.dim() == 4 and key.size(1) % 256 == 0, "Paged KV cache block size must be divisible by 256")
+    _require(lengths.dtype == table.dtype == torch.int32, "seqused_k and block_table must have dtype int32")
+    _require(lengths.is_contiguous() and table.stride(-1) == 1, "seqused_k and block_table must be contiguous")
+    _require(key_offsets is not None and key_offsets.dtype == torch.int32, "cu_seqlens_k must be set, in int32")
+    _require(len(table) == len(lengths) == len(query_offsets) - 1 == len(key_offsets) - 1, "one row for each segment")
+    _require(lengths.min() > 0 and lengths.max() <= min(max_key, table.size(1) * key.size(1)), "seqused_k is too long")
+    used = [
+        torch.cat([pool[pages[: -(-length // pool.size(1))]].flatten(0, 1)[:length] for pages, length in pairs])
+        for pool, pairs in ((pool, zip(table.long(), lengths.tolist(), strict=True)) for pool in (key, value))
+    ]
+    return *used, torch.cat([lengths[:1] * 0, lengths.cumsum(0)]).int()
+
+
+def varlen_attention(
+    query,
+    key,
+    value,
+    cu_q,
+    cu_k,
+    max_q,
+    max_k,
+    is_causal=False,
+    scale=None,
+    window=None,
+    gqa=False,
+    used=None,
+    table=None,
+):
+    _require((used is None) == (table is None), "the stand-in takes seqused_k only with block_table")
+    if table is not None:
+        key, value, cu_k = _unpaged(key, value, cu_q, cu_k, max_k, used, table)
     scale = query.size(2) ** -0.5 if scale is None else scale
     output, log_sums = query.new_empty(query.shape), torch.empty(query.size(1), len(query))
     for rows, _, _, _, v, logits in _segments(query, key, value, cu_q, cu_k, max_q, max_k, is_causal, scale, window):

@@ -95,10 +95,10 @@ class Player:
         example = data.example(row)
         return LoadedRow(example, row["images"], self.encoder.encode(row["prompt"], row["images"]), columns)
 
-    def play(self, count=4, share=True, decoding="eager", settings=None):
+    def play(self, count=4, share=True, decoding="eager", settings=None, **options):
         settings = settings or self.settings
         episodes = self.interaction.begin([row for row in self.rows for _ in range(count)], settings)
-        self.sampler = Sampler(settings, self.path if share else None, decoding=Decoding(decoding))
+        self.sampler = Sampler(settings, self.path if share else None, decoding=Decoding(decoding, **options))
         groups = by_prompt(episodes)
         self.sampler.play(self.model, groups, seeds=list(range(len(groups))))
         return episodes

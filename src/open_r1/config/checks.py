@@ -21,7 +21,7 @@ from open_r1.rewards.lookup import is_function
 from open_r1.rl.functions import UserFunctions
 from open_r1.runs.model_setup import is_reentrant
 from open_r1.runs.options import RolloutOptions, completions_in_a_step
-from open_r1.sampling.decoding import DECODINGS
+from open_r1.sampling.decoding import Decoding
 from open_r1.tools.options import TurnOptions
 from open_r1.utils.errors import UsageError, suggestion
 
@@ -169,7 +169,7 @@ def check_rollout_arguments(
     args: trl.GRPOConfig, options: RolloutOptions, reward_count: int, may_lack_rewards: bool = False
 ) -> None:
     check_choices(args, _CHOICES)
-    check_choices(options, {"decoding": DECODINGS})
+    Decoding.of(options)  # which refuses what it does not know
     check_ranges(args, _SAMPLING_RANGES)
     refuse_unsupported(args, _UNSUPPORTED_IN_SAMPLING)
     if reward_count == 0 and not may_lack_rewards:

@@ -31,14 +31,9 @@ def _advice(args: Any, uses_peft: bool, phase: str) -> list[str]:
     is_sampling, is_running = phase == "sampling", phase != "start-up"
     uses_vllm, samples = given.get("use_vllm", False), "num_generations" in given
     is_colocated = uses_vllm and args.vllm_mode == "colocate"
-    is_ppo = "num_mini_batches" in given
     candidates = {
         f"--per_device_train_batch_size 1 --gradient_accumulation_steps {accumulated}: "
         "the same step in smaller parts": is_running and not is_sampling and prompts > 1,
-        "--steps_per_generation 1: sample fewer prompts at once": (
-            is_sampling and not is_ppo and args.steps_per_generation > 1
-        ),
-        "--num_mini_batches 1: sample fewer prompts at once": is_sampling and is_ppo and args.num_mini_batches > 1,
         "--ds3_gather_for_generation false: keep the weights sharded while sampling, which is slow": (
             is_sampling and backend.shards_weights and args.ds3_gather_for_generation and not uses_vllm
         ),

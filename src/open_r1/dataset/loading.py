@@ -20,6 +20,7 @@ from open_r1.data.sources import dataset_source
 from open_r1.dataset.checking import CheckedRows, RowChecker
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.rows import LoadedRow, load_row
+from open_r1.modeling.spill import Spill
 from open_r1.utils.errors import CannotContinue, UsageError
 from open_r1.utils.processes import Processes
 
@@ -84,6 +85,7 @@ class RowStore:
         self._processes = processes
         self._loader = _loading_thread()
         self._ahead: dict[Key, Future[tuple[LoadedRow, list[Problem]]]] = {}
+        self._spill = Spill()  # of the latest batch
         self._found_bad: list[Problem] = []
         self.order: EpochSampler | None = None  # of the training rows, unless a subclass has its own
 
@@ -136,16 +138,17 @@ class RowStore:
 
     def load(self, example_ids: Sequence[ExampleId]) -> list[LoadedRow]:
         """Load the row of each id. Repeats of an id share one object."""
-        loaded = []
+        loaded, self._spill = [], Spill()
         for key, repeats in itertools.groupby(map(key_of, example_ids)):
-            row, problems = (self._ahead.pop(key, None) or self._loader.submit(self._load, key)).result()
+            row, problems = (self._ahead.pop(key, None) or self._loader.submit(self._load, key, self._spill)).result()
             self._found_bad += problems
             loaded += [row] * len(list(repeats))
         return loaded
 
     def load_ahead(self, indexes: Sequence[int]) -> None:
         """Start loading the training rows of the next batch, while the device works on this one."""
-        self._ahead = {(0, index): self._loader.submit(self._load, (0, index)) for index in indexes}
+        spill = Spill()
+        self._ahead = {(0, index): self._loader.submit(self._load, (0, index), spill) for index in indexes}
 
     def load_after(self, example_ids: Sequence[ExampleId], stride: int | None = None) -> None:
         """`load_ahead` the rows that follow these at a distance of one batch, or of `stride`."""
@@ -160,7 +163,7 @@ class RowStore:
             raise UsageError(
                 f"{example.place} has {len(altered.prompt)} tokens once altered, and --max_prompt_length is {limit}."
             )
-        return replace(altered, is_altered=True)
+        return replace(altered, is_altered=True).spilled(self._spill)
 
     def newly_skipped(self) -> list[Problem]:
         """Training rows that any process has found to be bad since the last call. Every process must call this."""
@@ -176,14 +179,14 @@ class RowStore:
             raise CannotContinue(refusal)
         return list(found.values())
 
-    def _load(self, key: Key) -> tuple[LoadedRow, list[Problem]]:
+    def _load(self, key: Key, spill: Spill) -> tuple[LoadedRow, list[Problem]]:
         """Load the row or, if its image does not decode, the next one that does: every rank needs a full batch."""
         rows = self.checked[key[0]]
         problems: list[Problem] = []
         for offset in range(len(rows.usable)):
             try:
                 example = rows.examples[rows.usable[(key[1] + offset) % len(rows.usable)]]
-                return load_row(example, self._encoder, rows.column_names), problems
+                return load_row(example, self._encoder, rows.column_names).spilled(spill), problems
             except BadRow as bad:
                 if key[0] > 0:  # a score on fewer rows could not be compared with the earlier ones
                     raise CannotContinue(f"Validation cannot go on without {bad}") from bad

@@ -77,7 +77,7 @@ class AnsweringFlags(SourceFlags, PromptFlags, TurnFlags, AdapterFlags, SharingF
         return build(cls, parser.parse_flags(argv))
 
     def __post_init__(self) -> None:
-        Decoding(self.decoding)  # which refuses an unknown mode
+        decoding = Decoding.of(self)  # which refuses what it does not know
         if not isinstance(self.chat_template_kwargs, dict | None):
             raise UsageError("--chat_template_kwargs must be a JSON object, such as '{\"enable_thinking\": true}'.")
         # For a GPU, it depends on the model and the prompts.
@@ -86,8 +86,9 @@ class AnsweringFlags(SourceFlags, PromptFlags, TurnFlags, AdapterFlags, SharingF
         if self.sharing_verified and (self.use_vllm or not self.share_prompt):
             raise UsageError("--sharing_verified has no effect with --use_vllm or --share_prompt false.")
         if self.use_vllm:
-            if self.attn_implementation or not self.share_prompt or self.decoding != "auto":
-                raise UsageError("--decoding, --attn_implementation and --share_prompt have no effect with --use_vllm.")
+            if self.attn_implementation or not self.share_prompt:
+                raise UsageError("--attn_implementation and --share_prompt have no effect with --use_vllm.")
+            decoding.refuse_for_vllm()
             require_vllm()
         elif self.vllm_engine_kwargs:
             raise UsageError("--vllm_engine_kwargs has no effect without --use_vllm.")

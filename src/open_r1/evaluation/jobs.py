@@ -27,7 +27,7 @@ from open_r1.rewards.lookup import TEXT_REWARDS, find_rewards, is_built_in, need
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.runs.model_card import ModelCard
 from open_r1.runs.saved_model import find_checkpoint
-from open_r1.sampling.decoding import refuse_graph
+from open_r1.sampling.decoding import Decoding
 from open_r1.sampling.vllm.requests import check_image_count, check_model
 from open_r1.sharing.config import sharing_obstacle
 from open_r1.tools.functions import BUILT_IN_TOOLS
@@ -141,7 +141,8 @@ def _checkpoint(model: str, flags: AnsweringFlags) -> Checkpoint:
     if (given := flags.chat_template_kwargs) is not None:
         checkpoint = replace(checkpoint, trained_with=replace(checkpoint.trained_with, chat_template_kwargs=given))
     is_known = flags.sharing_verified or not unlisted_part(checkpoint.config)
-    refuse_graph(flags.decoding, is_shared=flags.share_prompt and is_known and not sharing_obstacle(checkpoint.config))
+    is_shared = flags.share_prompt and is_known and not sharing_obstacle(checkpoint.config)
+    Decoding.of(flags).refuse_what_cannot_be(checkpoint.config, is_shared)
     return checkpoint
 
 

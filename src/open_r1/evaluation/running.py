@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig
 
 from open_r1.distributed.devices import refuse_unusable_gpu
 from open_r1.distributed.failures import exiting_together
@@ -30,15 +30,13 @@ from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
 from open_r1.sampling.vllm.requests import VLLMSampler
 from open_r1.sharing.config import sharing_config
-from open_r1.sharing.layers.stack import LayerStack
 from open_r1.sharing.scoring import prepare_model
 from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)
 
-_MAX_COMPLETIONS = 256  # up to about this many, a GPU's step takes as long as reading the weights
-_USABLE_MEMORY = 0.7  # of a GPU. The rest is for the prefill's activations and the allocator
-_BYTES_FOR_A_LOGIT = 32  # through the filters and the draw
+_MAX_COMPLETIONS = 1024  # twice a GPU's slots, so that they refill
+_MAX_PROMPT_TOKENS = 2**17  # whose pixels take 2.5 GB of the CPU's memory
 
 
 @contextmanager
@@ -96,7 +94,7 @@ def loading(
     sharing = sharing_config(checkpoint.config, attention, flags.sharing_verified) if flags.share_prompt else None
     model = checkpoint.load(dtype=flags.dtype, attn_implementation=attention).to(device)
     prepare_model(model, sharing)
-    decoding = Decoding(flags.decoding)
+    decoding = Decoding.of(flags)
     yield Loaded(model, model.generation_config, lambda settings: Sampler(settings, sharing, decoding=decoding))
 
 
@@ -188,28 +186,16 @@ class Answering:
         return [answerer.with_replies(row, replies[row]) for row in rows]
 
     def _fitting_batch_size(self) -> int:
-        """A batch size that fits in memory. It is the same in every process, whose GPUs may differ."""
+        """A batch size for a GPU. It is the same in every process."""
         job, sampler = self._job, self._answerer.sampler
         if not (isinstance(sampler, Sampler) and sampler.shares_prompts):
             return CPU_BATCH_SIZE  # `generate` takes all of a batch's images through the tower at once
-        memory = min(self._processes.gather(torch.cuda.mem_get_info(self._model.device)[1]))
         rows = math.ceil(len(job.rows.usable) / self._processes.count)
-        lengths = job.rows.longest_prompt, job.max_completion_length
-        size = gpu_batch_size(self._model, memory, rows, *lengths, group_size=max(self._answerer.samples, 1))
+        size = gpu_batch_size(rows, job.rows.longest_prompt, group_size=max(self._answerer.samples, 1))
         logger.info(f"Taking {size} rows at once. --batch_size sets another number.")
         return size
 
 
-def gpu_batch_size(
-    model: PreTrainedModel, memory: float, rows: int, prompt_tokens: int, completion_tokens: int, group_size: int
-) -> int:
-    """Count how many of a process's `rows` fit in `memory` bytes at their full length: at least a CPU's batch."""
-    text, size = model.config.get_text_config(), model.dtype.itemsize
-    weights = 2 * size * model.num_parameters()  # with the copy for recorded decoding
-    sizes = prompt_tokens, completion_tokens, torch.float32.itemsize, size
-    for_a_prompt, for_a_completion = LayerStack.of(model.config).cache_bytes(*sizes)
-    # The prefill has a prompt's keys too, and a cache that grows or shrinks exists twice for a moment.
-    for_a_row = 2 * (for_a_prompt + group_size * for_a_completion)
-    for_a_row += group_size * text.vocab_size * _BYTES_FOR_A_LOGIT
-    fitting = math.floor((_USABLE_MEMORY * memory - weights) / for_a_row)
-    return max(min(fitting, rows, _MAX_COMPLETIONS // group_size), CPU_BATCH_SIZE)
+def gpu_batch_size(rows: int, prompt_tokens: int, group_size: int) -> int:
+    """Count how many of a process's `rows` to load at once. The sampler bounds its own memory on the GPU."""
+    return max(min(rows, _MAX_COMPLETIONS // group_size, _MAX_PROMPT_TOKENS // prompt_tokens), CPU_BATCH_SIZE)

@@ -19,7 +19,7 @@ def counted_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
 
 def multimodal_positions(model: PreTrainedModel, prompt: Prompt) -> Tensor:
     """Compute M-RoPE's positions: time, height and width. An image takes fewer positions than it has tokens."""
-    grids = {name: values for name, values in prompt.image_inputs.items() if not name.startswith("pixel_values")}
+    grids = {name: prompt.image_inputs[name] for name in prompt.image_inputs if not name.startswith("pixel_values")}
     kinds = token_kinds(model.config, prompt.token_ids)
     positions, _ = model.base_model.get_rope_index(prompt.token_ids[None], mm_token_type_ids=kinds[None], **grids)
     return positions  # (3, 1, tokens)

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
+
+from open_r1.modeling.spill import Spill, SpilledTensor
 
 Holder = TypeVar("Holder")
 
@@ -36,10 +38,19 @@ class Prompt:
     image_inputs: Mapping[str, Any] = field(default_factory=dict)  # of images and videos, as for a batch of one
     unprocessed: Unprocessed | None = None  # None for text alone
     # (levels, image tokens, width), from a frozen vision tower, which is then not called. Qwen3-VL has several levels.
-    image_features: Tensor | None = None
+    image_features: Tensor | SpilledTensor | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def spilled(self, spill: Spill, image: Callable[[Any], Any] | None = None) -> Self:
+        """The prompt with its pixels in `spill`. `image` puts one there that its row may have too."""
+        given, features = self.unprocessed, self.image_features
+        if given is not None:
+            images = list(map(image or spill.image, given.images))
+            given = replace(given, images=images, videos=spill.videos(given.videos))
+        features = spill.tensor(features) if isinstance(features, Tensor) else features
+        return replace(self, image_inputs=spill.inputs(self.image_inputs), unprocessed=given, image_features=features)
 
     def image_digest(self) -> str:
         digest = hashlib.sha256()

@@ -1,7 +1,7 @@
 """A row with its images and videos decoded and its prompt encoded. Training and evaluation both load rows here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
@@ -15,6 +15,7 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.marks import decode_reply
 from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.spill import Spill
 from open_r1.modeling.tool_format import ToolFormat
 
 
@@ -36,6 +37,24 @@ class LoadedRow:
     @property
     def reward_prompt(self) -> Any:
         return with_media(self.example.prompt, self.images, self.videos)
+
+    def spilled(self, spill: Spill) -> "LoadedRow":
+        """The row with its pixels in `spill`, as far as they do not fit in a batch's memory."""
+        known: dict[int, Image.Image] = {}  # by `id`: one image is in several of the fields
+
+        def image(original: Any) -> Any:
+            if isinstance(original, Image.Image) and id(original) not in known:
+                known[id(original)] = spill.image(original)
+            return known.get(id(original), original)
+
+        images = list(map(image, self.images))
+        videos = [replace(clip, frames=list(map(image, clip.frames))) for clip in self.videos]
+        columns = self.reward_columns | {"images": images, "videos": videos}
+        if "image" in columns:
+            columns["image"] = images if isinstance(columns["image"], list) else image(columns["image"])
+        example = replace(self.example, images=tuple(map(image, self.example.images)))
+        prompt = self.prompt.spilled(spill, image)
+        return replace(self, example=example, images=images, prompt=prompt, reward_columns=columns, videos=videos)
 
 
 def load_row(example: Example, encoder: PromptEncoder, column_names: Sequence[str]) -> LoadedRow:

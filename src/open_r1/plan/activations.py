@@ -11,7 +11,6 @@ from open_r1.sharing.layers.delta_kernels import CHUNK
 from open_r1.sharing.layers.interface import LayerKind
 
 _BACKWARD_TEMPORARIES = 0.5  # of one layer's saved tensors
-_BYTES_TO_DRAW = 28  # for each logit: it, its log-prob and its probability in fp32, and two sums in fp64
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def saved_for_backward(job: PlannedRun, load: Load) -> float:
         parts.append((model.tower.layers, patches * _tower_layer(job), patches * model.tower.width))
     widest = max(layer for _, layer, _ in parts)
     if job.gradient_checkpointing:
-        kept = widest + sum(layers * inputs * _state_bytes(job) for layers, _, inputs in parts)
+        kept = widest + sum(layers * inputs * state_bytes(job) for layers, _, inputs in parts)
     else:
         kept = sum(layers * layer for layers, layer, _ in parts)
     return (kept + widest * _BACKWARD_TEMPORARIES) / job.ulysses_size + _pixels(job, load)
@@ -54,7 +53,7 @@ def saved_for_backward(job: PlannedRun, load: Load) -> float:
 def without_gradient(job: PlannedRun, load: Load) -> float:
     """The peak bytes of a pass without gradients. One layer's MLP is the widest moment."""
     model = job.model
-    decoder = _tokens(job, load) * (3 * model.mlp_width * job.compute_bytes + 4 * model.width * _state_bytes(job))
+    decoder = _tokens(job, load) * (3 * model.mlp_width * job.compute_bytes + 4 * model.width * state_bytes(job))
     tower = 0 if model.tower is None else 3 * model.tower.mlp_width * job.compute_bytes + 16 * model.tower.width
     return max(decoder, _patches(job, load) * tower) + _pixels(job, load)
 
@@ -69,28 +68,10 @@ def logits(job: PlannedRun, load: Load, backward: bool) -> float:
     return tokens * job.model.vocabulary * 4 * (3 + of_a_divergence if backward else 2)
 
 
-def key_value_cache(job: PlannedRun) -> float:
-    """The bytes of the KV cache while sampling, with the delta nets' states.
-
-    Our cache holds a prompt once, beside the prefill's own copy. Its keys are fp32, except in a CUDA graph.
-    """
-    sizes, prompt, completion = job.model.layer_stack.cache_bytes, job.prompt_tokens, job.completion_tokens
-    if not job.share_prompt:
-        for_a_sequence = sum(sizes(prompt + completion, 0, _state_bytes(job), _state_bytes(job)))
-        return job.sampled_prompts * job.group_size * for_a_sequence
-    key_bytes = job.compute_bytes if job.records_decoding and not job.on_cpu else 4
-    for_a_prompt, for_a_completion = sizes(prompt, completion, key_bytes, job.compute_bytes)
-    in_the_prefill, _ = sizes(prompt, 0, job.compute_bytes, job.compute_bytes)
-    return job.sampled_prompts * (for_a_prompt + job.group_size * for_a_completion + in_the_prefill)
-
-
-def recorded_step(job: PlannedRun) -> float:
-    """The temporaries of a recorded decoding step. A CUDA graph reuses one layer's, and a CPU's tape keeps all."""
-    model = job.model
-    scores = 3 * 4 * model.heads * (job.prompt_tokens + job.completion_tokens)
-    layer = scores + (4 * model.mlp_width + 12 * model.width) * job.compute_bytes
-    for_a_completion = layer * (model.layers if job.on_cpu else 1) + _BYTES_TO_DRAW * model.vocabulary
-    return job.records_decoding * job.sampled_prompts * job.group_size * for_a_completion
+def sequence_cache(job: PlannedRun, tokens: int, itemsize: int) -> float:
+    """The bytes of one sequence's keys and values, with the delta nets' states."""
+    for_a_token, for_a_sequence = job.model.layer_stack.cache_bytes(itemsize)
+    return tokens * for_a_token + for_a_sequence
 
 
 def _tokens(job: PlannedRun, load: Load) -> int:
@@ -107,7 +88,7 @@ def _pixels(job: PlannedRun, load: Load) -> float:
     return 0 if tower is None else _patches(job, load) * 3 * tower.frames_in_a_patch * tower.patch_side**2 * 4
 
 
-def _state_bytes(job: PlannedRun) -> int:
+def state_bytes(job: PlannedRun) -> int:
     return 4 if job.casts else job.compute_bytes
 
 
@@ -118,7 +99,7 @@ def _is_lean(job: PlannedRun) -> bool:
 
 def _decoder_layer(job: PlannedRun, load: Load, kind: LayerKind) -> float:
     model, size = job.model, job.compute_bytes
-    norms = 2 * model.width * (4 + _state_bytes(job))
+    norms = 2 * model.width * (4 + state_bytes(job))
     # Each projection keeps its input. They share it, unless each makes a copy of its own by casting or by dropout.
     inputs = model.width * size * (5 if job.casts or job.lora_rank else 2)
     mlp = model.mlp_width * size * (2 if _is_lean(job) and not model.has_experts else 4)
@@ -154,4 +135,4 @@ def _tower_layer(job: PlannedRun) -> float:
     assert tower is not None
     lean, whole = (2, 4) if job.model.tower_is_gated else (1, 3)
     mlp = tower.mlp_width * size * (lean if _is_lean(job) else whole)
-    return tower.width * (2 * _state_bytes(job) + 9 * size) + mlp
+    return tower.width * (2 * state_bytes(job) + 9 * size) + mlp

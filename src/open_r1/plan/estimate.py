@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from open_r1.plan import activations
 from open_r1.plan.activations import Load
 from open_r1.plan.job import PlannedRun, Teacher
+from open_r1.plan.sampling import sampler_bytes
 
 PARTS = (
     "weights",
@@ -49,7 +50,7 @@ def starves_vllm(job: PlannedRun) -> bool:
 def vllm_bytes(job: PlannedRun, sequences: int) -> float:
     """What a colocated vLLM engine needs on each GPU, to run so many sequences of full length at once."""
     size, tokens = job.compute_bytes, job.prompt_tokens + job.completion_tokens
-    _, for_a_sequence = job.model.layer_stack.cache_bytes(0, tokens, size, size)
+    for_a_sequence = activations.sequence_cache(job, tokens, size)
     shared_out = (job.model.parameters * size + sequences * for_a_sequence) / job.vllm_tensor_parallel_size
     prefill = activations.without_gradient(job, Load(max(_VLLM_TOKENS_AT_ONCE // job.prompt_tokens, 1), 0))
     return shared_out + prefill + _VLLM_RUNTIME
@@ -81,7 +82,9 @@ def estimate(job: PlannedRun) -> Estimate:
     always["gradients"] = standing
 
     prefill = _kept_prefill(job)
-    phases = {"sampling": _sampling(job, prefill)} if job.sampled_prompts else {}
+    phases: dict[str, Parts] = {}
+    if job.sampled_prompts:
+        phases["sampling"] = _sampling(job, prefill, held=sum(always.values()) + _libraries(job))
     if job.has_reference:
         phases["reference"] = {
             "weights": _working_weights(job, backward=False) + prefill["weights"],
@@ -104,20 +107,23 @@ def estimate(job: PlannedRun) -> Estimate:
     }
     phases["update"] = {"gradients": fresh + max(in_fp32, head)}
 
-    always["runtime"] = _runtime(job, phases, fresh)
+    always["runtime"] = _runtime(job, phases, fresh, graphs=phases.get("sampling", {}).pop("runtime", 0))
     totals = {
         name: {part: always.get(part, 0) + phase.get(part, 0) for part in PARTS} for name, phase in phases.items()
     }
     return Estimate(totals, offloaded)
 
 
-def _runtime(job: PlannedRun, phases: dict[str, Parts], fresh_gradients: float) -> float:
+def _runtime(job: PlannedRun, phases: dict[str, Parts], fresh_gradients: float, graphs: float) -> float:
     churn = max(
         phase.get("activations", 0) + phase.get("logits", 0) + phase.get("KV cache", 0) for phase in phases.values()
     )
-    # A GPU keeps its graphs' memory pool for the next batch of rollouts.
-    kept = min(churn + fresh_gradients, _MAX_KEPT_BY_MALLOC) if job.on_cpu else activations.recorded_step(job)
-    return LIBRARIES["cpu" if job.on_cpu else "gpu"] + _ALLOCATOR_SLACK * churn + kept
+    kept = min(churn + fresh_gradients, _MAX_KEPT_BY_MALLOC) if job.on_cpu else graphs
+    return _libraries(job) + _ALLOCATOR_SLACK * churn + kept
+
+
+def _libraries(job: PlannedRun) -> float:
+    return LIBRARIES["cpu" if job.on_cpu else "gpu"]
 
 
 def _weights(job: PlannedRun) -> float:
@@ -209,7 +215,8 @@ def _kept_prefill(job: PlannedRun) -> Parts:
     return {"weights": copies, "activations": activations.saved_for_backward(job, Load(prompts, 0))}
 
 
-def _sampling(job: PlannedRun, prefill: Parts) -> Parts:
+def _sampling(job: PlannedRun, prefill: Parts, held: float) -> Parts:
+    """The bytes of sampling, beside those that are `held` throughout."""
     model = job.model
     if job.uses_vllm:
         return {"vLLM": job.vllm_share * job.device_bytes * job.vllm_sleeps}
@@ -218,16 +225,9 @@ def _sampling(job: PlannedRun, prefill: Parts) -> Parts:
         copies += _decoding_copy(job)
     else:
         copies = max(2 * job.trained * job.casts, _decoding_copy(job))  # it takes the room of autocast's
-    recorded = activations.recorded_step(job) * job.on_cpu
-    at_once = min(job.sampled_prompts, max(job.max_tokens_per_pass // job.prompt_tokens, 1))
-    load = Load(at_once if job.share_prompt else job.sampled_prompts * job.group_size, 0)
-    crops = activations.without_gradient(job, Load(0, 1)) if job.tool_image_tokens else 0
-    return {
-        "weights": copies + prefill["weights"],
-        "activations": max(activations.without_gradient(job, load), prefill["activations"] + recorded + crops),
-        "logits": job.sampled_prompts * job.group_size * model.vocabulary * 4 * 4,
-        "KV cache": activations.key_value_cache(job),
-    }
+    weights = copies + prefill["weights"]
+    parts = sampler_bytes(job, job.device_bytes - held - weights - prefill["activations"])
+    return parts | {"weights": weights, "activations": parts["activations"] + prefill["activations"]}
 
 
 def _decoding_copy(job: PlannedRun) -> float:

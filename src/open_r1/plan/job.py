@@ -70,9 +70,9 @@ class PlannedRun:
     allows_more_devices: bool
     allows_vllm: bool
     has_own_shard_size: bool
-    generation_flag: str | None  # the one that sets `sampled_prompts`, if that can change by itself
 
     decoding: str = "auto"
+    max_running_completions: int | None = None
     tool_image_tokens: int = 0  # among a completion's
     teacher: Teacher | None = None
     offload_teacher: bool = True

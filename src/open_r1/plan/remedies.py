@@ -12,7 +12,7 @@ from open_r1.plan.job import PlannedRun
 _MAX_OPTIONS = 4
 _MAX_DEVICES = 512
 _MAX_VLLM_SHARE = 0.9
-_LADDERS = ("budget", "ulysses", "sampled")  # groups in which each remedy saves more than the one before it
+_LADDERS = ("budget", "ulysses", "slots")  # groups in which each remedy saves more than the one before it
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,10 @@ def _mild_remedies(job: PlannedRun) -> Iterator[Remedy]:
     for stage in (2, 3):
         if _can_use_zero(job) and job.devices > 1 and stage > job.zero_stage:
             yield _zero(stage, job.devices)
-    yield from _fewer_prompts_at_once(job)
+    if (slots := job.max_running_completions) is not None:
+        for fewer in (slots >> halvings for halvings in range(1, slots.bit_length())):
+            changes = {"max_running_completions": fewer}
+            yield Remedy(f"--max_running_completions {fewer}", "slower sampling", changes, "slots")
     if not job.uses_vllm:
         yield from _vllm_shares(job)
     if job.records_decoding:
@@ -126,20 +129,10 @@ def _mild_remedies(job: PlannedRun) -> Iterator[Remedy]:
             yield Remedy(f"--ulysses_size {size}", "more communication", {"ulysses_size": size}, "ulysses")
 
 
-def _fewer_prompts_at_once(job: PlannedRun) -> Iterator[Remedy]:
-    """Sample for fewer micro-batches at a time, each number at most half of the last and dividing a step's."""
-    limit = job.sampled_prompts // job.prompts // 2 if job.generation_flag else 0
-    for steps in range(limit, 0, -1):
-        if steps <= limit and job.micro_batches % steps == 0:
-            limit, prompts = steps // 2, steps * job.prompts
-            value = steps if job.generation_flag == "steps_per_generation" else prompts * job.devices
-            cost = "smaller batches of sampling"
-            yield Remedy(f"--{job.generation_flag} {value}", cost, {"sampled_prompts": prompts}, "sampled")
-
-
 def _vllm_shares(job: PlannedRun) -> Iterator[Remedy]:
     """The least share of a GPU in which a colocated vLLM engine runs a group at once, on one GPU or several."""
-    can_switch = job.decoding == "auto" and job.ds3_gather_for_generation and job.quantized_bits != 8
+    has_own_flags = job.decoding != "auto" or job.max_running_completions
+    can_switch = not has_own_flags and job.ds3_gather_for_generation and job.quantized_bits != 8
     if job.on_cpu or not (job.allows_vllm and can_switch):
         return
     for size in sorted({job.vllm_tensor_parallel_size, 2, 4, 8}):

@@ -15,7 +15,7 @@ from open_r1.plan.anatomy import Anatomy
 from open_r1.plan.job import PlannedRun, Teacher
 from open_r1.plan.prompts import Lengths, lengths_of
 from open_r1.rl.teacher_setup import naming_the_teachers_flags
-from open_r1.sampling.decoding import Decoding, refuse_graph
+from open_r1.sampling.decoding import Decoding
 from open_r1.sharing.config import sharing_config
 from open_r1.sharing.ulysses import check_ulysses_size
 from open_r1.utils.errors import UsageError
@@ -44,6 +44,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     reply = lengths.reply or max((given.get("max_length") or 0) - lengths.prompt, 0) or _USUAL_REPLY_TOKENS
     uses_vllm = bool(given.get("use_vllm"))
     dtype = flags.dtype or "float32"
+    decoding = Decoding.of(flags) if samples else Decoding()
     job = PlannedRun(
         model,
         flags.trainer,
@@ -84,22 +85,19 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         allows_adapter=not (flags.pure_bf16 or given.get("sync_ref_model")),
         allows_more_devices=not given.get("generation_batch_size"),
         allows_vllm=given.get("vllm_mode") == "colocate" and not given.get("cast_lm_head_to_fp32"),
-        generation_flag=_generation_flag(flags) if samples else None,
-        decoding=Decoding(given.get("decoding", "auto")).mode,
+        decoding=decoding.mode,
+        max_running_completions=decoding.max_running,
         teacher=_teacher(flags, config, model) if flags.trainer == "distill" else None,
         offload_teacher=given.get("offload_teacher", True),
     )
     job = replace(job, tool_image_tokens=min(lengths.tool_images, job.completion_tokens))
-    refuse_graph(job.decoding, shares, job.shards_weights and not job.ds3_gather_for_generation, flags.load_in_8bit)
+    if uses_vllm:
+        decoding.refuse_for_vllm()
+    is_sharded = job.shards_weights and not job.ds3_gather_for_generation
+    decoding.refuse_what_cannot_be(config, shares, is_sharded, flags.load_in_8bit)
     if obstacle := _obstacle(job, flags, optimizer):
         raise UsageError(f"Training would not start: {obstacle}.")
     return job
-
-
-def _generation_flag(flags: argparse.Namespace) -> str | None:
-    if flags.trainer == "ppo":  # whose updates depend on it
-        return None
-    return "generation_batch_size" if flags.generation_batch_size else "steps_per_generation"
 
 
 def _teacher(flags: argparse.Namespace, config: Any, model: Anatomy) -> Teacher:
@@ -121,8 +119,6 @@ def _obstacle(job: PlannedRun, flags: argparse.Namespace, optimizer: str) -> str
         return "--pure_bf16 goes with none of --use_peft, DeepSpeed, --fp16 and another --optim"
     if job.fsdp and optimizer.endswith("bit"):
         return f"--optim {optimizer} cannot step FSDP's shards"
-    if job.uses_vllm and job.decoding != "auto":
-        return "--decoding has no effect with --use_vllm"
     if job.vllm_share and (job.vllm_tensor_parallel_size < 1 or job.devices % job.vllm_tensor_parallel_size):
         return "--vllm_tensor_parallel_size must divide --num_gpus"
     if job.ulysses_size > 1 and not job.share_prompt:

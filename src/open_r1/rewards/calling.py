@@ -52,17 +52,22 @@ class RewardCaller:
         arguments: Mapping[str, Any],
         rows: Sequence[object],
         applies: Mapping[str, Sequence[bool]] | None = None,
+        under_way: Mapping[str, Callable[[], Values]] | None = None,
     ) -> dict[str, Values]:
         """Call each function, and return its values by its name. `rows` names each completion's row.
 
         A function gets only the completions that it `applies` to. Async ones run together, after the others.
-        Those that take `deciding_reward` run last.
+        Those that take `deciding_reward` run last. One that is `under_way` is not called, but waited for.
         """
         masks = {name: applies[name] if applies else [True] * len(rows) for name in rewards}
         bonuses = {name: reward for name, reward in rewards.items() if is_bonus(reward)}
-        values = self._call({name: rewards[name] for name in rewards if name not in bonuses}, arguments, rows, masks)
+        plain = {name: rewards[name] for name in rewards if name not in bonuses and name not in (under_way or {})}
+        values = self._call(plain, arguments, rows, masks)
+        for name, wait in (under_way or {}).items():
+            with watching(name, self.timeout, self.is_terminating, began=time.monotonic()):
+                values[name] = wait()
         if bonuses:
-            deciding = [name for name in values if not name.startswith(ABOUT_FORM)]
+            deciding = [name for name in rewards if name in values and not name.startswith(ABOUT_FORM)]
             paid = [next((values[name][i] for name in deciding if masks[name][i]), None) for i in range(len(rows))]
             values |= self._call(bonuses, {**arguments, DECIDING: paid}, rows, masks)
         return {name: values[name] for name in rewards}

@@ -59,6 +59,7 @@ class Judge:
     """
 
     __name__ = "judge_reward"
+    grades_early = True
 
     def __init__(self, options: Any = None) -> None:
         """Check the options, without asking the server. `options` has the fields of `JudgeFlags`."""

@@ -44,6 +44,7 @@ class RolloutBuffer:
         self._source = source
         self._batch: RolloutBatch | None = None
         self._micro_batches: list[RolloutBatch] = []
+        self._as_sampled: list[RolloutBatch] = []  # a group is recorded by the process that sampled it
         self._recorded: set[int] = set()
         self._saved: dict[str, Any] | None = None
 
@@ -62,7 +63,9 @@ class RolloutBuffer:
         return self._context.sizes.gradient_accumulation_steps % self._lifetime != 0
 
     def fill(self, batch: RolloutBatch) -> None:
-        self._batch, self._micro_batches = batch, batch.split(self._context.sizes.steps_per_generation)
+        count = self._context.sizes.steps_per_generation
+        self._batch, self._micro_batches = batch, batch.split(count)
+        self._as_sampled = batch.as_sampled.split(count) if batch.as_sampled else self._micro_batches
         self._recorded = set()
 
     def micro_batch(self) -> RolloutBatch:
@@ -70,7 +73,7 @@ class RolloutBuffer:
         turn = self._context.micro_batches_done % len(self._micro_batches)
         if turn not in self._recorded:
             self._recorded.add(turn)
-            self._source.log.add_records(self._micro_batches[turn].groups)
+            self._source.log.add_records(self._as_sampled[turn].groups)
         return self._micro_batches[turn]
 
     def state_now(self) -> Callable[[], None]:
@@ -84,6 +87,7 @@ class RolloutBuffer:
 
     def save(self, checkpoint: Path) -> None:
         """Save the rollouts that later steps need. Of their prompts, only those that a user's code altered are kept."""
+        self._source.sampler.before_saving()
         if self._batch is None or self.is_used_up:
             return
         trajectories = self._batch.trajectories

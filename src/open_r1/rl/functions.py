@@ -150,6 +150,10 @@ class TokenShaping:
     tokenizer: PreTrainedTokenizerBase
 
     @property
+    def is_active(self) -> bool:
+        return self.changes_advantages or self.functions.token_weight_func is not None
+
+    @property
     def changes_advantages(self) -> bool:
         return self.functions.token_advantage_func is not None
 

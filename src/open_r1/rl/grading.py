@@ -1,7 +1,9 @@
 """Grading a batch's completions, each with its task's rewards."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ from open_r1.data.tasks import NO_TASK
 from open_r1.data.turns import reward_columns
 from open_r1.modeling.prompt import all_token_ids
 from open_r1.rewards.builtin import accuracy_reward
-from open_r1.rewards.calling import RewardCaller
+from open_r1.rewards.calling import RewardCaller, Values
+from open_r1.rewards.early import EarlyCalls, Log, grades_early
 from open_r1.rewards.judge import Judge
 from open_r1.rewards.lookup import is_function
 from open_r1.rewards.tasks import TaskRewards
@@ -21,9 +24,12 @@ from open_r1.rl.types import Trajectory, TrajectoryGroup, trajectories_of
 from open_r1.runs.meter import StepMeter
 from open_r1.runs.setup import RunSetup
 from open_r1.utils.errors import UsageError
+from open_r1.utils.patching import replaced
 
 _EXAMPLE = "open_r1_example"  # among a completion's columns: which row it answers, for its task and for errors
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids", _EXAMPLE)
+
+_Graded = tuple[dict[str, Any], Any, Any, list[int]]  # one completion's columns, its prompt, itself and its tokens
 
 
 class Grading:
@@ -37,6 +43,8 @@ class Grading:
         self.logged_metrics: dict[str, list[float]] = defaultdict(list)  # by `log_metric`
         self.logged_columns: dict[str, list[Any]] = defaultdict(list)  # by `log_extra`
         self._context, self._run, self._meter = context, run, meter
+        self._early: EarlyCalls | None = None  # for the next `grade`
+        self._under_way: tuple[EarlyCalls, Sequence[Trajectory]] | None = None  # during it
 
     @property
     def names(self) -> list[str]:
@@ -44,23 +52,35 @@ class Grading:
         names, first = self._context.reward_settings().names, self.tasks.first_terms
         return [names[first[index]] if index < len(first) else name for index, name in enumerate(names)]
 
+    @contextmanager
+    def as_groups_end(self) -> Iterator[Callable[[TrajectoryGroup], None]]:
+        """Give a function that starts on a group's rewards. It must get every group of the next `grade`."""
+        settings = self._context.reward_settings()
+        functions = {n: one for n, one in zip(settings.names, settings.functions, strict=True) if grades_early(one)}
+        if not functions:
+            yield lambda group: None
+            return
+
+        def call(graded: Sequence[_Graded], log_metric: Log, log_extra: Log) -> dict[str, Values]:
+            arguments, rows, applies = self._call_for(*map(list, zip(*graded, strict=True)))
+            return self.call(functions, arguments | {"log_metric": log_metric, "log_extra": log_extra}, rows, applies)
+
+        with closing(early := EarlyCalls(list(functions), call)):
+            yield lambda group: early.add({one: self._graded(one) for one in group.trajectories})
+        self._early = early
+
     def grade(self, groups: Sequence[TrajectoryGroup]) -> None:
         """Give each trajectory its rewards."""
         trajectories = trajectories_of(groups)
-        rows, completions = [one.row for one in trajectories], list(map(self._completion, trajectories))
-        inputs = [
-            {"prompt": row.example.prompt, **row.reward_columns, _EXAMPLE: row.example}
-            | reward_columns(one.turns, one.episode and one.episode.instance)
-            for row, one in zip(rows, trajectories, strict=True)
-        ]
-        prompts, token_ids = [row.reward_prompt for row in rows], [all_token_ids(t.transcript) for t in trajectories]
-        with self._meter.phase("rewards"):
+        inputs, prompts, completions, token_ids = map(list, zip(*map(self._graded, trajectories), strict=True))
+        early, self._early = self._early, None
+        with self._meter.phase("rewards"), replaced(self, _under_way=early and (early, trajectories)):
             rewards = self.calculate(inputs, prompts, completions, token_ids).tolist()
 
-        logged = {name: values for name, values in self.logged_columns.items() if len(values) == len(rows)}
+        logged = {name: values for name, values in self.logged_columns.items() if len(values) == len(trajectories)}
         if self._run.args.log_completions and (uneven := self.logged_columns.keys() - logged.keys()):
             raise UsageError(
-                f"log_extra must be given one value of {min(uneven)} for each of the {len(rows)} completions."
+                f"log_extra must be given one value of {min(uneven)} for each of the {len(trajectories)} completions."
             )
         self.logged_columns.clear()
         for index, trajectory in enumerate(trajectories):
@@ -75,28 +95,15 @@ class Grading:
         A reward is NaN where it does not apply, and for a term that is no function.
         """
         settings, count = self._context.reward_settings(), len(completions)
-        examples = [columns.get(_EXAMPLE) for columns in inputs]
-        terms = [self.tasks.term_indexes(example.settings if example else NO_TASK) for example in examples]
-        applies = {
-            name: [term in of_row or term >= len(self.tasks.terms) for of_row in terms]
-            for term, name in enumerate(settings.names)
-        }
-        column_names = dict.fromkeys(name for columns in inputs for name in columns if name not in _NOT_COLUMNS)
-        arguments = {
-            "group_index": [index // self._context.group_size for index in range(count)],
-            **{name: [columns.get(name) for columns in inputs] for name in column_names},
-            "prompts": prompts,
-            "completions": completions,
-            "completion_ids": completion_ids,
-            "trainer_state": self._context.loop().trainer_state,
-            "log_metric": lambda name, value: self.logged_metrics[name].append(float(value)),
-            "log_extra": lambda name, values: self.logged_columns[name].extend(values),
-        }
+        arguments, row_names, applies = self._call_for(inputs, prompts, completions, completion_ids)
         named = zip(settings.names, settings.functions, strict=True)
         functions = {name: reward for name, reward in named if is_function(reward)}
-        row_names = [example.place if example else f"completion {index}" for index, example in enumerate(examples)]
+        early, keys = self._under_way or (None, ())
+        under_way = {name: partial(early.values, name, keys) for name in early.names} if early else {}
         with self._context.interruptions.failing_together():
-            values = self.call(functions, arguments, row_names, applies)
+            values = self.call(functions, arguments, row_names, applies, under_way)
+        if early is not None:
+            early.replay_logs(keys, arguments["log_metric"], arguments["log_extra"])
 
         rewards = torch.full((count, len(applies)), torch.nan)
         mask = torch.tensor(list(applies.values()), dtype=torch.bool).view(len(applies), count).T
@@ -109,6 +116,36 @@ class Grading:
                 is_missing = mask[:, term] & rewards[:, term].isnan() & (has_solution | isinstance(reward, Judge))
                 mask = mask & ~is_missing.unsqueeze(1)
         return rewards.where(mask, torch.nan), mask
+
+    def _call_for(
+        self, inputs: Sequence[Mapping[str, Any]], prompts: Any, completions: Any, completion_ids: Any
+    ) -> tuple[dict[str, Any], list[object], dict[str, list[bool]]]:
+        """Return the functions' arguments, each completion's row, and by term the completions that it applies to."""
+        examples = [columns.get(_EXAMPLE) for columns in inputs]
+        terms = [self.tasks.term_indexes(example.settings if example else NO_TASK) for example in examples]
+        applies = {
+            name: [term in of_row or term >= len(self.tasks.terms) for of_row in terms]
+            for term, name in enumerate(self._context.reward_settings().names)
+        }
+        column_names = dict.fromkeys(name for columns in inputs for name in columns if name not in _NOT_COLUMNS)
+        arguments = {
+            "group_index": [index // self._context.group_size for index in range(len(completions))],
+            **{name: [columns.get(name) for columns in inputs] for name in column_names},
+            "prompts": prompts,
+            "completions": completions,
+            "completion_ids": completion_ids,
+            "trainer_state": self._context.loop().trainer_state,
+            "log_metric": lambda name, value: self.logged_metrics[name].append(float(value)),
+            "log_extra": lambda name, values: self.logged_columns[name].extend(values),
+        }
+        rows = [example.place if example else f"completion {index}" for index, example in enumerate(examples)]
+        return arguments, rows, applies
+
+    def _graded(self, trajectory: Trajectory) -> _Graded:
+        row, episode = trajectory.row, trajectory.episode
+        columns = {"prompt": row.example.prompt, **row.reward_columns, _EXAMPLE: row.example}
+        columns |= reward_columns(trajectory.turns, episode and episode.instance)
+        return columns, row.reward_prompt, self._completion(trajectory), all_token_ids(trajectory.transcript)
 
     def _completion(self, trajectory: Trajectory) -> Any:
         """Return the completion in TRL's form, but with its thinking, and any `<think>` that the template opened."""

@@ -172,6 +172,11 @@ class Objective:
         return self.functions.loss_func is None and self.settings().top_entropy_quantile >= 1
 
     @property
+    def is_a_sum(self) -> bool:
+        """Whether the step's loss is a sum over its groups, whichever share a micro-batch."""
+        return self.is_separable and self.settings().loss_type != "bnpo" and not self.entropy_bonus.is_enabled
+
+    @property
     def needs_advantage(self) -> bool:
         """Whether a completion with no advantage has no gradient, and no part in another's."""
         settings = self.settings()

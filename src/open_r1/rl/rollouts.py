@@ -32,6 +32,7 @@ class RolloutSource:
     functions: UserFunctions
     # A caller may keep what the last call of the rewards returned, and take it for the batch's.
     regrades_kept_groups: bool = False
+    grades_early: bool = True  # unless a caller may edit completions between sampling and their rewards
 
     def __post_init__(self) -> None:
         self.log = RolloutLog(self.context, self.run, self.grading)
@@ -82,7 +83,11 @@ class RolloutSource:
         return groups
 
     def _graded(self, groups: list[TrajectoryGroup]) -> list[TrajectoryGroup]:
-        self.sample(groups)
+        if self.grades_early and len(groups) > 1:
+            with self.grading.as_groups_end() as on_end:
+                self.sampler.sample(groups, on_end)
+        else:
+            self.sample(groups)
         self.grading.grade(groups)
         if self.policy.is_training:
             self.row_choice.remember(groups)

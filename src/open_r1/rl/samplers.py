@@ -1,8 +1,10 @@
 """The part that samples a batch's completions: on the training weights here, or with vLLM in `vllm_sampler.py`."""
 
+import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,19 +12,24 @@ from typing import Any
 import torch
 from trl.models import unwrap_model_for_generation
 
+from open_r1.dataset.loading import key_of
 from open_r1.distributed import fsdp, zero3
 from open_r1.modeling.parameters import has_dropout
-from open_r1.modeling.prompt import Group, Prompt, by_prompt
+from open_r1.modeling.prompt import Group, by_prompt
 from open_r1.rl.context import StepContext
 from open_r1.rl.policy import Policy
 from open_r1.rl.types import Trajectory, TrajectoryGroup, trajectories_of
 from open_r1.runs.model_setup import half_dtype, samples_sharded
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import largest_sampler_gap
-from open_r1.sampling.decoding import Decoding, refuse_graph
-from open_r1.sampling.sampler import Sampler
-from open_r1.sampling.settings import SamplingSettings
+from open_r1.sampling.decoding import Decoding
+from open_r1.sampling.drafts import RecentRollouts
+from open_r1.sampling.drawing import seed_of
+from open_r1.sampling.sampler import OnGroup, Sampler, played_group
+from open_r1.sampling.settings import SamplingSettings, Seeds
+from open_r1.sampling.shared import Counts
 from open_r1.sharing.passes import runs_within
+from open_r1.tools.episode import Episode
 from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -105,8 +112,10 @@ class RolloutSampler:
     def before_log(self, waiting: dict[str, list[float]]) -> None:
         """See the metrics that are about to be averaged, and perhaps change them."""
 
-    def sample(self, groups: Sequence[TrajectoryGroup]) -> None:
-        """Give each of the groups' trajectories its tokens."""
+    def sample(
+        self, groups: Sequence[TrajectoryGroup], on_end: Callable[[TrajectoryGroup], None] = lambda group: None
+    ) -> None:
+        """Give each of the groups' trajectories its tokens. `on_end` gets each group as soon as it has them all."""
         meter, is_sharded = self._policy.meter, self._run.backend.shards_weights
         with meter.phase("sampling"):
             self._begin_episodes(trajectories_of(groups))
@@ -116,22 +125,52 @@ class RolloutSampler:
             with self.weights() as model:
                 if is_sharded:  # they are whole only here
                     self._attach_features(groups, model)
-                sharing = [members for group in groups for members in by_prompt(group.trajectories)]
-                if self._run.interaction is not None:
-                    sampled = self._play(model, sharing)
-                else:  # counts differ if some completions have other images, or a plain TRL config has cut a group
-                    sampled = self._sample(model, [members[0].prompt for members in sharing], max(map(len, sharing)))
+                sampled = self._sample_by_prompt(model, groups, on_end)
             meter.ask(sampled)
             is_shared = self.sampler.keeps_turns if self._run.interaction else self.sampler.shares_prompts
             meter.count(sampled, is_shared, prefilled=self._policy.prefills)
-        for members, group in zip(sharing, sampled, strict=True):
-            for index, trajectory in enumerate(members):
-                log_probs = group.log_probs and group.log_probs[index]
-                self.set_tokens(trajectory, group.completions[index], log_probs if self.is_vllm else None)
-                if log_probs and not self.is_vllm:
-                    trajectory.sampler_log_probs = torch.tensor(log_probs)
-                if self.keeps_entropies and group.entropies:
-                    trajectory.sampled_entropies = torch.tensor(group.entropies[index])
+
+    def _sample_by_prompt(
+        self, model: Any, groups: Sequence[TrajectoryGroup], on_end: Callable[[TrajectoryGroup], None]
+    ) -> list[Group]:
+        """A group is in several parts if some of its completions have other images."""
+        parts = [(group, members) for group in groups for members in by_prompt(group.trajectories)]
+        parts_left, done = Counter(group for group, _ in parts), set[int]()
+
+        def on_part(number: int, sampled: Group) -> None:
+            if number not in done:
+                done.add(number)
+                group, members = parts[number]
+                self._give_tokens(members, sampled)
+                parts_left[group] -= 1
+                if not parts_left[group]:
+                    on_end(group)
+
+        sharing = [members for _, members in parts]
+        with self._sampler_now(on_part) as sampler:
+            options = {"seeds": self._seeds(parts), "prefills": self._policy.prefills}
+            if self._run.interaction is None:  # counts also differ if a plain TRL config has cut a group
+                sampled = sampler.sample(model, [own[0].prompt for own in sharing], max(map(len, sharing)), **options)
+            else:
+                episodes = [list(map(_episode_of, members)) for members in sharing]
+                sampler.play(model, episodes, features=self._policy.features, **options)
+                sampled = list(map(played_group, episodes))
+        for number, group in enumerate(sampled):  # those that the sampler has not reported
+            on_part(number, group)
+        if self._run.interaction is not None:
+            self._policy.attach_to_observations(trajectories_of(groups), model or self._policy.model)
+        return sampled
+
+    def _give_tokens(self, members: Sequence[Trajectory], group: Group) -> None:
+        for index, trajectory in enumerate(members):
+            if (episode := trajectory.episode) is not None:
+                trajectory.turns, trajectory.observations = episode.turns, episode.transcript.observations
+            log_probs = group.log_probs and group.log_probs[index]
+            self.set_tokens(trajectory, group.completions[index], log_probs if self.is_vllm else None)
+            if log_probs and not self.is_vllm:
+                trajectory.sampler_log_probs = torch.tensor(log_probs)
+            if self.keeps_entropies and group.entropies:
+                trajectory.sampled_entropies = torch.tensor(group.entropies[index])
 
     def _begin_episodes(self, trajectories: Sequence[Trajectory]) -> None:
         if (interaction := self._run.interaction) is None:
@@ -140,27 +179,6 @@ class RolloutSampler:
             episodes = interaction.begin([trajectory.row for trajectory in trajectories], self.sampler.settings)
         for trajectory, episode in zip(trajectories, episodes, strict=True):
             trajectory.row, trajectory.episode = episode.row, episode
-
-    def _play(self, model: Any, sharing: Sequence[Sequence[Trajectory]]) -> list[Group]:
-        """Play the episodes of trajectories that are grouped by prompt, and give each its turns."""
-        played = [(one, one.episode) for members in sharing for one in members if one.episode is not None]
-        for trajectory, episode in played:
-            episode.row = trajectory.row  # which has its features by now
-        groups = by_prompt([episode for _, episode in played])
-        self._sampler_now().play(model, groups, prefills=self._policy.prefills, features=self._policy.features)
-        for trajectory, episode in played:
-            transcript, trajectory.turns = episode.transcript, episode.turns
-            trajectory.token_ids, trajectory.observations = list(transcript), transcript.observations
-        self._policy.attach_to_observations([trajectory for trajectory, _ in played], model or self._policy.model)
-        return [
-            Group(
-                group[0].prompt,
-                [episode.transcript for episode in group],
-                [episode.log_probs for episode in group] if group[0].log_probs else None,
-                [episode.entropies for episode in group] if group[0].entropies else None,
-            )
-            for group in groups
-        ]
 
     def set_tokens(self, trajectory: Trajectory, token_ids: Sequence[int], log_probs: Any = None) -> None:
         """Give a trajectory its tokens and their mask. `log_probs` are vLLM's, which the loss corrects for."""
@@ -193,11 +211,15 @@ class RolloutSampler:
     def _before_sampling(self, trajectories: Sequence[Trajectory]) -> None:
         pass
 
-    def _sample(self, model: Any, prompts: Sequence[Prompt], count: int) -> list[Group]:
-        return self._sampler_now().sample(model, prompts, count, prefills=self._policy.prefills)
+    def _seeds(self, parts: Sequence[tuple[TrajectoryGroup, Sequence[Trajectory]]]) -> Seeds:
+        return None
 
-    def _sampler_now(self) -> Any:
-        return self.sampler
+    def _sampler_now(self, on_group: OnGroup) -> AbstractContextManager[Any]:
+        """Give the sampler for one batch. It may report groups as they end."""
+        return nullcontext(self.sampler)
+
+    def before_saving(self) -> None:
+        """Forget what a run that resumes from the checkpoint would not know."""
 
 
 class LocalSampler(RolloutSampler):
@@ -215,8 +237,10 @@ class LocalSampler(RolloutSampler):
             )
         if samples_sharded(args):
             logger.warning("With --ds3_gather_for_generation false, every token gathers the weights again: it is slow.")
-        refuse_graph(
-            run.options.decoding,
+        self._drawn: tuple[int, Counter[bool]] = 0, Counter()  # in that step: in training, and in validation
+        self._decoding = Decoding.of(run.options)
+        self._decoding.refuse_what_cannot_be(
+            run.setup.config,
             is_shared=sharing is not None and not sampling.generate_options,
             is_sharded=samples_sharded(args),
             is_8bit=getattr(run.quantization, "load_in_8bit", False) or getattr(model, "is_loaded_in_8bit", False),
@@ -230,7 +254,7 @@ class LocalSampler(RolloutSampler):
             in_lockstep=samples_sharded(self._run.args),
             fp32_head=self._run.args.cast_lm_head_to_fp32,
             max_tokens_per_pass=self._run.options.max_tokens_per_pass,
-            decoding=Decoding(self._run.options.decoding),
+            decoding=self._decoding,
         )
 
     @contextmanager
@@ -278,5 +302,36 @@ class LocalSampler(RolloutSampler):
         yield from super()._causes_of_gap()
         yield "a kernel that computes this model wrongly here (compare --decoding eager, and --share_prompt false)"
 
-    def _sampler_now(self) -> Sampler:
-        return replace(self.sampler, with_entropies=self.keeps_entropies)
+    def _seeds(self, parts: Sequence[tuple[TrajectoryGroup, Sequence[Trajectory]]]) -> Seeds:
+        """Key each part by the seed, the step, its row, and its number among the step's completions in all processes.
+
+        So its tokens are the same however the step is split, and a row that comes twice gets other ones.
+        """
+        step, is_training, processes = self._context.global_step, self._context.is_training, self._context.processes
+        drawn = self._drawn[1] if self._drawn[0] == step else Counter()
+        sizes = [len(members) for _, members in parts]
+        numbers = itertools.accumulate(sizes, initial=drawn[is_training] + processes.rank * sum(sizes))
+        self._drawn = step, drawn + Counter({is_training: processes.count * sum(sizes)})
+        rows = (key_of(group.example_id) for group, _ in parts)
+        return [seed_of(self._run.args.seed, step, *row, number) for row, number in zip(rows, numbers, strict=False)]
+
+    @contextmanager
+    def _sampler_now(self, on_group: OnGroup) -> Iterator[Sampler]:
+        counts = self._decoding.counts = Counts()
+        yield replace(self.sampler, with_entropies=self.keeps_entropies, on_group=on_group)
+        for prompt in counts.prefilled_again:
+            self._policy.meter.count_prompt(prompt, forward=True)
+        if self.sampler.shares_prompts:
+            shares = self._context.processes.gather((counts.tokens, counts.completion_steps, counts.preempted))
+            tokens, steps, preempted = map(sum, zip(*shares, strict=True))
+            self._context.report("sampler/tokens_per_step", tokens / steps)
+            self._context.report("sampler/preempted", preempted)
+
+    def before_saving(self) -> None:
+        self._decoding.recent = RecentRollouts()  # drafts from them change the rounding
+
+
+def _episode_of(trajectory: Trajectory) -> Episode:
+    assert trajectory.episode is not None
+    trajectory.episode.row = trajectory.row  # which has its features by now
+    return trajectory.episode

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from open_r1.dataset.loading import ExampleId
 from open_r1.rl import advantages
+from open_r1.rl.balancing import Balancer
 from open_r1.rl.buffer import RolloutBuffer
 from open_r1.rl.context import StepContext
 from open_r1.rl.functions import TokenShaping, UserFunctions
@@ -37,6 +38,7 @@ class Step:
     policy: Policy
     objective: Objective
     log: RolloutLog
+    balancer: Balancer | None  # where groups may move between processes
 
     @classmethod
     def grpo(cls, rollouts: RolloutSource, objective: Objective) -> "Step":
@@ -44,7 +46,8 @@ class Step:
         context, functions, log = rollouts.context, rollouts.functions, rollouts.log
         tokenizer = rollouts.run.setup.encoder.tokenizer
         estimator, shaping = GroupAdvantages(context, functions), TokenShaping(context, functions, tokenizer)
-        return cls(rollouts, estimator, shaping, RolloutBuffer(context, rollouts), rollouts.policy, objective, log)
+        buffer, balancer = RolloutBuffer(context, rollouts), Balancer(context.processes)
+        return cls(rollouts, estimator, shaping, buffer, rollouts.policy, objective, log, balancer)
 
     def next_micro_batch(self, rows: Sequence[ExampleId]) -> RolloutBatch:
         """Return the micro-batch whose turn it is. The loader repeats its rows for as long as their rollouts last."""
@@ -58,12 +61,15 @@ class Step:
         """Sample and grade the groups, and give them all that the loss needs."""
         batch = self.rollouts.sample_and_grade(groups)
         self.estimator.assign_advantages(batch)
+        if self.balancer is not None and self._may_move_groups():
+            parts = self.rollouts.context.sizes.steps_per_generation
+            batch = self.balancer.balance(batch, self.completions_to_score(batch), parts, list(self.policy.prefills))
         if self.objective.settings().beta != 0:
             batch.assign("ref_log_probs", self.policy.reference_log_probs(batch))
         if self._needs_old_log_probs(batch):
             batch.assign("old_log_probs", self.policy.log_probs(batch, self.completions_to_score(batch)))
         self.shaping.apply(batch)
-        self.log.add_metrics(batch)
+        self.log.add_metrics(batch.as_sampled or batch)
         return batch
 
     def learn(self, model: nn.Module, micro_batch: RolloutBatch) -> Tensor:
@@ -83,6 +89,16 @@ class Step:
         """
         skips = self.objective.needs_advantage and not self.shaping.changes_advantages
         return [not skips or one.sampled_entropies is None or one.has_advantage for one in batch.trajectories]
+
+    def _may_move_groups(self) -> bool:
+        """Whether several processes train on whole groups, and the gradient does not depend on where those are."""
+        run, sizes = self.rollouts.run, self.rollouts.context.sizes
+        if run.processes.count == 1 or run.sp_group is not None or not self.policy.is_training:
+            return False
+        has_whole_groups = sizes.per_device_train_batch_size % sizes.num_generations == 0
+        return (
+            has_whole_groups and self.objective.is_a_sum and not (self.buffer.outlasts_a_step or self.shaping.is_active)
+        )
 
     def _needs_old_log_probs(self, batch: RolloutBatch) -> bool:
         """Whether to score the sampling policy now. Until the weights move, the loss takes its own log-probs."""

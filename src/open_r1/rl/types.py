@@ -101,6 +101,7 @@ class RolloutBatch:
     loss_tokens: list[float] = field(default_factory=list)
     width: int = 0  # the longest completion that was sampled with these
     extras: dict[str, Any] = field(default_factory=dict)  # a teacher's scores, or what a subclass added
+    as_sampled: "RolloutBatch | None" = None  # the groups that this process sampled, if some have moved since
 
     @property
     def trajectories(self) -> list[Trajectory]:

@@ -19,6 +19,7 @@ from open_r1.runs.options import options_of
 from open_r1.runs.saved_model import files_for_vllm
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO
+from open_r1.sampling.decoding import Decoding
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
 from open_r1.sampling.vllm.requests import (
@@ -182,8 +183,7 @@ def _check_options(args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
         raise UsageError(
             "--ds3_gather_for_generation false has no effect with --use_vllm, which holds its own weights."
         )
-    if options_of(args).decoding != "auto":
-        raise UsageError("--decoding has no effect with --use_vllm, which records its own steps.")
+    Decoding.of(options_of(args)).refuse_for_vllm()
     if args.cast_lm_head_to_fp32:
         raise UsageError("--cast_lm_head_to_fp32 cannot be honoured with --use_vllm: vLLM's head would differ.")
     size = args.vllm_tensor_parallel_size

@@ -7,7 +7,7 @@ data-centre cards. Elsewhere it loops over the experts on the host, which a CUDA
 import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
@@ -15,44 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from open_r1.sharing.head import replaced_forward
 from open_r1.utils.patching import replaced
 
 _ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "apply_multimodal_rotary_pos_emb")
 _MAX_ROTATED_BY_MATRIX = 128  # of a head. Reading a larger one's matrix takes longer than the kernels that it saves
 _RANK_MULTIPLE = 8  # without which cuBLAS takes a slower kernel
-_BLOCK_OUTPUTS = 32
-_MIN_BLOCKED_WEIGHTS = 2**18  # below this, joining the blocks' outputs costs more than they save
+_MIN_PACKED_WEIGHTS = 2**16  # below this, a call of oneDNN takes longer than the product
 _EVERY_EXPERT = "open_r1_every_expert"
 _WITH_A_GROUPED_KERNEL = (9, 10)  # major compute capabilities
-
-
-@contextmanager
-def quick_layers(model: PreTrainedModel) -> Iterator[None]:
-    """Fuse the decoder's norms. The weights must be whole."""
-    with ExitStack() as stack:
-        for module in filter(is_rms_norm, model.get_decoder().modules()):
-            stack.enter_context(replaced_forward(module, partial(_norm, module.weight, module.variance_epsilon)))
-        yield
-
-
-def is_rms_norm(module: nn.Module) -> bool:
-    """Whether it is Llama's kind. Those that add 1 to their weight name their epsilon otherwise."""
-    is_named = type(module).__name__.endswith("RMSNorm")
-    return is_named and hasattr(module, "variance_epsilon") and getattr(module, "weight", None) is not None
-
-
-def is_zero_centered_norm(module: nn.Module) -> bool:
-    """Whether it scales by 1 plus its weight, in fp32."""
-    return type(module).__name__ in ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
-
-
-def _norm(weight: Tensor, epsilon: float, hidden: Tensor) -> Tensor:
-    """Apply RMSNorm in two calls in place of eight. Under autocast, the weight's dtype may not be the input's."""
-    return weight * torch.rms_norm(hidden, weight.shape, eps=epsilon)
 
 
 class NormByLength(nn.Module):
@@ -60,6 +32,7 @@ class NormByLength(nn.Module):
 
     def __init__(self, weight: Tensor, epsilon: float) -> None:
         super().__init__()
+        self.weight, self.eps = weight, epsilon
         self._weight, self._floor = weight * len(weight) ** 0.5, weight.new_tensor((epsilon * len(weight)) ** 0.5)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -82,42 +55,43 @@ class FusedLinear(nn.Module):
 
     def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype) -> None:
         super().__init__()
-        self._sizes = [len(weight) for weight in weights]
+        self.sizes = [len(weight) for weight in weights]
         weight = torch.cat([part.to(dtype) for part in weights]) if len(weights) > 1 else weights[0].to(dtype)
-        self._weight = _for_few_rows(weight) if weight.is_cpu else weight.T
+        is_large = weight.is_cpu and dtype == torch.float32 and weight.numel() >= _MIN_PACKED_WEIGHTS
+        if is_large and torch.backends.mkldnn.is_available():  # for few rows, twice as fast as the weight as it lies
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        else:
+            self._weight = weight.T.contiguous() if weight.is_cpu else weight.T
         self._bias = None
         if any(bias is not None for bias in biases):
-            filled = [
-                weight.new_zeros(n) if bias is None else bias for n, bias in zip(self._sizes, biases, strict=True)
-            ]
+            filled = [weight.new_zeros(n) if bias is None else bias for n, bias in zip(self.sizes, biases, strict=True)]
             self._bias = torch.cat(filled).to(dtype)
         self._input: Tensor | None = None
         self._unread: dict[int, Tensor] = {}
 
     def forward(self, hidden: Tensor) -> Tensor:
-        rows = hidden.flatten(0, -2).to(self._weight.dtype)
-        if self._weight.dim() == 3:
-            output = torch.bmm(rows.expand(len(self._weight), -1, -1), self._weight).transpose(0, 1).flatten(1)
-            output = output[:, : sum(self._sizes)].contiguous()  # without what fills the last block
-            output = output if self._bias is None else output.add_(self._bias)
+        rows = self._inputs(hidden.flatten(0, -2))
+        if self._weight.is_mkldnn:
+            output = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, "none", [], "")
         else:
             output = torch.mm(rows, self._weight) if self._bias is None else torch.addmm(self._bias, rows, self._weight)
         return output.view(*hidden.shape[:-1], -1)
 
+    def add_to(self, residual: Tensor, rows: Tensor) -> None:
+        """Add the output to `residual`, within the product where it can."""
+        if self._weight.is_mkldnn or self._bias is not None:
+            residual += self(rows)
+        else:
+            residual.addmm_(self._inputs(rows), self._weight)
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        return rows.to(self._weight.dtype)
+
     def output_of(self, layer: int, hidden: Tensor) -> Tensor:
         """One layer's columns. The first of the layers to ask computes them all."""
         if hidden is not self._input or layer not in self._unread:
-            self._input, self._unread = hidden, dict(enumerate(self(hidden).split(self._sizes, dim=-1)))
+            self._input, self._unread = hidden, dict(enumerate(self(hidden).split(self.sizes, dim=-1)))
         return self._unread.pop(layer)
-
-
-def _for_few_rows(weight: Tensor) -> Tensor:
-    """The transposed weight, as a CPU reads it fastest: a large one as (blocks, inputs, outputs of a block)."""
-    if weight.dtype != torch.float32 or weight.numel() < _MIN_BLOCKED_WEIGHTS:
-        return weight.T.contiguous()
-    if gap := -len(weight) % _BLOCK_OUTPUTS:
-        weight = pad(weight, (0, 0, 0, gap))
-    return weight.unflatten(0, (-1, _BLOCK_OUTPUTS)).mT.contiguous()
 
 
 class LowRank(NamedTuple):
@@ -148,9 +122,9 @@ class AdaptedLinear(FusedLinear):
         super().__init__(widened, biases, dtype)
         self._down = pad(downs, (0, 0, 0, gap)).to(dtype).T
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.to(self._down.dtype)
-        return super().forward(torch.cat([hidden, hidden @ self._down], dim=-1))
+    def _inputs(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self._down.dtype)
+        return torch.cat([rows, rows @ self._down], dim=-1)
 
 
 class Rescaled(nn.Module):

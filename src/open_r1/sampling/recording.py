@@ -1,36 +1,43 @@
 """Recording a step once, and replaying it without its Python: as a CUDA graph, or on a CPU from a tape.
 
 Both replay the same operations on the same memory, with every Python value as it was when recorded. So a step that
-bakes a length in, or reads a value back, fails on a CPU as it would on a GPU.
+bakes a position in, or reads a value back, fails on a CPU as it would on a GPU.
 """
 
 import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 Step = Callable[[], Tensor]
-# Runs a step once. Gives its result, and a function that runs it again and overwrites its own last result.
-Recorder = Callable[[Step], tuple[Tensor, Step]]
+
+
+class Recorder(Protocol):
+    def record(self, step: Step) -> tuple[Tensor, Step]:
+        """Run a step once. Gives its result, and a function that runs it again and overwrites its own last result."""
+
+    def end_all(self) -> None:
+        """Give up what has been recorded, which can no longer be replayed."""
+
 
 _LOW_MEMORY = 0.125  # of a GPU
 _COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
-_BOUND = {"add", "add_", "addmm", "baddbmm_", "bmm", "copy_", "div", "hypot", "index_select", "mm", "mul"}
+_BOUND = {"add", "add_", "addmm", "addmm_", "bmm", "copy_", "div", "hypot", "index_select", "mm", "mul", "mul_"}
 
 
 @functools.cache
 def recorder_for(device: torch.device) -> Recorder:
     """The one recorder of a device in this process. Clearing the cache gives its memory back."""
-    return CudaGraphRecorder(device) if device.type == "cuda" else record_on_tape
+    return CudaGraphRecorder(device) if device.type == "cuda" else TapeRecorder()
 
 
 class CudaGraphRecorder:
-    """Captures CUDA graphs into one memory pool. Each ends the one before it, which can no longer be replayed.
+    """Captures CUDA graphs into one memory pool. A graph's result lasts only until another graph is replayed.
 
     `torch.cuda.graph` is not used: it would empty the allocator's cache, which training then has to fill again.
     """
@@ -38,20 +45,23 @@ class CudaGraphRecorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # the default stream cannot be captured
-        self._latest = torch.cuda.CUDAGraph()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         # A pool goes with its last graph, so one that is never replayed owns it.
         self._pool_owner = torch.cuda.CUDAGraph()
         with self._on_own_stream(), _capturing(self._pool_owner, pool=None):
             torch.zeros(1, device=device)
 
-    def __call__(self, step: Step) -> tuple[Tensor, Step]:
-        # Before the warm-up: ending a graph frees its stream's cuBLAS workspace, whose address a later graph would
-        # hold (pytorch issue 193402).
-        self._latest.reset()
+    def end_all(self) -> None:
+        # Only together: ending a graph frees its stream's cuBLAS workspace, whose address the others hold (pytorch
+        # issue 193402).
+        while self._graphs:
+            self._graphs.pop().reset()
+
+    def record(self, step: Step) -> tuple[Tensor, Step]:
         free, total = torch.cuda.mem_get_info(self._device)
         if free < _LOW_MEMORY * total:  # during a capture, the allocator cannot give cached blocks back
             torch.cuda.empty_cache()
-        self._latest = graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with self._on_own_stream():
             # A capture runs nothing, and cuBLAS must have run on this stream. A wait is found here too, since one
             # that broke a capture off would leave the allocator and the random generator in capture mode.
@@ -99,17 +109,35 @@ def refusing_waits() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(before)
 
 
-def record_on_tape(step: Step) -> tuple[Tensor, Step]:
-    with _Tape() as tape:
-        output = step()
+class TapeRecorder:
+    def record(self, step: Step) -> tuple[Tensor, Step]:
+        with _Tape() as tape:
+            output = step()
 
-    def replay() -> Tensor:
-        with torch.inference_mode():  # skips autograd's bookkeeping
-            for call in tape.calls:
-                call()
-        return output
+        def replay() -> Tensor:
+            with torch.inference_mode():  # skips autograd's bookkeeping
+                for call in tape.calls:
+                    call()
+            return output
 
-    return output, replay
+        return output, replay
+
+    def end_all(self) -> None:
+        """A tape goes with the function that replays it."""
+
+
+def unrecorded(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Make a tape call the function anew in every replay, so that only its result needs a fixed shape."""
+
+    def call(*arguments: Any) -> Tensor:
+        if not isinstance(tape := _get_current_dispatch_mode(), _Tape):
+            return function(*arguments)
+        with _disable_current_modes():
+            result = function(*arguments)
+        tape.calls.append(lambda: result.copy_(function(*arguments)))
+        return result
+
+    return call
 
 
 class _Tape(TorchDispatchMode):

@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch import nn
 from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt
+from open_r1.sampling.completions import Completion, Prefix
 from open_r1.sampling.decoding import Decoding
-from open_r1.sampling.drawing import draw_ahead
+from open_r1.sampling.drawing import completion_keys, key_at
 from open_r1.sampling.rounds import Written, play_in_rounds
 from open_r1.sampling.settings import SamplingSettings, Seeds
-from open_r1.sampling.turns import TurnDecoder
+from open_r1.sampling.shared import Batch
 from open_r1.sampling.unshared import sample_unshared
 from open_r1.sharing.config import SharingConfig, evaluating
 from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.head import project, replaced_forward
-from open_r1.sharing.passes import MAX_TOKENS_PER_PASS, runs_within
-from open_r1.sharing.prefill import Prefill, prefill
+from open_r1.sharing.passes import MAX_TOKENS_PER_PASS
+from open_r1.sharing.prefill import Prefill
 from open_r1.sharing.scoring import Result, run_in_forward
 from open_r1.utils.processes import ONE_PROCESS, Processes
 
 if TYPE_CHECKING:  # so that sampling needs only torch and transformers
     from open_r1.tools.episode import Episode
+
+Keys = Sequence[Sequence[int]]  # for each prompt, those of its completions
+OnGroup = Callable[[int, Group], None]  # gets a group with its number, as soon as it has ended
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ class Sampler:
     in_lockstep: bool = False  # weights are sharded, so every rank decodes until all have finished
     fp32_head: bool = False
     max_tokens_per_pass: int = MAX_TOKENS_PER_PASS  # of the prefill
-    with_entropies: bool = False  # on the shared path
-    decoding: Decoding = field(default_factory=Decoding)  # likewise
+    # On the shared path
+    with_entropies: bool = False
+    decoding: Decoding = field(default_factory=Decoding)
+    on_group: OnGroup | None = None
 
     @property
     def shares_prompts(self) -> bool:
@@ -68,8 +71,8 @@ class Sampler:
         With a seed for each prompt, its completions do not depend on the other prompts. A prompt in `prefills` is
         not computed again.
         """
-        draws = draw_ahead(len(prompts), count, self.settings, seeds)
-        return self._in_forward(model, lambda bare: self._sample(bare, prompts, draws, seeds, prefills))
+        keys = completion_keys(len(prompts), count, self.settings, seeds)
+        return self._in_forward(model, lambda bare: self._sample(bare, prompts, keys, prefills))
 
     @torch.no_grad()
     def play(
@@ -84,13 +87,17 @@ class Sampler:
 
         Each draws by its length so far, so that it is the same on every path, and whenever its tools answer.
         """
-        draws = draw_ahead(len(groups), max(map(len, groups)), self.settings, seeds)
+        keys = completion_keys(len(groups), max(map(len, groups)), self.settings, seeds)
+        key_of = {one: key for pair in zip(groups, keys, strict=True) for one, key in zip(*pair, strict=False)}
 
         def computation(bare: PreTrainedModel) -> None:
             if not self.keeps_turns:
-                return self._play_in_rounds(bare, groups, draws)
-            ready = self._prefill(bare, [group[0].prompt for group in groups], prefills)
-            TurnDecoder(self, bare, features).decode(groups, ready, draws)
+                return self._play_in_rounds(bare, key_of)
+            prefixes = {episode.prompt: Prefix(episode.prompt) for episode in key_of}
+            members = [
+                [Completion(prefixes[one.prompt], key_of[one], one.limits.tokens, one) for one in own] for own in groups
+            ]
+            self._decode(bare, members, prefills=prefills or {}, features=features)
 
         self._in_forward(model, computation)
 
@@ -104,53 +111,59 @@ class Sampler:
             return run_in_forward(model, with_head)
 
     def _sample(
-        self,
-        model: PreTrainedModel,
-        prompts: Sequence[Prompt],
-        draws: Tensor,
-        seeds: Seeds = None,
-        prefills: Mapping[Prompt, Prefill] | None = None,
+        self, model: PreTrainedModel, prompts: Sequence[Prompt], keys: Keys, prefills: Mapping[Prompt, Prefill] | None
     ) -> list[Group]:
-        count = draws.size(1) // len(prompts)
         if not self.shares_prompts:
-            return sample_unshared(model, prompts, count, self.settings, self.in_lockstep, seeds, draws)
-        options = self.settings, self.in_lockstep, self.with_entropies, self.fp32_head
-        groups: list[Group] = []
-        while batch := prompts[len(groups) :][: self.decoding.max_prompts]:
-            own_draws = draws[:, len(groups) * count :][:, : len(batch) * count]
-            # Ranks in lockstep could not each start again.
-            with nullcontext() if self.in_lockstep else self.decoding.splitting(len(batch)):
-                groups += self.decoding.decode(model, batch, self._prefill(model, batch, prefills), own_draws, *options)
-        return groups
+            return sample_unshared(model, prompts, keys, self.settings, self.in_lockstep)
+        prefixes = {prompt: Prefix(prompt) for prompt in prompts}
+        members = [
+            [Completion(prefixes[prompt], key, self.settings.room_after(prompt)) for key in own]
+            for prompt, own in zip(prompts, keys, strict=True)
+        ]
+        return self._decode(model, members, prefills=prefills or {})
 
-    def _play_in_rounds(self, model: PreTrainedModel, groups: Sequence[Sequence[Episode]], draws: Tensor) -> None:
-        by_group = pad(draws, (0, 0, 0, len(draws))).T.unflatten(0, (len(groups), -1))
-        draws_of = {
-            episode: own
-            for group, members in zip(groups, by_group, strict=True)
-            for episode, own in zip(group, members, strict=False)
-        }
+    def _decode(self, model: PreTrainedModel, members: Sequence[Sequence[Completion]], **options: Any) -> list[Group]:
+        numbers = {completion: number for number, own in enumerate(members) for completion in own}
+        unfinished, groups = list(map(len, members)), dict[int, Group]()
+
+        def on_end(completion: Completion) -> None:
+            unfinished[number := numbers[completion]] -= 1
+            if not unfinished[number]:
+                groups[number] = _as_group(members[number])
+                if self.on_group is not None:
+                    self.on_group(number, groups[number])
+
+        assert self.sharing is not None
+        options |= {"in_lockstep": self.in_lockstep, "with_entropies": self.with_entropies, "fp32_head": self.fp32_head}
+        given = model, self.sharing, self.settings, list(numbers), self.max_tokens_per_pass
+        self.decoding.decode(Batch(*given, on_end=on_end, **options))
+        return [groups[number] for number in range(len(members))]
+
+    def _play_in_rounds(self, model: PreTrainedModel, key_of: Mapping[Episode, int]) -> None:
         ranks = Processes(dist.get_rank(), dist.get_world_size()) if self.in_lockstep else ONE_PROCESS
 
         def write(playing: Sequence[Episode], histories: Sequence[Prompt]) -> list[Written]:
             # Ranks in lockstep must make the same calls, so one with fewer episodes repeats a prompt.
             counts, limits = zip(*ranks.gather((len(playing), [one.turn_limit for one in playing])), strict=True)
             spare, limit = max(counts) - len(playing), max(itertools.chain(*limits))
-            own = [draws_of[one][one.length :][:limit] for one in playing] + [draws[:limit, 0]] * spare
-            sampler = replace(self, settings=replace(self.settings, max_new_tokens=limit))
-            sampled = sampler._sample(model, [*histories, *[groups[0][0].prompt] * spare], torch.stack(own, dim=1))
+            keys = [[key_at(key_of[one], one.length)] for one in playing] + [[0]] * spare
+            sampler = replace(self, settings=replace(self.settings, max_new_tokens=limit), on_group=None)
+            sampled = sampler._sample(model, [*histories, *[next(iter(key_of)).prompt] * spare], keys, None)
             return [(one.completions[0], one.log_probs[0] if one.log_probs else ()) for one in sampled[: len(playing)]]
 
-        play_in_rounds(list(draws_of), write, ranks.gather)
+        play_in_rounds(list(key_of), write, ranks.gather)
 
-    def _prefill(
-        self, model: PreTrainedModel, prompts: Sequence[Prompt], prefills: Mapping[Prompt, Prefill] | None
-    ) -> list[Prefill]:
-        sharing, ready = self.sharing, dict(prefills or {})
-        assert sharing is not None
-        missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in ready]
-        # Ranks in lockstep must make the same number of calls, whatever their prompts.
-        budget = sys.maxsize if self.in_lockstep else self.max_tokens_per_pass
-        for run in runs_within([len(prompt) for prompt in missing], budget):
-            ready.update(zip(missing[run], prefill(model, missing[run], sharing), strict=True))
-        return [ready[prompt] for prompt in prompts]
+
+def played_group(episodes: Sequence[Episode]) -> Group:
+    log_probs = [episode.log_probs for episode in episodes] if episodes[0].log_probs else None
+    entropies = [episode.entropies for episode in episodes] if episodes[0].entropies else None
+    return Group(episodes[0].prompt, [episode.transcript for episode in episodes], log_probs, entropies)
+
+
+def _as_group(members: Sequence[Completion]) -> Group:
+    if episodes := [one.episode for one in members if one.episode is not None]:
+        return played_group(episodes)
+    entropies = [one.entropies for one in members] if members[0].entropies else None
+    return Group(
+        members[0].prefix.prompt, [one.tokens for one in members], [one.log_probs for one in members], entropies
+    )

@@ -1,190 +1,182 @@
-"""Decoding every group of a batch together, from one prefill for each prompt, by steps that are eager or replayed."""
+"""The decoding loop: completions start as slots come free, and step together until each has ended."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sampling.completions import Completions
-from open_r1.sampling.decoder_cache import DecoderCache, DecoderSteps
-from open_r1.sampling.layers import quick_layers, rotating_by_matrix
-from open_r1.sampling.recording import Recorder, Step
+from open_r1.modeling.prompt import Prompt
+from open_r1.sampling.capacity import Capacity
+from open_r1.sampling.completions import Completion, Prefix
+from open_r1.sampling.decoder_cache import DecoderCache
+from open_r1.sampling.drafts import MAX_DRAFT, Drafter
+from open_r1.sampling.drawing import check_chosen
+from open_r1.sampling.extending import Extender
+from open_r1.sampling.rows import Entry, Rules
+from open_r1.sampling.scheduler import Scheduler
 from open_r1.sampling.settings import SamplingSettings
-from open_r1.sampling.weights import DecodingCopy
-from open_r1.sharing.head import finish_logits
+from open_r1.sampling.steps import EagerSteps, row_bucket
+from open_r1.sampling.turns import Turns
+from open_r1.sampling.weights import compute_dtype
+from open_r1.sharing.config import SharingConfig
+from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.layers.stack import LayerStack
-from open_r1.sharing.packing import attending
-from open_r1.sharing.prefill import Prefill
+from open_r1.sharing.passes import runs_within
+from open_r1.sharing.prefill import Prefill, prefill
 
-# Finding out which completions have ended makes the host wait for a GPU.
-_TOKENS_BETWEEN_LOOKS = {"cpu": 1, "accelerator": 8}
-# Recording costs about as much as a few steps, so it must save at least this many completions for this many tokens.
-# A GPU takes no longer for 16 than for one.
-_MIN_SHED_COMPLETIONS = {"cpu": 4, "cuda": 16}
-_MIN_TOKENS_LEFT = 16
+# Reading the tokens back makes the host wait for a GPU.
+STEPS_BETWEEN_LOOKS = {"cpu": 1, "accelerator": 8}
 
-
-def start_decoding(
-    model: PreTrainedModel,
-    prompts: Sequence[Prompt],
-    prefills: Sequence[Prefill],
-    draws: Tensor,
-    settings: SamplingSettings,
-    with_entropies: bool = False,
-    for_tensor_cores: bool = False,
-    make_completions: Callable[..., Completions] = Completions,
-) -> tuple[Completions, DecoderCache]:
-    """Draw each completion's first token, which the prefill predicts, and build the cache of their prompts."""
-    group_size, vocabulary = draws.size(1) // len(prompts), model.config.get_text_config().vocab_size
-    positions = torch.cat([prefill.last_position for prefill in prefills], dim=-1)
-    completions = make_completions(prompts, positions, draws, settings, vocabulary, with_entropies)
-    hidden = torch.stack([prefill.last_state for prefill in prefills])
-    completions.draw(_logits(model, hidden).repeat_interleave(group_size, dim=0))
-    stack, layers = LayerStack.of(model.config), [prefill.layers for prefill in prefills]
-    return completions, DecoderCache(stack, layers, group_size, settings.max_new_tokens, for_tensor_cores)
+# Takes steps, as `EagerSteps.take` does, with the eager ones at hand. It may take fewer than it is asked for.
+TakeSteps = Callable[[EagerSteps, Sequence[Entry], int], Tensor]
 
 
-def _step(model: PreTrainedModel | DecodingCopy, layers: DecoderSteps, completions: Completions) -> Tensor:
-    """Draw the next tokens, and give their logits. To the model, the newest tokens are one sequence."""
-    layers.advance()
-    with attending(model, layers.attend, completions.positions()) as arguments:
-        output = model.get_decoder()(input_ids=completions.newest.unsqueeze(0), **arguments)
-    completions.draw(logits := _logits(model, output.last_hidden_state[0]))
-    layers.commit()
-    return logits
+@dataclass
+class Counts:
+    """What decoding did, for the metrics."""
+
+    tokens: int = 0
+    completion_steps: int = 0
+    preempted: int = 0
+    prefilled_again: list[Prompt] = field(default_factory=list)
 
 
-def _fixed_steps(model: PreTrainedModel | DecodingCopy, cache: DecoderCache, completions: Completions) -> DecoderSteps:
-    heads = model.config.get_text_config().num_attention_heads
-    return cache.fixed_steps(completions.lengths, completions.is_running, heads)
+@dataclass(frozen=True)
+class Batch:
+    """Completions to decode, and how."""
+
+    model: PreTrainedModel
+    sharing: SharingConfig
+    settings: SamplingSettings
+    completions: Sequence[Completion]
+    max_tokens_per_pass: int
+    in_lockstep: bool = False  # weights are sharded, so all ranks must make the same calls of the model
+    with_entropies: bool = False
+    fp32_head: bool = False
+    prefills: Mapping[Prompt, Prefill] = field(default_factory=dict)  # that need not be computed
+    features: FeatureCache | None = None  # a frozen tower's, for observations
+    on_end: Callable[[Completion], None] = lambda completion: None
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_input_embeddings().weight.device
+
+    @property
+    def unfinished(self) -> list[Completion]:
+        return [completion for completion in self.completions if not completion.is_over]
 
 
-def _logits(model: PreTrainedModel | DecodingCopy, hidden: Tensor) -> Tensor:
-    return finish_logits(model.get_output_embeddings()(hidden).float(), model.config.get_text_config())
+class BatchDecoder:
+    """Decodes a batch in one cache. If it fails, another goes on from the tokens that the completions have by then."""
+
+    def __init__(
+        self, batch: Batch, capacity: Capacity, take_steps: TakeSteps, drafter: Drafter | None, counts: Counts
+    ) -> None:
+        self._batch, self._take_steps, self._drafter, self._counts = batch, take_steps, drafter, counts
+        model, device, unfinished = batch.model, batch.device, batch.unfinished
+        self._interval = (
+            1 if batch.in_lockstep else STEPS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"]
+        )
+        self._scheduler = Scheduler(unfinished, capacity, never_preempts=batch.in_lockstep)
+        rows = row_bucket(capacity.slots if drafter is None else drafter.most_rows(capacity.slots), device.type)
+        self._cache = DecoderCache(LayerStack.of(model.config), capacity, rows, compute_dtype(model), device)
+        self._rules = Rules(
+            batch.settings, model.config.get_text_config().vocab_size, rows, batch.with_entropies, device
+        )
+        self._extender = Extender(model, batch.sharing, self._cache, batch.max_tokens_per_pass, batch.features)
+        self._turns = Turns(unfinished)
+        self._eager: EagerSteps | None = None  # once a prefill has shown the shape of the positions
+
+    def run(self) -> None:
+        scheduler, ahead = self._scheduler, max(self._interval, 1 + MAX_DRAFT if self._drafter else 1)
+        while True:
+            for completion in self._turns.take_answers():
+                self._finish(completion)
+            arrivals = scheduler.schedule(ahead)
+            is_busy, has_prompts = self._on_any_rank(scheduler.is_busy, bool(arrivals.prefixes))
+            if not is_busy:
+                return
+            self._counts.preempted += arrivals.preempted
+            self._cache.clear_up_to(scheduler.pool.touched)
+            if has_prompts:
+                self._prefill(arrivals.prefixes)
+            self._cache.fork(arrivals.completions)
+            writing = [completion for completion in scheduler.running if completion.is_writing]
+            self._extender.catch_up(
+                [completion for completion in writing if completion.cached < len(completion.tokens)]
+            )
+            if writing or self._batch.in_lockstep:
+                self._step(self._cache.seat(writing))
+            else:
+                self._turns.wait_for_an_answer()
+
+    def _prefill(self, prefixes: Sequence[Prefix]) -> None:
+        batch = self._batch
+        if not prefixes:  # only another rank has some
+            prefill(batch.model, [batch.completions[0].prefix.prompt], batch.sharing)
+        if ready := [prefix for prefix in prefixes if prefix.prompt in batch.prefills]:
+            self._cache.add_prefixes(ready, [batch.prefills[prefix.prompt] for prefix in ready])
+        missing = [prefix for prefix in prefixes if prefix.prompt not in batch.prefills]
+        self._counts.prefilled_again += [prefix.prompt for prefix in missing if prefix.last_position is not None]
+        budget = sys.maxsize if batch.in_lockstep else batch.max_tokens_per_pass
+        for run in runs_within([len(prefix.prompt) for prefix in missing], budget):
+            prompts = [prefix.prompt for prefix in missing[run]]
+            self._cache.add_prefixes(missing[run], prefill(batch.model, prompts, batch.sharing))
+        if self._eager is None:
+            assert prefixes[0].last_position is not None
+            shape = prefixes[0].last_position.shape[:-1]
+            self._eager = EagerSteps(batch.model, self._cache, self._rules, shape, self._interval, batch.device)
+
+    def _step(self, completions: Sequence[Completion]) -> None:
+        """Take one step with drafts, or those up to the next look without, and give each completion its tokens."""
+        assert self._eager is not None
+        entries = self._drafter.draft(completions) if self._drafter else list(map(Entry, completions))
+        has_drafts = any(entry.draft for entry in entries)
+        steps = 1 if has_drafts else min([self._interval, *(completion.tokens_left for completion in completions)])
+        drawn = self._take_steps(self._eager, entries, steps)
+        rows = iter(drawn.tolist())
+        gains = [_accepted([next(rows) for _ in range(1 + len(draft))], draft) for _, draft in entries]
+        for completion, gained in zip(completions, gains, strict=True):
+            completion.cached += len(gained)
+            count = completion.add(gained, self._batch.settings.eos_token_id)
+            check_chosen(completion.tokens[-count:])
+            self._counts.tokens += count
+            self._counts.completion_steps += 1 if has_drafts else count
+        for completion in completions:
+            if completion.episode is None:
+                completion.is_over = not completion.is_writing
+            elif self._turns.end_if_due(completion):
+                self._cache.pause(completion)
+            if completion.is_over:
+                self._finish(completion)
+
+    def _finish(self, completion: Completion) -> None:
+        self._scheduler.finish(completion)
+        if self._drafter is not None:
+            self._drafter.finish(completion)
+        self._batch.on_end(completion)
+
+    def _on_any_rank(self, *conditions: bool) -> Sequence[bool]:
+        if not self._batch.in_lockstep:
+            return conditions
+        counts = torch.tensor(conditions, dtype=torch.long, device=self._batch.device)
+        torch.distributed.all_reduce(counts)
+        return counts.bool().tolist()
 
 
-class EagerSteps:
-    """Runs the model's own layers from Python for every token. The plain twin of `RecordedSteps`."""
+def _accepted(rows: Sequence[list[list[float]]], draft: Sequence[int]) -> list[list[float]]:
+    """What a completion's rows drew, through the first token that differs from its draft.
 
-    def __init__(self, model: PreTrainedModel, completions: Completions, cache: DecoderCache) -> None:
-        self._model, self._completions, self._cache = model, completions, cache
-
-    def step(self) -> Tensor:
-        return _step(self._model, self._cache.eager_steps(), self._completions)
-
-    def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
-        if len(unfinished) < len(self._completions):
-            self._cache.keep(unfinished)
-            self._completions.keep(unfinished)
-
-
-class RecordedSteps:
-    """Records a step for each bucket, and replays it. A bucket ends when the batch halves or the cache doubles."""
-
-    def __init__(self, copy: DecodingCopy, record: Recorder, completions: Completions, cache: DecoderCache) -> None:
-        self._copy, self._record, self._completions, self._cache = copy, record, completions, cache
-        self._device = completions.lengths.device.type
-        self._replay: Step | None = None
-
-    def step(self) -> Tensor:
-        return self._step_in_bucket(self._cache.make_room())
-
-    def _step_in_bucket(self, has_moved: bool) -> Tensor:
-        if self._replay is not None and not has_moved:
-            return self._replay()
-        self._replay = None  # frees the last bucket's memory for this one
-        self._static = _fixed_steps(self._copy, self._cache, self._completions)  # a graph keeps no tensor alive
-        with torch.autocast(self._device, enabled=False):
-            logits, self._replay = self._record(self._static_step)
-        return logits
-
-    def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
-        finished = len(self._completions) - len(unfinished)
-        if finished >= max(len(unfinished), _MIN_SHED_COMPLETIONS[self._device]) and tokens_left >= _MIN_TOKENS_LEFT:
-            self._cache.keep(unfinished)
-            self._completions.keep(unfinished)
-            self._replay = None
-
-    def _static_step(self) -> Tensor:
-        with rotating_by_matrix(self._copy.get_decoder()):
-            return _step(self._copy, self._static, self._completions)
-
-
-class RecordedTurnSteps(RecordedSteps):
-    """Recorded steps for completions of different lengths. The caller reserves room, and calls `refresh`."""
-
-    def step(self) -> Tensor:
-        return self._step_in_bucket(has_moved=False)
-
-    def refresh(self, has_moved: bool) -> None:
-        if has_moved:
-            self._replay = None
-        elif self._replay is not None:
-            self._static.follow_lengths()
-
-
-class EagerTurnSteps(EagerSteps):
-    """Eager steps for completions of different lengths. The plain twin of `RecordedTurnSteps`."""
-
-    _static: DecoderSteps | None = None
-
-    def step(self) -> Tensor:
-        self._static = self._static or _fixed_steps(self._model, self._cache, self._completions)
-        return _step(self._model, self._static, self._completions)
-
-    def shed(self, unfinished: Sequence[int], tokens_left: int) -> None:
-        if len(unfinished) < len(self._completions):
-            super().shed(unfinished, tokens_left)
-            self._static = None
-
-    def refresh(self, has_moved: bool) -> None:
-        self._static = None
-
-
-def decode(
-    model: PreTrainedModel,
-    prompts: Sequence[Prompt],
-    prefills: Sequence[Prefill],
-    draws: Tensor,
-    settings: SamplingSettings,
-    in_lockstep: bool = False,
-    with_entropies: bool = False,
-    recorded: Callable[[Completions, DecoderCache], RecordedSteps] | None = None,
-    eager_steps: int = 0,
-) -> list[Group]:
-    """Sample a token for each of `draws`, which is (tokens, completions), until every completion has ended.
-
-    Steps are eager, unless `recorded` takes over after the first `eager_steps`.
+    Each row drew with its own position's key, so these are the tokens that steps without a draft would have drawn.
     """
-    device = prefills[0].last_state.device
-    for_tensor_cores = recorded is not None and not eager_steps and device.type == "cuda"
-    completions, cache = start_decoding(model, prompts, prefills, draws, settings, with_entropies, for_tensor_cores)
-    steps: EagerSteps | RecordedSteps = EagerSteps(model, completions, cache)
-    interval, drawn = tokens_between_looks(device), 1
-    with nullcontext() if in_lockstep else quick_layers(model):
-        while tokens_left := settings.max_new_tokens - drawn:
-            if (drawn - 1) % interval == 0:
-                unfinished = completions.unfinished()
-                if not _on_any_rank(len(unfinished), in_lockstep, device):
-                    break
-                steps.shed(unfinished or [0], tokens_left)  # the other ranks need this one to call its layers
-            if recorded is not None and drawn - 1 == eager_steps:
-                steps = recorded(completions, cache)
-            steps.step()
-            drawn += 1
-    return completions.groups(drawn)
-
-
-def tokens_between_looks(device: torch.device) -> int:
-    return _TOKENS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"]
-
-
-def _on_any_rank(count: int, in_lockstep: bool, device: torch.device) -> bool:
-    if not in_lockstep:
-        return count > 0
-    total = torch.tensor(count, device=device)
-    torch.distributed.all_reduce(total)
-    return bool(total)
+    gained = list(rows[0])
+    for drafted, following in zip(draft, rows[1:], strict=True):
+        if gained[-1][0] != drafted:
+            break
+        gained += following
+    return gained

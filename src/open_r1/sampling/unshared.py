@@ -10,42 +10,44 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
 from open_r1.modeling.prompt import Group, Prompt
-from open_r1.sampling.drawing import check_chosen, choose, own_randomness, policy_log_probs
-from open_r1.sampling.settings import SamplingSettings, Seeds
+from open_r1.sampling.drawing import Race, check_chosen, key_at, own_randomness, policy_log_probs
+from open_r1.sampling.settings import SamplingSettings
 from open_r1.sharing.unshared import padded_batch
+
+COMPLETIONS_AT_ONCE = 64  # or one group. Each takes its own images through the tower
 
 
 def sample_unshared(
     model: PreTrainedModel,
     prompts: Sequence[Prompt],
-    count: int,
+    keys: Sequence[Sequence[int]],
     settings: SamplingSettings,
     in_lockstep: bool,
-    seeds: Seeds,
-    drawn: Tensor,
 ) -> list[Group]:
-    batches: dict[Hashable, list[int]] = {}
+    """`keys` has those of each prompt's completions."""
+    # With options of its own, `generate` does its own drawing too: they may need it to.
+    count, draws_itself = len(keys[0]), settings.do_sample and bool(settings.generate_options)
+    alike: dict[Hashable, list[int]] = {}
     for index, prompt in enumerate(prompts):
         # Ranks in lockstep must make the same number of calls, whatever their prompts look like.
-        key = index if in_lockstep or seeds else (_layout(prompt), settings.room_after(prompt))
-        batches.setdefault(key, []).append(index)
+        alike.setdefault(index if in_lockstep else (_layout(prompt), settings.room_after(prompt)), []).append(index)
+    size = max(COMPLETIONS_AT_ONCE // count, 1)
+    batches = [indexes[start : start + size] for indexes in alike.values() for start in range(0, len(indexes), size)]
 
     groups = {}
-    draws = drawn.split(count, dim=1)
-    # With options of its own, `generate` does its own drawing too: they may need it to.
-    draws_here = settings.do_sample and not settings.generate_options
+    draws_here = settings.do_sample and not draws_itself
     for_generate = replace(settings, do_sample=settings.do_sample and not draws_here)
     checkpoint_config = model.generation_config
     try:
-        for indexes in batches.values():
+        for indexes in batches:
             # `generate` fills every unset option from the model's own config, such as Qwen2-VL's top_k of 1.
             model.generation_config = for_generate.within(settings.room_after(prompts[indexes[0]])).generation_config()
             batch = padded_batch(model, [prompts[index] for index in indexes for _ in range(count)])
             device, width = batch["input_ids"].device, batch["input_ids"].size(1)
             if draws_here:
-                batch_draws = torch.cat([draws[index] for index in indexes], dim=1).to(device)
-                batch["logits_processor"] = _drawing(settings, batch_draws, width)
-            with own_randomness(device, seeds[indexes[0]]) if seeds else nullcontext():
+                own_keys = [key for index in indexes for key in keys[index]]
+                batch["logits_processor"] = _drawing(settings, own_keys, width, device)
+            with own_randomness(device, keys[indexes[0]][0]) if draws_itself else nullcontext():
                 sampled, log_probs = _generate(model, batch | {"synced_gpus": in_lockstep}, settings)
             for number, index in enumerate(indexes):
                 own = slice(number * count, (number + 1) * count)
@@ -85,15 +87,16 @@ class _LogProbKeeper(StoppingCriteria):
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
 
-def _drawing(settings: SamplingSettings, draws: Tensor, prompt_width: int) -> LogitsProcessorList:
+def _drawing(settings: SamplingSettings, keys: Sequence[int], width: int, device: torch.device) -> LogitsProcessorList:
     """Processors that draw a token after `generate`'s own, and leave its greedy choice only that token."""
 
     def draw(tokens: Tensor, logits: Tensor) -> Tensor:
-        chosen = choose(logits, draws[tokens.size(1) - prompt_width])
-        check_chosen(chosen)
+        at_position = torch.tensor([key_at(key, tokens.size(1) - width) for key in keys], device=device)
+        chosen = Race(logits.size(1), device).choose(logits, at_position)
+        check_chosen(chosen.tolist())
         return torch.full_like(logits, -torch.inf).scatter(1, chosen.unsqueeze(1), 0.0)
 
-    filters = replace(settings, repetition_penalty=1.0, suppress_tokens=()).logits_processors(draws.device)
+    filters = replace(settings, repetition_penalty=1.0, suppress_tokens=()).logits_processors(device)
     return LogitsProcessorList([*filters, draw])
 
 

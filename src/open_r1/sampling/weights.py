@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+from open_r1.sampling.blocks import fuse_blocks
 from open_r1.sampling.layers import (
     AdaptedLinear,
     FusedLinear,
@@ -21,11 +22,10 @@ from open_r1.sampling.layers import (
     NormByLength,
     NormInFp32,
     Rescaled,
-    is_rms_norm,
-    is_zero_centered_norm,
     with_fixed_shapes,
 )
 from open_r1.sharing.layers.delta_kernels import RoutedDeltaNet, is_delta_net
+from open_r1.sharing.norms import is_rms_norm, is_zero_centered_norm
 
 WITH_ONE_INPUT = (
     ("q_proj", "k_proj", "v_proj"),
@@ -50,6 +50,7 @@ class DecodingCopy(nn.Module):
         torch.clear_autocast_cache()  # the prefill's casts, whose room this takes
         with torch.autocast(device.type, enabled=False):
             self._decoder = _copy(model.get_decoder(), dtype)
+            fuse_blocks(self._decoder, dtype)
             self._head = _copy(model.get_output_embeddings(), torch.float32 if fp32_head else dtype)
         self.config = model.config
         for module in self._decoder.modules():

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.families import Family
 from open_r1.modeling.prompt import Prompt
+from open_r1.modeling.spill import Spill
 from open_r1.sharing.config import evaluating
 from open_r1.sharing.scoring import run_in_forward
 from open_r1.sharing.tower import join_pieces, tower_features
@@ -32,11 +33,12 @@ class FeatureCache:
     @torch.no_grad()
     def attach(self, wrapped: nn.Module, prompts: Sequence[Shown]) -> list[Shown]:
         """Give prompts their `image_features`. Ranks may differ in their work, so the weights must be whole."""
+        spill = Spill()
         with evaluating(wrapped):
-            return run_in_forward(wrapped, lambda model: [self.with_features(model, prompt) for prompt in prompts])
+            return run_in_forward(wrapped, lambda model: [self.with_features(model, one, spill) for one in prompts])
 
-    def with_features(self, model: PreTrainedModel, prompt: Shown) -> Shown:
-        """Give one prompt its `image_features`, from inside a call of the model."""
+    def with_features(self, model: PreTrainedModel, prompt: Shown, spill: Spill | None = None) -> Shown:
+        """Give one prompt its `image_features`, from inside a call of the model. Those that are not kept may spill."""
         if not prompt.image_inputs or prompt.image_features is not None:
             return prompt
         # By content: many datasets ask several questions about one image.
@@ -46,4 +48,6 @@ class FeatureCache:
             self._on_compute(prompt)
             if self.bytes + features.nbytes <= self._max_bytes:
                 self._kept[key], self.bytes = features, self.bytes + features.nbytes
+            elif spill is not None:
+                return replace(prompt, image_features=spill.tensor(features))
         return replace(prompt, image_features=features)

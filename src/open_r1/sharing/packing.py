@@ -40,6 +40,7 @@ from open_r1.modeling.prompt import (
     observations_of,
     segments_of,
 )
+from open_r1.modeling.spill import in_memory
 from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.plan import Plan
 from open_r1.sharing.tower import embedded, join_pieces, tower_features
@@ -176,7 +177,7 @@ def pack(
         for completion, suffix in zip(group.completions, tree, strict=True):
             token_ids = torch.cat([prompt.token_ids[-1:], torch.tensor(all_token_ids(completion))])
             tokens.append(token_ids[suffix.shared : -1])
-            positions.append(_suffix_positions(prompt, completion, positions_of)[..., suffix.shared : -1])
+            positions.append(suffix_positions(prompt, completion, positions_of)[..., suffix.shared : -1])
             shown += added_observations(completion, suffix)
 
     pieces, features, feature_index = media_of(model, family, shown)
@@ -186,7 +187,7 @@ def pack(
     )
 
 
-def _suffix_positions(prompt: Prompt, completion: Sequence[int], positions_of: Callable[[Prompt], Tensor]) -> Tensor:
+def suffix_positions(prompt: Prompt, completion: Sequence[int], positions_of: Callable[[Prompt], Tensor]) -> Tensor:
     """Compute a suffix's positions, from the prompt's last token on. Its images count as they would in a prompt."""
     parts = [positions_of(prompt)[..., -1:]]
     for segment in segments_of(completion):
@@ -207,7 +208,7 @@ def media_of(
         index = torch.cat([spans[part] for part in shown])
     known = [part.image_features for part in distinct if part.image_features is not None]
     if known and len(known) == len(distinct):
-        return [], torch.cat(known, dim=1), index
+        return [], torch.cat(list(map(in_memory, known)), dim=1), index
     return [piece for part in distinct for piece in family.pieces(model.config, part)], None, index
 
 

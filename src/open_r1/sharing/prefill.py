@@ -18,14 +18,12 @@ from open_r1.sharing.config import SharingConfig
 from open_r1.sharing.layers.interface import Tree
 from open_r1.sharing.layers.stack import LayerStack, TreePass
 from open_r1.sharing.packing import pack, run_packed
-from open_r1.sharing.transfers import to_device
 
 
 @dataclass(eq=False)
 class Prefill:
     layers: list[Tensor]  # each layer's state. Attention's is (2, key heads, tokens, head size): keys, then values
-    last_state: Tensor  # (width,), which predicts the first token; without a graph
-    last_position: Tensor  # `position_ids` of the last token, for a batch of one
+    last_position: Tensor  # `position_ids` of the last token, for a batch of one, on the host
 
     @cached_property
     def detached_kv(self) -> list[Tensor]:
@@ -44,8 +42,8 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], sharing: SharingC
     device = model.get_input_embeddings().weight.device
     tree = Tree(packed.plan, token_kinds(model.config, packed.token_ids) > 0)
     attend = TreePass(LayerStack.of(model.config), tree, sharing.kernel, device, lengths=list(map(len, prompts)))
-    hidden = run_packed(model, sharing.family, packed, attend).last_hidden_state[0].detach()
+    run_packed(model, sharing.family, packed, attend)
     return [
-        Prefill(layers, hidden[last].clone(), to_device(packed.positions[..., last : last + 1], device))
+        Prefill(layers, packed.positions[..., last : last + 1].clone())
         for layers, last in zip(attend.take_states(), packed.suffix_index.tolist(), strict=False)
     ]

@@ -21,6 +21,7 @@ from open_r1.sharing.head import HeadSettings, token_scores
 from open_r1.sharing.layers.delta_kernels import install_delta_nets
 from open_r1.sharing.layers.interface import Tree
 from open_r1.sharing.layers.stack import LayerStack, TreePass
+from open_r1.sharing.norms import install_fused_norms
 from open_r1.sharing.packing import Attend, PackedSequence, pack, run_packed
 from open_r1.sharing.router import group_balancing_loss, routing_by_completion, routing_by_token
 from open_r1.sharing.transfers import index_on, to_device
@@ -281,6 +282,7 @@ def prepare_model(model: PreTrainedModel, sharing: SharingConfig | None) -> None
     disable_triton_overrides()
     if sharing is not None:
         install_attention(model)
+        install_fused_norms(model)
         install_delta_nets(model.get_decoder())
         if sharing.family.has_grid_tower:
             install_grid_attention(model.base_model.visual, sharing.kernel)

@@ -16,6 +16,11 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """As `to_device`, into memory that a recording reads."""
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
 def index_on(device: torch.device, values: Sequence[int]) -> Tensor:
     """An index tensor on the device. Indexing with the list itself would wait."""
     return to_device(torch.tensor(values, dtype=torch.long), device)
@@ -24,3 +29,10 @@ def index_on(device: torch.device, values: Sequence[int]) -> Tensor:
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Turns autocast off, and costs nothing where it is off already."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
+def without_kept_casts(device: torch.device, applies: bool = True) -> AbstractContextManager[Any]:
+    """Make autocast drop each weight's 16-bit copy after use."""
+    if not (applies and torch.is_autocast_enabled(device.type)):
+        return nullcontext()
+    return torch.autocast(device.type, torch.get_autocast_dtype(device.type), cache_enabled=False)

@@ -18,7 +18,7 @@ from open_r1.utils.errors import first_line
 
 # torch 2.11 has no such argument, and hands grouped heads to the kernel unasked.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-_TOLERANCE = 0.03  # of the relative error. Rounding to bf16 gives 0.005, and a wrong mask more than 0.1
+TOLERANCE = 0.03  # of the relative error. Rounding to bf16 gives 0.005, and a wrong mask more than 0.1
 
 
 class KernelCase(NamedTuple):
@@ -48,14 +48,14 @@ def varlen_segments(
 
 def varlen_works(case: KernelCase) -> bool:
     """Whether the kernel takes this case and agrees with SDPA on it. The first failure is a warning."""
+    warning = "torch's variable-length attention {}. Using one SDPA call for each segment, which is slower."
+    return (case in _verdicts or suits_flash_attention(case)) and passes_check(case, _verdicts, _fault, warning)
+
+
+def suits_flash_attention(case: KernelCase) -> bool:
     if case.device.type != "cuda" or case.dtype not in (torch.float16, torch.bfloat16):
         return False
-    if case.head_size % 8 or case.head_size > 256:
-        return False
-    if case not in _verdicts and torch.cuda.get_device_capability(case.device) < (8, 0):
-        return False
-    warning = "torch's variable-length attention {}. Using one SDPA call for each segment, which is slower."
-    return passes_check(case, _verdicts, _fault, warning)
+    return case.head_size % 8 == 0 and case.head_size <= 256 and torch.cuda.get_device_capability(case.device) >= (8, 0)
 
 
 def _varlen(plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -101,7 +101,7 @@ def _fault(case: KernelCase) -> str | None:
         except (RuntimeError, TypeError, ValueError) as error:
             return f"failed ({first_line(error)})"
     worst = torch.stack(errors).max().item()
-    return None if worst < _TOLERANCE else f"differs from SDPA by {worst:.0%}"
+    return None if worst < TOLERANCE else f"differs from SDPA by {worst:.0%}"
 
 
 def _with_gradients(attention: Callable[[Tensor, Tensor, Tensor], Tensor], tensors: list[Tensor]) -> list[Tensor]:

@@ -101,7 +101,7 @@ class Episode:
         self.is_cut_off |= is_full and bool(calls) and not self._is_last
         self.is_over = self.response is None
 
-    def observe(self, prepare: Callable[[Observation], Observation] = lambda observation: observation) -> bool:
+    def observe(self) -> bool:
         """Wait for the answer to the last turn, and say whether the model goes on. An observation is never cut."""
         if self.response is None:
             return False
@@ -113,7 +113,7 @@ class Episode:
         room = self.limits.tokens - self.length
         may_fit = sum(len(turn.text) for turn in results) < room * _MOST_CHARACTERS_IN_A_TOKEN
         if may_fit and len(observation := encode_observation(self.encoder, results, self._end)) < room:
-            self.segments.append(prepare(observation))
+            self.segments.append(observation)
             self.turns += results
             self.is_over = False
         self.is_cut_off = self.is_over

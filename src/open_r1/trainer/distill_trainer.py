@@ -49,7 +49,9 @@ class DistillTrainer(GRPOTrainer):
         is_sampled, grpo_weight = self.args.divergence == "sampled", self.args.grpo_weight
         objective = DistillationObjective(**vars(step.objective), is_sampled=is_sampled, grpo_weight=grpo_weight)
         estimator = step.estimator if self._needs_rewards else NoAdvantages()
-        return DistillationStep(**vars(replace(step, objective=objective, estimator=estimator)), teacher=self.teacher)
+        return DistillationStep(
+            **vars(replace(step, objective=objective, estimator=estimator, balancer=None)), teacher=self.teacher
+        )
 
     def _choose_step(self) -> None:
         super()._choose_step()

@@ -39,7 +39,7 @@ from open_r1.sharing.head import HeadSettings
 from open_r1.tools.interaction import Factories
 from open_r1.trainer.assembly import Blueprint, TrainerArguments
 from open_r1.trainer.base import BaseTrainer
-from open_r1.trainer.trl_bridge import Bridge
+from open_r1.trainer.trl_bridge import Bridge, is_overridden
 from open_r1.utils.errors import UsageError, is_out_of_space
 from open_r1.utils.patching import replaced
 
@@ -178,6 +178,7 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         """Choose the step to run. It goes through the bridge only if one of TRL's methods is overridden."""
         self._bridge = bridge = Bridge(self, self._own_step)
         self._rl_step = bridge if bridge.overridden else self._own_step
+        self._own_step.rollouts.grades_early = not is_overridden(self, "_calculate_rewards")
         objective, options = self._own_step.objective, self._run.options
         reads_entropies = objective.entropy_bonus.is_enabled or objective.functions.loss_func or bridge.changes_loss
         self._policy.head = replace(self._policy.head, entropy_gradient=bool(reads_entropies))

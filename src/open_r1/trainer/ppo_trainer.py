@@ -67,7 +67,7 @@ class PPOTrainer(GRPOTrainer):
         gae = self.args.gamma, self.args.lam, self.args.whiten_advantages, self.args.num_mini_batches
         estimator = CriticAdvantages(self._context, self._policy, self.critic, *gae)
         objective = replace(step.objective, has_kl_term=False)
-        return replace(step, estimator=estimator, objective=objective)
+        return replace(step, estimator=estimator, objective=objective, balancer=None)
 
     def _batching(self) -> Batching:
         completions, left_over = self.args.generation_batch_size, super()._batching().rows_left_over_per_epoch

@@ -98,9 +98,10 @@ class Bridge(Step):
 
     def __init__(self, trainer: "GRPOTrainer", step: Step) -> None:
         super().__init__(**{part.name: getattr(step, part.name) for part in fields(Step)})
-        self.rollouts = copy.copy(step.rollouts)
+        self.rollouts, self.balancer = copy.copy(step.rollouts), None
         if self.rollouts.run.interaction is None:
             self.rollouts.sample = self._sample
+        self.rollouts.grades_early = False
         self.rollouts.regrades_kept_groups = is_overridden(trainer, "_calculate_rewards")
         refuse_unreached_overrides(trainer, has_turns=self.rollouts.run.interaction is not None)
         self.overridden = {name for name in (*_OF_THE_LOSS, *_OF_ROLLOUTS) if is_overridden(trainer, name)}

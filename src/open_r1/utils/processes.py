@@ -39,6 +39,14 @@ class Processes:
         Processes.seconds_waited += time.perf_counter() - began
         return gathered
 
+    def scatter(self, items: Sequence[Item], source: int) -> Item:
+        """Return this process's one of the `items` that `source` holds. Every process must call this."""
+        import torch.distributed
+
+        received: list[Any] = [None]
+        torch.distributed.scatter_object_list(received, list(items) if self.rank == source else None, src=source)
+        return received[0]
+
     def on_first(self, action: Callable[[], object]) -> None:
         """Do something on the first process while the others wait, and raise its `UsageError` in all of them."""
         try:

@@ -9,12 +9,10 @@ from hypothesis import strategies as st
 
 from open_r1.modeling.prompt import Group, Transcript
 from open_r1.sampling import shared
-from open_r1.sampling.shared import RecordedTurnSteps
-from open_r1.sampling.turns import TurnDecoder
+from open_r1.sampling.decoder_cache import DecoderCache
 from open_r1.sharing.attention import sdpa_segments
 from open_r1.sharing.head import HeadSettings
 from open_r1.sharing.layers import delta_net, stack
-from open_r1.sharing.layers import kv_cache as cache
 from open_r1.sharing.layers.attention import Attention
 from open_r1.sharing.layers.delta_kernels import CHUNK, DeltaInputs, DeltaShape
 from open_r1.sharing.layers.delta_net import StateSteps
@@ -24,7 +22,7 @@ from open_r1.sharing.prefill import prefill
 from open_r1.sharing.scoring import score
 from tests.support import data, plain
 from tests.support.checkpoints import load
-from tests.support.decoding import FELL_BACK, Policy, tokens
+from tests.support.decoding import FELL_BACK, Policy, small_pages, tokens
 from tests.support.published import PUBLISHED, WINDOW
 from tests.support.scoring import Scored
 from tests.support.turns import Pictures, Player
@@ -185,7 +183,7 @@ def test_every_path_through_any_tree_is_that_path_alone(groups, window):
 
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_the_same_draws_give_generates_tokens_far_past_the_window(checkpoint, family, monkeypatch, caplog):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
+    small_pages(monkeypatch)
     policy = Policy(checkpoint(family))
     policy.prompts = [group.prompt for group in with_long_prompts(checkpoint(family)).groups]
     lengths = {"min_new_tokens": 2 * WINDOW, "max_new_tokens": 4 * WINDOW}
@@ -211,30 +209,29 @@ def segments(episodes):
 @pytest.mark.parametrize(("decoding", "interval"), [("eager", 1), ("graph", 8)])
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_what_ran_on_after_a_call_is_taken_back(caller, monkeypatch, family, decoding, interval):
-    monkeypatch.setitem(shared._TOKENS_BETWEEN_LOOKS, "cpu", interval)
+    monkeypatch.setitem(shared.STEPS_BETWEEN_LOOKS, "cpu", interval)
     player = Player(caller(family), tools=["zoom"], tokens=400, **TURNS)
     expected = segments(player.play(6, share=False))
     assert max(map(len, expected)) >= 5 and segments(player.play(6, decoding=decoding)) == expected
     if family == "qwen3_5":  # whose state would keep it
-        monkeypatch.setattr(TurnDecoder, "_unread", lambda self, slot, episode: episode.last_exchange[0][-1:])
+
+        def pause(self, completion, right=DecoderCache.pause):
+            completion.cached = len(completion.tokens)
+            right(self, completion)
+
+        monkeypatch.setattr(DecoderCache, "pause", pause)
         assert segments(player.play(6, decoding=decoding)) != expected
 
 
-def test_a_step_that_fails_between_two_delta_nets_is_taken_again_from_the_same_states(checkpoint, monkeypatch, caplog):
+def test_a_step_that_fails_between_two_delta_nets_loses_no_state(checkpoint, monkeypatch, caplog):
     player = Player(checkpoint("qwen3_5"), environment=Pictures, tokens=400, **TURNS)
-    expected, attend, step, taken = segments(player.play()), StateSteps.attend, RecordedTurnSteps.step, []
-
-    def recording_anew(self):
-        taken.append(None)
-        self.refresh(has_moved=len(taken) == 5)
-        return step(self)
+    expected, attend, calls = segments(player.play()), StateSteps.attend, []
 
     def failing(self, layer, inputs):
-        if layer and len(taken) == 5:
-            taken.append(None)
-            raise RuntimeError("out of memory")
+        calls.extend([None] * (layer == 1))
+        if layer == 1 and len(calls) == 12:
+            raise torch.OutOfMemoryError("out of memory")
         return attend(self, layer, inputs)
 
-    monkeypatch.setattr(RecordedTurnSteps, "step", recording_anew)
     monkeypatch.setattr(StateSteps, "attend", failing)
-    assert segments(player.play(decoding="graph")) == expected and FELL_BACK in caplog.text
+    assert segments(player.play()) == expected and "ran out of memory" in caplog.text

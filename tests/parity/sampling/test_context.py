@@ -24,7 +24,7 @@ from tests.support.turns import Pictures, Player
 @pytest.mark.parametrize("interval", [1, 8])
 @pytest.mark.parametrize(("share", "decoding"), [(True, "eager"), (True, "graph"), (False, "eager")])
 def test_each_completion_is_the_start_of_an_unlimited_one(checkpoint, monkeypatch, caplog, share, decoding, interval):
-    monkeypatch.setitem(shared._TOKENS_BETWEEN_LOOKS, "cpu", interval)
+    monkeypatch.setitem(shared.STEPS_BETWEEN_LOOKS, "cpu", interval)
     rows, processor = data.rows(), load(checkpoint())[1]
     lengths = [plain.prompt_inputs(processor, row)["input_ids"].size(1) for row in rows]
     context, settings = max(lengths) + 2, {"min_new_tokens": 12}

@@ -6,18 +6,27 @@ import json
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from open_r1.cli import main
 from open_r1.modeling.adapters import quantization
-from open_r1.sampling import decoding, shared
+from open_r1.sampling import decoding
 from open_r1.sampling.layers import FusedLinear
-from open_r1.sampling.recording import record_on_tape
-from open_r1.sharing.layers import kv_cache as cache
-from open_r1.sharing.layers.kv_cache import GroupCache, StaticCache
+from open_r1.sampling.recording import TapeRecorder, unrecorded
+from open_r1.sampling.rows import Rules
+from open_r1.sampling.steps import LaidOut
+from open_r1.sampling.weights import DecodingCopy
+from open_r1.utils.patching import replaced
 from tests.support import data
-from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, entropies, tokens
+from tests.support.decoding import (
+    FAMILIES,
+    FELL_BACK,
+    Policy,
+    add_adapter,
+    entropies,
+    small_pages,
+    tokens,
+    without_the_check,
+)
 from tests.support.launching import small_run
 from tests.support.training import completions, rollouts
 
@@ -27,17 +36,16 @@ LORA = "--use_peft"
 
 @pytest.fixture
 def recordings(monkeypatch):
-    """Makes buckets small, and lists the completions in each step that is recorded."""
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
-    monkeypatch.setattr(shared, "_MIN_TOKENS_LEFT", 1)
+    """Makes pages small, and lists the rows of each step that is recorded."""
+    small_pages(monkeypatch)
     sizes = []
 
-    def record(step):
-        result, replay = record_on_tape(step)
+    def record(self, step, right=TapeRecorder.record):
+        result, replay = right(self, step)
         sizes.append(len(result))
         return result, replay
 
-    monkeypatch.setattr(decoding, "recorder_for", functools.cache(lambda device: record))
+    monkeypatch.setattr(TapeRecorder, "record", record)
     return sizes
 
 
@@ -51,7 +59,7 @@ def assert_same_samples(policy, caplog, mode="graph", **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_samples_the_same_through_several_buckets(checkpoint, family, recordings, caplog):
     assert_same_samples(Policy(checkpoint(family)), caplog)
-    _, first, *later = recordings  # after the check's
+    first, *later = recordings
     assert later and later[-1] <= first / 2
 
 
@@ -115,13 +123,13 @@ def test_a_rotary_kernel_that_cannot_broadcast_is_recorded(checkpoint, monkeypat
     assert_same_samples(policy, caplog)
 
 
-@pytest.mark.parametrize("outputs", [(1024, 64), (1024, 65), (8, 8)], ids=["in blocks", "no whole blocks", "small"])
+@pytest.mark.parametrize("outputs", [(1024, 65), (8, 8)], ids=["packed", "small"])
 def test_fused_layers_give_each_layers_output(outputs):
     layers = [torch.nn.Linear(256, size, bias=has_bias) for size, has_bias in zip(outputs, (False, True), strict=True)]
     hidden = torch.randn(1, 5, 256)
     with torch.no_grad():
         fused = FusedLinear([layer.weight for layer in layers], [layer.bias for layer in layers], torch.float32)
-        _, replay = record_on_tape(lambda: fused(hidden))
+        _, replay = TapeRecorder().record(lambda: fused(hidden))
         hidden.normal_()
         torch.testing.assert_close(replay(), torch.cat([layer(hidden) for layer in layers], dim=-1))
 
@@ -134,7 +142,7 @@ def test_the_tape_replays_every_form_of_an_op():
         table[:, rows] = table[:, :2] * 0.5
         return table.add_(1)
 
-    _, replay = record_on_tape(step)
+    _, replay = TapeRecorder().record(step)
     values.normal_()
     assert torch.equal(replay(), step())
 
@@ -148,37 +156,23 @@ def test_auto_records_on_a_cpu_only_once_completions_turn_out_long(checkpoint, r
     assert recordings
 
 
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 3), st.data())
-@torch.no_grad()
-def test_the_static_cache_gives_each_completion_its_own_length(prompt_lengths, group_size, drawn):
-    """A completion that pauses must attend, once it goes on, as if it had not."""
-    count, generator = len(prompt_lengths) * group_size, torch.Generator().manual_seed(0)
-    prompts = [[torch.randn(2, 2, length, 8, generator=generator)] for length in prompt_lengths]
-    query, key, value = (torch.randn(5, 1, heads, count, 8, generator=generator) for heads in (4, 2, 2))
-    plain, expected = GroupCache(prompts, group_size, 5), []
-    for step in range(5):
-        plain.advance()
-        expected.append(plain.attend(0, query[step], key[step], value[step], 0.3, 0.0)[0])
-
-    lengths, rows = torch.ones(count, dtype=torch.long), torch.arange(count)
-    static = StaticCache(GroupCache(prompts, group_size, 5, for_tensor_cores=True), lengths, heads=4)
-    for _ in range(5):
-        static.advance()
-        inputs = (x[lengths - 1, 0, :, rows].transpose(0, 1)[None] for x in (query, key, value))
-        torch.testing.assert_close(static.attend(0, *inputs, 0.3, 0.0)[0], torch.stack(expected)[lengths - 1, rows])
-        lengths += torch.tensor(drawn.draw(st.lists(st.booleans(), min_size=count, max_size=count)))
+def test_the_tape_calls_an_unrecorded_function_anew():
+    values, length = torch.arange(5.0), [2]
+    _, replay = TapeRecorder().record(lambda: unrecorded(lambda x: x[: length[0]].sum())(values * 2) + 1)
+    length[0] = 4
+    assert replay() == 13
 
 
 # Faults
 
 
-def bake_the_length_in(monkeypatch):
-    def advance(self):
-        self._lengths = torch.tensor(self._lengths.tolist())
-        original(self)
+def bake_the_position_in(monkeypatch):
+    def step(self, model, right=LaidOut.step):
+        baked = torch.tensor(self.rows.positions.tolist()) if isinstance(model, DecodingCopy) else self.rows.positions
+        with replaced(self.rows, positions=baked):
+            return right(self, model)
 
-    original = StaticCache.advance
-    monkeypatch.setattr(StaticCache, "advance", advance)
+    monkeypatch.setattr(LaidOut, "step", step)
 
 
 def keep_the_first_weights(monkeypatch):
@@ -189,7 +183,7 @@ def keep_the_first_weights(monkeypatch):
 
 
 def read_on_the_host(monkeypatch):
-    monkeypatch.setattr(StaticCache, "advance", lambda self: self._lengths.max().item())
+    monkeypatch.setattr(Rules, "choose", lambda *given, right=Rules.choose: (given[2].max().item(), right(*given))[1])
 
 
 def run_out_of_memory_for_the_copy(monkeypatch):
@@ -202,7 +196,7 @@ def run_out_of_memory_for_the_copy(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (bake_the_length_in, "from an eager step's"),
+        (bake_the_position_in, "from an eager step's"),
         (read_on_the_host, "makes the host read a tensor"),
         (run_out_of_memory_for_the_copy, "does not fit"),
     ],
@@ -250,12 +244,12 @@ def test_recorded_steps_follow_the_weights_through_updates(run, eager_run, comma
     assert [sampling["decoding"] for sampling in in_force] == ["eager", "graph"]
 
 
-@pytest.mark.parametrize(("fault", "first_wrong_step"), [(keep_the_first_weights, 2), (bake_the_length_in, 1)])
-def test_that_comparison_shows_a_stale_weight_and_a_baked_in_length(
+@pytest.mark.parametrize(("fault", "first_wrong_step"), [(keep_the_first_weights, 2), (bake_the_position_in, 1)])
+def test_that_comparison_shows_a_stale_weight_and_a_baked_in_position(
     run, eager_run, fault, first_wrong_step, monkeypatch
 ):
     fault(monkeypatch)
-    monkeypatch.setattr(decoding, "check_recording", lambda *arguments: None)
+    without_the_check(monkeypatch)
     pairs = zip(rollouts(run("grpo", "--decoding=graph")), rollouts(eager_run("grpo", "")), strict=True)
     assert min(ours["step"] for ours, theirs in pairs if ours != theirs) == first_wrong_step
 
@@ -273,6 +267,11 @@ def test_eval_gives_the_same_answers_and_samples(run, recordings, capsys):
         ("grpo", "--decoding=graph --share_prompt=false", "sampling takes the unshared path"),
         ("ppo", "--decoding=graph --cache_implementation=static", "sampling takes the unshared path"),
         ("grpo", "--decoding=graph --use_vllm", "--decoding has no effect with --use_vllm"),
+        ("grpo", "--speculation=ngram", "--speculation cannot be ngram. Use one of auto, lookup, none"),
+        ("grpo", "--speculation=lookup --share_prompt=false", "--speculation cannot be honoured: sampling takes"),
+        ("grpo", "--max_running_completions=0", "--max_running_completions must be at least 1, not 0"),
+        ("grpo", "--max_running_completions=8 --use_vllm", "--max_running_completions has no effect with --use_vllm"),
+        ("eval", "--speculation=none --use_vllm", "--speculation has no effect with --use_vllm"),
         ("eval", "--decoding=graph --share_prompt=false", "sampling takes the unshared path"),
         ("eval", "--decoding=eager --use_vllm", "no effect with --use_vllm"),
         ("plan", "--decoding=graph --deepspeed=zero3 --ds3_gather_for_generation=false", "gathers the weights anew"),

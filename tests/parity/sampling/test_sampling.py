@@ -8,7 +8,6 @@ import torch
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.sampling import shared
 from open_r1.sampling.decoding import Decoding
-from open_r1.sampling.drawing import choose
 from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sharing.config import sharing_config
@@ -82,7 +81,7 @@ def test_samples_depend_neither_on_the_prefills_budget_nor_on_when_ended_complet
 ):
     expected = sample(checkpoint(), data.rows(), 4, max_new_tokens=20)
     assert sample(checkpoint(), data.rows(), 4, budget=1, max_new_tokens=20) == expected
-    monkeypatch.setitem(shared._TOKENS_BETWEEN_LOOKS, "cpu", 8)  # as on a GPU
+    monkeypatch.setitem(shared.STEPS_BETWEEN_LOOKS, "cpu", 8)  # as on a GPU
     assert sample(checkpoint(), data.rows(), 4, max_new_tokens=20) == expected
 
 
@@ -108,15 +107,9 @@ def test_the_filters_are_those_of_generate_in_its_order(checkpoint):
     torch.testing.assert_close(ours, theirs.scores[0])
 
 
-def test_each_token_takes_its_share_of_the_draws_and_an_impossible_one_none():
-    probabilities = torch.tensor([0, 0.5, 0, 0.125, 0.375, 0])
-    draws = torch.cat([(torch.arange(800.0).double() + 0.5) / 800, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)])
-    chosen = choose(probabilities.log().expand(802, -1), draws)
-    assert chosen[:800].bincount(minlength=6).tolist() == [0, 400, 0, 100, 300, 0] and chosen[800:].tolist() == [1, 4]
-
-
 @pytest.mark.parametrize(("share", "decoding"), [(True, "eager"), (True, "graph"), (False, "eager")])
 def test_logits_that_are_not_finite_stop_the_run(checkpoint, share, decoding, monkeypatch):
+    monkeypatch.setattr("open_r1.sampling.steps.finish_logits", lambda logits, config: logits * torch.nan)
     monkeypatch.setattr("open_r1.sampling.sampler.project", lambda _, hidden, fp32: hidden[..., [0] * 263] * torch.nan)
     with pytest.raises(UsageError, match="not finite"):
         sample(checkpoint(), data.rows()[:1], 2, share, decoding=decoding)

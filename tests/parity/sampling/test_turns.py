@@ -5,12 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from open_r1.sampling import shared, turns
-from open_r1.sampling.completions import TurnCompletions
-from open_r1.sampling.shared import RecordedTurnSteps
-from open_r1.sharing.layers import kv_cache as cache
+from open_r1.sampling import extending, shared
+from open_r1.sampling.steps import RecordedSteps
 from tests.support.checkpoints import SHARED_FAMILIES
-from tests.support.decoding import FELL_BACK
+from tests.support.decoding import FELL_BACK, few_pages, small_pages
 from tests.support.training import record_calls, vision_tower
 from tests.support.turns import Pictures, Player, Words
 
@@ -38,10 +36,10 @@ def test_the_same_draws_give_the_same_turns_on_every_path(checkpoint, family, ca
 @pytest.mark.parametrize("decoding", ["eager", "graph"])
 @pytest.mark.parametrize("interval", [1, 8])
 @pytest.mark.parametrize("changes", [{}, {"repetition_penalty": 1.5, "min_new_tokens": 3}, {"max_new_tokens": 70}])
-def test_calls_are_cut_alike_as_the_cache_grows_and_shrinks(caller, monkeypatch, decoding, interval, changes, caplog):
+def test_calls_are_cut_alike_across_pages(caller, monkeypatch, decoding, interval, changes, caplog):
     """A GPU looks at its tokens only now and then, so it takes back what followed a call."""
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 16)
-    monkeypatch.setitem(shared._TOKENS_BETWEEN_LOOKS, "cpu", interval)
+    small_pages(monkeypatch)
+    monkeypatch.setitem(shared.STEPS_BETWEEN_LOOKS, "cpu", interval)
     player = Player(caller(), tools=["zoom"], tokens=300, **LIMITS)
     settings = replace(player.settings, **changes)
     expected = player.play(6, share=False, settings=settings)
@@ -50,13 +48,25 @@ def test_calls_are_cut_alike_as_the_cache_grows_and_shrinks(caller, monkeypatch,
     assert FELL_BACK not in caplog.text
 
 
+@pytest.mark.parametrize(("decoding", "interval"), [("eager", 1), ("graph", 8)])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_episodes_that_wait_and_are_computed_again_stay_the_same(checkpoint, monkeypatch, family, decoding, interval):
+    player = Player(checkpoint(family), environment=Pictures, tokens=150, **LIMITS)
+    expected = segments(player.play(share=False))
+    monkeypatch.setitem(shared.STEPS_BETWEEN_LOOKS, "cpu", interval)
+    small_pages(monkeypatch)
+    few_pages(monkeypatch)
+    assert segments(player.play(decoding=decoding, max_running=5)) == expected
+    assert player.sampler.decoding.counts.preempted > 0
+
+
 def test_each_token_and_each_image_is_computed_once(checkpoint):
     player = Player(checkpoint(), environment=Pictures, sizes=[[(84, 56)]], tokens=400, **LIMITS)
     patches = record_calls(vision_tower(player.model), lambda args, kwargs: len(args[0]))
     embedded = record_calls(player.model.get_decoder(), lambda args, kwargs: kwargs.get("inputs_embeds"))
     episodes = player.play(8)
     observations = [one for episode in episodes for _, one in episode.transcript.observations]
-    shown = {one for one in observations if one.image_inputs}
+    shown = {one.image_digest() for one in observations if one.image_inputs}
     assert len(shown) < sum(bool(one.image_inputs) for one in observations) and sum(patches) == 24 + 16 * len(shown)
     prefilled = sum(states.size(1) for states in embedded if states is not None)
     assert len(episodes[0].prompt) < prefilled <= len(episodes[0].prompt) + sum(map(len, observations))
@@ -82,23 +92,21 @@ def test_others_go_on_through_their_turns_while_a_tool_is_busy(checkpoint):
 
 def test_a_recording_that_fails_midway_goes_on_eagerly_and_repeats_no_call(checkpoint, monkeypatch, caplog):
     player = Player(checkpoint(), environment=Pictures, tokens=400, **LIMITS)
-    expected, step, taken = player.play(), RecordedTurnSteps.step, []
+    expected, step, taken = player.play(), RecordedSteps.take, []
 
-    def failing(self):
+    def failing(self, *arguments):
         taken.append(None)
         if len(taken) == 12:
-            raise RuntimeError("out of memory")
-        return step(self)
+            raise RuntimeError("an illegal instruction")
+        return step(self, *arguments)
 
-    monkeypatch.setattr(RecordedTurnSteps, "step", failing)
+    monkeypatch.setattr(RecordedSteps, "take", failing)
     episodes = player.play(decoding="graph")
     assert FELL_BACK in caplog.text and segments(episodes) == segments(expected)
     assert [one.instance.steps for one in episodes] == [one.instance.steps for one in expected]
 
 
 def test_the_comparison_shows_a_wrong_position(checkpoint, monkeypatch):
-    player, resume = Player(checkpoint(), environment=Pictures, tokens=400, **LIMITS), TurnCompletions.resume
-    monkeypatch.setattr(
-        turns.TurnCompletions, "resume", lambda self, at, start, ids, last, n: resume(self, at, start, ids, last + 2, n)
-    )
+    player, right = Player(checkpoint(), environment=Pictures, tokens=400, **LIMITS), extending.suffix_positions
+    monkeypatch.setattr(extending, "suffix_positions", lambda *arguments: right(*arguments) + 2)
     assert segments(player.play()) != segments(player.play(share=False))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from open_r1.cli import main
 from open_r1.rl import gae
-from open_r1.sharing.layers.kv_cache import GroupCache
+from open_r1.sharing.layers.kv_cache import PAGE_SIZE, PagedCache
 from open_r1.trainer import PPOConfig, PPOTrainer
 from tests.support import data, plain, ppo
 from tests.support.checkpoints import load
@@ -145,16 +145,17 @@ def test_a_completion_that_no_reward_applies_to_teaches_nothing(checkpoint, tmp_
 
 @pytest.mark.parametrize("context", [10**6, 1000, None])
 def test_the_cache_follows_the_tokens_and_no_maximum_is_needed(checkpoint, tmp_path, monkeypatch, context):
-    model, caches = load(checkpoint())[0], []
+    model, touched = load(checkpoint())[0], []
     vars(model.config.text_config)["max_position_embeddings"] = context
     model.generation_config.max_length = None
-    advance = GroupCache.advance
-    monkeypatch.setattr(GroupCache, "advance", lambda cache: (caches.append(cache), advance(cache)))
+    clear = PagedCache.clear_up_to
+    monkeypatch.setattr(PagedCache, "clear_up_to", lambda cache, pages: (touched.append(pages), clear(cache, pages)))
     train(make_trainer(model, tmp_path, max_completion_length=None))
     longest = max(record["prompt_tokens"] for record in rollouts(tmp_path))
     limit = json.loads((tmp_path / "run.json").read_text())["summary"]["sampling"]["max_new_tokens"]
     assert limit == (1000 - longest if context == 1000 else 4096)
-    assert caches[0]._prompt_keys.size(3) == longest and caches[0]._keys.size(4) == 256
+    lengths = [record["prompt_tokens"] + len(record["completion_ids"]) for record in rollouts(tmp_path)]
+    assert 1 < max(touched) <= sum(length // PAGE_SIZE + 2 for length in lengths)
 
 
 @pytest.mark.parametrize(

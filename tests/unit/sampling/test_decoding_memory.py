@@ -83,8 +83,8 @@ def test_no_tensor_of_a_training_step_waits_for_the_collector(checkpoint, tmp_pa
     assert left[1:] == [[], []]
 
 
-def test_a_batch_whose_cache_does_not_fit_is_split_and_stays_recorded(checkpoint, monkeypatch, caplog):
-    monkeypatch.setattr("open_r1.sharing.layers.kv_cache.FIRST_CAPACITY", 8)
+def test_a_batch_whose_cache_does_not_fit_takes_fewer_slots_and_stays_recorded(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr("open_r1.sampling.decoding.memory_budget", lambda device: 1e12)  # as if fragments were free
     policy, settings = Policy(checkpoint()), {"max_new_tokens": 30, "min_new_tokens": 20}
     expected = tokens(policy.sample(policy.sampler("eager", **settings), 16))
     with fake_gpu() as gpu, without_collector():
@@ -99,11 +99,22 @@ def test_a_batch_whose_cache_does_not_fit_is_split_and_stays_recorded(checkpoint
     assert caplog.text.count(SPLIT) == 1 and FELL_BACK not in caplog.text
 
 
-def test_one_prompt_that_does_not_fit_is_tried_eagerly_and_then_raises(checkpoint, caplog):
+def test_the_slots_follow_the_memory_that_is_free(checkpoint, caplog):
+    policy, settings = Policy(checkpoint("llama")), {"max_new_tokens": 6, "min_new_tokens": 6}
+    expected = tokens(policy.sample(policy.sampler("eager", **settings), 64))
+    with fake_gpu() as gpu:
+        policy.model.to("cuda")
+        policy.sample(policy.sampler("auto", **settings), 64)
+        replays, gpu.memory.total = gpu.calls["replay"], (gpu.memory.allocated + gpu.memory.peak) // 2
+        assert tokens(policy.sample(policy.sampler("auto", **settings), 64)) == expected
+        assert gpu.calls["replay"] > 3 * replays and FELL_BACK not in caplog.text
+
+
+def test_one_completion_that_does_not_fit_is_tried_eagerly_and_then_raises(checkpoint, caplog):
     policy = Policy(checkpoint("llama"))
     with fake_gpu() as gpu:
         policy.model.to("cuda")
         gpu.memory.total = gpu.memory.allocated + 400_000
         with pytest.raises(torch.OutOfMemoryError):
-            policy.sample(policy.sampler("auto"), 512)
-    assert caplog.text.count(SPLIT) == 2 and caplog.text.count(FELL_BACK) == 1
+            policy.sample(policy.sampler("auto", max_new_tokens=20_000), 2)
+    assert caplog.text.count(FELL_BACK) == 1

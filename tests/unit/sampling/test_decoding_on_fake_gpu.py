@@ -4,17 +4,16 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.models import qwen2_vl
 from open_r1.evaluation.running import gpu_batch_size
-from open_r1.modeling.prompt import Group
-from open_r1.sampling import shared, weights
+from open_r1.modeling.prompt import Group, Prompt
+from open_r1.sampling import weights
 from open_r1.sampling.recording import recorder_for
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.layers import kv_cache as cache
-from open_r1.sharing.layers.kv_cache import StaticCache
+from open_r1.sharing.layers import paged_kernel
+from open_r1.sharing.layers.kv_cache import PagedSteps
 from open_r1.sharing.scoring import score
 from tests.support.checkpoints import EXPERT_FAMILIES
-from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, tokens
+from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, few_pages, small_pages, tokens
 from tests.support.fake_gpu import fake_gpu
 from tests.support.turns import Pictures, Player
 
@@ -88,16 +87,46 @@ def test_experts_are_recorded_where_grouped_products_wait(checkpoint, family, mo
     assert FELL_BACK in caplog.text and gap_from_fp32(checkpoint(family), groups) < BF16_GAP
 
 
-def test_each_graph_outlives_the_end_of_the_last_and_shares_its_pool():
+def test_graphs_share_a_pool_and_end_together():
     with fake_gpu() as gpu:
         matrix = torch.eye(2).to("cuda")
-        record = recorder_for(matrix.device)
-        _, first = record(lambda: matrix @ matrix)
-        _, second = record(lambda: matrix @ matrix + 1)
+        recorder = recorder_for(matrix.device)
+        _, first = recorder.record(lambda: matrix @ matrix)
+        _, second = recorder.record(lambda: matrix @ matrix + 1)
+        assert first().tolist() == [[1, 0], [0, 1]] and second().tolist() == [[2, 1], [1, 2]]
+        recorder.end_all()
         with pytest.raises(RuntimeError, match="without a preceding successful capture"):
             first()
-        del first
-        assert second().tolist() == [[2, 1], [1, 2]] and list(gpu.pool_users.values()) == [2]
+        _, third = recorder.record(lambda: matrix @ matrix + 2)
+        assert third().tolist() == [[3, 2], [2, 3]] and list(gpu.pool_users.values()) == [2]
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "gemma3"])
+def test_the_kernel_reads_pages_that_are_shared_refilled_and_computed_again(checkpoint, family, monkeypatch, caplog):
+    policy = Policy(checkpoint(family))
+    text = torch.randint(10, 200, (760,), generator=torch.Generator().manual_seed(0))
+    policy.prompts = [Prompt(text[:250]), Prompt(text[250:])]  # each completion crosses into a new page
+    sampler = policy.sampler("auto", slots=3, max_new_tokens=30, min_new_tokens=20)
+    few_pages(monkeypatch, spare=2)
+    with fake_gpu() as gpu:
+        policy.model.to("cuda")
+        groups = sample_on_device(policy, sampler, "autocast", count=3)
+    assert "_varlen_attn" in gpu.captures[-1] and "slower" not in caplog.text
+    assert gap_from_fp32(checkpoint(family), groups) < BF16_GAP
+
+
+def test_a_paged_kernel_that_is_wrong_is_not_used(checkpoint, monkeypatch, caplog):
+    def reversed_pages(table, *others, right=paged_kernel.kernel_attention):
+        return right(table.flip(1), *others)
+
+    monkeypatch.setattr(paged_kernel, "kernel_attention", reversed_pages)
+    monkeypatch.setattr(paged_kernel, "_verdicts", {})
+    policy = Policy(checkpoint("llama"))
+    with fake_gpu() as gpu:
+        policy.model.to("cuda")
+        groups = sample_on_device(policy, policy.sampler("auto", max_new_tokens=6), "autocast")
+    assert "paged attention differs from the plain form" in caplog.text and "_varlen_attn" not in gpu.captures[-1]
+    assert FELL_BACK not in caplog.text and gap_from_fp32(checkpoint("llama"), groups) < BF16_GAP
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="this torch sends nothing to Triton")
@@ -111,9 +140,8 @@ def test_preparing_a_model_keeps_outer_products_from_triton(checkpoint):
         assert column.bmm(column.mT).sum().item() == 4
 
 
-def test_graphs_give_the_cpus_eager_tokens_through_several_buckets(checkpoint, monkeypatch, caplog):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
-    monkeypatch.setitem(shared._MIN_SHED_COMPLETIONS, "cuda", 2)
+def test_graphs_give_the_cpus_eager_tokens_through_tiles_of_several_shapes(checkpoint, monkeypatch, caplog):
+    small_pages(monkeypatch)
     policy = Policy(checkpoint())
     settings = {"max_new_tokens": 30, "top_p": 0.9, "top_k": 100, "min_p": 0.01, "repetition_penalty": 1.2}
     expected = tokens(policy.sample(policy.sampler("eager", **settings)))
@@ -125,7 +153,7 @@ def test_graphs_give_the_cpus_eager_tokens_through_several_buckets(checkpoint, m
 
 
 def test_a_wait_is_found_before_it_can_break_a_capture(checkpoint, monkeypatch, caplog):
-    monkeypatch.setattr(StaticCache, "advance", lambda self: self._lengths.tolist())
+    monkeypatch.setattr(PagedSteps, "commit", lambda self: self._indexes.tolist())
     policy = Policy(checkpoint("llama"))
     with fake_gpu() as gpu:
         policy.model.to("cuda")
@@ -136,7 +164,7 @@ def test_a_wait_is_found_before_it_can_break_a_capture(checkpoint, monkeypatch, 
 
 @pytest.mark.parametrize(("precision", "lora"), [("bf16", False), ("autocast", True)])
 def test_launches_and_waits_for_each_token_are_within_their_budget(checkpoint, precision, lora, caplog):
-    """At Qwen2-VL-2B's depth. Two lengths are sampled, so that what a batch costs once drops out."""
+    """At Qwen2-VL-2B's depth. Two lengths are compared, so that what a batch costs once drops out."""
     config = transformers.AutoConfig.from_pretrained(checkpoint())
     config.text_config.num_hidden_layers, config.text_config.layer_types = 28, ["full_attention"] * 28
     policy = Policy(checkpoint(), config=config, dtype=PRECISIONS[precision][0])  # the new layers are random
@@ -146,21 +174,19 @@ def test_launches_and_waits_for_each_token_are_within_their_budget(checkpoint, p
     with fake_gpu() as gpu:
         policy.model.to("cuda")
         counts = []
-        for length in (3, 11):
+        for length in (8, 8, 24):
             gpu.reset()
             sample_on_device(policy, policy.sampler("auto", max_new_tokens=length, min_new_tokens=length), precision)
             counts.append(torch.tensor([gpu.calls.total(), gpu.waits, gpu.calls["replay"]]))
-    calls, waits, replays = (counts[1] - counts[0]) / 8
+    calls, waits, replays = (counts[2] - counts[1]) / 16
     assert FELL_BACK not in caplog.text
     assert replays == 1 and calls <= 2 and waits <= 1 / 8
-    assert len(gpu.captures[-1]) <= (930 if lora else 700)
+    assert len(gpu.captures[-1]) <= (630 if lora else 400)
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "rows", "prompt_tokens", "group_size", "least", "most"),
-    [(80, 5000, 250, 1, 200, 256), (80, 50, 250, 1, 50, 50), (80, 5000, 250, 8, 24, 32), (24, 5000, 4000, 1, 8, 8)],
+    ("rows", "prompt_tokens", "group_size", "expected"),
+    [(5000, 250, 1, 524), (50, 250, 1, 50), (5000, 250, 8, 128), (5000, 4000, 1, 32), (5000, 30_000, 1, 8)],
 )
-def test_evals_batch_fills_a_gpu(gigabytes, rows, prompt_tokens, group_size, least, most):
-    with torch.device("meta"):
-        model = transformers.AutoModelForImageTextToText.from_config(qwen2_vl(1))
-    assert least <= gpu_batch_size(model, gigabytes * 2**30, rows, prompt_tokens, 512, group_size) <= most
+def test_evals_batch_fills_a_gpus_slots_and_bounds_the_pixels_that_wait(rows, prompt_tokens, group_size, expected):
+    assert gpu_batch_size(rows, prompt_tokens, group_size) == expected

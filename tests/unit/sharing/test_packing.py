@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.sharing.attention import flash_segments, sdpa_segments
-from open_r1.sharing.layers.kv_cache import GroupCache
 from open_r1.sharing.packing import plan_sequence
 
 CPU = torch.device("cpu")
@@ -100,27 +99,3 @@ def test_a_prefilled_prefix_gives_its_suffixes_what_one_in_the_sequence_does(sha
     actual = sdpa_segments(plan, query[:, :, torch.cat(inside)], key[:, :, keys], value[:, :, keys], 0.3, 0.0)
     expected = sdpa_segments(whole_plan, query, key, value, 0.3, 0.0)
     torch.testing.assert_close(actual[:, suffixes], expected[:, whole_suffixes])
-
-
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 4), st.data())
-@torch.no_grad()
-def test_the_group_cache_matches_a_cache_for_each_completion(prompt_lengths, group_size, drawn):
-    count = len(prompt_lengths) * group_size
-    lengths = drawn.draw(st.lists(st.integers(1, 7), min_size=count, max_size=count))
-    prompts = torch.cat(random_heads(sum(prompt_lengths))[1:]).split(prompt_lengths, dim=2)
-    query, key, value = (x.unflatten(2, (7, count)) for x in random_heads(7 * count))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("open_r1.sharing.layers.kv_cache.FIRST_CAPACITY", 2)
-        cache, live = GroupCache([[layer] for layer in prompts], group_size, max_tokens=7), list(range(count))
-    for step in range(max(lengths)):
-        cache.keep([place for place, completion in enumerate(live) if lengths[completion] > step])
-        live = [completion for completion in live if lengths[completion] > step]
-        cache.advance()
-        output = cache.attend(0, *(x[:, :, step, live] for x in (query, key, value)), 0.3, 0.0)
-        for place, completion in enumerate(live):
-            keys, values = (
-                torch.cat([stored[None], new[:, :, : step + 1, completion]], dim=2)
-                for stored, new in zip(prompts[completion // group_size], (key, value), strict=True)
-            )
-            expected = dense_attention(query[:, :, step : step + 1, completion], keys, values, torch.tensor(True), 0.3)
-            torch.testing.assert_close(output[0, place], expected[0, 0])

@@ -7,6 +7,7 @@ from peft import LoraConfig
 
 from open_r1.sampling import decoding
 from open_r1.trainer import GRPOConfig
+from tests.support.decoding import without_the_check
 from tests.support.training import make_trainer, metrics, odd_rows_reward, perturb, train
 from tests.support.turns import Pictures
 
@@ -42,10 +43,10 @@ def test_a_sampler_on_other_weights_is_warned_of_at_each_step_and_changes_no_los
     def stale(model, *arguments, right=decoding.DecodingCopy):
         return right(other, *arguments)
 
+    without_the_check(monkeypatch)
     trainer = make_trainer(checkpoint(), tmp_path, decoding="graph", max_steps=2, gradient_accumulation_steps=2, beta=0)
     perturb(other := make_trainer(checkpoint(), tmp_path / "other").model.eval(), 0.3)
     monkeypatch.setattr(decoding, "DecodingCopy", stale)
-    monkeypatch.setattr(decoding, "check_recording", lambda *arguments: None)
     train(trainer)
     assert all(log["sampler/logprob_gap"] > 0.01 and abs(log["loss"]) < 1e-6 for log in metrics(tmp_path))
     assert caplog.text.count(WARNED) == 2 and "--decoding eager" in caplog.text

@@ -72,9 +72,8 @@ def engine_arguments(
         # As in the trainer: a GPU resizes to slightly other pixels.
         arguments |= {"mm_processor_device": "cpu", "mm_device_do_normalize": False}
     if device.type == "cpu":  # where a share of the memory would be a share of the whole machine's
-        size = settings.dtype.itemsize
-        _, for_a_sequence = LayerStack.of(config).cache_bytes(0, settings.context_length + 128, size, size)
-        cache = max(64 << 20, for_a_sequence * sequences)
+        for_a_token, for_a_sequence = LayerStack.of(config).cache_bytes(settings.dtype.itemsize)
+        cache = max(64 << 20, (for_a_token * (settings.context_length + 128) + for_a_sequence) * sequences)
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache}
     arguments |= settings.options
     # The folder's processor has the limits too, but vLLM counts Gemma 4's tokens from these or else from the config.

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from open_r1.sharing.layers.interface import OverTree, StateAfter, Tree
-from open_r1.sharing.layers.kv_cache import GroupCache
 from open_r1.sharing.plan import Kernel, Plan
 from open_r1.sharing.transfers import to_device
 
@@ -82,14 +81,8 @@ class Attention:
     def without_last_token(self, state: Tensor) -> Tensor:
         return state[:, :, :-1]
 
-    def cache(
-        self, prompts: Sequence[Sequence[Tensor]], group_size: int, max_tokens: int, for_tensor_cores: bool
-    ) -> GroupCache:
-        return GroupCache(prompts, group_size, max_tokens, for_tensor_cores, self.window)
-
-    def cache_bytes(self, prompt: int, completion: int, key_bytes: int, value_bytes: int) -> tuple[int, int]:
-        for_a_token = self.key_heads * self.head_size * (key_bytes + value_bytes)
-        return self._seen(prompt) * for_a_token, completion * for_a_token
+    def cache_bytes(self, itemsize: int) -> tuple[int, int]:
+        return 2 * self.key_heads * self.head_size * itemsize, 0
 
     def flops(self, tokens: int, earlier: int) -> int:
         def pairs(count: int) -> int:

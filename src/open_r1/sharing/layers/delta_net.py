@@ -62,13 +62,8 @@ class GatedDeltaNet:
     def without_last_token(self, state: Tensor) -> Tensor:
         return state[:-1]  # that token is a segment of its own
 
-    def cache(
-        self, prompts: Sequence[Sequence[Tensor]], group_size: int, max_tokens: int, for_tensor_cores: bool
-    ) -> "StateCache":
-        return StateCache(self.shape, prompts, group_size)
-
-    def cache_bytes(self, prompt: int, completion: int, key_bytes: int, value_bytes: int) -> tuple[int, int]:
-        return 2 * 4 * self.shape.state_size, 4 * self.shape.state_size
+    def cache_bytes(self, itemsize: int) -> tuple[int, int]:
+        return 0, 4 * self.shape.state_size
 
     def flops(self, tokens: int, earlier: int) -> int:
         """S is read for the key, updated, and read for the query."""
@@ -135,58 +130,34 @@ class _Recurrence:
 
 
 class StateCache:
-    """The delta nets' states of a batch. A state cannot give a token back, so each turn's first is kept too."""
+    """The delta nets' states, for each row of a step."""
 
-    can_go_back = False
-
-    def __init__(self, shape: DeltaShape, prompts: Sequence[Sequence[Tensor]], group_size: int) -> None:
+    def __init__(self, shape: DeltaShape, layers: int, rows: int, device: torch.device) -> None:
         self._shape = shape
-        newest = torch.stack([torch.stack([state[-1] for state in layers]) for layers in prompts], dim=1)
-        # (layers, completions, …)
-        self._matrices, self._tails = (part.repeat_interleave(group_size, dim=1) for part in shape.unflatten(newest))
-        self._turn_starts = [[(0, state) for state in layers] for layers in prompts for _ in range(group_size)]
+        parts = shape.unflatten(torch.empty(shape.state_size))
+        self._matrices, self._tails = (torch.zeros(layers, rows, *part.shape, device=device) for part in parts)
 
-    def make_room(self) -> bool:
-        return False
+    def read(self, row: int) -> Tensor:
+        """A copy of the row's states, as (layers, 1, size)."""
+        return torch.cat([part[:, row].flatten(1) for part in (self._matrices, self._tails)], dim=1).unsqueeze(1)
 
-    def reserve(self, tokens: int) -> bool:
-        return False
+    def write(self, row: int, states: Sequence[Tensor]) -> None:
+        """Give the row a state in each layer. Before a path's first token, those are empty."""
+        newest = torch.stack([state[-1] if len(state) else state.new_zeros(state.size(1)) for state in states])
+        self._matrices[:, row], self._tails[:, row] = self._shape.unflatten(newest)
 
-    def keep(self, indexes: Sequence[int]) -> None:
-        index = index_on(self._matrices.device, indexes)
-        self._matrices, self._tails = self._matrices.index_select(1, index), self._tails.index_select(1, index)
-        self._turn_starts = [self._turn_starts[kept] for kept in indexes]
-
-    def eager_steps(self) -> "StateSteps":
-        return StateSteps(self._shape, self._matrices, self._tails, None)
-
-    def fixed_steps(self, lengths: Tensor, is_running: Tensor, heads: int) -> "StateSteps":
-        return StateSteps(self._shape, self._matrices, self._tails, is_running)
-
-    def past(self, layer: int, index: int, length: int) -> Tensor:
-        start, state = self._turn_starts[index][layer]
-        if length == start:
-            return state
-        return torch.cat([self._matrices[layer, index].flatten(), self._tails[layer, index].flatten()]).unsqueeze(0)
-
-    def extend(self, layer: int, index: int, length: int, state: Tensor) -> None:
-        self._matrices[layer, index], self._tails[layer, index] = self._shape.unflatten(state[-1])
-        self._turn_starts[index][layer] = length, state
+    def steps(self, rows: int) -> "StateSteps":
+        return StateSteps(self._shape, self._matrices[:, :rows], self._tails[:, :rows])
 
 
 class StateSteps:
     """One token of the delta rule. Layers only read their states, and `commit` updates all of them at once."""
 
-    def __init__(self, shape: DeltaShape, matrices: Tensor, tails: Tensor, is_running: Tensor | None) -> None:
-        """A completion that is not running keeps its state."""
-        self._shape, self._matrices, self._tails, self._is_running = shape, matrices, tails, is_running
-
-    def follow_lengths(self) -> None:
-        """No length is read."""
+    def __init__(self, shape: DeltaShape, matrices: Tensor, tails: Tensor) -> None:
+        self._shape, self._matrices, self._tails = shape, matrices, tails
 
     def advance(self) -> None:
         self._updates: list[tuple[Tensor, ...]] = []
-        self._moves = None if self._is_running is None else self._is_running.view(-1, 1, 1).clone()
 
     def attend(self, layer: int, inputs: DeltaInputs) -> Tensor:
         with without_autocast(inputs.gates.device):
@@ -205,7 +176,5 @@ class StateSteps:
     def commit(self) -> None:
         tails, decay, key, correction = (torch.stack(parts) for parts in zip(*self._updates, strict=True))
         self._updates = []
-        if (moves := self._moves) is not None:
-            tails, decay, correction = tails.where(moves, self._tails), decay.where(moves, 1), correction * moves
         self._tails.copy_(tails)
         self._matrices.mul_(decay.unsqueeze(4)).addcmul_(key.unsqueeze(4), correction.unsqueeze(3))

@@ -46,7 +46,7 @@ OverTree = Callable[..., tuple[Tensor, StateAfter]]
 
 
 class Steps(Protocol):
-    """Decodes one token of every completion, in all the layers of one kind."""
+    """Decodes one token for each row of a step, in all the layers of one kind. It can be recorded."""
 
     # (layer, its inputs…) -> its output for the newest tokens. Layers are counted within the kind.
     @property
@@ -59,40 +59,6 @@ class Steps(Protocol):
         """Finish the step. Until then, it can be started again."""
 
 
-class FixedSteps(Steps, Protocol):
-    """`Steps` with fixed shapes and addresses, which can be recorded. Each completion has its own length."""
-
-    def follow_lengths(self) -> None:
-        """Catch up with lengths that have changed by more than a step."""
-
-
-class Cache(Protocol):
-    """The states of a batch's unfinished completions, in all the layers of one kind."""
-
-    can_go_back: bool  # whether `past` takes any length, or only the current one and the last that `extend` got
-
-    def make_room(self) -> bool:
-        """Make room for one more token of every completion, and say whether that moved the cache."""
-
-    def reserve(self, tokens: int) -> bool:
-        """Make room for so many tokens of every completion, and say whether that moved the cache."""
-
-    def keep(self, indexes: Sequence[int]) -> None:
-        """Go on with these of the current completions, which are given in order."""
-
-    def eager_steps(self) -> Steps:
-        """Steps for completions that all have one length."""
-
-    def fixed_steps(self, lengths: Tensor, is_running: Tensor, heads: int) -> FixedSteps:
-        """Steps that are valid until the cache moves or drops completions."""
-
-    def past(self, layer: int, index: int, length: int) -> Tensor:
-        """The state after a completion's prompt and `length` of its own tokens."""
-
-    def extend(self, layer: int, index: int, length: int, state: Tensor) -> None:
-        """Take the state that a span has left, which brings the completion to `length` tokens."""
-
-
 class LayerKind(Protocol):
     """A kind of layer, such as attention. Equal kinds are laid out once for a pass, and share a cache."""
 
@@ -102,13 +68,8 @@ class LayerKind(Protocol):
     def without_last_token(self, state: Tensor) -> Tensor:
         """A prompt's state as its suffixes need it, since each opens with the prompt's last token."""
 
-    def cache(
-        self, prompts: Sequence[Sequence[Tensor]], group_size: int, max_tokens: int, for_tensor_cores: bool
-    ) -> Cache:
-        """A cache that starts from each prompt's state in each layer."""
-
-    def cache_bytes(self, prompt: int, completion: int, key_bytes: int, value_bytes: int) -> tuple[int, int]:
-        """What a layer's cache holds for a prompt of so many tokens, and for each of its completions."""
+    def cache_bytes(self, itemsize: int) -> tuple[int, int]:
+        """What a layer's cache holds for each token, in pages, and for each sequence, as a recurrent state."""
 
     def flops(self, tokens: int, earlier: int) -> int:
         """Count the FLOPs of mixing so many tokens that follow `earlier` ones, in a forward pass."""

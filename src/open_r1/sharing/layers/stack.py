@@ -82,9 +82,9 @@ class LayerStack:
             layers.setdefault(self.kinds[layer], []).append(layer)
         return layers
 
-    def cache_bytes(self, prompt: int, completion: int, key_bytes: int, value_bytes: int) -> tuple[int, int]:
-        """What the whole cache holds for a prompt of so many tokens, and for each of its completions."""
-        sizes = [self.kinds[layer].cache_bytes(prompt, completion, key_bytes, value_bytes) for layer in {*self.sources}]
+    def cache_bytes(self, itemsize: int) -> tuple[int, int]:
+        """What the whole cache holds for each token, and for each sequence."""
+        sizes = [self.kinds[layer].cache_bytes(itemsize) for layer in set(self.sources)]
         return sum(size for size, _ in sizes), sum(size for _, size in sizes)
 
 
