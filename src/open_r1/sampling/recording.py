@@ -27,7 +27,12 @@ class Recorder(Protocol):
 
 _LOW_MEMORY = 0.125  # of a GPU
 _COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
-_BOUND = {"add", "add_", "addmm", "addmm_", "bmm", "copy_", "div", "hypot", "index_select", "mm", "mul", "mul_"}
+# Common ops as torch's own functions and methods, which make the same call and take half as long to start.
+_BOUND: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in ("add", "addmm", "bmm", "div", "hypot", "index_select", "mm", "mul")},
+    **{name: getattr(Tensor, name) for name in ("add_", "addmm_", "copy_", "mul_")},
+    "linalg_vector_norm": torch.linalg.vector_norm,
+}
 
 
 @functools.cache
@@ -184,12 +189,8 @@ def _out_variant(op: Any) -> Any:
     return next((other for other in overloads if other._schema.is_mutable and inputs(other) == inputs(op)), None)
 
 
-@functools.cache
 def _binding(op: Any) -> Callable[..., Any]:
-    """A common op as torch's own function or method, which is the same call and takes half as long to start."""
-    if (name := op.overloadpacket.__name__) not in _BOUND:
-        return op
-    return getattr(Tensor if name.endswith("_") else torch, name)
+    return _BOUND.get(op.overloadpacket.__name__, op)
 
 
 def _copy_results(outputs: list[Tensor], call: Callable[[], Any]) -> None:

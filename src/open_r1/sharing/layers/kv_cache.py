@@ -115,7 +115,7 @@ class PagedSteps:
         if cache.uses_kernel:
             self._attention = kernel_attention(table, indexes, kind.window)
         else:
-            self._attention = tiled_attention(tiles, indexes, cache.pools[0].shape, kind.heads, kind.window)
+            self._attention = tiled_attention(tiles, indexes, cache.pools[0], kind.heads, kind.window)
         page = table.gather(1, (indexes // cache.page_size).unsqueeze(1)).squeeze(1)
         return torch.add(indexes % cache.page_size, page, alpha=kind.key_heads * cache.page_size) + self._each_head
 

@@ -67,7 +67,7 @@ def _fault(case: KernelCase) -> str | None:
         shapes = (2, 6, 2, KERNEL_PAGE_SIZE, case.head_size), (len(indexes), heads, case.head_size)
         pool, query = (torch.randn(shape, generator=generator).to(case.dtype) for shape in shapes)
         plan = plan_tiles(paths, len(indexes), KERNEL_PAGE_SIZE, window, torch.inf, fixes_shapes=False)
-        expected = tiled_attention(plan, indexes, pool.shape, heads, window)(pool.float(), query.float(), scale)
+        expected = tiled_attention(plan, indexes, pool.float(), heads, window)(pool.float(), query.float(), scale)
         try:
             table, indexes, pool, query = (tensor.to(case.device) for tensor in (table, indexes, pool, query))
             actual = kernel_attention(table, indexes, window)(pool, query, scale).cpu().float()

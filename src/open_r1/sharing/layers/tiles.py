@@ -103,48 +103,58 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def tiled_attention(
-    plan: Sequence[Tensor], indexes: Tensor, pool_shape: torch.Size, heads: int, window: int | None
-) -> Callable[[Tensor, Tensor, float], Tensor]:
-    """Give the attention of one step, whose rows' tokens have these `indexes` on their paths.
+class _Tiles:
+    """Tiles of one shape, in one step. What all layers share is worked out once, and they take turns in one buffer."""
 
-    It takes a layer's pool, (rows, heads, head size) queries and the scale. What all layers share is worked out here.
-    Scores are fp32, as a fused kernel's are: Qwen's are too large for 16 bits.
-    """
-    _, pages, key_heads, page_size, size = pool_shape
-    stacked, device = heads // key_heads, indexes.device  # heads that share a key head are rows of one product
-    each_head = torch.arange(key_heads, device=device).unsqueeze(1)
-    batches = []
-    for rows, of_tiles, spans in zip(plan[0::3], plan[1::3], plan[2::3], strict=False):
-        keys = (of_tiles.unsqueeze(1) * key_heads + each_head).flatten()
-        tokens = spans[:, :1, None] + torch.arange(of_tiles.size(1) * page_size, device=device)
+    def __init__(self, plan: Sequence[Tensor], indexes: Tensor, pool: Tensor, stacked: int, window: int | None) -> None:
+        """The `stacked` heads that share a key head are rows of one product."""
+        (rows, pages, spans), (_, in_pool, key_heads, page_size, size) = plan, pool.shape
+        each_head, self.shape = (
+            torch.arange(key_heads, device=pool.device).unsqueeze(1),
+            (len(rows), key_heads, -1, stacked),
+        )
+        self.queries = torch.add(each_head, rows.unsqueeze(1), alpha=key_heads).flatten()
+        keys = torch.add(each_head, pages.unsqueeze(1), alpha=key_heads).flatten()
+        self._blocks = torch.cat([keys, keys + in_pool * key_heads])
+        self._gathered = pool.new_empty(len(self._blocks), page_size * size)
+        keys, self._values = self._gathered.view(2, len(rows) * key_heads, -1, size)
+        self._keys, self._query_shape = keys.mT, (len(keys), -1, size)
+
+        tokens = spans[:, :1, None] + torch.arange(pages.size(1) * page_size, device=pool.device)
         newest = indexes[rows].unsqueeze(2)
         is_seen = (tokens <= newest) & (tokens < spans[:, 1:, None])  # (tiles, rows, tokens)
         mask = torch.where(is_seen & (tokens > newest - window) if window else is_seen, 0.0, _HIDDEN)
         mask = mask[:, None, :, None].expand(-1, key_heads, -1, stacked if rows.size(1) > 1 else 1, -1)
-        queries = (rows.unsqueeze(1) * key_heads + each_head).flatten()
-        batches.append((torch.cat([keys, keys + pages * key_heads]), mask.flatten(2, 3).flatten(0, 1), queries))
+        self._mask = mask.flatten(2, 3).flatten(0, 1)
 
-    def over_tiles(pool: Tensor, query: Tensor, scale: float, blocks: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-        key, value = pool.view(-1, page_size * size).index_select(0, blocks).view(2, len(mask), -1, size)
-        scores = torch.baddbmm(mask, query.reshape(len(mask), -1, size).float(), key.mT.float(), alpha=scale)
-        weights = scores.softmax(dim=-1)
-        return torch.bmm(weights.to(value.dtype), value), scores, weights
+    def attend(self, pool: Tensor, query: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs, the scores and their softmax. Scores are fp32: Qwen's are too large for 16 bits."""
+        torch.index_select(pool.view(-1, self._gathered.size(1)), 0, self._blocks, out=self._gathered)
+        scores = torch.baddbmm(self._mask, query.reshape(self._query_shape).float(), self._keys.float(), alpha=scale)
+        weights = scores.softmax(-1)
+        return torch.bmm(weights.type_as(pool), self._values), scores, weights
 
+
+def tiled_attention(
+    plan: Sequence[Tensor], indexes: Tensor, like: Tensor, heads: int, window: int | None
+) -> Callable[[Tensor, Tensor, float], Tensor]:
+    """Give the attention of one step, whose rows' tokens have these `indexes` on their paths.
+
+    It takes a layer's pool, which is `like` this one, (rows, heads, head size) queries and the scale.
+    """
+    stacked, size = heads // like.size(2), like.size(4)
+    batches = [_Tiles(plan[at : at + 3], indexes, like, stacked, window) for at in range(0, len(plan) - 2, 3)]
     if len(plan) == 3:
-        return lambda pool, query, scale: over_tiles(pool, query, scale, *batches[0][:2])[0].view(query.shape)
-
-    parts = plan[-1].clamp(min=0).flatten()
-    is_no_part = (plan[-1] < 0).unsqueeze(2)
+        return lambda pool, query, scale: batches[0].attend(pool, query, scale)[0].view_as(query)
+    parts, is_no_part = plan[-1].clamp(min=0).flatten(), (plan[-1] < 0).unsqueeze(2)
 
     def attend(pool: Tensor, query: Tensor, scale: float) -> Tensor:
         by_key_head, outputs, log_sums = query.reshape(-1, stacked * size), [], []
-        for blocks, mask, queries in batches:
-            output, scores, weights = over_tiles(pool, by_key_head.index_select(0, queries), scale, blocks, mask)
-            by_row = (len(mask) // key_heads, key_heads, -1, stacked)
-            outputs.append(output.view(*by_row, size).transpose(1, 2).reshape(-1, heads, size))
+        for tiles in batches:
+            output, scores, weights = tiles.attend(pool, by_key_head.index_select(0, tiles.queries), scale)
+            outputs.append(output.view(*tiles.shape, size).transpose(1, 2).reshape(-1, heads, size))
             log_sum = scores.amax(dim=-1) - weights.amax(dim=-1).log()
-            log_sums.append(log_sum.view(by_row).transpose(1, 2).reshape(-1, heads))
+            log_sums.append(log_sum.view(tiles.shape).transpose(1, 2).reshape(-1, heads))
         output = torch.cat(outputs).index_select(0, parts).view(len(query), -1, heads, size)
         log_sum = torch.cat(log_sums).index_select(0, parts).view(len(query), -1, heads)
         shares = log_sum.masked_fill_(is_no_part, -torch.inf).softmax(dim=1)
