@@ -28,10 +28,12 @@ def disable_triton_overrides() -> None:
     """Keep torch on its prebuilt kernels.
 
     Recent releases send a `bmm` of outer products to Triton, which fails without gcc and Python's headers
-    (pytorch issue 196977). Rotary embeddings and the first decoding step both make one.
+    (pytorch issue 196977). Rotary embeddings and the first decoding step both make one. Others send RMSNorm to CuTe's
+    compiler, if that is installed.
     """
     if (overrides := getattr(torch.backends, "python_native", None)) is not None:
-        overrides.triton.enabled = False
+        for language in overrides.available_dsls:
+            getattr(overrides, language).enabled = False
 
 
 def fix_gradient_dtypes(model: nn.Module) -> None:

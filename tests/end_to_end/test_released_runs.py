@@ -1,5 +1,6 @@
 """What the released commits stored opens and resumes here. Their own code wrote it: see `support/released.py`."""
 
+import itertools
 import json
 import shutil
 
@@ -8,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from open_r1.cli import main
+from open_r1.modeling.prompt import Group
+from open_r1.sampling.sampler import Sampler
 from tests.support.checkpoints import load
 from tests.support.released import RUNS, unpack
 from tests.support.training import metrics, rollouts
@@ -19,8 +22,15 @@ def stored(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["reused", "skipping", "ppo"])
-def test_a_released_checkpoint_resumes(stored, tmp_path, name):
+def test_a_released_checkpoint_resumes(stored, tmp_path, name, monkeypatch):
+    def as_released(self, model, prompts, count, **options):
+        """Those releases drew in another way."""
+        return [Group(prompt, [next(third_step) for _ in range(count)]) for prompt in prompts]
+
     old = stored / name
+    if name == "ppo":  # whose checkpoint holds no rollouts
+        third_step = itertools.cycle(record["completion_ids"] for record in rollouts(old) if record["step"] == 3)
+        monkeypatch.setattr(Sampler, "sample", as_released)
     assert (old / "checkpoint-2" / "rollouts_in_use_0.pt").exists() == (name != "ppo")
     given = ["--config", old / "run.json", "--resume_from_checkpoint", old / "checkpoint-2", "--output_dir", tmp_path]
     assert main([RUNS[name].split()[0], *map(str, given), "--max_steps=4"]) == 0

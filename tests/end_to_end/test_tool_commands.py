@@ -78,7 +78,7 @@ def test_eval_uses_the_checkpoints_tools_on_any_path_and_batch_size(run, rows, t
     assert files and all((tmp_path / "a" / file).is_file() for file in files)
     assert "used a tool" in capsys.readouterr().out
     assert main(["regrade", str(tmp_path / "a"), "--reward_funcs", REWARD, f"--output_dir={tmp_path / 'c'}"]) == 0
-    assert "0 verdicts changed" in capsys.readouterr().out and (tmp_path / "c" / files[0]).is_file()
+    assert "0 verdicts changed" in capsys.readouterr().out and all((tmp_path / "c" / f).is_file() for f in files)
 
     assert not any("turns" in one for one in evaluate(run, rows, tmp_path / "d", "--tools=none"))
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "d")]) == 0

@@ -5,6 +5,7 @@ import torch
 from transformers.utils import is_flash_attn_2_available
 
 from open_r1.sampling.drawing import Race
+from open_r1.sharing import fused_head
 from open_r1.sharing.layers import delta_kernels, paged_kernel
 from open_r1.sharing.varlen import KernelCase, suits_flash_attention
 from tests.support import data, plain
@@ -67,6 +68,10 @@ def test_the_paged_kernel_agrees_with_the_plain_form(has_window):
     if not (paged_kernel._TAKES_PAGES and suits_flash_attention(case)):
         pytest.skip("needs a newer card or torch")
     assert paged_kernel._fault(case) is None
+
+
+def test_trls_fused_head_agrees_with_the_plain_form():
+    assert fused_head.relative_error(torch.device("cuda"), torch.bfloat16) < 0.02
 
 
 def test_a_gpu_draws_the_tokens_that_a_cpu_draws():

@@ -58,23 +58,12 @@ def _unpaged(key, value, query_offsets, key_offsets, max_key, lengths, table):
     return *used, torch.cat([lengths[:1] * 0, lengths.cumsum(0)]).int()
 
 
-def varlen_attention(
-    query,
-    key,
-    value,
-    cu_q,
-    cu_k,
-    max_q,
-    max_k,
-    is_causal=False,
-    scale=None,
-    window=None,
-    gqa=False,
-    used=None,
-    table=None,
-):
+def varlen_attention(query, key, value, cu_q, cu_k, max_q, max_k, is_causal=False, scale=None, window=None, *later):
+    _, used, table, splits = (*later, None, None, None, None)[:4]
     _require((used is None) == (table is None), "the stand-in takes seqused_k only with block_table")
     if table is not None:
+        stacks_heads = max_q == 1 and query.size(1) > key.size(2) and max(window or [-1]) < 0
+        _require(stacks_heads or splits == 1, "a GPU would not notice, but split paths would all go to the first row")
         key, value, cu_k = _unpaged(key, value, cu_q, cu_k, max_k, used, table)
     scale = query.size(2) ** -0.5 if scale is None else scale
     output, log_sums = query.new_empty(query.shape), torch.empty(query.size(1), len(query))

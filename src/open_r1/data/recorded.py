@@ -15,7 +15,7 @@ SHADOWED = "shadowed_columns"  # those whose names a record uses for something e
 _RECORD_KEYS = frozenset(
     "row source source_row question option_texts solution images videos asks_for_tags image_digest completion "
     f"completion_ids answer correct well_formed cut_off stopped rewards samples reward_funcs {SHADOWED}".split()
-).union(SIZE_COLUMNS, ["not_asked"])
+).union(SIZE_COLUMNS, ["not_asked", "turns", "generated"])
 _SAMPLE = 16_384  # bytes at a file's start, middle and end. Whole files would take as long as an epoch to read.
 
 

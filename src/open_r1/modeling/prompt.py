@@ -43,11 +43,11 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def spilled(self, spill: Spill, image: Callable[[Any], Any] | None = None) -> Self:
-        """The prompt with its pixels in `spill`. `image` puts one there that its row may have too."""
+    def spilled(self, spill: Spill, image: Callable[[Any], Any] = lambda image: image) -> Self:
+        """The prompt with its pixels in `spill`. `image` puts one of its images there, which its row may have too."""
         given, features = self.unprocessed, self.image_features
         if given is not None:
-            images = list(map(image or spill.image, given.images))
+            images = list(map(image, given.images))
             given = replace(given, images=images, videos=spill.videos(given.videos))
         features = spill.tensor(features) if isinstance(features, Tensor) else features
         return replace(self, image_inputs=spill.inputs(self.image_inputs), unprocessed=given, image_features=features)

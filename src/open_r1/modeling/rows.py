@@ -16,6 +16,7 @@ from open_r1.modeling.marks import decode_reply
 from open_r1.modeling.observations import encode_trace
 from open_r1.modeling.prompt import Prompt
 from open_r1.modeling.spill import Spill
+from open_r1.modeling.spilled_image import spilled_image
 from open_r1.modeling.tool_format import ToolFormat
 
 
@@ -44,7 +45,7 @@ class LoadedRow:
 
         def image(original: Any) -> Any:
             if isinstance(original, Image.Image) and id(original) not in known:
-                known[id(original)] = spill.image(original)
+                known[id(original)] = spilled_image(original, spill)
             return known.get(id(original), original)
 
         images = list(map(image, self.images))

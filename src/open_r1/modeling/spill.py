@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from open_r1.utils.processes import rank_logger
@@ -34,23 +33,18 @@ class Spill:
         self._lock = threading.Lock()  # rows are loaded on one thread, and read on others
 
     def tensor(self, tensor: Tensor) -> "Tensor | SpilledTensor":
-        read = self._put(tensor.nbytes, lambda: tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        read = self.put(tensor.nbytes, lambda: tensor.contiguous().flatten().view(torch.uint8).numpy().data)
         return tensor if read is None else SpilledTensor(read, tensor.dtype, tensor.shape)
 
     def inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         kept = {name: self.tensor(value) if isinstance(value, Tensor) else value for name, value in inputs.items()}
         return _SpilledInputs(kept) if any(isinstance(value, SpilledTensor) for value in kept.values()) else inputs
 
-    def image(self, image: Image.Image) -> Image.Image:
-        is_plain = image.mode == "RGB" and not isinstance(image, SpilledImage)
-        read = self._put(4 * image.width * image.height, image.tobytes) if is_plain else None
-        return image if read is None else SpilledImage(read, image)
-
     def videos(self, videos: Sequence[tuple[np.ndarray, Any]]) -> Sequence[tuple[np.ndarray, Any]]:
         """Each is its frames and their metadata."""
         return videos and _SpilledVideos([(self.tensor(torch.from_numpy(frames)), data) for frames, data in videos])
 
-    def _put(self, size: int, content: Callable[[], Any]) -> Read | None:
+    def put(self, size: int, content: Callable[[], Any]) -> Read | None:
         """Write something of about `size` bytes, unless it is to stay in memory."""
         with self._lock:
             if size < _LEAST_BYTES or size <= self._room:
@@ -127,35 +121,3 @@ class _SpilledVideos(Sequence[tuple[np.ndarray, Any]]):
 
     def __len__(self) -> int:
         return len(self._videos)
-
-
-class SpilledImage(Image.Image):
-    """An RGB image that reads its pixels whenever they are used. Once it is changed in place, it keeps them."""
-
-    def __init__(self, read: Read, original: Image.Image) -> None:
-        super().__init__()
-        self._read, self._mode, self._size, self.info = read, "RGB", original.size, original.info
-        self.readonly = 1  # so that Pillow copies the pixels before it writes to them
-
-    @property
-    def im(self) -> Any:
-        return _pixels(self._read, self._size) if self._im is None else self._im
-
-    @im.setter
-    def im(self, pixels: Any) -> None:
-        self._im = pixels
-
-    def load(self) -> Any:
-        return self.im.pixel_access(self.readonly)
-
-    def __eq__(self, other: object) -> bool:
-        """Pillow's own is false for images of different classes."""
-        return self.copy() == (other.copy() if isinstance(other, SpilledImage) else other)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return Image.Image, (), self.__getstate__()
-
-
-@functools.lru_cache(maxsize=2)  # one call of Pillow's asks for them several times
-def _pixels(read: Read, size: tuple[int, int]) -> Any:
-    return Image.frombytes("RGB", size, read()).im

@@ -4,7 +4,7 @@ Processes meet after each micro-batch, which therefore takes as long as its slow
 step's completions has the same gradient wherever each group is scored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -72,6 +72,7 @@ def _sorted_over_all(sampled: Layout, micro_batches: int) -> Layout:
 @dataclass(frozen=True)
 class Balancer:
     processes: Processes
+    report: Callable[[str, float], None]
 
     def balance(
         self, batch: RolloutBatch, wanted: Sequence[bool], micro_batches: int, prefilled: Sequence[Prompt]
@@ -85,6 +86,8 @@ class Balancer:
         sampled, kept_tokens = map(list, zip(*self.processes.gather((mine, sum(map(len, prefilled)))), strict=True))
         # A prefill that kept its graph is computed again if its group is no longer the first.
         layout = even_layout(sampled, micro_batches, cost_of_change=max(kept_tokens) / 3)
+        moved = sum(load.rank != target for target, own in enumerate(layout) for load in own)
+        self.report("balancing/moved_groups", moved)
         if layout is sampled:
             return batch
         arrived = self._exchange(batch.groups, layout)

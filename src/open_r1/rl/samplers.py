@@ -34,6 +34,8 @@ from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+OnEnd = Callable[[TrajectoryGroup], None]
+
 
 class RolloutSampler:
     """Samples a batch's completions.
@@ -112,9 +114,7 @@ class RolloutSampler:
     def before_log(self, waiting: dict[str, list[float]]) -> None:
         """See the metrics that are about to be averaged, and perhaps change them."""
 
-    def sample(
-        self, groups: Sequence[TrajectoryGroup], on_end: Callable[[TrajectoryGroup], None] = lambda group: None
-    ) -> None:
+    def sample(self, groups: Sequence[TrajectoryGroup], on_end: OnEnd | None = None) -> None:
         """Give each of the groups' trajectories its tokens. `on_end` gets each group as soon as it has them all."""
         meter, is_sharded = self._policy.meter, self._run.backend.shards_weights
         with meter.phase("sampling"):
@@ -130,9 +130,7 @@ class RolloutSampler:
             is_shared = self.sampler.keeps_turns if self._run.interaction else self.sampler.shares_prompts
             meter.count(sampled, is_shared, prefilled=self._policy.prefills)
 
-    def _sample_by_prompt(
-        self, model: Any, groups: Sequence[TrajectoryGroup], on_end: Callable[[TrajectoryGroup], None]
-    ) -> list[Group]:
+    def _sample_by_prompt(self, model: Any, groups: Sequence[TrajectoryGroup], on_end: OnEnd | None) -> list[Group]:
         """A group is in several parts if some of its completions have other images."""
         parts = [(group, members) for group in groups for members in by_prompt(group.trajectories)]
         parts_left, done = Counter(group for group, _ in parts), set[int]()
@@ -143,11 +141,11 @@ class RolloutSampler:
                 group, members = parts[number]
                 self._give_tokens(members, sampled)
                 parts_left[group] -= 1
-                if not parts_left[group]:
+                if on_end is not None and not parts_left[group]:
                     on_end(group)
 
         sharing = [members for _, members in parts]
-        with self._sampler_now(on_part) as sampler:
+        with self._sampler_now(on_end and on_part) as sampler:
             options = {"seeds": self._seeds(parts), "prefills": self._policy.prefills}
             if self._run.interaction is None:  # counts also differ if a plain TRL config has cut a group
                 sampled = sampler.sample(model, [own[0].prompt for own in sharing], max(map(len, sharing)), **options)
@@ -214,7 +212,7 @@ class RolloutSampler:
     def _seeds(self, parts: Sequence[tuple[TrajectoryGroup, Sequence[Trajectory]]]) -> Seeds:
         return None
 
-    def _sampler_now(self, on_group: OnGroup) -> AbstractContextManager[Any]:
+    def _sampler_now(self, on_group: OnGroup | None) -> AbstractContextManager[Any]:
         """Give the sampler for one batch. It may report groups as they end."""
         return nullcontext(self.sampler)
 
@@ -316,7 +314,7 @@ class LocalSampler(RolloutSampler):
         return [seed_of(self._run.args.seed, step, *row, number) for row, number in zip(rows, numbers, strict=False)]
 
     @contextmanager
-    def _sampler_now(self, on_group: OnGroup) -> Iterator[Sampler]:
+    def _sampler_now(self, on_group: OnGroup | None) -> Iterator[Sampler]:
         counts = self._decoding.counts = Counts()
         yield replace(self.sampler, with_entropies=self.keeps_entropies, on_group=on_group)
         for prompt in counts.prefilled_again:
@@ -324,7 +322,7 @@ class LocalSampler(RolloutSampler):
         if self.sampler.shares_prompts:
             shares = self._context.processes.gather((counts.tokens, counts.completion_steps, counts.preempted))
             tokens, steps, preempted = map(sum, zip(*shares, strict=True))
-            self._context.report("sampler/tokens_per_step", tokens / steps)
+            self._context.report("sampler/tokens_per_step", tokens / max(steps, 1))
             self._context.report("sampler/preempted", preempted)
 
     def before_saving(self) -> None:

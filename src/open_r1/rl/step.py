@@ -46,7 +46,7 @@ class Step:
         context, functions, log = rollouts.context, rollouts.functions, rollouts.log
         tokenizer = rollouts.run.setup.encoder.tokenizer
         estimator, shaping = GroupAdvantages(context, functions), TokenShaping(context, functions, tokenizer)
-        buffer, balancer = RolloutBuffer(context, rollouts), Balancer(context.processes)
+        buffer, balancer = RolloutBuffer(context, rollouts), Balancer(context.processes, context.report)
         return cls(rollouts, estimator, shaping, buffer, rollouts.policy, objective, log, balancer)
 
     def next_micro_batch(self, rows: Sequence[ExampleId]) -> RolloutBatch:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from open_r1.sharing.layers.stack import LayerStack
@@ -77,6 +76,8 @@ class Demand:
 def memory_budget(device: torch.device) -> float:
     """The bytes that sampling may take now."""
     if device.type != "cuda":
+        import psutil  # here, so that a GPU samples with only torch and transformers
+
         return MEMORY_SHARE["cpu"] * psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return MEMORY_SHARE["gpu"] * (torch.cuda.mem_get_info(device)[0] + cached)

@@ -112,8 +112,7 @@ class Drafter:
         self._idle_looks = 0
 
     def most_rows(self, completions: int) -> int:
-        drafted = completions * _UNGATED_DRAFT if self._always else _MOST_DRAFTED_ROWS[self._device]
-        return completions + min(drafted, completions * MAX_DRAFT)
+        return completions + min(_MOST_DRAFTED_ROWS[self._device], completions * MAX_DRAFT)
 
     def draft(self, completions: Sequence[Completion]) -> list[Entry]:
         self._count_guesses()
@@ -125,8 +124,7 @@ class Drafter:
         recent = self._recent.indexes(self._suppressed)
         own = {prefix: self._index_of(prefix, members) for prefix, members in _by_prefix(completions).items()}
         guesses = [list(self._guess(one, [own[one.prefix], *recent], least)) for one in completions]
-        if not self._always:
-            guesses = self._worth_their_rows(guesses)
+        guesses = self._worth_their_rows(guesses)
         if any(guesses):
             self._idle_looks = 0
         return [Entry(one, [token for token, _ in draft]) for one, draft in zip(completions, guesses, strict=True)]
@@ -181,16 +179,18 @@ class Drafter:
         self._guessed = {}
 
     def _worth_their_rows(self, guesses: list[list[tuple[int, float]]]) -> list[list[tuple[int, float]]]:
-        """Keep so many of the likeliest that a step is expected to give the most tokens for its time."""
-        count, device = len(guesses), self._device
-        ranked = sorted((-chance, number) for number, own in enumerate(guesses) for _, chance in own)
+        """Keep the likeliest: all that have a row, or so many that a step should give the most tokens for its time."""
+        count, fixed, look = len(guesses), _FIXED_ROWS[self._device], _LOOK_ROWS[self._device]
+        ranked = sorted(
+            (-own[depth][1], depth, number) for number, own in enumerate(guesses) for depth in range(len(own))
+        )
         ranked = ranked[: self.most_rows(count) - count]
-        rates = [
-            (count - total)
-            / (_FIXED_ROWS[device] + _LOOK_ROWS[device] * (n > 0) + row_bucket(count + n, self._device_type))
-            for n, total in enumerate(itertools.accumulate((chance for chance, _ in ranked), initial=0.0))
-        ]
-        kept = Counter(number for _, number in ranked[: rates.index(max(rates))])
+        if not self._always:
+            tokens = itertools.accumulate((-chance for chance, _, _ in ranked), initial=float(count))
+            costs = (fixed + look * (n > 0) + row_bucket(count + n, self._device_type) for n in itertools.count())
+            rates = [expected / cost for expected, cost in zip(tokens, costs, strict=False)]
+            ranked = ranked[: rates.index(max(rates))]
+        kept = Counter(number for _, _, number in ranked)
         return [own[: kept[number]] for number, own in enumerate(guesses)]
 
 

@@ -63,15 +63,15 @@ class CudaGraphRecorder:
             self._graphs.pop().reset()
 
     def record(self, step: Step) -> tuple[Tensor, Step]:
-        free, total = torch.cuda.mem_get_info(self._device)
-        if free < _LOW_MEMORY * total:  # during a capture, the allocator cannot give cached blocks back
-            torch.cuda.empty_cache()
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         with self._on_own_stream():
             # A capture runs nothing, and cuBLAS must have run on this stream. A wait is found here too, since one
             # that broke a capture off would leave the allocator and the random generator in capture mode.
             with refusing_waits():
                 result = step()
+            free, total = torch.cuda.mem_get_info(self._device)
+            if free < _LOW_MEMORY * total:  # during a capture, the allocator cannot give cached blocks back
+                torch.cuda.empty_cache()
             with _capturing(graph, self._pool_owner.pool()):
                 output = step()
 

@@ -49,8 +49,15 @@ class Arrivals:
 
 
 class Scheduler:
-    def __init__(self, completions: Sequence[Completion], capacity: Capacity, never_preempts: bool = False) -> None:
+    def __init__(
+        self,
+        completions: Sequence[Completion],
+        capacity: Capacity,
+        never_preempts: bool = False,
+        prompt_tokens_at_once: float = math.inf,
+    ) -> None:
         """Start with an empty cache. If it `never_preempts`, a completion gets all the pages that it may need."""
+        self._prompt_tokens_at_once = prompt_tokens_at_once
         self.pool = PagePool(capacity.pages)
         self.waiting = deque(completions)
         self.running: list[Completion] = []  # the oldest first. One that waits for a tool keeps its slot
@@ -88,7 +95,7 @@ class Scheduler:
             self._evict(prefix)
 
     def _admit(self, ahead: int) -> Arrivals:
-        arrivals, slots = Arrivals(), self._capacity.slots
+        arrivals, slots, prompt_tokens = Arrivals(), self._capacity.slots, 0
         if not self.waiting or len(self.running) == slots:
             return arrivals
         takes_prompts = slots - len(self.running) >= min(slots * _WAVE, len(self.waiting))
@@ -101,6 +108,9 @@ class Scheduler:
             if self.running and (shared + own + growing > self.pool.free or (shared and not takes_prompts)):
                 break
             if prefix not in self._resident:
+                prompt_tokens += len(prefix.prompt)
+                if arrivals.prefixes and prompt_tokens > self._prompt_tokens_at_once:
+                    break
                 prefix.pages, self._resident[prefix] = self.pool.take(shared), 0
                 arrivals.prefixes.append(prefix)
             completion.pages = self.pool.take(own)

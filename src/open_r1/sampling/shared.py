@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -82,7 +82,9 @@ class BatchDecoder:
         self._interval = (
             1 if batch.in_lockstep else STEPS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"]
         )
-        self._scheduler = Scheduler(unfinished, capacity, never_preempts=batch.in_lockstep)
+        # In lockstep, a step may follow one prefill, and no other pass.
+        prompt_tokens = batch.max_tokens_per_pass if batch.in_lockstep else math.inf
+        self._scheduler = Scheduler(unfinished, capacity, batch.in_lockstep, prompt_tokens)
         rows = row_bucket(capacity.slots if drafter is None else drafter.most_rows(capacity.slots), device.type)
         self._cache = DecoderCache(LayerStack.of(model.config), capacity, rows, compute_dtype(model), device)
         self._rules = Rules(
@@ -123,8 +125,7 @@ class BatchDecoder:
             self._cache.add_prefixes(ready, [batch.prefills[prefix.prompt] for prefix in ready])
         missing = [prefix for prefix in prefixes if prefix.prompt not in batch.prefills]
         self._counts.prefilled_again += [prefix.prompt for prefix in missing if prefix.last_position is not None]
-        budget = sys.maxsize if batch.in_lockstep else batch.max_tokens_per_pass
-        for run in runs_within([len(prefix.prompt) for prefix in missing], budget):
+        for run in runs_within([len(prefix.prompt) for prefix in missing], batch.max_tokens_per_pass):
             prompts = [prefix.prompt for prefix in missing[run]]
             self._cache.add_prefixes(missing[run], prefill(batch.model, prompts, batch.sharing))
         if self._eager is None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from open_r1.modeling.prompt import Group, Prompt, hashable
 from open_r1.modeling.scalar import has_scalar_head
+from open_r1.sharing.fused_head import fused_head_works, fused_scores
 from open_r1.sharing.transfers import index_on, to_device
 
 TOKENS_AT_ONCE = 512  # when the mini-batch size is left to us: 311 MB of fp32 logits with Qwen's vocabulary
@@ -68,9 +69,16 @@ def token_scores(
     if step := settings.mini_batch_size:
         sizes = [sum(map(len, completions[start : start + step])) for start in range(0, len(completions), step)]
 
+    needs_only_two = not settings.statistics and suppressed is None and settings.teacher is None  # of the scores
+
     def score_mini_batch(states: Tensor, tokens: Tensor, *teachers: Tensor) -> dict[str, Tensor]:
         # One name for each stage, so that the last stage's values are freed.
-        log_probs = finish_logits(project(head, states, settings.fp32).float(), config)
+        log_probs = finish_logits(project(head, states, settings.fp32), config)
+        if needs_only_two and fused_head_works(log_probs.device, log_probs.dtype):
+            log_probs, entropies = fused_scores(log_probs, tokens, settings.temperature)
+            entropies = entropies if settings.entropy_gradient else entropies.detach()
+            return {"log_probs": log_probs} | ({"entropies": entropies} if settings.entropies else {})
+        log_probs = log_probs.float()
         log_probs = log_probs if settings.temperature == 1 else log_probs / settings.temperature
         scores = {name: _STATISTICS[name](log_probs.detach(), tokens) for name in settings.statistics}
         log_probs = log_probs.log_softmax(dim=-1)
@@ -141,13 +149,13 @@ def output_layer(model: PreTrainedModel, hidden: Tensor, copies: bool) -> dict[s
 
 
 def finish_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """Scale or cap the logits, as some models do after the projection."""
+    """Scale or cap the logits, as some models do after the projection. That is done in fp32."""
     if scale := getattr(config, "logit_scale", None):  # Cohere
-        logits = logits * scale
+        logits = logits.float() * scale
     if divisor := getattr(config, "logits_scaling", None):  # Granite
-        logits = logits / divisor
+        logits = logits.float() / divisor
     if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
-        logits = torch.tanh(logits / cap) * cap
+        logits = torch.tanh(logits.float() / cap) * cap
     return logits
 
 

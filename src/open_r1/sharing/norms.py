@@ -24,7 +24,8 @@ def install_fused_norms(model: nn.Module) -> None:
     """This is for good rather than for one call, because gradient checkpointing runs the layers again."""
     for module in model.modules():
         if "forward" not in vars(module) and (is_rms_norm(module) or is_zero_centered_norm(module)):
-            module.forward = types.MethodType(_scaled if is_rms_norm(module) else _zero_centered, module)
+            scales_in_fp32 = is_zero_centered_norm(module) or type(module).__name__.startswith("Gemma")
+            module.forward = types.MethodType(_in_fp32 if scales_in_fp32 else _scaled, module)
 
 
 def _scaled(norm: Any, hidden: Tensor) -> Tensor:
@@ -34,5 +35,7 @@ def _scaled(norm: Any, hidden: Tensor) -> Tensor:
         return norm.weight * torch.rms_norm(hidden, norm.weight.shape, eps=norm.variance_epsilon)
 
 
-def _zero_centered(norm: Any, hidden: Tensor) -> Tensor:
-    return torch.rms_norm(hidden.float(), norm.weight.shape, 1 + norm.weight.float(), norm.eps).to(hidden.dtype)
+def _in_fp32(norm: Any, hidden: Tensor) -> Tensor:
+    weight = norm.weight.float()
+    weight, epsilon = (1 + weight, norm.eps) if is_zero_centered_norm(norm) else (weight, norm.variance_epsilon)
+    return torch.rms_norm(hidden.float(), weight.shape, weight, epsilon).to(hidden.dtype)

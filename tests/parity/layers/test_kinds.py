@@ -211,8 +211,10 @@ def segments(episodes):
 def test_what_ran_on_after_a_call_is_taken_back(caller, monkeypatch, family, decoding, interval):
     monkeypatch.setitem(shared.STEPS_BETWEEN_LOOKS, "cpu", interval)
     player = Player(caller(family), tools=["zoom"], tokens=400, **TURNS)
-    expected = segments(player.play(6, share=False))
-    assert max(map(len, expected)) >= 5 and segments(player.play(6, decoding=decoding)) == expected
+    expected, actual = player.play(6, share=False), player.play(6, decoding=decoding)
+    assert max(map(len, segments(expected))) >= 5 and segments(actual) == segments(expected)
+    log_probs = [pytest.approx(episode.log_probs, abs=1e-4) for episode in expected]
+    assert [episode.log_probs for episode in actual] == log_probs
     if family == "qwen3_5":  # whose state would keep it
 
         def pause(self, completion, right=DecoderCache.pause):
@@ -220,7 +222,7 @@ def test_what_ran_on_after_a_call_is_taken_back(caller, monkeypatch, family, dec
             right(self, completion)
 
         monkeypatch.setattr(DecoderCache, "pause", pause)
-        assert segments(player.play(6, decoding=decoding)) != expected
+        assert [episode.log_probs for episode in player.play(6, decoding=decoding)] != log_probs
 
 
 def test_a_step_that_fails_between_two_delta_nets_loses_no_state(checkpoint, monkeypatch, caplog):

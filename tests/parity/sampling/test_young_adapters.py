@@ -41,7 +41,8 @@ def share_in_weights(adapted, weights):
 
 
 @torch.no_grad()
-def test_the_decoding_copy_computes_all_of_it(adapted):
+def test_the_decoding_copy_computes_all_of_it(adapted, monkeypatch):
+    monkeypatch.setattr("open_r1.sampling.weights.fuse_blocks", lambda *given: None)  # so that the names stay
     model = adapted.get_base_model()
     with_adapter = DecodingCopy(model, False, 0).get_decoder()
     with adapted.disable_adapter():

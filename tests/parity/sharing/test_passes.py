@@ -82,7 +82,7 @@ def assert_same_runs(tmp_path, actual, expected):
     assert completions(tmp_path / "a") == completions(tmp_path / "b")
     for ours, theirs, *logs in zip(actual, expected, metrics(tmp_path / "a"), metrics(tmp_path / "b"), strict=True):
         plain.assert_same_gradients(ours, theirs)
-        of_the_machine = ("second", "time", "memory", "work_saved", "logprob_gap")
+        of_the_machine = ("second", "time", "memory", "work_saved", "sampler/")
         shown = [{key: log[key] for key in log if not any(word in key for word in of_the_machine)} for log in logs]
         assert shown[0] == pytest.approx(shown[1], rel=1e-3, abs=1e-6)
 

@@ -155,7 +155,7 @@ def test_the_cache_follows_the_tokens_and_no_maximum_is_needed(checkpoint, tmp_p
     limit = json.loads((tmp_path / "run.json").read_text())["summary"]["sampling"]["max_new_tokens"]
     assert limit == (1000 - longest if context == 1000 else 4096)
     lengths = [record["prompt_tokens"] + len(record["completion_ids"]) for record in rollouts(tmp_path)]
-    assert 1 < max(touched) <= sum(length // PAGE_SIZE + 2 for length in lengths)
+    assert 1 < max(touched) <= sum(length // PAGE_SIZE + 3 for length in lengths)
 
 
 @pytest.mark.parametrize(

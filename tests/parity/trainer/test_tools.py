@@ -53,7 +53,7 @@ def with_pictures(folder, output_dir, options=(), **flags):
 def test_a_step_has_the_gradient_of_each_trajectory_alone(checkpoint, tmp_path, family, flags):
     (gradients,) = train(with_pictures(checkpoint(family), tmp_path, **flags))
     records = rollouts(tmp_path)
-    assert len({len(record["turns"]) for record in records}) > 1
+    assert len({len(record["completion_ids"]) for record in records}) > 2
     assert any(turn["images"] for record in records for turn in record["turns"])
     model, processor = load(checkpoint(family))
     turns.backpropagate_advantages(model, processor, data.rows(), records, tmp_path)

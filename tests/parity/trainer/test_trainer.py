@@ -83,7 +83,7 @@ def test_each_image_and_prompt_is_computed_once_by_each_model(checkpoint, tmp_pa
     assert list(map(sum, towers)) == [pixels, pixels]
     sampled = [(record["row"], *record["completion_ids"]) for record in rollouts(tmp_path)]
     branches = sum(len(own) - 1 for own in set(sampled))
-    unfinished = [sum(len(ids) > step for ids in completions(tmp_path)) for step in range(1, 6)]
+    unfinished = [sum(len(ids) > step for ids in completions(tmp_path)) for step in range(6)]
     prefills = [inputs["input_ids"].numel() for inputs in alone]
     assert unfinished[-1] < 16
     assert layers == ([*prefills, *unfinished, branches], [prompt_tokens - 4 + branches])

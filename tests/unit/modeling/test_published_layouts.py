@@ -14,9 +14,9 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.loading import load_config
 from open_r1.modeling.marks import decode_reply
 from open_r1.modeling.observations import encode_trace
-from open_r1.modeling.prompt import all_token_ids
+from open_r1.modeling.prompt import Group, all_token_ids
 from open_r1.rewards import accuracy_reward, format_reward
-from open_r1.sampling.settings import SamplingSettings
+from open_r1.sampling.sampler import Sampler
 from open_r1.utils.errors import UsageError
 from tests.support import data
 from tests.support.encoding import encoder_for
@@ -149,7 +149,9 @@ def test_training_rewards_get_gemma_4s_thinking_whatever_its_tokenizer_calls_it(
     ids = trainer._tokenizer.encode(
         "<|channel>thought\nHm<channel|><answer>3</answer><turn|>", add_special_tokens=False
     )
-    with mock.patch.object(SamplingSettings, "through_end_token", lambda self, drawn: ids):
+    with mock.patch.object(
+        Sampler, "sample", lambda self, model, prompts, n, **_: [Group(p, [ids] * n) for p in prompts]
+    ):
         train(trainer)
     assert set(seen) == {1}
 
@@ -234,5 +236,7 @@ def test_the_plan_counts_a_state_for_each_completion_and_keys_for_one_layer_in_t
         return json.loads(capsys.readouterr().out)["phases"]["sampling"]["KV cache"] * 1e9
 
     one = {"per_device_train_batch_size": 1, "max_completion_length": 10}
-    state, keys = 4 * 8 * 6 + 3 * (2 * 2 * 8 + 4 * 6), 10 * 2 * 2 * 8
-    assert cache(num_generations=5, **one) - cache(num_generations=4, **one) == pytest.approx(4 * (2 * state + keys))
+    state, keys = 4 * 8 * 6 + 3 * (2 * 2 * 8 + 4 * 6), 32 * 2 * 2 * 8  # a page
+    assert cache(num_generations=5, **one) - cache(num_generations=4, **one) == pytest.approx(
+        4 * (3 * 2 * state + keys)
+    )

@@ -57,8 +57,7 @@ def test_bytes_for_each_parameter(plan, flags, weights, optimizer, reference):
         "--num_gpus 4 --gpu_memory 40 --gradient_checkpointing false",
         "--num_gpus 8 --gpu_memory 80 --use_vllm --prompt_tokens 16000",
         "--num_gpus 8 --gpu_memory 40 --use_vllm --vllm_gpu_memory_utilization 0.03 --deepspeed zero3",
-        f"{EASY_R1} --gradient_accumulation_steps 64",
-        f"{EASY_R1} --gradient_accumulation_steps 64 --generation_batch_size 512",
+        f"{EASY_R1} --gradient_accumulation_steps 512 --max_running_completions 2560 --gpu_memory 40",
     ],
 )
 def test_each_change_that_is_offered_fits_and_none_of_its_flags_is_spare(plan, flags):
@@ -94,9 +93,11 @@ def test_vllm_must_fit_in_its_share(plan, tmp_path, capsys):
     assert "vLLM's share is 1.3 GB" in capsys.readouterr().out
 
 
-def test_a_large_batch_is_offered_smaller_batches_of_sampling_and_vllm(plan):
-    offered = [change["flags"] for change in plan(f"{EASY_R1} --gradient_accumulation_steps 512")["changes"]]
-    assert offered[0].startswith("--steps_per_generation") and offered[1].startswith("--use_vllm")
+def test_a_large_batch_needs_no_more_than_a_small_one_unless_its_slots_are_fixed(plan):
+    large, larger = (plan(f"{EASY_R1} --gradient_accumulation_steps {prompts}") for prompts in (512, 4096))
+    assert large["fits"] and large["peak_gb"] == larger["peak_gb"]
+    fixed = plan(f"{EASY_R1} --gradient_accumulation_steps 4096 --max_running_completions 20000")
+    assert not fixed["fits"] and fixed["changes"][0]["flags"].startswith("--max_running_completions")
 
 
 def test_deepspeeds_gradients_take_the_dtype_of_their_sums(plan):

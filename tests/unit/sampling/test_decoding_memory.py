@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from open_r1.sampling.shared import BatchDecoder
 from tests.support import data
 from tests.support.checkpoints import TEXT_FAMILIES
 from tests.support.decoding import FAMILIES, FELL_BACK, Policy, add_adapter, tokens
@@ -92,11 +93,13 @@ def test_a_batch_whose_cache_does_not_fit_takes_fewer_slots_and_stays_recorded(c
         policy.sample(policy.sampler("auto", **settings), 16)
         gpu.memory.total = (gpu.memory.allocated + 3 * gpu.memory.peak) // 4
         sampler = policy.sampler("auto", **settings)
+        held, start = [], BatchDecoder.__init__
+        monkeypatch.setattr(BatchDecoder, "__init__", lambda *given: held.append(gpu.memory.allocated) or start(*given))
         for _ in range(2):
             gpu.reset()
             assert tokens(policy.sample(sampler, 16)) == expected and gpu.calls["replay"] > 40
-        assert list(gpu.pool_users.values()) == [0, 2]  # the pool of the batch that failed is gone
-    assert caplog.text.count(SPLIT) == 1 and FELL_BACK not in caplog.text
+        assert max(held) <= held[0] and sum(gpu.pool_users.values()) == 1  # what failed is gone, with its graphs' pool
+    assert caplog.text.count(SPLIT) == len(held) - 2 > 0 and FELL_BACK not in caplog.text
 
 
 def test_the_slots_follow_the_memory_that_is_free(checkpoint, caplog):

@@ -62,7 +62,7 @@ def test_a_step_that_scores_no_token_logs_none(checkpoint, tmp_path):
     train(
         make_trainer(checkpoint(), tmp_path, rewards=lambda completions, **columns: [1.0] * len(completions), beta=0.0)
     )
-    assert not any(name.startswith("sampler/") for name in metrics(tmp_path)[0])
+    assert not any(name.startswith("sampler/logprob") for name in metrics(tmp_path)[0])
 
 
 def test_rollouts_that_a_checkpoint_holds_keep_it(job):

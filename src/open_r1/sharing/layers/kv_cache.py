@@ -107,7 +107,8 @@ class PagedSteps:
         return output.unsqueeze(0).to(value.dtype)
 
     def commit(self) -> None:
-        """Nothing is left to do: writing a token's keys twice is harmless."""
+        """Free the step's buffers, which the next graph can then use too."""
+        del self._attention
 
     def _lay_out(self) -> Tensor:
         """Prepare the step's attention, and return where its keys go: (key heads, rows), among a pool's tokens."""

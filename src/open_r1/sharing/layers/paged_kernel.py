@@ -1,8 +1,8 @@
 """Attention over pages in one call, on the flash attention that is built into torch.
 
-Each row of a step is a sequence of one query, whose pages are its prompt's and then its own. Only in that form does the
-kernel stack the heads that share keys, and split a long path among the GPU's cores. A second call for each group's
-prompt would have neither, and merging the two would take five more kernels in each layer.
+Each row of a step is a sequence of one query, whose pages are its prompt's and then its own. Only in that form, and
+without a window, does the kernel stack the heads that share keys, and split a long path among the GPU's cores. A second
+call for each group's prompt would have neither, and merging the two would take five more kernels in each layer.
 """
 
 import inspect
@@ -18,7 +18,8 @@ from open_r1.sharing.varlen import TOLERANCE, KernelCase, suits_flash_attention
 from open_r1.utils.errors import first_line
 
 KERNEL_PAGE_SIZE = 256  # the least that it takes
-_TAKES_PAGES = "block_table" in inspect.signature(varlen_attn).parameters  # torch 2.11's does not
+# torch 2.11's does not.
+_TAKES_PAGES = {"block_table", "num_splits"} <= inspect.signature(varlen_attn).parameters.keys()
 
 _verdicts: dict[KernelCase, bool] = {}
 
@@ -36,6 +37,8 @@ def kernel_attention(table: Tensor, indexes: Tensor, window: int | None) -> Call
 
     def attend(pool: Tensor, query: Tensor, scale: float) -> Tensor:
         keys, values = pool.transpose(2, 3)
+        # Unless it stacks heads, it would write every split path's result to the first row (pytorch issue 194167).
+        stacks_heads = window is None and query.size(1) > keys.size(2)
         # It wants offsets of keys too, and then goes by `seqused_k` and the table.
         output = varlen_attn(
             *(query, keys, values, offsets, offsets, 1, longest),
@@ -44,6 +47,7 @@ def kernel_attention(table: Tensor, indexes: Tensor, window: int | None) -> Call
             enable_gqa=True,
             seqused_k=lengths,
             block_table=table,
+            num_splits=None if stacks_heads else 1,
         )
         assert isinstance(output, Tensor)
         return output
