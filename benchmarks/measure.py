@@ -1,6 +1,7 @@
 """Whole optimizer steps of one trainer on one workload. Each measurement needs a process of its own."""
 
 import contextlib
+import functools
 import itertools
 import resource
 import statistics
@@ -24,7 +25,10 @@ from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
 from open_r1.trainer import DistillConfig, DistillTrainer, DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 from open_r1.utils.errors import is_out_of_memory
+from open_r1.utils.patching import replaced
 from tests.support.processors import qwen_token_ids
+
+_VLLM_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
     length = workload.completion_tokens if workload.is_dpo else mean("completions/mean_length")
     if workload.is_dpo and tokens - length != (expected := workload.prompt_tokens(model)):
         raise RuntimeError(f"{side} read {tokens} tokens for each reply, and not {expected} + {length}.")
-    if side == "trl":
+    if side.startswith("trl"):
         return Measurement(seconds, peak, fixed, round(tokens - length), length)
     if side == "ours" and not workload.is_dpo and trainer._sampler.sampler.decoding.mode != workload.decoding:
         raise RuntimeError("Recorded decoding failed, so this is not the path that was to be measured.")
@@ -169,11 +173,23 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
             options["processing_class"] = processor
         settings |= {"generation_kwargs": each_turn, "max_tool_calling_iterations": workload.turns - 1}
         settings["max_completion_length"], ours["max_turn_length"], options["tools"] = 256, length, [crop]
-    if side == "trl":
+    if side == "trl-vllm":
+        settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": _VLLM_CONTEXT}
+        settings["generation_kwargs"] = None if workload.mean_length else {"min_tokens": workload.completion_tokens}
+    if side.startswith("trl"):
         settings |= {"per_device_train_batch_size": workload.group_size, "shuffle_dataset": False}
-        return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows, **options)
+        with _vllm_on_a_cpu() if side == "trl-vllm" and DEVICE.type == "cpu" else contextlib.nullcontext():
+            return trl.GRPOTrainer(model, [varied_reward], trl.GRPOConfig(**settings), rows, **options)
     args = GRPOConfig(**settings, **ours, decoding=workload.decoding if side == "ours" else "auto")
     return GRPOTrainer(model, [varied_reward], args, rows, **options)
+
+
+def _vllm_on_a_cpu() -> contextlib.AbstractContextManager[None]:
+    """Give TRL's engine the arguments that a CPU needs, for which it has no flag."""
+    from trl.generation import vllm_generation
+
+    options = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 1 << 30}
+    return replaced(vllm_generation, LLM=functools.partial(vllm_generation.LLM, **options))
 
 
 def _distilling(

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from benchmarks import tables
 from benchmarks.measure import Measurement
 
-_COLOURS = {"trl": "#9aa0a6", "unshared": "#a8c7fa", "ours": "#0b57d0"}
+_COLOURS = {"trl": "#9aa0a6", "trl-vllm": "#5f6368", "unshared": "#a8c7fa", "ours": "#0b57d0"}
 
 
 def load(file: Path) -> dict[str, tables.Result]:
@@ -33,19 +33,23 @@ def draw(results: Mapping[str, tables.Result], picture: Path) -> None:
     times.set_yticks(range(len(results)), list(results))
     times.invert_yaxis()
     labelled = dict(zip(*times.get_legend_handles_labels()[::-1], strict=True))
-    figure.legend(labelled.values(), labelled.keys(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(labelled.values(), labelled.keys(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(picture, dpi=110)
 
 
 def _bars(
     axes: Axes, results: Mapping[str, tables.Result], measure: Callable[[tables.Runs], float | None], unit: str
 ) -> None:
+    sides = tables.sides_in(results)
+    step = 0.81 / len(sides)
     for row, result in enumerate(results.values()):
         values = {side: measure(runs) for side, runs in result.items()}
         longest = max(filter(None, values.values()), default=1)
         for side, value in values.items():
-            place = row + 0.27 * (list(_COLOURS).index(side) - 1)
-            bar = axes.barh(place, (value or 0) / longest, 0.25, color=_COLOURS[side], label=tables.SIDE_NAMES[side])
+            place = row + step * (sides.index(side) - (len(sides) - 1) / 2)
+            bar = axes.barh(
+                place, (value or 0) / longest, 0.93 * step, color=_COLOURS[side], label=tables.SIDE_NAMES[side]
+            )
             axes.bar_label(bar, [f"{value:.1f} {unit}" if value else "out of memory"], padding=3, fontsize=9)
     axes.set(xlim=(0, 1.2), xticks=[])
     axes.tick_params(length=0)

@@ -1,6 +1,7 @@
 """Times whole steps beside TRL's unmodified trainers: `python -m benchmarks.step`."""
 
 import argparse
+import importlib.util
 import json
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from benchmarks import tables
 from benchmarks.measure import Measurement, measure_within_memory
 from benchmarks.models import QUARTERS
 from benchmarks.processes import describe_machine, in_own_process
-from benchmarks.workloads import MAIN, SIDES, VARIANTS, WORKLOADS, Workload, save_model
+from benchmarks.workloads import MAIN, SIDES, VARIANTS, WITHOUT_VLLM, WORKLOADS, Workload, save_model
 
 
 def compare(workload: Workload, flags: argparse.Namespace) -> tables.Result:
@@ -32,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=[*WORKLOADS, "variants"], default=list(MAIN))
-    add("--sides", nargs="+", choices=SIDES, default=SIDES)
+    add("--sides", nargs="+", choices=SIDES, default=SIDES if importlib.util.find_spec("vllm") else WITHOUT_VLLM)
     add("--rounds", type=int, default=2, help="processes for each side and workload")
     add("--steps", type=int, default=4, help="timed steps in each process, after one to warm up")
     add("--seconds", type=float, default=30, help="a process starts no step once its timed steps have taken this long")
@@ -42,6 +43,9 @@ def main() -> None:
     flags = parser.parse_args()
     if min(flags.rounds, flags.steps, 1 if flags.prompts is None else flags.prompts) < 1 or flags.seconds <= 0:
         parser.error("--rounds, --steps and --prompts must be at least 1, and --seconds above 0")
+
+    if "trl-vllm" in flags.sides and not importlib.util.find_spec("vllm"):
+        parser.error('--sides trl-vllm needs vLLM: pip install -e ".[vllm]"')
 
     results: dict[str, tables.Result] = {}
     for name in (own for given in flags.workloads for own in (VARIANTS if given == "variants" else [given])):

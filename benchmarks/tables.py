@@ -9,7 +9,13 @@ from benchmarks.workloads import SIDES
 Runs = Sequence[Measurement | None]  # None ran out of memory
 Result = Mapping[str, Runs]  # by side
 
-SIDE_NAMES = {"trl": "stock TRL", "unshared": "ours, unshared", "ours": "ours"}
+SIDE_NAMES = {"trl": "stock TRL", "trl-vllm": "stock TRL with vLLM", "unshared": "ours, unshared", "ours": "ours"}
+_AGAINST = {"trl": "against TRL", "trl-vllm": "against TRL with vLLM", "unshared": "against unshared"}
+
+
+def sides_in(results: Mapping[str, Result]) -> list[str]:
+    """The tables' columns. vLLM has one only where it was measured."""
+    return [side for side in SIDES if side != "trl-vllm" or any(side in result for result in results.values())]
 
 
 def seconds(runs: Runs) -> list[float]:
@@ -22,7 +28,9 @@ def working_gb(runs: Runs) -> float | None:
 
 
 def time_table(results: Mapping[str, Result]) -> str:
-    rows = [["workload", "tokens", *SIDE_NAMES.values(), "against TRL", "against unshared"]]
+    sides = sides_in(results)
+    others = [side for side in sides if side != "ours"]
+    rows = [["workload", "tokens", *(SIDE_NAMES[side] for side in sides), *(_AGAINST[side] for side in others)]]
     for name, result in results.items():
         runs = [run for own in result.values() for run in own if run]
         prompts = {run.prompt_tokens for run in runs}
@@ -30,17 +38,18 @@ def time_table(results: Mapping[str, Result]) -> str:
             raise RuntimeError(f"The sides of {name} saw prompts of different lengths: {prompts}")
         tokens = f"{prompts.pop()} + {statistics.mean(run.completion_tokens for run in runs):.0f}" if runs else ""
         steps = {side: seconds(result.get(side, ())) for side in SIDES}
-        cells = [_spread(steps[side]) if steps[side] else _absence(result, side) for side in SIDES]
-        ratios = [_ratio(result[side], result["ours"]) if steps[side] and steps["ours"] else "" for side in SIDES[:2]]
+        cells = [_spread(steps[side]) if steps[side] else _absence(result, side) for side in sides]
+        ratios = [_ratio(result[side], result["ours"]) if steps[side] and steps["ours"] else "" for side in others]
         rows.append([name, tokens, *cells, *ratios])
     return markdown(rows)
 
 
 def memory_table(results: Mapping[str, Result]) -> str:
-    rows = [["workload", *SIDE_NAMES.values(), "share of TRL's", "ours in all"]]
+    sides = sides_in(results)
+    rows = [["workload", *(SIDE_NAMES[side] for side in sides), "share of TRL's", "ours in all"]]
     for name, result in results.items():
         gb = {side: working_gb(result.get(side, ())) for side in SIDES}
-        cells = [_absence(result, side) if gb[side] is None else f"{gb[side]:.2f} GB" for side in SIDES]
+        cells = [_absence(result, side) if gb[side] is None else f"{gb[side]:.2f} GB" for side in sides]
         share = f"{gb['ours'] / gb['trl']:.2f}" if gb["ours"] and gb["trl"] else ""
         in_all = f"{max(run.peak_bytes for run in result['ours'] if run) / 1e9:.1f} GB" if gb["ours"] else ""
         rows.append([name, *cells, share, in_all])

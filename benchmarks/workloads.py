@@ -18,7 +18,8 @@ from tests.support.training import perturb
 from tests.support.videos import write_clip
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SIDES = ("trl", "unshared", "ours")
+SIDES = ("trl", "trl-vllm", "unshared", "ours")
+WITHOUT_VLLM = ("trl", "unshared", "ours")
 VOCABULARY = 9504
 TEACHER = "teacher"  # a folder inside the model's
 _VOCABULARIES = {"small": VOCABULARY, "deep": 1024}
@@ -98,13 +99,13 @@ WORKLOADS = {
     **VARIANTS,
     "tail": Workload((252, 168), 512, prompts=16, mean_length=100, long_image_size=(784, 504)),
     "host-lora": replace(_HOST, lora=True),
-    "tools": replace(MAIN["large"], completion_tokens=63, turns=3),
+    "tools": replace(MAIN["large"], completion_tokens=63, turns=3, sides=WITHOUT_VLLM),
     "qwen3.5-clevr": replace(_CLEVR, model="qwen3_5"),
     "qwen3.5-large": replace(MAIN["large"], model="qwen3_5"),
     "gemma3-clevr": replace(_CLEVR, model="gemma3"),
-    "dpo": replace(_CLEVR, group_size=2, is_dpo=True),
-    "distill": replace(_CLEVR, group_size=4, is_distillation=True),
-    "video": Workload((308, 224), 64, frames=16, sides=SIDES[1:]),  # TRL's trainer takes no video
+    "dpo": replace(_CLEVR, group_size=2, is_dpo=True, sides=WITHOUT_VLLM),
+    "distill": replace(_CLEVR, group_size=4, is_distillation=True, sides=WITHOUT_VLLM),
+    "video": Workload((308, 224), 64, frames=16, sides=("unshared", "ours")),  # TRL's trainer takes no video
 }
 
 

@@ -8,7 +8,7 @@ from tests.support.launching import ONE_STEP, case, train_under
 from tests.support.training import metrics, rollouts
 
 # The first process gets the two large images.
-SIZES = [[(336, 336)], [(308, 336), (56, 56)], [(56, 56)], []]
+SIZES = [[(448, 448)], [(420, 448), (56, 56)], [(56, 56)], []]
 TURNS = "--environment=tests.support.turns:Pictures --max_turns=2 --max_turn_length=4 --max_completion_length=200"
 
 

@@ -8,10 +8,11 @@ import torch
 from PIL import Image
 from torch.nn.attention import SDPBackend
 
-from benchmarks import gpu, gpu_checks, grading, learning, plan, plot, startup, tables, ulysses
+from benchmarks import gpu, gpu_checks, grading, learning, memory, plan, plot, sampling, startup, tables, ulysses
 from benchmarks.measure import Measurement, measure
 from benchmarks.models import qwen2_5_vl, qwen2_vl
-from benchmarks.workloads import SIDES, WORKLOADS, Workload, save_model
+from benchmarks.processes import in_own_process
+from benchmarks.workloads import WITHOUT_VLLM, WORKLOADS, Workload, save_model
 from open_r1.sampling.steps import LaidOut
 from open_r1.sharing.layers.kv_cache import PagedCache
 from tests.support.decoding import without_the_check
@@ -29,10 +30,27 @@ from tests.support.launching import run
 )
 def test_all_sides_take_the_same_steps(tmp_path, changes, computations):
     save_model(tmp_path, workload := Workload((84, 56), 2, **changes))
-    trl, unshared, ours = runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES]
+    trl, unshared, ours = runs = [
+        measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in WITHOUT_VLLM
+    ]
     assert {(len(own.step_seconds), own.prompt_tokens, own.completion_tokens) for own in runs} == {(1, 52, 2)}
     assert trl.prompt_computations is None
     assert (unshared.prompt_computations, ours.prompt_computations) == pytest.approx((computations, 2))
+
+
+def test_the_sampling_benchmark_counts_the_tokens_of_one_long_completion(tmp_path):
+    save_model(
+        tmp_path, workload := replace(sampling.BATCHES["one-long"], completion_tokens=40, prompts=3, model="deep")
+    )
+    ((seconds, tokens),) = sampling.measure("auto", str(tmp_path), "one-long", workload, rounds=1)
+    assert seconds > 0 and tokens == 40 + 2 * sampling.SHORT
+
+
+@pytest.mark.slow
+def test_memory_is_level_in_the_number_of_prompts(tmp_path):
+    memory.save_model(tmp_path)
+    few, many = (in_own_process(memory.measure, str(tmp_path), prompts, (784, 504), 0) for prompts in (24, 96))
+    assert many - few < 72 * 2e6  # their pixels take 11 MB each
 
 
 @pytest.mark.slow
@@ -52,7 +70,7 @@ def test_both_sides_take_the_same_turns(tmp_path):
 @pytest.mark.slow
 def test_both_sides_read_the_same_video(tmp_path):
     save_model(tmp_path, workload := Workload((84, 56), 2, frames=4))
-    runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in SIDES[1:]]
+    runs = [measure(side, str(tmp_path), workload, steps=1, most_seconds=60) for side in WITHOUT_VLLM[1:]]
     assert {own.prompt_tokens for own in runs} == {52 + 6}
 
 

@@ -58,7 +58,7 @@ def relative_error(device: torch.device, dtype: torch.dtype) -> float:
         sides = []
         fused = functools.partial(fused_scores, tokens=tokens.to(device), temperature=temperature)
         for scores, given in ((plain, logits.float()), (fused, logits.to(device))):
-            outputs = torch.stack(scores(given := given.detach().requires_grad_()))  # type: ignore[operator]
+            outputs = torch.stack(scores(given := given.detach().requires_grad_()))
             (gradient,) = torch.autograd.grad(outputs, given, weights.to(given.device))
             sides.append([part.detach().cpu().float() for part in (*outputs, gradient)])
     return torch.stack([(actual - true).norm() / true.norm() for true, actual in zip(*sides, strict=True)]).max().item()

@@ -159,7 +159,7 @@ def test_an_adapter_is_scored_on_the_quantized_weights_that_it_was_trained_on(
 ):
     pytest.importorskip("bitsandbytes")
     validating = ["--eval_dataset_name", rows_file, "--eval_strategy=steps", "--eval_steps=2"]
-    assert grpo("--use_peft", *flags.split(), *validating, "--max_completion_length=20", "--learning_rate=0.01") == 0
+    assert grpo("--use_peft", *flags.split(), *validating, "--max_completion_length=20") == 0
     run = tmp_path / "run"
 
     def answers(name, *given):
