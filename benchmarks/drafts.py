@@ -28,7 +28,7 @@ def main() -> None:
     add = parser.add_argument
     add("questions", type=Path, help="a JSONL file with the column `question`, such as GSM8K's")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--shapes", nargs="+", default=["8x1x2", "3x1x8", "1x8x8"], help="each is batches x prompts x completions")
+    add("--shapes", nargs="+", default=["6x1x1", "4x1x2", "2x1x8"], help="each is batches x prompts x completions")
     add("--temperature", type=float, default=1.0)
     add("--max_completion_length", type=int, default=384)
     add("--speculation", nargs="+", choices=MODES[1:], default=MODES[1:])

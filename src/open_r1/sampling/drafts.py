@@ -22,7 +22,7 @@ _RECENT_TOKENS = 1 << 15
 _RECENT_GUESSES = 512  # of one kind, after which the earlier ones count half
 
 # A step takes as long as its rows and these: for reading the weights, and for a look of the host after every step.
-_FIXED_ROWS = {"cpu": 16, "gpu": 128}
+_FIXED_ROWS = {"cpu": 10, "gpu": 128}
 _LOOK_ROWS = {"cpu": 1, "gpu": 24}
 _MOST_DRAFTED_ROWS = {"cpu": 48, "gpu": 128}
 _PATIENCE, _RARELY = 32, 8  # after so many looks without a draft, only one in so many tries for one
