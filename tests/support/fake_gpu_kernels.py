@@ -89,18 +89,6 @@ def varlen_attention_backward(
     return to_query, to_key, to_value
 
 
-def _widening(product):
-    def run(left, right, out_dtype, *, out=None):
-        _require(left.dtype == right.dtype, "both matrices must have the same dtype")
-        is_widened = left.dtype in HALVES and out_dtype == torch.float32
-        _require(out_dtype == left.dtype or is_widened, "out_dtype must be the inputs' dtype, or fp32 for 16-bit ones")
-        result = product(left.float(), right.float()).to(out_dtype)
-        _require(out is None or (out.dtype, out.shape) == (out_dtype, result.shape), "out does not fit the result")
-        return result if out is None else out.copy_(result)
-
-    return run
-
-
 def _rms_norm(hidden, shape, weight=None, eps=None):
     wide, axes = hidden.float(), tuple(range(-len(shape), 0))
     eps = torch.finfo(torch.float32).eps if eps is None else eps
@@ -139,10 +127,6 @@ def sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, s
 KERNELS = {
     torch.ops.torch_attn._varlen_attn.default: varlen_attention,
     torch.ops.torch_attn._varlen_attn_backward.default: varlen_attention_backward,
-    aten.bmm.dtype: _widening(torch.bmm),
-    aten.bmm.dtype_out: _widening(torch.bmm),
-    aten.mm.dtype: _widening(torch.mm),
-    aten.mm.dtype_out: _widening(torch.mm),
     aten._fused_rms_norm.default: _rms_norm,
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten._softmax.default: _softmax(aten._softmax.default),

@@ -124,6 +124,7 @@ class Decoding:
 
     def decode(self, batch: Batch) -> None:
         """Decode until every completion is over. After a failure it goes on, in less memory or eagerly."""
+        self.counts.prefilled_again = []  # or they would stay in memory where nobody reads the counts
         while batch.unfinished:
             stepper, demand, capacity = _Stepper(self, batch), _demand(batch), None
             try:
