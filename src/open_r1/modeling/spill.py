@@ -4,6 +4,7 @@ Sampling, the rewards, the reference and training each need a row's images in tu
 milliseconds, where decoding and processing them again would take longer, and could not repeat a user's augmentation.
 """
 
+import ctypes
 import functools
 import io
 import tempfile
@@ -20,6 +21,7 @@ from open_r1.utils.processes import rank_logger
 
 BYTES_IN_MEMORY = 64e6  # of a batch. What comes after these goes to the file
 _LEAST_BYTES = 1 << 14  # smaller things, such as an image's grid, always stay
+_TRIMMED_EVERY = 1 << 27  # bytes that are written
 
 Read = Callable[[], bytearray]
 
@@ -58,6 +60,8 @@ class Spill:
                 _warn_once(error.strerror)
                 self._room = float("inf")
                 return None
+        if start // _TRIMMED_EVERY < (start + length) // _TRIMMED_EVERY:
+            _give_freed_memory_back()
         return functools.partial(self._read, start, length)
 
     def _read(self, start: int, length: int) -> bytearray:
@@ -70,6 +74,12 @@ class Spill:
     def __del__(self) -> None:
         if self._file is not None:
             self._file.close()
+
+
+def _give_freed_memory_back() -> None:
+    """glibc may never use a freed tensor's block again, once a row's small objects have settled beside it."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 @functools.cache
