@@ -1,5 +1,7 @@
 """The kernels that only a GPU has, against the unshared path."""
 
+import shutil
+
 import pytest
 import torch
 from transformers.utils import is_flash_attn_2_available
@@ -71,6 +73,8 @@ def test_the_paged_kernel_agrees_with_the_plain_form(has_window):
 
 
 def test_trls_fused_head_agrees_with_the_plain_form():
+    if "stand-in" in torch.cuda.get_device_name() or not shutil.which("gcc"):
+        pytest.skip("Triton needs a real device and a C compiler")
     assert fused_head.relative_error(torch.device("cuda"), torch.bfloat16) < 0.02
 
 

@@ -163,7 +163,10 @@ def test_an_adapter_is_scored_on_the_quantized_weights_that_it_was_trained_on(
     run = tmp_path / "run"
 
     def answers(name, *given):
-        return [p["completion_ids"] for p in predictions(evaluate(name, "--model_name_or_path", *given))]
+        return [
+            p["completion_ids"]
+            for p in predictions(evaluate(name, "--max_completion_length=20", "--model_name_or_path", *given))
+        ]
 
     expected = [p["completion_ids"] for p in predictions(run / "validation/step-2")]
     assert answers("a", run) == expected != answers("b", run, "--quantize_base=false")
