@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,14 +46,32 @@ def test_r1vs_command_line_runs_unchanged(checkpoint, tmp_path):
 @needs_deepspeed
 @pytest.mark.parametrize(("recipe", "environment"), [("clevr", {}), ("geoqa", {"DEEPSPEED": ""}), ("lora", {})])
 def test_the_recipes_run(checkpoint, tmp_path, recipe, environment):
-    rows = data.write_r1v_file(tmp_path / "data", data.ONE_IMAGE_EACH)
+    rows = data.write_r1v_file(tmp_path / "data", data.ONE_IMAGE_EACH * 4)
     given = {"MODEL": checkpoint(), "DATASET": rows, "NPROC_PER_NODE": "2", "OUTPUT_DIR": str(tmp_path / "a run")}
     _, err = run(
         ["bash", f"run_scripts/grpo_{recipe}.sh", "--max_steps=1"], MASTER_PORT=free_port(), **given | environment
     )
     assert ("ZeRO-3" if recipe == "clevr" else "DDP") in err
     assert "decoding graph" in err and FELL_BACK not in err
-    assert len(rollouts(tmp_path / "a run")) == 4 * 8
+    assert len(rollouts(tmp_path / "a run")) == (4 if recipe == "geoqa" else 16) * 8
+
+
+@pytest.mark.parametrize(
+    ("environment", "backend"),
+    [
+        ({}, "zero2.json"),
+        ({"MODEL": "other"}, "zero3.json"),
+        ({"DEEPSPEED": "own.json"}, "own.json"),
+        ({"FSDP": "own.json"}, None),
+    ],
+)
+def test_the_2b_model_takes_zero_2_unless_the_user_chooses(tmp_path, environment, backend):
+    (tmp_path / "python").write_text('#!/usr/bin/env bash\necho "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    out, _ = run(
+        ["bash", "-c", "PATH=$0:$PATH bash run_scripts/grpo_clevr.sh", tmp_path], VIRTUAL_ENV="any", **environment
+    )
+    assert [Path(config).name for config in re.findall(r"--deepspeed (\S+)", out)] == ([backend] if backend else [])
 
 
 @pytest.mark.slow
@@ -140,7 +160,9 @@ def test_the_slurm_script_joins_two_torchrun_launches_as_two_nodes(checkpoint, t
     given = {"MODEL": checkpoint(), "DATASET": rows, "NPROC_PER_NODE": "1", "OUTPUT_DIR": str(tmp_path / "a run")}
     given |= {"SLURM_JOB_NODELIST": "nodes", "SLURM_JOB_NUM_NODES": "2", "MASTER_PORT": free_port()}
     with_slurm = ["bash", "-c", 'PATH=$0:$PATH bash run_scripts/grpo_slurm.sh "$@"', tmp_path]
-    _, err = run([*with_slurm, "--max_steps=2", "--max_completion_length=6"], **given)
+    _, err = run(
+        [*with_slurm, "--max_steps=2", "--max_completion_length=6", "--per_device_train_batch_size=1"], **given
+    )
     assert "2 × cpu, DeepSpeed ZeRO-3" in err and len(rollouts(tmp_path / "a run")) == 2 * 4 * 8
     load(tmp_path / "a run")
 

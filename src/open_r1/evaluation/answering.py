@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,13 @@ from open_r1.data.videos import VideoSegment
 from open_r1.evaluation.predictions import AnsweredRow, Reply
 from open_r1.modeling.prompt import all_token_ids, by_prompt, generated_mask
 from open_r1.modeling.rows import LoadedRow
+from open_r1.sampling.drafts import RecentRollouts
 from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.requests import VLLMSampler
 from open_r1.tools.episode import Episode
 from open_r1.tools.interaction import Interaction
+from open_r1.utils.patching import replaced
 
 Tokens = list[list[int]]  # one row's greedy completion, then its samples
 Episodes = list[list[Episode]]  # likewise, for each row
@@ -41,11 +44,13 @@ class Answerer:
         if self.interaction is None:
             return list(map(self._replies, rows, self.generate(model, rows)))
         episodes = episodes or self.begin(rows)
-        self._greedy.play(model, [own[:1] for own in episodes])
+        with self._on_its_own():
+            self._greedy.play(model, [own[:1] for own in episodes])
         if self.samples:
             groups = [by_prompt(own[1:]) for own in episodes]  # `reset` may have given each another prompt
             seeds = [self._seed(row) + i for row, own in zip(rows, groups, strict=True) for i in range(len(own))]
-            self.sampler.play(model, [group for own in groups for group in own], seeds)
+            with self._on_its_own():
+                self.sampler.play(model, [group for own in groups for group in own], seeds)
         return [list(map(_reply_of, own)) for own in episodes]
 
     def begin(self, rows: Sequence[LoadedRow]) -> Episodes:
@@ -62,10 +67,17 @@ class Answerer:
     def generate(self, model: nn.Module, rows: Sequence[LoadedRow]) -> list[Tokens]:
         """The tokens of replies of one turn."""
         prompts = [row.prompt for row in rows]
-        rounds = [self._greedy.sample(model, prompts, count=1)]
-        if self.samples:
-            rounds.append(self.sampler.sample(model, prompts, self.samples, [self._seed(row) for row in rows]))
+        with self._on_its_own():
+            rounds = [self._greedy.sample(model, prompts, count=1)]
+            if self.samples:
+                rounds.append(self.sampler.sample(model, prompts, self.samples, [self._seed(row) for row in rows]))
         return [[list(ids) for group in groups for ids in group.completions] for groups in zip(*rounds, strict=True)]
+
+    def _on_its_own(self) -> AbstractContextManager[None]:
+        """Keep other batches out of the drafts. They would change the rounding, and so a close answer in 16 bits."""
+        if not isinstance(self.sampler, Sampler):
+            return nullcontext()
+        return replaced(self.sampler.decoding, recent=RecentRollouts())
 
     def _replies(self, row: LoadedRow, tokens: Tokens) -> list[Reply]:
         end_tokens = self.sampler.settings.eos_token_id

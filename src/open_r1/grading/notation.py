@@ -5,11 +5,14 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from num2words import num2words
-
-_SMALL = {num2words(value): value for value in range(100)}
+_ONES = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
+_TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()  # noqa: SIM905
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()  # noqa: SIM905
+_COMPOUNDS = [f"{tens}-{ones}".removesuffix("-zero") for tens in _TENS for ones in _ONES]
+_SMALL = {word: value for value, word in enumerate([*_ONES, *_TEENS, *_COMPOUNDS])}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_PARTS = {"half": 2, "halve": 2, "quarter": 4} | {num2words(part, to="ordinal"): part for part in range(3, 11)}
+_ORDINALS = ("third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
+_PARTS = {"half": 2, "halve": 2, "quarter": 4} | {word: part for part, word in enumerate(_ORDINALS, 3)}
 
 _BELOW_100 = rf"(?:{'|'.join(reversed(_SMALL)).replace('-', '[- ]')})\b"
 _SCALE = rf"(?:{'|'.join(_SCALES)})\b"

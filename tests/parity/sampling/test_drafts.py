@@ -1,17 +1,21 @@
 """Drafts by lookup, against decoding without them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from open_r1.evaluation.answering import Answerer
 from open_r1.modeling.prompt import Prompt
 from open_r1.sampling import drafts, shared
 from open_r1.sampling.completions import Completion, Prefix
 from open_r1.sampling.drafts import Drafter, RecentRollouts
+from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.utils.errors import UsageError
 from tests.support.decoding import FELL_BACK, Policy, entropies, small_pages, tokens
 from tests.support.fake_gpu import fake_gpu
-from tests.support.turns import Player
+from tests.support.turns import Pictures, Player
 
 REPETITIVE = {"top_k": 2, "temperature": 0.3, "max_new_tokens": 60, "eos_token_id": ()}
 
@@ -79,6 +83,16 @@ def test_auto_drafts_once_guesses_have_been_right_and_never_for_a_large_batch(ch
     first = tokens(policy.sample(sampler, 1))
     sampler.decoding.counts = shared.Counts()
     assert tokens(policy.sample(sampler, 1)) == first and tokens_per_step(sampler) > 1.5  # from recent rollouts
+
+
+def test_an_evaluations_batch_is_decoded_alike_whatever_came_before(checkpoint):
+    player, steps = Player(checkpoint(), environment=Pictures), []
+    sampler = Sampler(replace(player.settings, max_new_tokens=40, eos_token_id=()), player.path)
+    for _ in range(2):
+        sampler.decoding.counts = shared.Counts()
+        Answerer(sampler, player.tokenizer, samples=1).generate(player.model, player.rows)
+        steps.append(sampler.decoding.counts.completion_steps)
+    assert steps[0] == steps[1]
 
 
 def test_a_draft_comes_from_the_prompt_the_completion_a_sibling_or_a_recent_rollout():

@@ -286,7 +286,7 @@ def test_a_server_samples_from_the_trainers_frames(checkpoint, tmp_path):
 
 def recipe(script, model, rows, folder, **environment):
     given = {"MODEL": model, "DATASET": rows, "OUTPUT_DIR": str(folder), "MASTER_PORT": free_port(), "DEEPSPEED": ""}
-    flags = [*SMALL_RUN, *THREE_STEPS, "--attn_implementation=sdpa"]
+    flags = [*SMALL_RUN, *THREE_STEPS, "--attn_implementation=sdpa", "--per_device_train_batch_size=1"]
     run(["bash", f"run_scripts/{script}.sh", *flags], **given | HERE | {"NPROC_PER_NODE": "1"} | environment)
     assert all(log["vllm/logprob_gap"] < 1e-3 for log in metrics(folder)) and metrics(folder)[2]["kl"] > 1e-3
     settings = json.loads((folder / "run.json").read_text())
