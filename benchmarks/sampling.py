@@ -62,7 +62,11 @@ def measure(side: str, folder: str, name: str, workload: Workload, rounds: int) 
     if side == "vllm":
         context = max(map(len, batches[0])) + workload.completion_tokens
         sequences = workload.prompts * workload.group_size
-        engine_settings = EngineSettings(getattr(torch, dtype), context, 1, sequences, memory_share=0.8)
+        # Its CPU build fails on a seeded request whose prefill it has split.
+        options = {"max_num_batched_tokens": 32_768} if DEVICE.type == "cpu" else {}
+        engine_settings = EngineSettings(
+            getattr(torch, dtype), context, 1, sequences, memory_share=0.8, options=options
+        )
         engine = ColocatedVLLM(
             model.config, encoder.processor, engine_settings, DEVICE, ONE_PROCESS, files_for_vllm(folder)
         )
