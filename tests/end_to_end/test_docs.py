@@ -28,7 +28,7 @@ FAMILY_OF = {
 }
 # Of other programs, and of the trainers that users move from.
 OTHERS_FLAGS = "scale nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
-OTHERS_FLAGS += "workloads seconds save rounds sides table max_seconds "
+OTHERS_FLAGS += "workloads steps seconds save rounds sides table max_seconds "
 OTHERS_FLAGS += "reward_method prompts shutdown-timeout"
 
 
