@@ -22,7 +22,7 @@ from open_r1.rewards.calling import check_signatures
 from open_r1.rewards.judge import JudgeFlags
 from open_r1.rewards.lookup import DEFAULT_REWARDS, KNOWN_REWARDS, find_rewards, needs_solution
 from open_r1.rewards.tasks import TaskRewards
-from open_r1.tools.options import ToolFlags
+from open_r1.tools.options import ToolFlags, default_to_levels, has_environment, is_paid_by_environment
 from open_r1.utils.errors import UsageError
 from open_r1.utils.files import read_mapping
 from open_r1.utils.flags import build, flag
@@ -68,7 +68,8 @@ def trainer_of(flags: TrainerFlags) -> str:
 
 def main(argv: Sequence[str]) -> str:
     parser = Parser([CheckFlags], "open-r1 check", CheckFlags.__doc__, _MAIN_FLAGS)
-    flags = build(CheckFlags, parser.parse_flags_and_config(argv, is_training_config=True))
+    default_to_levels(parsed := parser.parse_flags_and_config(argv, is_training_config=True))
+    flags = build(CheckFlags, parsed)
     flags.trainer = trainer_of(flags)
     replies = replies_of(flags.trainer, flags)
     if replies and flags.reward_funcs:
@@ -78,10 +79,12 @@ def main(argv: Sequence[str]) -> str:
     if flags.assistant_only_loss and flags.trainer != "sft":
         raise UsageError("--assistant_only_loss goes with --trainer sft.")
     finding = flags.max_completion_length, flags
-    reward_funcs = [] if replies else find_rewards(flags.reward_funcs or DEFAULT_REWARDS, *finding)
-    examples = flags.examples(Split(flags.dataset_train_split), needs_solution(reward_funcs), replies)
+    defaults = () if has_environment(flags) else DEFAULT_REWARDS
+    reward_funcs = [] if replies else find_rewards(flags.reward_funcs or defaults, *finding)
+    split = Split(flags.dataset_train_split)
+    examples = flags.examples(split, needs_solution(reward_funcs), replies, needs_question=not has_environment(flags))
     encoder = _encoder(flags)
-    if not (replies or flags.reward_funcs):
+    if not (replies or flags.reward_funcs or is_paid_by_environment(flags, examples)):
         reward_funcs = find_rewards(default_reward_names(examples, encoder))
     rewards = None if replies else TaskRewards(reward_funcs, None, examples.task_settings, *finding)
     video = encoder.video if encoder else VideoSettings.of(flags)

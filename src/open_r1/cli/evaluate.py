@@ -24,6 +24,7 @@ from open_r1.evaluation.running import Answering, Loaded, attention_of, launched
 from open_r1.evaluation.table import as_markdown
 from open_r1.runs import model_card
 from open_r1.runs.lock import locked
+from open_r1.runs.privacy import without_secrets
 from open_r1.runs.provenance import Training, training_of_model
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import build
@@ -107,6 +108,7 @@ def _settings(job: EvaluationJob, flags: EvalFlags, processes: Processes) -> dic
     """Return the settings in force, whether they came from a flag or from the checkpoint."""
     trained_with = job.checkpoint.trained_with
     return vars(flags) | {
+        **without_secrets({"environment_kwargs": job.interaction and job.interaction.options.environment_kwargs}),
         "model_name_or_path": job.checkpoint.name,
         "base_model_name_or_path": job.checkpoint.base,
         "quantization": job.checkpoint.quantization,
@@ -121,6 +123,7 @@ def _settings(job: EvaluationJob, flags: EvalFlags, processes: Processes) -> dic
         **asdict(job.encoder.video),
         **asdict(job.encoder.habits),
         **(job.interaction.record() if job.interaction else {"tools": None, "environment": None}),
+        **({"success_decides": job.grader.success_decides} if job.interaction else {}),
         "processes": processes.count,
         "sources": [source.name for source in job.rows.examples.sources],
         "skipped_rows": [problem.record() for problem in job.rows.problems],

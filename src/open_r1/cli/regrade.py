@@ -22,6 +22,7 @@ from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import REQUIRED, flag
 from open_r1.utils.parser import parse
 
+_IF_UNCHOSEN = ("skips_ungradable", "success_decides")  # what holds where nobody has named a reward
 _OLD_TALLY = (
     "best_constant_answer",
     "best_constant_accuracy",
@@ -68,9 +69,10 @@ def main(argv: Sequence[str]) -> str:
         else:
             rows.append(row)
     if flags.reward_funcs:
-        settings.pop("skips_ungradable", None)
+        settings = {name: value for name, value in settings.items() if name not in _IF_UNCHOSEN}
     task_rewards, call = TaskRewards(rewards, None, (), *finding), RewardCaller(flags.reward_timeout)
-    grader = Grader(rewards, threshold, None, task_rewards, call, settings.get("skips_ungradable", False))
+    unchosen = {name: settings.get(name, False) for name in _IF_UNCHOSEN}
+    grader = Grader(rewards, threshold, None, task_rewards, call, **unchosen)
     for reward_funcs in dict.fromkeys(row.reward_funcs for row in rows):
         columns = {name: None for row in rows if row.reward_funcs == reward_funcs for name in row.columns}
         of_turns = REWARD_COLUMNS if any(row.replies[0].turns for row in rows) else ()

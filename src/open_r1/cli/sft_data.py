@@ -14,6 +14,7 @@ from open_r1.data.examples import Examples
 from open_r1.data.images import image_size, load_image
 from open_r1.data.turns import Turn, recorded_turns
 from open_r1.data.videos import VideoSegment, VideoSettings, whole_video
+from open_r1.evaluation.predictions import outcome_of
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.reopening import MovedDataFlags, reopen_data
 from open_r1.utils.errors import UsageError, suggestion
@@ -43,7 +44,9 @@ class SFTDataFlags(MovedDataFlags):
 
     run_dir: Path = flag(REQUIRED, "The --output_dir of a GRPO or PPO run, finished or not.", positional=True)
     output_dir: Path = flag(REQUIRED, "Where train.jsonl goes.")
-    rewards: list[str] = flag(["accuracy"], "Those of the run's rewards that a rollout must have earned.")
+    rewards: list[str] | None = flag(
+        None, "Those of the run's rewards that a rollout must have earned. Default: accuracy, or a game that was won."
+    )
     min_reward: float = flag(1.0, "The least that each of them must have paid.")
     max_per_row: int | None = flag(None, "Keep only this many answers to a question, the latest. Default: all.")
     first_option_number: str | None = flag(None, "0 or 1, as in training, for a run that did not record it.")
@@ -60,7 +63,7 @@ def main(argv: Sequence[str]) -> str:
         raise UsageError(f"{file} already exists. Choose another --output_dir.")
     content = read_mapping(run.run)
     settings = settings_of(content, run.run)
-    kept, counts = _select(run, flags, content["summary"]["sampling"]["eos_token_id"])
+    kept, counts = _select(run, flags, content["summary"]["sampling"]["eos_token_id"], settings)
     left_out = ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
     if not kept:
         raise UsageError(f"No rollout of {flags.run_dir} can be kept: {left_out}. See --rewards and --min_reward.")
@@ -90,20 +93,27 @@ def main(argv: Sequence[str]) -> str:
     )
 
 
-def _select(run: RunFolder, flags: SFTDataFlags, ends: Sequence[int]) -> tuple[dict[int, list[_Answer]], Counter[str]]:
+def _select(
+    run: RunFolder, flags: SFTDataFlags, ends: Sequence[int], settings: Record
+) -> tuple[dict[int, list[_Answer]], Counter[str]]:
     """Each row's distinct answers, oldest first, and how many rollouts were left out for each reason."""
     kept: dict[int, list[_Answer]] = defaultdict(list)
     counts: Counter[str] = Counter()
     for rollout in read_whole_records(run.rollouts):
         answer = _Answer(rollout["completion"].strip(), recorded_turns(rollout, run.rollouts.parent))
-        rewards = [_reward(rollout["rewards"], name) for name in flags.rewards]
-        if any(value is None or value < flags.min_reward for value in rewards):
+        outcome = None if flags.rewards else outcome_of(rollout)
+        rewards = [_reward(rollout["rewards"], name) for name in flags.rewards or _default_rewards(rollout, settings)]
+        is_unfinished = rollout["completion_ids"][-1] not in ends and not (answer.turns and answer.turns[-1].is_cut_off)
+        has_its_opening = bool(answer.turns) and answer.turns[0].role == "user" and not settings.get("images_func")
+        if not rewards and not (outcome and outcome[1]):
+            counts["not won"] += 1
+        elif any(value is None or value < flags.min_reward for value in rewards):
             counts["below --min_reward"] += 1
-        elif rollout["completion_ids"][-1] not in ends or rollout.get("cut_off") or not answer.is_whole:
+        elif is_unfinished or rollout.get("cut_off") or not answer.is_whole:
             counts["cut off or empty"] += 1
         elif any(turn.is_error for turn in answer.turns):
             counts["with a tool's error"] += 1
-        elif answer.turns and rollout.get("altered"):
+        elif answer.turns and rollout.get("altered") and not has_its_opening:
             counts["with another prompt than their row's"] += 1
         else:
             answers = kept[rollout["row"]]
@@ -115,6 +125,12 @@ def _select(run: RunFolder, flags: SFTDataFlags, ends: Sequence[int]) -> tuple[d
                 counts["beyond --max_per_row"] += 1
             answers.append(answer)
     return kept, counts
+
+
+def _default_rewards(rollout: Record, settings: Record) -> list[str]:
+    """No reward has to be earned in a game: its environment says whether it was won."""
+    is_a_game = outcome_of(rollout) or (settings.get("environment") and not rollout["rewards"])
+    return [] if is_a_game else ["accuracy"]
 
 
 def _reward(rewards: Mapping[str, float | None], name: str) -> float | None:

@@ -22,6 +22,7 @@ from open_r1.data.replies import REPLIES_OF, Replies
 from open_r1.data.splits import NoSuchSplit, Split
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
 from open_r1.rewards.lookup import KNOWN_REWARDS
+from open_r1.tools.options import default_to_levels
 from open_r1.utils.errors import UsageError, first_line
 from open_r1.utils.flags import build, flag
 from open_r1.utils.parser import ConfigFlags, Parser
@@ -48,7 +49,7 @@ _IN_SHORT = {  # in place of TRL's and transformers' help
     "num_generations": "Completions of each prompt, which share it.",
     "use_peft": "Train a LoRA adapter.",
     "lora_dropout": "Default: 0 in the trainers that sample, which it would put off-policy, and 0.05 in the others.",
-    "max_completion_length": "The most tokens in a completion.",
+    "max_completion_length": "The most tokens in a completion. With an environment, the default is for each turn.",
 }
 _UNSUPPORTED = {
     "dataset_streaming": "every row is checked before training starts",
@@ -64,27 +65,32 @@ class ScriptArguments(DataOptions, trl.ScriptArguments):
     overwrite_output_dir: bool = flag(False, "Replace the run in --output_dir, its checkpoints included.")
 
     def open_data(
-        self, needs_solution: bool, with_eval: bool, replies: Replies | None, may_lack_split: bool = False
+        self,
+        needs_solution: bool,
+        with_eval: bool,
+        replies: Replies | None,
+        may_lack_split: bool = False,
+        needs_question: bool = True,
     ) -> tuple[Examples, Examples | None]:
         if self.eval_dataset_name is not None and not with_eval:
             raise UsageError("--eval_dataset_name would not be used. Add --eval_strategy steps, or --do_eval.")
         if self.eval_dataset_config is not None and self.eval_dataset_name is None:
             raise UsageError("--eval_dataset_config goes with --eval_dataset_name.")
-        train = self.examples(Split(self.dataset_train_split), needs_solution, replies)
+        train = self.examples(Split(self.dataset_train_split), needs_solution, replies, needs_question)
         if self.eval_dataset_name is not None:
-            return train, self._other_examples(needs_solution, replies)
+            return train, self._other_examples(needs_solution, replies, needs_question)
         if not with_eval:
             return train, None
         try:
             held_out = Split.to_validate(self.dataset_test_split, self.dataset_train_split)
-            return train, self.examples(held_out, needs_solution, replies)
+            return train, self.examples(held_out, needs_solution, replies, needs_question)
         except NoSuchSplit as error:
             if may_lack_split and self.dataset_test_split in (None, "test"):  # configs spell out TRL's default
                 logger.warning(f"--do_eval has nothing to evaluate: {error}")
                 return train, None
             raise UsageError(f"{error} To evaluate, set --dataset_test_split or --eval_dataset_name.") from error
 
-    def _other_examples(self, needs_solution: bool, replies: Replies | None) -> Examples:
+    def _other_examples(self, needs_solution: bool, replies: Replies | None, needs_question: bool) -> Examples:
         """The rows of --eval_dataset_name, read with the same flags as the training rows."""
         is_same = self.eval_dataset_name == self.dataset_name
         subset = self.eval_dataset_config or (self.dataset_config if is_same else None)
@@ -93,7 +99,7 @@ class ScriptArguments(DataOptions, trl.ScriptArguments):
         split = Split.to_validate(self.dataset_test_split, trained_on=None)
         if is_same and subset == self.dataset_config:
             split = replace(split, trained_on=self.dataset_train_split)
-        return other.examples(split, needs_solution, replies, "--eval_dataset_config")
+        return other.examples(split, needs_solution, replies, needs_question, "--eval_dataset_config")
 
 
 @dataclass
@@ -197,6 +203,8 @@ def parse_training_flags(parser: Parser, argv: Sequence[str], command: str) -> a
     if not flags.model_name_or_path:
         raise UsageError(f"--model_name_or_path is required. See {parser.prog} --help.")
     translate_peer_flags(flags)
+    if REPLIES_OF[command] is None:
+        default_to_levels(flags)
     for name, reason in _UNSUPPORTED.items():
         if getattr(flags, name):
             raise UsageError(f"--{name} cannot be honoured: {reason}. Leave it out.")

@@ -18,10 +18,12 @@ from open_r1.distributed.backend import Backend, is_set
 from open_r1.evaluation.validation import greedy_metrics
 from open_r1.rewards.calling import reward_names
 from open_r1.rewards.lookup import is_function
-from open_r1.rl.functions import UserFunctions
+from open_r1.rl.functions import CONTRAST, UserFunctions
+from open_r1.rl.turn_advantages import TURN_ADVANTAGES
 from open_r1.runs.model_setup import is_reentrant
 from open_r1.runs.options import RolloutOptions, completions_in_a_step
 from open_r1.sampling.decoding import Decoding
+from open_r1.tools.interaction import Interaction
 from open_r1.tools.options import TurnOptions
 from open_r1.utils.errors import UsageError, suggestion
 
@@ -69,6 +71,8 @@ _SAMPLING_RANGES: Ranges = {
     "max_completion_length": (lambda value: value is None or value >= 1, "at least 1"),
     "num_iterations": (lambda value: value >= 1, "at least 1"),
     "curriculum_exploration": (lambda value: 0 < value < 1, "between 0 and 1"),
+    "turn_gamma": (lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "gigpo_weight": (lambda value: value >= 0, "0 or more"),
     "dynamic_sampling_rounds": (lambda value: value >= 1, "at least 1"),
 }
 
@@ -202,11 +206,44 @@ def check_functions(args: trl.GRPOConfig, options: RolloutOptions, functions: Us
         raise UsageError(
             "--score_original_images cannot be honoured with vLLM, whose log-probs would be of other images."
         )
+    readers = list(filter(None, [functions.loss_func, *functions.token_functions]))
+    if functions.contrast_images_func and not any(function.takes(CONTRAST) for function in readers):
+        raise UsageError(f"--contrast_images_func has no effect: no --loss_func or token function takes {CONTRAST}.")
+    for function in readers:
+        if function.needs(CONTRAST) and not functions.contrast_images_func:
+            raise UsageError(f"--{function.flag} {function.name} takes {CONTRAST}, which needs --contrast_images_func.")
     if options.curriculum and functions.next_rows_func is not None:
         raise UsageError("--curriculum and --next_rows_func both choose each batch's rows. Leave one out.")
-    for function in filter(None, (functions.images_func, functions.next_rows_func)):
+    for function in filter(None, (functions.images_func, functions.contrast_images_func, functions.next_rows_func)):
         if args.generation_batch_size // args.world_size % args.num_generations:
             raise UsageError(f"--{function.flag} needs each group on one process. Use open_r1.trainer.GRPOConfig.")
+
+
+def check_turns(args: trl.GRPOConfig, options: RolloutOptions, interaction: Interaction | None) -> None:
+    """Refuse what does not go with this run's turns, or with its having none."""
+    check_choices(options, {"turn_advantage": TURN_ADVANTAGES})
+    kind, has_window = options.turn_advantage, interaction is not None and interaction.window is not None
+    has_own_advantages = options.advantage_func or args.multi_objective_aggregation == "normalize_then_sum"
+    refusals = {
+        f"--turn_advantage {kind} has no effect without --environment or --tools.": kind != "episode"
+        and not interaction,
+        "--turn_gamma has no effect without --turn_advantage discounted or gigpo.": (
+            kind == "episode" and options.turn_gamma != RolloutOptions.turn_gamma
+        ),
+        "--gigpo_weight has no effect without --turn_advantage gigpo.": (
+            kind != "gigpo" and options.gigpo_weight != RolloutOptions.gigpo_weight
+        ),
+        "--turn_advantage discounted reads no episode's advantage, so --advantage_func and normalize_then_sum would "
+        "have no effect. Use gigpo, or --token_advantage_func.": kind == "discounted" and has_own_advantages,
+        "--score_original_images cannot be honoured: tools would have seen the other images.": (
+            interaction and options.score_original_images
+        ),
+        "--contrast_images_func cannot be honoured with --keep_images or --history_func: each turn has a prompt of its "
+        "own.": has_window and options.contrast_images_func,
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise UsageError(message)
 
 
 def check_whole_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import trl
 
 from open_r1.runs.options import BATCH_SIZES, RESOLVED_COUNTS, ResolvedCount, RolloutOptions
+from open_r1.tools.options import DEFAULT_LENGTH, DefaultLength, TurnOptions
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import flag
 from open_r1.utils.patching import replaced
@@ -20,6 +21,9 @@ OF_GROUP_ADVANTAGES = (
     "multi_objective_aggregation",
     "importance_sampling_level",
     "off_policy_mask_threshold",
+    "turn_advantage",
+    "turn_gamma",
+    "gigpo_weight",
     "dynamic_sampling",
     "curriculum",
     "sapo_temperature_neg",
@@ -38,6 +42,7 @@ class GRPOConfig(RolloutOptions, trl.GRPOConfig):
     per_device_train_batch_size: int = flag(1, "Prompts on each device at once. Each brings its whole group.")
     per_device_eval_batch_size: int = flag(8, "Prompts on each device at once, in validation.")
     generation_batch_size: int | None = flag(None, "Prompts sampled together, over all devices. Default: one step's.")
+    max_completion_length: int | None = flag(DEFAULT_LENGTH, "The most tokens in a completion, results included.")
     loss_type: str = flag("grpo", "grpo, dapo, dr_grpo, bnpo, cispo, sapo, luspo or vespo, as in TRL.")
     beta: float = flag(0.04, "The weight of the KL penalty. With 0, no reference model is loaded.")
     use_bias_correction_kl: bool = flag(False, "Weigh the KL penalty by the importance ratio.")
@@ -47,10 +52,11 @@ class GRPOConfig(RolloutOptions, trl.GRPOConfig):
     vllm_device: str | None = flag(None, "Accepted from R1-V's scripts. vLLM runs on the training devices.")
     vllm_engine_kwargs: dict[str, Any] | str | None = flag(None, "Other arguments of vllm.LLM, as a JSON object.")
 
-    _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "vllm_engine_kwargs"]  # noqa: RUF012
+    _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "vllm_engine_kwargs", "environment_kwargs"]  # noqa: RUF012
 
     def __post_init__(self) -> None:
         self._resolve()
+        self.follow_turns(TurnOptions.of(self))
         functions = [option.name for option in fields(self) if option.name.endswith("_func")]
         for name in ("tools", "environment", *functions):
             given = getattr(self, name)
@@ -70,6 +76,14 @@ class GRPOConfig(RolloutOptions, trl.GRPOConfig):
             if getattr(self, name) != self._given[name]:
                 setattr(self, name, count := ResolvedCount(getattr(self, name)))
                 count.given = self._given[name]
+
+    def follow_turns(self, turns: TurnOptions) -> None:
+        """Give every turn its room, unless `max_completion_length` was chosen."""
+        if not isinstance(self.max_completion_length, DefaultLength):
+            return
+        if (lengths := turns.default_lengths())[0] != DEFAULT_LENGTH:
+            self.max_completion_length, self.max_turn_length = lengths
+            self._given.update(max_completion_length=lengths[0], max_turn_length=lengths[1])
 
     def _run_trls_checks(self) -> None:
         if self.num_generations > 1:

@@ -159,6 +159,14 @@ def place_media(chat: Chat, media: Media) -> Chat:
     return chat
 
 
+def with_parts_added(chat: Chat, parts: Sequence[Any]) -> Chat:
+    """The chat with these texts and images at the end of its last message."""
+    *earlier, last = chat
+    added = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+    own = [part for part in as_parts(last["content"]) if part.get("text") != "" or not added]
+    return [*earlier, last | {"content": [*own, *added]}]
+
+
 def without_marks(text: str, media: Media) -> str:
     return _marks(media).sub("", text).strip()
 

@@ -23,14 +23,14 @@ _PICKS_AN_ANSWER = re.compile(r"label|gold|target|(?:correct|right|gold|gt)(?:_\
 _LIKE_OPTIONS = re.compile("option|choice|candidate|alternative|distractor", re.I)
 
 
-def check_columns(source: Source, needs_solution: bool, replies: Replies | None) -> None:
+def check_columns(source: Source, needs_solution: bool, replies: Replies | None, needs_question: bool = True) -> None:
     """Refuse a source that lacks a column altogether, and warn where two columns could be meant."""
     names = source.columns
     if needs_solution:
         _refuse_withheld_answers(source)
     # A column that counts only if it holds a chat is not enough by its name.
     asking = [name for name in names.question if names.question_column or name not in names_of(Role.CHAT)]
-    wanted: dict[str, Sequence[str]] = {"question": asking}
+    wanted: dict[str, Sequence[str]] = {"question": asking} if needs_question or names.question_column else {}
     answer_columns, sides = (replies.answer_columns, replies.sides) if replies else ((), ())
     if needs_solution or names.solution_column or answer_columns:
         others = [*DIALOGUE_COLUMNS, *answer_columns]

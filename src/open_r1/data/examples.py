@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from open_r1.data.chats import Template
 from open_r1.data.column_checks import check_columns
+from open_r1.data.columns import ROWS_TO_FIND_ANSWERS
 from open_r1.data.example import BadRow, Example, Place
 from open_r1.data.reading import RowReader
 from open_r1.data.replies import Replies
@@ -21,7 +22,8 @@ class Examples:
 
     With a `template`, text in a `prompt` column is a question like any other. Without one, such text goes to
     the model as it is if the row has no images, which is TRL's meaning; other questions get the default template.
-    `tasks` has settings by the name of a row's task, and a mix's own win over them.
+    `tasks` has settings by the name of a row's task, and a mix's own win over them. An environment's levels
+    need no question, since its `reset` can show the task.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class Examples:
         needs_solution: bool = False,
         replies: Replies | None = None,
         tasks: Mapping[str, Task] | None = None,
+        needs_question: bool = True,
     ) -> None:
         self.replies = replies
         self.sources = sources
@@ -39,7 +42,9 @@ class Examples:
         self.name = ", ".join(source.name for source in sources[:3]) + (", …" if len(sources) > 3 else "")
         self.task_names = {name for source in sources for name in source.tasks} | set(tasks or ())  # with settings
         self._starts = [0, *itertools.accumulate(len(source.rows) for source in sources)]
-        self._readers = [RowReader(source, template, needs_solution, replies, tasks or {}) for source in sources]
+        self._readers = [
+            RowReader(source, template, needs_solution, replies, tasks or {}, needs_question) for source in sources
+        ]
         # A row keeps its number whether or not a mix samples the rows before it.
         self.rows = [
             start + row
@@ -50,12 +55,16 @@ class Examples:
             raise UsageError(f"{self.name or 'The dataset'} has no rows.")
         for source, reader in zip(sources, self._readers, strict=True):
             has_task_rewards = any(task.reward_funcs for task in reader.settings)
-            check_columns(source, needs_solution and not has_task_rewards, replies)
+            check_columns(source, needs_solution and not has_task_rewards, replies, needs_question)
 
     @property
     def task_settings(self) -> list[Task]:
         """Every task's settings that a row can have."""
         return list(dict.fromkeys(task for reader in self._readers for task in reader.settings))
+
+    @property
+    def has_solutions(self) -> bool:
+        return any(example.solution is not None for example in self.sample(ROWS_TO_FIND_ANSWERS))
 
     @property
     def is_transformed(self) -> bool:

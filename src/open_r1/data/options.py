@@ -43,7 +43,7 @@ class TrainingRowFlags(PromptFlags):
 class SourceFlags:
     """Where the rows are, and what their columns hold."""
 
-    dataset_name: str | None = flag(None, "A Hub name, a data file, a folder or a data_config YAML.")
+    dataset_name: str | None = flag(None, "A Hub name, a data file, a folder, a data_config YAML or seeds:0-999.")
     dataset_config: str | None = flag(None, "A subset of a Hub dataset, or of a clone of one.")
     data_file_paths: str | None = flag(None, "Data files with colons between them, in place of --dataset_name.")
     image_folders: str | None = flag(None, "The image folder of each of --data_file_paths, with colons between them.")
@@ -97,10 +97,15 @@ class DataOptions(SourceFlags):
         return Template(self.question_template, self.system_prompt or None)
 
     def examples(
-        self, split: Split, needs_solution: bool, replies: Replies | None = None, config_flag: str = "--dataset_config"
+        self,
+        split: Split,
+        needs_solution: bool,
+        replies: Replies | None = None,
+        needs_question: bool = True,
+        config_flag: str = "--dataset_config",
     ) -> Examples:
         sources = self.sources(split, config_flag)
-        return Examples(sources, self.template, needs_solution, replies, read_tasks(self.tasks))
+        return Examples(sources, self.template, needs_solution, replies, read_tasks(self.tasks), needs_question)
 
     def sources(self, split: Split, config_flag: str = "--dataset_config") -> list[Source]:
         """`config_flag` is the flag that `dataset_config` came from."""

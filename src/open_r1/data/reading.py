@@ -7,7 +7,17 @@ from typing import Any
 
 from open_r1.data import choices
 from open_r1.data.accounting import ColumnUse, column_use
-from open_r1.data.chats import Chat, Template, chat_or_text, split_reply, texts, tidy_chat, with_texts, without_marks
+from open_r1.data.chats import (
+    Chat,
+    Template,
+    chat_or_text,
+    split_reply,
+    texts,
+    tidy_chat,
+    with_parts_added,
+    with_texts,
+    without_marks,
+)
 from open_r1.data.column_checks import unread_columns, unshown_passages
 from open_r1.data.columns import DIALOGUE_COLUMNS, SOLUTION_COLUMNS, Cells, ColumnNames
 from open_r1.data.conventions import Conventions, as_word, is_worked, question_cell, solution_cell, worked_solution
@@ -34,6 +44,7 @@ class RowReader:
         needs_solution: bool,
         replies: Replies | None,
         tasks: Mapping[str, Task],
+        needs_question: bool = True,
     ) -> None:
         self._source = source
         self._names = source.columns
@@ -44,6 +55,7 @@ class RowReader:
         self.hidden: Collection[str] = ()  # columns that only a teacher sees
         self._needs_solution = needs_solution
         self._replies = replies
+        self._has_levels = not needs_question and self._conventions.columns.isdisjoint(self._names.question)
         self.tasks = {
             name: source.settings.over(source.tasks.get(name, NO_TASK).over(tasks.get(name, NO_TASK)))
             for name in [*tasks, *source.tasks]
@@ -58,8 +70,11 @@ class RowReader:
         template = replace(given_template or Template(), think_tag=self.think_tag)
 
         asked_in, asked = _prompt_cell(cells, names, self._replies)
+        is_level = asked_in is None and (self._has_levels or self._opens_with_an_observation(cells))
         if asked_in is None:
-            raise UsageError("its question is empty")
+            if not is_level:
+                raise UsageError("its question is empty")
+            asked_in, asked = "", ""
         refuse_half_characters(asked, "question")
         asked, later = self._without_later_turns(cells, asked_in, asked)
         is_chat = isinstance(asked, list | dict)
@@ -71,6 +86,7 @@ class RowReader:
         is_ready = is_chat and not _is_dialogue(asked_in, asked)
         if is_chat and not is_ready:
             chat, last_turn = split_reply(chat)
+        is_ready |= is_level  # so that it gets no template by default
         untagged, tagged_images = without_img_tags(texts(chat))
         refuse_long_text(untagged, "question")
         found = find_media(cells, self._conventions, inline, tagged_images)
@@ -100,7 +116,7 @@ class RowReader:
         chat, lines, images = with_images_placed(chat, lines, found, template)
         with_options = _with_lines(chat, lines)
         question = "\n".join(texts([turn for turn in with_options if turn["role"] == "user"]))
-        if not without_marks("".join(texts(with_options)), found.counts):
+        if not is_level and not without_marks("".join(texts(with_options)), found.counts):
             raise UsageError("its question is empty")
         fields, notes = self._fields(cells, template, lines)
         chat = chat if "options" in fields else with_options
@@ -108,6 +124,9 @@ class RowReader:
         opening = [{"role": "system", "content": text} for text in system.values()]
         prompt = question if is_raw else template.ask([*opening, *chat], found.counts, is_ready, fields)
         as_asked = {"prompt" if is_ready else "messages": chat} if is_chat else {"problem": chat[0]["content"]}
+        if trace and trace[0].role == "user":  # what `reset` showed
+            assert not isinstance(prompt, str)
+            prompt, images, trace = with_parts_added(prompt, trace[0].parts), (*images, *trace[0].images), trace[1:]
 
         shown += [*found.read, *option_columns, *segment_columns, *passages, *system, *fields.keys() - {"options"}]
         use = self._column_use(cells, shown, solved_in, asked_in if last_turn is not None else None)
@@ -189,7 +208,17 @@ class RowReader:
             if {"completion", "chosen"}.isdisjoint(graded):
                 is_in_dialogue = dialogue and not self._names.solution_column
                 graded.append(dialogue if is_in_dialogue else cells.first(self._names.solution)[0])
-        return column_use(tuple(cells.row), tuple(shown), tuple(filter(None, graded)))
+        return column_use(tuple(cells.row), tuple(filter(None, shown)), tuple(filter(None, graded)))
+
+    def _opens_with_an_observation(self, cells: Cells) -> bool:
+        """Whether the row is a trace whose first turn stands in for a question."""
+        turns = chat_or_text(cells.get("completion")) if self._replies and self._replies.every_turn else None
+        return (
+            isinstance(turns, list)
+            and len(turns) > 1
+            and isinstance(turns[0], Mapping)
+            and turns[0].get("role") == "user"
+        )
 
     def _without_later_turns(self, cells: Cells, asked_in: str, asked: Any) -> tuple[Any, list[Any]]:
         """The prompt, and the messages from its first reply on, if they are several and all replies are trained on."""

@@ -11,7 +11,7 @@ from typing import Any
 from open_r1.data.chats import as_parts, chat_or_text, split_reply, tidy_chat
 from open_r1.data.columns import Cells, unpacked
 from open_r1.data.images import ImageSource, image_sources
-from open_r1.data.turns import CALL_END, CALL_START, Turn
+from open_r1.data.turns import CALL_END, CALL_START, Turn, after_the_prompt
 from open_r1.grading.solutions import as_text
 from open_r1.utils.errors import UsageError
 
@@ -141,7 +141,7 @@ def read_trace(messages: Sequence[Any], images: Sequence[ImageSource], folder: P
     taken = sum(part is None for turn in turns for part in turn.parts)
     if taken > len(images):
         raise UsageError(f"its later turns have places for {taken} image(s), but the row holds {len(images)}")
-    if turns[0].role != "assistant" or turns[-1].role != "assistant":
+    if after_the_prompt(turns)[0].role != "assistant" or turns[0].role == "tool" or turns[-1].role != "assistant":
         raise UsageError("its turns after the question must start and end with a reply of the assistant")
     for turn in turns:
         if turn.role == "assistant" and (turn.images or not turn.text.strip()):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 
+from open_r1.data import levels
 from open_r1.data.columns import ROWS_TO_FIND_ANSWERS, ColumnNames, has_answers
 from open_r1.data.hub import LOADING_ERRORS, HubDataset, open_builder
 from open_r1.data.splits import WHOLE, Split, data_files, files_by_split, of_one_format
@@ -53,6 +54,9 @@ def open_sources(name: str, request: SourceRequest = SourceRequest()) -> list[So
         raise UsageError(f"The image folder {request.image_folder} is not a folder.")
     if path.exists():
         sources = _open_local(path.absolute(), request)
+    elif name.startswith(levels.PREFIX):
+        seeds = levels.Seeds.named(name, request.split)
+        sources = [Source(seeds.name, seeds, Path())]
     elif may_be_on_the_hub(name):
         sources = [_open_hub(name, request)]
     else:

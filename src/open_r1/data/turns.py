@@ -1,11 +1,13 @@
 """A turn after the prompt: as reward functions get it, and as records hold it."""
 
+import functools
 import io
 import itertools
+import math
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from open_r1.utils.errors import UsageError
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 CALL_BLOCK = re.compile(f"{CALL_START}(.*?)(?:{CALL_END}|\\Z)", re.S)
 REWARD_COLUMNS = ("turns", "environments")
+ENVIRONMENT = "environment"  # the name of its reward
 IMAGE_FOLDER = "tool_images"  # beside the records
 _IMAGE_FILE = re.compile(rf"{IMAGE_FOLDER}/[0-9a-f]{{32}}\.png")
 
@@ -28,7 +31,12 @@ class Turn:
     parts: tuple[Any, ...]  # text and images, in order
     name: str | None = None  # of the tool
     is_error: bool = False
+    # Of the model's own
     tool_calls: tuple[Mapping[str, Any], ...] = ()  # each its `name` and `arguments`
+    is_cut_off: bool = False  # by --max_turn_length
+    reward: float | None = None  # that the environment paid for it
+    success: bool | None = None  # on the last of an episode that was paid: whether it was won
+    token_ids: tuple[int, ...] = field(default=(), compare=False)  # as they were sampled. No record holds them
 
     @property
     def text(self) -> str:
@@ -37,6 +45,16 @@ class Turn:
     @property
     def images(self) -> list[Any]:
         return [part for part in self.parts if not isinstance(part, str)]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of its text and its pixels."""
+        digest = xxhash.xxh3_128()
+        for part in self.parts:
+            content = part.encode(errors="replace") if isinstance(part, str) else part.tobytes()
+            digest.update(f"{len(content)} {getattr(part, 'size', '')}".encode())
+            digest.update(content)
+        return digest.hexdigest()
 
     def message(self) -> dict[str, Any]:
         """Return the turn as a message, as TRL gives it to reward functions."""
@@ -56,7 +74,9 @@ class Turn:
     def described(self) -> dict[str, Any]:
         """Return the turn as a reward function finds it in `turns`. A field that does not apply is left out."""
         others = {"name": self.name, "is_error": self.is_error, "tool_calls": list(self.tool_calls)}
-        return {"role": self.role, "text": self.text, "images": self.images} | {k: v for k, v in others.items() if v}
+        others = {name: value for name, value in (others | {"cut_off": self.is_cut_off}).items() if value}
+        paid = {name: value for name in ("reward", "success") if (value := getattr(self, name)) is not None}
+        return {"role": self.role, "text": self.text, "images": self.images} | others | paid
 
     def record(self) -> dict[str, Any]:
         """Return the turn for a record, with each image's file and the offset in the text at which it stands."""
@@ -74,11 +94,26 @@ class Turn:
             start = offset
         kept = tuple(part for part in (*parts, text[start:]) if part)
         calls = tuple(record.get("tool_calls", ()))
-        return cls(record["role"], kept, record.get("name"), record.get("is_error", False), calls)
+        outcome = record.get("cut_off", False), record.get("reward"), record.get("success")
+        return cls(record["role"], kept, record.get("name"), record.get("is_error", False), calls, *outcome)
 
     def loaded(self) -> "Turn":
         parts = tuple(part if isinstance(part, str) else load_image(part) for part in self.parts)
-        return Turn(self.role, parts, self.name, self.is_error, self.tool_calls)
+        return replace(self, parts=parts)
+
+
+def after_the_prompt(turns: Sequence[Turn]) -> Sequence[Turn]:
+    """The turns without what `reset` showed, which is in the prompt too."""
+    return turns[1:] if turns and turns[0].role != "assistant" else turns
+
+
+def environment_reward(turns: Sequence[Sequence[Mapping[str, Any]]], **columns: Any) -> list[float | None]:
+    """The reward `environment`: the sum of what was paid for an episode's turns, if anything was."""
+    paid = [[turn["reward"] for turn in own or () if "reward" in turn] for own in turns]
+    return [math.fsum(rewards) if rewards else None for rewards in paid]
+
+
+environment_reward.__name__ = ENVIRONMENT
 
 
 class ImageFile(str):

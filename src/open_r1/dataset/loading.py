@@ -76,9 +76,14 @@ class RowStore:
     """Checks each dataset once, gives TRL example ids for it, and loads their rows. The first is the training data."""
 
     def __init__(
-        self, encoder: PromptEncoder, checker: RowChecker, processes: Processes, replies: Replies | None
+        self,
+        encoder: PromptEncoder,
+        checker: RowChecker,
+        processes: Processes,
+        replies: Replies | None,
+        needs_question: bool = True,
     ) -> None:
-        self._replies = replies
+        self._replies, self._needs_question = replies, needs_question
         self.checked: list[CheckedRows] = []
         self._encoder = encoder
         self._checker = checker
@@ -113,7 +118,8 @@ class RowStore:
 
     def _checked_rows(self, rows: Any, name: str, decodes_images: bool) -> CheckedRows:
         if isinstance(rows, datasets.Dataset):
-            rows = Examples([dataset_source(rows, name)], None, self._checker.solution_flaw is not None, self._replies)
+            sources, needs_solution = [dataset_source(rows, name)], self._checker.solution_flaw is not None
+            rows = Examples(sources, None, needs_solution, self._replies, needs_question=self._needs_question)
         if not isinstance(rows, Examples):
             raise UsageError(
                 f"`{name}` must be a datasets.Dataset, not {type(rows).__name__}: every row is checked before training."
@@ -158,8 +164,9 @@ class RowStore:
     def altered(self, row: LoadedRow, images: Sequence[Image.Image], prompt: Chat | str | None = None) -> LoadedRow:
         """The row with other images, and perhaps another prompt, encoded as any row is."""
         example = replace(row.example, images=tuple(images), prompt=prompt or row.example.prompt)
-        altered, limit = load_row(example, self._encoder, list(row.reward_columns)), self._checker.max_prompt_length
-        if limit is not None and len(altered.prompt) > limit:
+        encoder = self._encoder if row.tools is self._encoder.tools else self._encoder.offering(row.tools)
+        altered, limit = load_row(example, encoder, list(row.reward_columns)), self._checker.max_prompt_length
+        if limit is not None and len(altered.prompt) > max(limit, len(row.prompt)):  # `reset` may have added to it
             raise UsageError(
                 f"{example.place} has {len(altered.prompt)} tokens once altered, and --max_prompt_length is {limit}."
             )

@@ -51,12 +51,15 @@ class Answerer:
             seeds = [self._seed(row) + i for row, own in zip(rows, groups, strict=True) for i in range(len(own))]
             with self._on_its_own():
                 self.sampler.play(model, [group for own in groups for group in own], seeds)
+        self.interaction.check([episode for own in episodes for episode in own])
         return [list(map(_reply_of, own)) for own in episodes]
 
     def begin(self, rows: Sequence[LoadedRow]) -> Episodes:
         if self.interaction is None:
             return []
-        return [self.interaction.begin([row] * (1 + self.samples), self.sampler.settings) for row in rows]
+        size = 1 + self.samples
+        episodes = self.interaction.begin([row for row in rows for _ in range(size)], self.sampler.settings)
+        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
     @property
     def _greedy(self) -> Sampler | VLLMSampler:
@@ -118,6 +121,8 @@ def _reply_of(episode: Episode) -> Reply:
 def _digest(row: LoadedRow) -> str:
     """A hash of the row's media as the data holds them, so the same whatever the pixel and frame limits."""
     parts = [image.tobytes() for image in row.images]
+    if not row.example.question:  # a level, which only its columns tell from another
+        parts.append(ascii(recorded_columns(row.example)).encode())
     for video in row.example.videos:
         if isinstance(video, VideoSegment):
             parts.append(str(video.record()).encode())

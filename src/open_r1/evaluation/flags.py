@@ -17,7 +17,7 @@ from open_r1.runs.saved_model import AdapterFlags
 from open_r1.sampling.decoding import Decoding, DecodingFlags
 from open_r1.sampling.vllm.requests import require_vllm
 from open_r1.sharing.config import SharingFlags
-from open_r1.tools.options import TurnFlags
+from open_r1.tools.options import TurnFlags, default_to_levels
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import REQUIRED, build, flag
 from open_r1.utils.parser import Parser
@@ -74,7 +74,10 @@ class AnsweringFlags(SourceFlags, PromptFlags, TurnFlags, AdapterFlags, SharingF
     def parse(cls, argv: Sequence[str], command: str, main_flags: str) -> Self:
         parser = Parser([cls], f"open-r1 {command}", f"{cls.__doc__}\n{_AS_TRAINED}", main_flags)
         parser.set_defaults(**{option.name: None for option in fields(VideoFlags)})  # to tell which were given
-        return build(cls, parser.parse_flags(argv))
+        flags = parser.parse_flags(argv)
+        if getattr(flags, "question", None) is None:
+            default_to_levels(flags)
+        return build(cls, flags)
 
     def __post_init__(self) -> None:
         decoding = Decoding.of(self)  # which refuses what it does not know

@@ -11,6 +11,7 @@ from open_r1.data.chats import PRESETS, Template
 from open_r1.data.examples import Examples
 from open_r1.data.sources import Source
 from open_r1.data.tasks import NO_TASK, Task, read_tasks
+from open_r1.data.turns import ENVIRONMENT
 from open_r1.data.videos import VideoSettings
 from open_r1.dataset.checking import CheckedRows, RowChecker
 from open_r1.evaluation.flags import AnsweringFlags, EvalFlags
@@ -32,7 +33,7 @@ from open_r1.sampling.vllm.requests import check_image_count, check_model
 from open_r1.sharing.config import sharing_obstacle
 from open_r1.tools.functions import BUILT_IN_TOOLS
 from open_r1.tools.interaction import Interaction, interaction_of, reward_column_names
-from open_r1.tools.options import NO_TOOLS, TurnOptions
+from open_r1.tools.options import NO_TOOLS, TurnOptions, has_environment, is_paid_by_environment
 from open_r1.utils.errors import UsageError
 from open_r1.utils.processes import Processes
 
@@ -75,15 +76,25 @@ def plan_jobs(
     given_rewards, names = None, []
     if isinstance(flags, EvalFlags):  # `generate` grades nothing
         given_rewards = flags.reward_funcs
-        names = given_rewards or [_metric(checkpoints.values(), sources)]
+        is_a_game = has_environment(flags) and is_paid_by_environment(flags, Examples(sources, needs_question=False))
+        names = given_rewards or [ENVIRONMENT if is_a_game else _metric(checkpoints.values(), sources)]
+        if ENVIRONMENT in names and not has_environment(flags):
+            raise UsageError(f"--reward_funcs {ENVIRONMENT} needs --environment.")
     for model_label, checkpoint in checkpoints.items():
         video = VideoSettings.of(flags, checkpoint.trained_with)
         encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels, video)
         encoder.habits = encoder.habits.with_settings(vars(flags))
-        interaction = interaction_of(_turn_options(checkpoint, flags), encoder, checkpoint.config)
-        length = flags.max_completion_length or checkpoint.trained_with.max_completion_length or 512
+        turns, length = _turn_options(checkpoint, flags), flags.max_completion_length
+        trained = checkpoint.trained_with
+        if not has_environment(turns) or trained.environment:  # or its length was for one turn
+            length = length or trained.max_completion_length
+        if length is None:
+            length, turns.max_turn_length = turns.default_lengths()
+        interaction = interaction_of(turns, encoder, checkpoint.config)
         rewards = find_rewards(names, length, flags)
-        rewards += interaction.rewards if interaction and names else []
+        if interaction and names:
+            rewards += interaction.own_rewards(rewards)
+            interaction.must_pay = ENVIRONMENT in names and (bool(given_rewards) or len(rewards) == 1)
         checker = RowChecker(
             encoder,
             flags.max_prompt_length,
@@ -95,13 +106,13 @@ def plan_jobs(
         )
         for number, given in enumerate(templates, start=1):
             template = checkpoint.trained_with.template(given, flags.system_prompt)
-            tasks, trained = (
+            tasks, saved = (
                 read_tasks(flags.tasks),
                 _trained_tasks(checkpoint, given, flags.system_prompt, given_rewards),
             )
-            tasks = trained | {name: task.over(trained.get(name, NO_TASK)) for name, task in tasks.items()}
-            examples = Examples(sources, template, needs_solution(rewards), tasks=tasks)
-            examples.task_names -= trained.keys()  # a benchmark need not have them all
+            tasks = saved | {name: task.over(saved.get(name, NO_TASK)) for name, task in tasks.items()}
+            examples = Examples(sources, template, needs_solution(rewards), None, tasks, not has_environment(turns))
+            examples.task_names -= saved.keys()  # a benchmark need not have them all
             if isinstance(flags, EvalFlags):
                 task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
                 grading = replace(checker, rewards=task_rewards, allows_unpaid=flags.allow_unpaid_answers)
@@ -111,7 +122,9 @@ def plan_jobs(
                     _refuse_unloaded_rewards(checkpoint, rows)
                 ask_test_questions(task_rewards.functions)
                 call = RewardCaller(flags.reward_timeout)
-                grader = Grader(rewards, flags.correct_threshold, None, task_rewards, call)
+                grader = Grader(
+                    rewards, flags.correct_threshold, None, task_rewards, call, success_decides=not given_rewards
+                )
             else:
                 rows, grader = checker.usable_rows(examples, processes), Grader(())
             parts = [model_label] if model_label else []
@@ -150,7 +163,9 @@ def _metric(checkpoints: Iterable[Checkpoint], sources: Sequence[Source]) -> str
     """The metric that the checkpoints were trained with. One serves them all, so that their scores compare."""
     metrics = {metric for checkpoint in checkpoints if (metric := _trained_metric(checkpoint))}
     if not metrics <= TEXT_REWARDS.keys():  # a grounding model may be scored on questions too
-        has_boxes = any(solution_boxes(example.solution) for example in Examples(sources).sample(_ROWS_TRIED))
+        has_boxes = any(
+            solution_boxes(example.solution) for example in Examples(sources, needs_question=False).sample(_ROWS_TRIED)
+        )
         metrics = metrics if has_boxes else metrics & TEXT_REWARDS.keys()
     if len(metrics) > 1:
         raise UsageError(f"The models were trained with {' and '.join(sorted(metrics))}. Choose with --reward_funcs.")
@@ -172,6 +187,20 @@ def _turn_options(checkpoint: Checkpoint, flags: AnsweringFlags) -> TurnOptions:
     trained = TurnOptions.of(checkpoint.trained_with)
     if NO_TOOLS in (flags.environment, *(flags.tools or ())):
         return TurnOptions.of(flags)
+    if trained.history_func and not flags.history_func and (flags.tools or flags.environment or trained.tools):
+        raise UsageError(
+            f"{checkpoint.name} was trained with --history_func {trained.history_func}. Pass --history_func to load "
+            f"that code, or --history_func {NO_TOOLS} to show whole episodes."
+        )
+    if (
+        flags.environment
+        and flags.environment_kwargs is None
+        and (names := checkpoint.trained_with.environment_arguments)
+    ):
+        raise UsageError(
+            f"{checkpoint.name} was trained with --environment_kwargs for {', '.join(names)}, whose values it does "
+            "not hold. Pass them, or '{}' for the environment's defaults."
+        )
     if flags.tools or flags.environment:
         return TurnOptions.of(flags, replace(trained, tools=None, environment=None))
     if trained.environment or not set(trained.tools or ()) <= BUILT_IN_TOOLS.keys():

@@ -15,7 +15,14 @@ from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
 from open_r1.data.option_lists import options_in
 from open_r1.data.recorded import with_columns
-from open_r1.data.turns import REWARD_COLUMNS, Turn, recorded_turns, reward_columns
+from open_r1.data.turns import (
+    REWARD_COLUMNS,
+    Turn,
+    after_the_prompt,
+    environment_reward,
+    recorded_turns,
+    reward_columns,
+)
 from open_r1.grading.arithmetic import Real, value_of
 from open_r1.grading.finding import LONGEST_ANSWER, Answer, final_text, is_well_formed
 from open_r1.grading.grounding import solution_boxes
@@ -46,8 +53,14 @@ class Reply:
     generated: Sequence[int] = ()
     episode: Any = None  # which holds its environment
 
+    @property
+    def success(self) -> bool | None:
+        """Whether the episode was won. None unless an environment paid it."""
+        return self.turns[-1].success if self.turns else None
+
     def messages(self) -> list[dict[str, Any]]:
-        return [turn.message() for turn in self.turns] or [{"role": "assistant", "content": self.completion}]
+        messages = [turn.message() for turn in after_the_prompt(self.turns)]
+        return messages or [{"role": "assistant", "content": self.completion}]
 
     def record(self) -> dict[str, Any]:
         turns = {"generated": self.generated, "turns": [turn.record() for turn in self.turns]} if self.turns else {}
@@ -88,19 +101,23 @@ class Grader:
     tasks: TaskRewards = field(default_factory=lambda: TaskRewards(()))
     call: RewardCaller = field(default_factory=RewardCaller)
     skips_ungradable: bool = False  # where `accuracy` decides although nobody chose it for the data
+    success_decides: bool = False  # in the place of the first of `rewards`, where an environment turns out to pay
 
     def predictions(self, rows: Sequence[AnsweredRow]) -> list[Prediction]:
         graded: dict[int, Prediction] = {}
         for names in dict.fromkeys(row.reward_funcs for row in rows):
             task_rows = [row for row in rows if row.reward_funcs == names]
-            rewards = self.rewards_named(names)
+            is_paid = any(reply.success is not None for row in task_rows for reply in row.replies)
+            rewards = self.rewards_named(names, is_paid)
             scores = iter(self._scores(task_rows, rewards))
             graded |= {id(row): self._prediction(row, rewards[0], scores) for row in task_rows}
         return [graded[id(row)] for row in rows]
 
-    def failed(self, place: Place, reason: str, task: str | None, reward_funcs: Sequence[str] | None) -> Prediction:
+    def failed(
+        self, place: Place, reason: str, task: str | None, reward_funcs: Sequence[str] | None, is_paid: bool = False
+    ) -> Prediction:
         """The record of a bad row, which counts as wrong and earns 0 from each reward."""
-        rewards = dict.fromkeys(reward_names(self.rewards_named(reward_funcs)), 0.0)
+        rewards = dict.fromkeys(reward_names(self.rewards_named(reward_funcs, is_paid)), 0.0)
         about: Prediction = {"question": None, "solution": None, "not_asked": reason} | ({"task": task} if task else {})
         about |= {"reward_funcs": list(reward_funcs)} if reward_funcs else {}
         unanswered = {"completion": "", "answer": None, "correct": False, "cut_off": False, "stopped": False}
@@ -111,13 +128,19 @@ class Grader:
         if all(prediction["correct"] is None for prediction in predictions):  # there is no score to count them in
             return list(predictions)
         tasks = ((problem, *rows.examples.task_of(problem.place)) for problem in rows.problems)
-        failed = [self.failed(bad.place, bad.reason, name, task.reward_funcs) for bad, name, task in tasks]
+        is_paid = any(map(outcome_of, predictions))
+        failed = [self.failed(bad.place, bad.reason, name, task.reward_funcs, is_paid) for bad, name, task in tasks]
         return sorted([*predictions, *failed], key=lambda prediction: prediction["row"])
 
-    def rewards_named(self, names: Sequence[str] | None) -> Sequence[Reward]:
-        """A task's rewards, with the deciding one first; or the run's."""
-        rewards = self.tasks.named(names or ())
-        return sorted(rewards, key=lambda reward: reward is not deciding_reward(rewards)) or self.rewards
+    def rewards_named(self, names: Sequence[str] | None, is_paid: bool = False) -> Sequence[Reward]:
+        """A task's rewards, with the deciding one first; or the run's. `is_paid` says if an environment has paid."""
+        if rewards := self.tasks.named(names or ()):
+            return sorted(rewards, key=lambda reward: reward is not deciding_reward(rewards))
+        first, *others = self.rewards
+        others = [reward for reward in others if reward is not environment_reward]
+        if not is_paid or first is environment_reward:
+            return [first, *others]
+        return [environment_reward, *others] if self.success_decides else [first, *others, environment_reward]
 
     def _prediction(self, row: AnsweredRow, deciding: Reward, scores: Iterator[_Score]) -> Prediction:
         greedy, *samples = (self._graded(row, reply, deciding, next(scores)) for reply in row.replies)
@@ -166,15 +189,25 @@ class Grader:
             if self.skips_ungradable and not row.reward_funcs and not _is_gradable(row.solution):
                 rewards[next(iter(rewards))] = None
         value = next(iter(rewards.values()))
+        correct = None if value is None else value >= self.threshold
+        well_formed = is_well_formed(reply.completion) if row.asks_for_tags else answer is not None
+        if deciding is environment_reward:  # the environment has read the turns, and an unpaid episode is lost
+            correct, well_formed = bool(reply.success), True
         return {
             "completion": reply.completion,
             "answer": answer,
-            "correct": None if value is None else value >= self.threshold,
-            "well_formed": is_well_formed(reply.completion) if row.asks_for_tags else answer is not None,
+            "correct": correct,
+            "well_formed": well_formed,
             "cut_off": reply.cut_off,
             "stopped": stopped,
             "rewards": rewards,
         } | reply.record()
+
+
+def outcome_of(reply: Mapping[str, Any]) -> tuple[float, bool] | None:
+    """The return of a recorded episode and whether it was won, if an environment paid it."""
+    (total,) = environment_reward([reply.get("turns", ())])
+    return None if total is None else (total, bool(reply["turns"][-1].get("success")))
 
 
 def _is_gradable(solution: Any) -> bool:

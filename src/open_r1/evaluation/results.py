@@ -12,10 +12,10 @@ import xxhash
 
 from open_r1.data.tables import JsonTable
 from open_r1.data.tasks import task_name
-from open_r1.data.turns import copy_images, save_images
+from open_r1.data.turns import ENVIRONMENT, copy_images, save_images
 from open_r1.data.videos import VideoSettings
-from open_r1.evaluation.predictions import Prediction, majority_is_right
-from open_r1.evaluation.score import ACCURACY, Score, left_out
+from open_r1.evaluation.predictions import Prediction, majority_is_right, outcome_of
+from open_r1.evaluation.score import SHARES, SUCCESS, Score, left_out
 from open_r1.grading.solutions import solution_text
 from open_r1.rewards.lookup import CORRECT_THRESHOLD
 from open_r1.runs.privacy import without_paths
@@ -47,6 +47,9 @@ HOW_IT_WAS_ASKED = (
     "max_completion_length",
     "tools",
     "environment",
+    "environment_kwargs",
+    "keep_images",
+    "history_func",
     "max_turns",
     "max_turn_length",
     "video_fps",
@@ -80,9 +83,12 @@ def tally(predictions: Sequence[Prediction]) -> Results:
         "rewards": _mean_rewards(predictions),
     }
     if any("turns" in prediction for prediction in predictions):
-        answers = [[turn for turn in p.get("turns", ()) if turn["role"] != "assistant"] for p in predictions]
+        answers = [[turn for turn in p.get("turns", ())[1:] if turn["role"] != "assistant"] for p in predictions]
         results["tool_use_ratio"] = statistics.fmean(map(bool, answers))
         results["tool_errors"] = sum(turn.get("is_error", False) for turns in answers for turn in turns)
+        results["cut_off_turns"] = sum(turn.get("cut_off", False) for p in predictions for turn in p.get("turns", ()))
+    if any(map(outcome_of, predictions)):
+        results |= _of_games(predictions)
     if tasks := by_task(predictions):
         results["by_task"] = {
             name: _totals(in_task) | {"rewards": _mean_rewards(in_task)} for name, in_task in tasks.items()
@@ -97,8 +103,26 @@ def tally(predictions: Sequence[Prediction]) -> Results:
         drawn = len(asked[0]["samples"])
         ks = sorted({2**power for power in range(drawn.bit_length())} | {drawn})
         results["pass_at_k"] = {str(k): _mean([_pass_at(k, prediction) for prediction in judged]) for k in ks}
-        results["majority_accuracy"] = _mean(list(map(majority_is_right, judged)))
+        if results["metric"] != SUCCESS:  # last moves are no answers to vote on
+            results["majority_accuracy"] = _mean(list(map(majority_is_right, judged)))
     return results
+
+
+def _of_games(predictions: Sequence[Prediction]) -> Results:
+    """The greedy episodes' outcomes. A bad row, and an episode in which no step was paid, count as lost."""
+    outcomes = [outcome_of(prediction) for prediction in predictions]
+    wins = sum(outcome is not None and outcome[1] for outcome in outcomes)
+    played = [p for p in predictions if "turns" in p]
+    firsts = [(prediction, prediction["turns"][0]) for prediction in played]
+    starts = {(turn["text"], *turn["images"]) if turn["role"] == "user" else row_identity(p) for p, turn in firsts}
+    return {
+        "success_rate": wins / len(outcomes),
+        "success_interval": wilson_interval(wins, len(outcomes)),
+        "mean_return": statistics.fmean(outcome[0] for outcome in outcomes if outcome is not None),
+        "mean_turns": statistics.fmean(sum(turn["role"] == "assistant" for turn in p["turns"]) for p in played),
+        "levels": len(played),
+        "distinct_starts": len(starts),
+    }
 
 
 def row_identity(prediction: Prediction) -> tuple[object, ...]:
@@ -112,7 +136,8 @@ def has_failed(prediction: Prediction) -> bool:
 
 
 def is_format_failure(prediction: Prediction) -> bool:
-    return not prediction.get("well_formed", True) and not prediction.get("cut_off")
+    last_turn = (prediction.get("turns") or [{}])[-1]
+    return not (prediction.get("well_formed", True) or prediction.get("cut_off") or last_turn.get("cut_off"))
 
 
 def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
@@ -182,8 +207,13 @@ def describe(results: Results) -> str:
             lines.append(f"  {name}: {metric + _in_words(totals) if totals['total'] else 'unscored'}")
         lines.append(f"  mean over tasks: {results['task_mean_score']:.1%}")
     counts = [f"{results['format_failures']} format failures", f"{results['cut_off']} cut off"]
-    counts += [f"{results['tool_use_ratio']:.0%} used a tool"] if "tool_use_ratio" in results else []
+    if "success_rate" in results:
+        lines.append(_games_in_words(results))
+        counts = counts[1:] if results["metric"] == SUCCESS else counts
+    elif "tool_use_ratio" in results:
+        counts.append(f"{results['tool_use_ratio']:.0%} used a tool")
     rare = {
+        "turns at --max_turn_length": results.get("cut_off_turns"),
         "checks stopped": results["stopped"],
         "tool errors": results.get("tool_errors"),
         "rows unscored": results["unscored"],
@@ -195,11 +225,21 @@ def describe(results: Results) -> str:
         lines.append(f"the best constant answer scores {results['best_constant_accuracy']:.1%}")
     if "pass_at_k" in results:
         passes = [f"pass@{k} {share:.1%}" for k, share in results["pass_at_k"].items() if share is not None]
-        lines.append(f"sampled: {', '.join(passes)}, majority vote {results['majority_accuracy']:.1%}")
-    shown = ("accuracy_reward", f"{results['metric']}_reward")
+        votes = [f"majority vote {results['majority_accuracy']:.1%}"] if "majority_accuracy" in results else []
+        lines.append(f"sampled: {', '.join(passes + votes)}")
+    shown = (ENVIRONMENT, "accuracy_reward", f"{results['metric']}_reward")
     means = {name: mean for name, mean in results["rewards"].items() if name not in shown and mean is not None}
     lines += [f"mean {name} {mean:.4g}" for name, mean in means.items()]
     return "\n".join(lines)
+
+
+def _games_in_words(results: Results) -> str:
+    words = f"mean return {results['mean_return']:.4g} in {results['mean_turns']:.1f} turns"
+    if results["metric"] != SUCCESS:
+        words = f"success {results['success_rate']:.1%}, {words}"
+    if results["distinct_starts"] < results["levels"]:
+        words += f"; the {results['levels']} levels start in only {results['distinct_starts']} way(s)"
+    return words
 
 
 def data_in_words(results: Mapping[str, Any]) -> str:
@@ -212,7 +252,9 @@ def asked_in_words(results: Mapping[str, Any]) -> str:
     """The template and the limits that an evaluation was made with."""
     parts = [f"template {results.get('question_template') or 'think'}"]
     for name in (*HOW_IT_WAS_ASKED[1:], "max_prompt_length"):
-        if name in ("judge_prompt", "judge_request_kwargs") and results.get(name):  # a card must not quote them
+        if name in ("judge_prompt", "judge_request_kwargs", "environment_kwargs") and results.get(
+            name
+        ):  # a card must not quote them
             parts.append(f"a {name} of its own")
             continue
         if (value := results.get(name)) not in (None, "", {}, _USUAL.get(name)):
@@ -270,7 +312,7 @@ def _mean_rewards(predictions: Sequence[Prediction]) -> dict[str, float | None]:
 
 def _in_words(totals: Results) -> str:
     score = Score.of_results(totals)
-    rows = f"{totals['correct']} of {score.total}" if score.metric == ACCURACY else f"the mean of {score.total} rows"
+    rows = f"{totals['correct']} of {score.total}" if score.metric in SHARES else f"the mean of {score.total} rows"
     return "{:.1%} ({}), 95% interval {:.1%} to {:.1%}".format(score.value, rows, *score.interval)
 
 

@@ -31,6 +31,7 @@ from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
 from open_r1.sampling.vllm.requests import VLLMSampler
 from open_r1.sharing.config import sharing_config
 from open_r1.sharing.scoring import prepare_model
+from open_r1.tools.interaction import closing
 from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)
@@ -161,7 +162,8 @@ class Answering:
         is_quiet = processes.rank > 0 or len(usable) == 1
         with tqdm(total=sum(map(len, batches)), desc=title, unit="row", disable=is_quiet) as bar:
             for batch in batches:
-                mine += of_batch(self._answered(list(map(self._job.load, batch))))
+                with closing(self._job.interaction):
+                    mine += of_batch(self._answered(list(map(self._job.load, batch))))
                 bar.update(len(batch))
         return sorted(itertools.chain(*processes.gather(mine)), key=lambda record: record["row"])
 

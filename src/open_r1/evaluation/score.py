@@ -3,12 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from open_r1.data.turns import ENVIRONMENT
 from open_r1.utils.intervals import wilson_interval
 
 ACCURACY = "accuracy"
+SUCCESS = "success"  # of episodes that an environment paid
+SHARES = (ACCURACY, SUCCESS)  # of rows that are either right or wrong
 MIXED = "score"  # of rows whose tasks have different metrics
 # Their benchmarks report the mean. For any other reward, IoU included, it is the share of rows above a threshold.
 _AVERAGED = {"anls_reward": "anls", "vqa_reward": "vqa", "relaxed_reward": "relaxed"}
+_METRICS = _AVERAGED | {ENVIRONMENT: SUCCESS}
 
 
 class Score(NamedTuple):
@@ -25,7 +29,7 @@ class Score(NamedTuple):
     def of_rows(cls, predictions: Iterable[Mapping[str, Any]]) -> "Score | None":
         """The score of the graded rows, if there are any."""
         graded = list(filter(is_graded, predictions))
-        metric = common_metric(_AVERAGED.get(_deciding(prediction), ACCURACY) for prediction in graded)
+        metric = common_metric(_METRICS.get(_deciding(prediction), ACCURACY) for prediction in graded)
         return cls(metric, sum(map(row_score, graded)) / len(graded), len(graded)) if graded else None
 
     @classmethod

@@ -9,11 +9,12 @@ from dataclasses import asdict
 from typing import Any
 
 from open_r1.data.tasks import NO_TASK, Task
+from open_r1.data.turns import environment_reward
 from open_r1.dataset.loading import ExampleId, key_of
 from open_r1.evaluation import results
 from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.predictions import Grader, Prediction
-from open_r1.evaluation.score import ACCURACY, is_averaged
+from open_r1.evaluation.score import SHARES, is_averaged
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.rewards.calling import reward_names
 from open_r1.rewards.lookup import BUILT_IN, is_function, scoring_reward
@@ -21,6 +22,7 @@ from open_r1.rewards.tasks import Term
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.runs.folder import RunFolder
 from open_r1.sampling.drawing import own_randomness
+from open_r1.tools.interaction import closing
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ def greedy_metrics(rewards: Sequence[Any], tasks: Iterable[str]) -> list[str]:
     of_tasks = [f"tasks/{task}/accuracy" for task in tasks]
     of_rewards = [f"rewards/{name}/mean" for name in reward_names(rewards)]
     own = ["score"] if is_averaged(reward_names([scoring_reward(rewards)])[0]) else []
+    own += ["success_rate", "mean_return"] if environment_reward in rewards else []
     return [*_METRICS, *own, *of_rewards, *of_tasks, *(["task_mean_accuracy"] if of_tasks else [])]
 
 
@@ -57,12 +60,17 @@ class Validator:
             tasks=self._tasks,
             call=self._call,
             skips_ungradable=deciding not in functions,
+            success_decides=deciding not in functions,
         )
         self._scored: list[_Scored] = []
         with self._sampler.holding_weights(), own_randomness(run.args.device):  # it must not change the run
             yield
 
     def answer(self, example_ids: Sequence[ExampleId]) -> None:
+        with closing(self._run.interaction):
+            self._answer(example_ids)
+
+    def _answer(self, example_ids: Sequence[ExampleId]) -> None:
         with self._context.interruptions.failing_together():
             rows = list(dict.fromkeys(self._run.rows.load(example_ids)))
             episodes = self._answerer.begin(rows)
@@ -89,6 +97,7 @@ class Validator:
             "prompt": run.setup.encoder.shown(run.rows.load([first])[0].prompt),
             "reward_funcs": [built_in.get(id(reward), name) for reward, name in named],
             "skips_ungradable": grader.skips_ungradable,
+            **({"success_decides": grader.success_decides} | run.interaction.record() if run.interaction else {}),
         }
         # The data loader repeats rows to give every process the same number of batches.
         by_row = {pair[0]["row"]: pair for pair in itertools.chain(*run.processes.gather(self._scored))}
@@ -120,12 +129,12 @@ class Validator:
 
 def _metrics(summed: results.Results, scored: Sequence[_Scored]) -> dict[str, float]:
     weighted = [
-        [p["rewards"][name] * weight for name, weight in weights.items() if p["rewards"][name] is not None]
+        [p["rewards"][name] * weight for name, weight in weights.items() if p["rewards"].get(name) is not None]
         for p, weights in scored
     ]
     totals = [sum(terms) for terms in weighted if terms] + [0.0] * summed["failed_rows"]
     metrics = {
-        "score": None if summed["metric"] == ACCURACY else summed["score"],
+        "score": None if summed["metric"] in SHARES else summed["score"],
         "failed_rows": summed["failed_rows"] or None,
         "unscored_rows": summed["unscored"] if summed["unscored"] and summed["total"] else None,
         "accuracy": summed["accuracy"],
@@ -133,8 +142,8 @@ def _metrics(summed: results.Results, scored: Sequence[_Scored]) -> dict[str, fl
         "format_failure_ratio": summed["format_failures"] / len(scored),
         "cut_off_ratio": summed["cut_off"] / len(scored),
         "task_mean_accuracy": summed.get("task_mean_accuracy"),
-        "tool_use_ratio": summed.get("tool_use_ratio"),
-        **{f"rewards/{name}/mean": summed["rewards"][name] for _, weights in scored for name in weights},
+        **{name: summed.get(name) for name in ("tool_use_ratio", "success_rate", "mean_return")},
+        **{f"rewards/{name}/mean": summed["rewards"].get(name) for _, weights in scored for name in weights},
     }
     for task, score in summed.get("by_task", {}).items():
         names = (f"tasks/{task}/accuracy{end}" for end in ("", "_low", "_high"))

@@ -48,6 +48,9 @@ class PromptSettings:
     # `TurnOptions`
     tools: Sequence[str] | None = None
     environment: str | None = None
+    environment_arguments: Sequence[str] | None = None  # the names in `environment_kwargs`
+    history_func: str | None = None
+    keep_images: int | None = None
     max_turns: int | None = None
     max_turn_length: int | None = None
     max_tool_images: int | None = None

@@ -29,6 +29,7 @@ _ONE_IMAGE: Chat = [{"role": "user", "content": [{"type": "image"}, {"type": "te
 _ONE_VIDEO: Chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "."}]}]
 _READ_VIDEO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 _PRINTED_PARTS = "[{'type': 'text', 'text': "
+_NEVER_SHRUNK = 2**20  # pixels
 _AS_THEY_ARE = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for our own frames
 
 
@@ -69,7 +70,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Chat | str, images: Sequence[Image.Image] = (), videos: Sequence[Clip] = ()) -> Prompt:
         """Render and process a prompt. `videos` come from `load_video`, which sizes their frames for the model."""
-        return self.encode_rendered(*self._render(prompt), images, videos)
+        return self.encode_rendered(*self.render(prompt), images, videos)
 
     def encode_rendered(
         self, text: str, add_special_tokens: bool, images: Sequence[Image.Image] = (), videos: Sequence[Clip] = ()
@@ -128,6 +129,18 @@ class PromptEncoder:
 
     def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return self._sizing.seen_size(*within_aspect(*size)) or size
+
+    @property
+    def sizes_images_alone(self) -> bool:
+        """Whether an image has the same tokens whichever others its prompt holds."""
+        return self._sizing.adds_up(2)
+
+    def shrunk(self, image: Image.Image) -> Image.Image:
+        """Scale a large image down to about what the processor would keep of it."""
+        size = self._sizing.sufficient_size(*image.size)
+        if image.width * image.height <= max(2 * math.prod(size), _NEVER_SHRUNK):
+            return image
+        return image.resize(size, Image.Resampling.BICUBIC)
 
     def length(
         self, prompt: Chat | str, image_sizes: Sequence[tuple[int, int]], videos: Sequence[ClipShape] = ()
@@ -242,7 +255,7 @@ class PromptEncoder:
             end and self.tokenizer.convert_tokens_to_ids(end[0]),
         )
 
-    def _render(self, prompt: Chat | str) -> tuple[str, bool]:
+    def render(self, prompt: Chat | str) -> tuple[str, bool]:
         """The text to tokenize, and whether the tokenizer adds its own special tokens, as transformers decides it."""
         is_plain, start = isinstance(prompt, str), self.tokenizer.bos_token
         text = prompt if isinstance(prompt, str) else self.apply_template(self.literals.disguised(prompt), True)
@@ -271,7 +284,7 @@ class PromptEncoder:
         return {**message, "content": as_parts(text) if is_text and message["role"] == "system" else parts}
 
     def text_length(self, prompt: Chat | str) -> int:
-        text, add_special_tokens = self._render(prompt)
+        text, add_special_tokens = self.render(prompt)
         return len(self.tokenizer(self._sizing.spaced(text), add_special_tokens=add_special_tokens)["input_ids"])
 
     def _image_tokens(self, size: tuple[int, int]) -> int:

@@ -13,7 +13,7 @@ from open_r1.data.chats import Chat
 from open_r1.data.turns import Turn
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.marks import RESULT_START, open_thinking
-from open_r1.modeling.prompt import Observation, Segment, Transcript
+from open_r1.modeling.prompt import Observation, Prompt, Segment, Transcript
 from open_r1.modeling.tool_format import after_calls
 from open_r1.utils.errors import UsageError
 
@@ -39,7 +39,8 @@ def encode_observation(encoder: PromptEncoder, results: Sequence[Turn], end: int
     first = observer.literals.control_token.match(text.lstrip())
     if first and end is not None and (not follows_calls or end == observer.tokenizer.convert_tokens_to_ids(first[0])):
         text = text.lstrip()[first.end() :]
-    return Observation.of(observer.encode_rendered(text, False, [image for turn in results for image in turn.images]))
+    encoded = observer.encode_rendered(text, False, [image for turn in results for image in turn.images])
+    return Observation.of(encoded, encoder.placeholder_ids)
 
 
 def _follows_calls(encoder: PromptEncoder, results: Sequence[Turn]) -> bool:
@@ -48,7 +49,7 @@ def _follows_calls(encoder: PromptEncoder, results: Sequence[Turn]) -> bool:
     return results[0].role == "tool" and encoder.tools.is_the_templates and encoder.tools.shows_results_only_after_calls
 
 
-def opened_by(observation: Observation, tokenizer: Any) -> str:
+def opened_by(observation: Prompt, tokenizer: Any) -> str:
     """The `<think>` that the template opens after a result. It belongs to the next turn."""
     return open_thinking(tokenizer.decode(observation.token_ids[-_OPENING_TOKENS:]))
 

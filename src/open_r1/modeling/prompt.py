@@ -1,7 +1,8 @@
 """A prompt as the model reads it, and a group of completions that share one."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -69,11 +70,23 @@ class Observation(Prompt):
     """
 
     digest: str = ""
+    pixels_digest: str = ""
+    image_start: int = 0  # the tokens before its first image's, which are text like any other
 
     @classmethod
-    def of(cls, encoded: Prompt) -> "Observation":
-        content = f"{encoded.token_ids.tolist()} {encoded.image_digest()}"
-        return cls(**vars(encoded), digest=hashlib.sha256(content.encode()).hexdigest())
+    def of(cls, encoded: Prompt, placeholder_ids: Container[int] = ()) -> "Observation":
+        token_ids, pixels = encoded.token_ids.tolist(), encoded.image_digest()
+        start = next((index for index, token in enumerate(token_ids) if token in placeholder_ids), 0)
+        digest = hashlib.sha256(f"{token_ids} {pixels}".encode()).hexdigest()
+        start = start if encoded.image_inputs else len(token_ids)
+        return cls(**vars(encoded), digest=digest, pixels_digest=pixels, image_start=start)
+
+    def image_digest(self) -> str:
+        return self.pixels_digest
+
+    def without_pixels(self) -> "Observation":
+        """Its tokens alone, for the record of an episode in which a window showed it otherwise."""
+        return Observation.of(Prompt(self.token_ids))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Observation) and self.digest == other.digest
@@ -83,6 +96,7 @@ class Observation(Prompt):
 
 
 Segment = Sequence[int] | Observation  # a turn that the model wrote, or what it got back
+Placed = tuple[int, Observation]  # after so many of the tokens that the model wrote
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,7 @@ class Transcript(Sequence[int]):
     """A completion in turns. As a sequence it is only the tokens that the model wrote, and only those are scored."""
 
     tokens: tuple[int, ...]
-    observations: tuple[tuple[int, Observation], ...] = ()  # each after so many of `tokens`, and before the last
+    observations: tuple[Placed, ...] = ()  # each before the last of `tokens`
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "Transcript":
@@ -113,7 +127,34 @@ class Transcript(Sequence[int]):
         return iter(self.tokens)
 
 
-def observations_of(completion: Sequence[int]) -> tuple[tuple[int, Observation], ...]:
+def as_history(segments: Sequence[Segment]) -> list[Observation]:
+    """Turn a context into observations alone, so that none of it is scored. Each run of text becomes one."""
+    history: list[Observation] = []
+    for has_images, run in itertools.groupby(segments, lambda part: bool(getattr(part, "image_inputs", None))):
+        parts: list[Any] = list(run)
+        if not has_images:
+            parts = [Observation.of(Prompt(torch.tensor(all_token_ids(Transcript.of(parts)))))]
+        history += parts
+    return history
+
+
+def contexts_of(completion: Sequence[int], histories: Sequence[Placed]) -> list[tuple[int, Sequence[int]]]:
+    """Split a completion into the stretches that were each sampled in one growing context, with their first tokens.
+
+    A window starts a new context wherever it changes what came before. The `histories` at that token are what the
+    model then saw after the prompt. Each stretch is a completion of its own, which opens with them.
+    """
+    by_start = {at: [part for _, part in pairs] for at, pairs in itertools.groupby(histories, lambda pair: pair[0])}
+    if not (starts := [start for start in by_start if start < len(completion)]):
+        return [(0, completion)]
+    contexts: list[tuple[int, Sequence[int]]] = []
+    for start, end in itertools.pairwise([*starts, len(completion)]):
+        later = [(at - start, part) for at, part in observations_of(completion) if start < at < end]
+        contexts.append((start, Transcript(tuple(completion[start:end]), (*((0, p) for p in by_start[start]), *later))))
+    return contexts
+
+
+def observations_of(completion: Sequence[int]) -> tuple[Placed, ...]:
     return completion.observations if isinstance(completion, Transcript) else ()
 
 
@@ -122,7 +163,7 @@ def segments_of(completion: Sequence[int]) -> list[Segment]:
     segments: list[Segment] = []
     start = 0
     for end, observation in observations_of(completion):
-        segments += [completion[start:end], observation]
+        segments += [completion[start:end], observation] if start < end else [observation]
         start = end
     return [*segments, completion[start:]]
 
@@ -131,6 +172,20 @@ def all_token_ids(completion: Sequence[int]) -> list[int]:
     """Every token after the prompt, those of observations and their images included."""
     parts = (part.token_ids.tolist() if isinstance(part, Observation) else part for part in segments_of(completion))
     return [token for part in parts for token in part]
+
+
+def token_identities(completion: Sequence[int]) -> list[Hashable]:
+    """`all_token_ids`, with an observation's digest for each of its tokens from its first image on.
+
+    Where two completions begin with equal identities, the model computes the same, and has whole images in common.
+    """
+    identities: list[Hashable] = []
+    for part in segments_of(completion):
+        if isinstance(part, Observation):
+            identities += part.token_ids[: part.image_start].tolist() + [part.digest] * (len(part) - part.image_start)
+        else:
+            identities += part
+    return identities
 
 
 def generated_mask(completion: Sequence[int]) -> list[int]:

@@ -65,6 +65,16 @@ class Sizing:
         """The size in whose pixels the model gives coordinates, if resizing changes that."""
         return None
 
+    def sufficient_size(self, width: int, height: int) -> tuple[int, int]:
+        """A size of the same shape that has as much detail as the processor keeps, however it stretches that."""
+        scale = min(self._longest_side / min(width, height), 1)
+        return round(width * scale), round(height * scale)
+
+    @property
+    def _longest_side(self) -> float:
+        """The side of a square with all the pixels that the processor can keep."""
+        return math.inf
+
     def adds_up(self, images: int) -> bool:
         """Whether each of a prompt's images has as many tokens as it would alone."""
         return True
@@ -109,6 +119,9 @@ class PatchGridSizing(Sizing):
 
     def seen_size(self, width: int, height: int) -> tuple[int, int]:
         return self._capped(width, height)
+
+    def sufficient_size(self, width: int, height: int) -> tuple[int, int]:
+        return self._capped(*within_aspect(width, height))
 
     def frame_size(self, width: int, height: int, max_frame_pixels: int | None) -> tuple[int, int]:
         """The size of a video's frames, within an image's bounds and `max_frame_pixels`."""
@@ -166,6 +179,10 @@ class OneTileSizing(Sizing):
     def size_class(self, width: int, height: int) -> Hashable | None:
         return None if self.processor.image_processor.do_pan_and_scan else "one tile"
 
+    @property
+    def _longest_side(self) -> float:
+        return math.inf if self.processor.image_processor.do_pan_and_scan else self.config.vision_config.image_size
+
     def spaced(self, rendered: str) -> str:
         return rendered.replace(self.processor.boi_token, f"\n\n{self.processor.boi_token}\n\n")
 
@@ -191,6 +208,11 @@ class TokenBudgetSizing(Sizing):
         patches = images.max_soft_tokens * images.pooling_kernel_size**2
         return math.prod(gemma_size(height, width, images.patch_size, patches, images.pooling_kernel_size))
 
+    @property
+    def _longest_side(self) -> float:
+        images = self.processor.image_processor
+        return math.sqrt(images.max_soft_tokens) * images.patch_size * images.pooling_kernel_size
+
     def options(self) -> dict[str, Any]:
         return {"max_soft_tokens": self.processor.image_processor.max_soft_tokens}
 
@@ -214,6 +236,11 @@ class TileSizing(Sizing):
     def size_class(self, width: int, height: int) -> Hashable:
         return self.processor.image_processor.get_number_of_image_patches(height, width, {})
 
+    @property
+    def _longest_side(self) -> float:
+        images = self.processor.image_processor
+        return max(images.size["longest_edge"], images.max_image_size["longest_edge"])
+
 
 class InternTileSizing(Sizing):
     """InternVL: tiles of a fixed size, with one more for the whole image if there are several."""
@@ -229,6 +256,11 @@ class InternTileSizing(Sizing):
 
     def size_class(self, width: int, height: int) -> Hashable:
         return self.processor.image_processor.get_number_of_image_patches(height, width, {"crop_to_patches": True})
+
+    @property
+    def _longest_side(self) -> float:
+        images = self.processor.image_processor
+        return math.sqrt(images.max_patches * images.size["height"] * images.size["width"])
 
 
 class AnyResolutionSizing(Sizing):
@@ -254,6 +286,11 @@ class AnyResolutionSizing(Sizing):
 
     def adds_up(self, images: int) -> bool:
         return images < 2  # several get one tile each
+
+    @property
+    def _longest_side(self) -> float:
+        largest = getattr(self.processor.image_processor, "largest_grid_area", math.inf)
+        return math.sqrt(min(largest, max(map(math.prod, self._grids))))
 
     @property
     def _tile(self) -> int:

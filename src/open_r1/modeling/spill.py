@@ -30,6 +30,7 @@ class Spill:
     """One batch's file. It has no name, and goes with the last thing that was put into it."""
 
     def __init__(self) -> None:
+        self.features: dict[str, Tensor | SpilledTensor] = {}  # the tower's, by the images' digest
         self._room = BYTES_IN_MEMORY
         self._file: io.BufferedRandom | None = None
         self._lock = threading.Lock()  # rows are loaded on one thread, and read on others

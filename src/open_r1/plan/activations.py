@@ -25,14 +25,15 @@ class Load:
     def largest(cls, job: PlannedRun) -> "Load":
         """The largest pass, as `sharing/passes.py` splits a micro-batch of full-length prompts and completions."""
         budget, prompt, completion = job.max_tokens_per_pass, job.prompt_tokens, job.completion_tokens
+        size = job.group_size * job.contexts
         if not job.share_prompt:
-            prompts = completions = min(job.group_size, max(budget // (prompt + completion), 1))
+            prompts = completions = min(size, max(budget // (prompt + completion), 1))
         else:
-            in_a_piece = min(job.group_size, max(max(budget - prompt, budget // 2) // completion, 1))
-            fitting = budget // (prompt + in_a_piece * completion) if in_a_piece == job.group_size else 1
+            in_a_piece = min(size, max(max(budget - prompt, budget // 2) // completion, 1))
+            fitting = budget // (prompt + in_a_piece * completion) if in_a_piece == size else 1
             prompts = min(job.prompts, max(fitting, 1))
             completions = prompts * in_a_piece
-        return cls(prompts, completions, completions == job.prompts * job.group_size and job.ulysses_size == 1)
+        return cls(prompts, completions, completions == job.prompts * size and job.ulysses_size == 1)
 
 
 def saved_for_backward(job: PlannedRun, load: Load) -> float:

@@ -74,6 +74,7 @@ class PlannedRun:
     decoding: str = "auto"
     max_running_completions: int | None = None
     tool_image_tokens: int = 0  # among a completion's
+    contexts: int = 1  # of a completion, under a window. Each may have `completion_tokens`
     teacher: Teacher | None = None
     offload_teacher: bool = True
 

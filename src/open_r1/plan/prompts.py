@@ -18,7 +18,7 @@ from open_r1.modeling.loading import load_processor
 from open_r1.modeling.shapes import TowerShape
 from open_r1.modeling.sizing import MOST_TOKENS_IN_A_FRAME
 from open_r1.tools.interaction import interaction_for
-from open_r1.tools.options import MAX_TOOL_IMAGES, MAX_TURNS, TurnOptions
+from open_r1.tools.options import TurnOptions, has_environment
 from open_r1.utils.errors import UsageError
 from open_r1.utils.flags import build
 
@@ -42,8 +42,8 @@ def lengths_of(flags: argparse.Namespace, config: Any, tower: TowerShape | None,
     lengths, turns = _of_prompts(flags, config, tower, trainer), TurnOptions.of(flags)
     if tower is None or not (turns.tools or turns.environment) or REPLIES_OF[trainer]:
         return lengths
-    # One image after each turn but the last, as large as --max_pixels allows.
-    images = min((turns.max_turns or MAX_TURNS) - 1, turns.max_tool_images or MAX_TOOL_IMAGES)
+    # One image before each turn, but for the first with tools, as large as --max_pixels allows.
+    images = min(turns.turns - (not has_environment(turns)), turns.images, turns.keep_images or turns.images)
     each = (flags.max_pixels or 0) // (tower.patch_side**2 * tower.patches_in_a_token) or lengths.image
     return replace(lengths, tool_images=images * (each or _USUAL_IMAGE_TOKENS))
 
@@ -76,7 +76,9 @@ def _measured(flags: argparse.Namespace, config: Any, video: VideoSettings, trai
     data, split = build(DataOptions, flags), Split(flags.dataset_train_split)
     try:
         processor = load_processor(flags.model_name_or_path, config, trust_remote_code=flags.trust_remote_code)
-        examples = data.examples(split, needs_solution=False, replies=replies_of(trainer, flags))
+        examples = data.examples(
+            split, needs_solution=False, replies=replies_of(trainer, flags), needs_question=not has_environment(flags)
+        )
     except SplitError:  # the data is here, and training would refuse it
         raise
     except UsageError as error:

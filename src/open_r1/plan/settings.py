@@ -18,6 +18,7 @@ from open_r1.rl.teacher_setup import naming_the_teachers_flags
 from open_r1.sampling.decoding import Decoding
 from open_r1.sharing.config import sharing_config
 from open_r1.sharing.ulysses import check_ulysses_size
+from open_r1.tools.options import DefaultLength, TurnOptions
 from open_r1.utils.errors import UsageError
 
 GB = 1e9
@@ -45,6 +46,8 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     uses_vllm = bool(given.get("use_vllm"))
     dtype = flags.dtype or "float32"
     decoding = Decoding.of(flags) if samples else Decoding()
+    turns, length = TurnOptions.of(flags), given.get("max_completion_length")
+    length = turns.default_lengths()[0] if isinstance(length, DefaultLength) else length
     job = PlannedRun(
         model,
         flags.trainer,
@@ -57,7 +60,8 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         micro_batches=flags.gradient_accumulation_steps,
         sampled_prompts=sampled if samples else 0,
         group_size=flags.num_generations if samples else 1 if flags.trainer == "sft" else 2,
-        completion_tokens=(flags.max_completion_length or 4096) if samples else reply,
+        completion_tokens=(length or 4096) if samples else reply,
+        contexts=turns.turns if turns.keep_images or turns.history_func else 1,
         **backend,
         half_compute=bool(flags.fp16 or (not on_cpu if flags.bf16 is None else flags.bf16)),
         dtype_bytes=model.file_bytes if dtype == "auto" else getattr(torch, dtype).itemsize,

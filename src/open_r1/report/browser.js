@@ -33,10 +33,32 @@ function rewardOf(completion, name) {
   return completion.rewards[run.rewards.indexOf(name)] ?? null;
 }
 
-function showTurn({ role, kind, text, crops }) {
+// What a turn of the model's earned, and whether it reached its limit.
+function showVerdicts({ reward, won, cutOff }) {
+  const words = [reward === undefined ? "" : `reward ${reward}`, won === undefined ? "" : won ? "won" : "not won", cutOff ? "at --max_turn_length" : ""];
+  const said = words.filter(Boolean).join(" · ");
+  return said ? element("span", `earned ${won || reward > 0 ? "good" : reward < 0 ? "bad" : "quiet"}`, said) : null;
+}
+
+function showTurn(turn) {
+  const { role, kind, text, crops } = turn;
   const pictures = crops.map((place) => Object.assign(new Image(), { src: run.crops[place], alt: `A picture from ${role}` }));
   const label = kind === "written" ? null : element("span", "quiet", role);
-  return element("div", `turn ${kind}`, label, ...pictures, text ? element("div", "text", ...marked(text, searches.text)) : null);
+  return element("div", `turn ${kind}`, label, ...pictures, text ? element("div", "text", ...marked(text, searches.text)) : null, showVerdicts(turn));
+}
+
+// A game is a strip of moves, each under the screen that it answered.
+function showCompletion(completion) {
+  const last = [element("div", "text", ...marked(completion.text, searches.text)), showVerdicts(completion)];
+  const turns = completion.turns ?? [];
+  if (completion.won === undefined) return element("div", "", ...turns.map(showTurn), ...last);
+  const moves = [[]];
+  for (const turn of turns) {
+    moves.at(-1).push(showTurn(turn));
+    if (turn.kind === "written") moves.push([]);
+  }
+  moves.at(-1).push(element("div", "turn written", ...last));
+  return element("div", "replay", ...moves.map((parts, place) => element("div", "move", element("span", "quiet", `move ${place + 1}`), ...parts)));
 }
 
 function hasText(completion) {
@@ -57,11 +79,13 @@ function showGroup({ group, matches }) {
   const names = ["completion", "answer", ...run.rewards.map((name) => name.replace(/_reward$/, "")), "advantage"];
   const lines = group.completions.map((completion, place) => {
     const deciding = run.deciding.map((name) => rewardOf(completion, name)).find((value) => value !== null) ?? null;
-    const verdict = deciding === null ? "" : deciding >= run.solvedAt ? "good" : "bad";
+    const isSolved = completion.won ?? (deciding === null ? null : deciding >= run.solvedAt);
+    const verdict = isSolved === null ? "" : isSolved ? "good" : "bad";
+    const answer = completion.won === undefined ? completion.answer : completion.won ? "won" : "not won";
     const advantage = completion.advantage;
     const line = tableRow("td", [
-      ["", element("div", "", ...(completion.turns ?? []).map(showTurn), element("div", "text", ...marked(completion.text, searches.text)))],
-      [`answer ${verdict}`, completion.answer ?? element("span", "quiet", "none")],
+      ["", showCompletion(completion)],
+      [`answer ${verdict}`, answer ?? element("span", "quiet", "none")],
       ...completion.rewards.map((value) => ["tight", value === null ? "–" : String(+value.toPrecision(3))]),
       ["tight", advantage === null ? "left out" : (advantage > 0 ? "+" : "") + advantage.toFixed(2)],
     ]);
@@ -150,7 +174,7 @@ function showNeverSolved() {
   const listed = run.neverSolved.length < run.neverSolvedCount ? `; the ${run.neverSolved.length} most tried are listed` : "";
   panel.querySelector("summary").replaceChildren(
     element("b", "", `${run.neverSolvedCount.toLocaleString("en")} of ${counted(run.rowCount, "row")} never solved `),
-    element("span", "quiet", `no completion got ${run.solvedAt} from ${run.deciding.join(" or ")}${listed}`),
+    element("span", "quiet", (run.isGame ? "no episode was won" : `no completion got ${run.solvedAt} from ${run.deciding.join(" or ")}`) + listed),
   );
   const lines = run.neverSolved.map(({ row, question, solution, tries }) =>
     tableRow("td", [["tight", row in run.rows ? rowLink(row, String(row)) : String(row)], ["", question], ["", solution], ["tight", String(tries)]]),

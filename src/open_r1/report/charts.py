@@ -10,7 +10,7 @@ from open_r1.evaluation.score import ACCURACY, left_out
 from open_r1.report.evaluations import Evaluation
 from open_r1.report.reading import RunRecords, is_number, seed_groups
 
-PHASES = ("loading", "sampling", "rewards", "reference", "teacher", "critic", "update", "waiting")
+PHASES = ("loading", "sampling", "environment", "rewards", "reference", "teacher", "critic", "update", "waiting")
 _MAX_TASKS = 12
 
 
@@ -25,6 +25,9 @@ class _Panel:
 _PANELS = (
     _Panel("eval_score", "Validation score", "held-out rows, by the run's own metric", is_share=True),
     _Panel("eval_accuracy", "Validation accuracy", "held-out rows", is_share=True),
+    _Panel("eval_success_rate", "Validation success", "held-out levels that were won", is_share=True),
+    _Panel("eval_mean_return", "Validation return", "held-out levels"),
+    _Panel("environment/success_rate", "Success", "episodes that were won", is_share=True),
     _Panel("eval_loss", "Validation loss", "held-out rows"),
     _Panel("mean_token_accuracy", "Token accuracy", is_share=True),
     _Panel("rewards/accuracies", "Pairs ranked right", is_share=True),
@@ -35,6 +38,8 @@ _PANELS = (
     _Panel("entropy", "Entropy", "nats for each token"),
     _Panel("completions/mean_length", "Completion length", "tokens"),
     _Panel("completions/clipped_ratio", "Cut off", "at the length limit", is_share=True),
+    _Panel("completions/mean_turns", "Turns", "that the model wrote in a completion"),
+    _Panel("completions/clipped_turn_ratio", "Turns cut off", "at --max_turn_length", is_share=True),
     _Panel("tools/use_ratio", "Tool use", "completions with at least one call", is_share=True),
     _Panel("eval_tool_use_ratio", "Validation tool use", "held-out rows", is_share=True),
     _Panel("tools/call_frequency", "Tool calls", "for each completion"),

@@ -31,6 +31,7 @@ RUN_DASHES = ((), (6, 4), (2, 3), (9, 3, 2, 3), (12, 5), (4, 6), (1, 5), (6, 3, 
 PHASE_COLOURS = {
     "loading": "#cbd5e1",
     "sampling": "#38bdf8",
+    "environment": "#84cc16",
     "rewards": "#fbbf24",
     "reference": "#a78bfa",
     "teacher": "#34d399",

@@ -35,7 +35,16 @@ class _Ends(NamedTuple):
 
 def findings_of(run: RunRecords) -> list[Finding]:
     failures = (_not_numbers, _collapsed_reward, _exploded_entropy, _exploded_gradient, _collapsed_entropy)
-    waste = (_no_signal, _cut_off, _format_only, _collapsed_tool_use, _failing_tools, _sampler_drift, _vllm_drops)
+    waste = (
+        _no_signal,
+        _cut_off,
+        _turns_cut_off,
+        _format_only,
+        _collapsed_tool_use,
+        _failing_tools,
+        _sampler_drift,
+        _vllm_drops,
+    )
     return [finding for check in (*failures, _never_paid, *waste, _skipped_updates) if (finding := check(run))]
 
 
@@ -201,6 +210,17 @@ def _cut_off(run: RunRecords) -> Finding | None:
     )
 
 
+def _turns_cut_off(run: RunRecords) -> Finding | None:
+    share, limit = _ends(run, "completions/clipped_turn_ratio"), run.settings.get("max_turn_length")
+    if not (share and limit and share.late > 0.25):
+        return None
+    return Finding(
+        "Many turns are cut off",
+        f"{share.late:.0%} of recent turns reached the limit of one turn before they ended. Their episodes went on.",
+        f"Try --max_turn_length {2 * limit}, unless an action is meant to be that short.",
+    )
+
+
 def _format_only(run: RunRecords) -> Finding | None:
     name = next((name for name in run.reward_names if name.startswith(("format", "boxed_format"))), None)
     form, accuracy = _ends(run, f"rewards/{name}/mean"), _accuracy(run)
@@ -219,6 +239,8 @@ def _format_only(run: RunRecords) -> Finding | None:
 
 def _collapsed_tool_use(run: RunRecords) -> Finding | None:
     use = _ends(run, "tools/use_ratio")
+    if run.series("environment/success_rate")[0]:  # a game may be won or lost at its first move
+        return None
     if not (use and use.is_a_trend) or use.late > max(0.25 * use.early, _UNUSED):
         return None
     fell = use.early > _UNUSED

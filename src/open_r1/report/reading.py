@@ -26,6 +26,7 @@ class GroupIndex:
     row: int
     lines: list[tuple[Path, int]] = field(default_factory=list)
     best: dict[str, float] = field(default_factory=dict)  # of each reward
+    is_won: bool | None = None  # by any of its episodes, if an environment paid them
 
 
 @dataclass
@@ -88,6 +89,8 @@ def read_run(folder: Path, name: str) -> RunRecords:
             if (group := groups.get(key := (record["step"], record["row"]))) is None:
                 group = groups[key] = GroupIndex(*key)
             group.lines.append((file, offset))
+            if (success := _success(record)) is not None:
+                group.is_won = bool(group.is_won or success)
             for reward, value in record["rewards"].items():
                 names[reward] = None
                 if is_number(value):
@@ -97,6 +100,11 @@ def read_run(folder: Path, name: str) -> RunRecords:
     for file in sorted(files.prompts.parent.glob("*.jsonl")):
         run.prompts |= {record["row"]: record for _, record in _records(file, run.notes, _has_whole("row"))}
     return run
+
+
+def _success(rollout: Record) -> bool | None:
+    turns = rollout.get("turns")
+    return turns[-1].get("success") if turns and isinstance(turns, list) and isinstance(turns[-1], dict) else None
 
 
 def seed_groups(runs: Sequence[RunRecords]) -> list[list[int]]:

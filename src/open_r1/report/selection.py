@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from open_r1.data.turns import recorded_turns
+from open_r1.data.recorded import columns_of
+from open_r1.data.turns import Turn, recorded_turns
 from open_r1.grading.solutions import as_text, solution_text
 from open_r1.grading.verdict import extract_answer
 from open_r1.report.pictures import Pictures
@@ -70,6 +71,7 @@ def select(run: RunRecords, pictures: Pictures, share: float) -> Selection:
         "rewards": run.reward_names,
         "deciding": run.deciding_rewards,
         "solvedAt": SOLVED_AT,
+        "isGame": any(group.is_won is not None for group in run.groups),
     }
     data |= {"rows": rows, "groups": groups, "neverSolved": listed, "neverSolvedCount": len(unsolved)}
     return Selection(data | {"rowCount": len(by_row), "crops": crops}, _notes(run, rows, groups, len(by_row)))
@@ -83,6 +85,8 @@ def script_json(content: Any) -> bytes:
 
 def _never_solved(run: RunRecords, by_row: dict[int, list[GroupIndex]]) -> list[int]:
     """The rows that no rollout solved, with those that were tried most first."""
+    if games := {row: won for row, own in by_row.items() if (won := [g.is_won for g in own if g.is_won is not None])}:
+        return sorted((row for row, won in games.items() if not any(won)), key=lambda row: (-len(games[row]), row))
     names = run.deciding_rewards
     best = {
         row: [rewards[0] for group in groups if (rewards := [group.best[name] for name in names if name in group.best])]
@@ -112,11 +116,16 @@ def _listing(run: RunRecords, row: int, groups: Sequence[GroupIndex], longest: i
     solution = prompt.get("solution")
     return {
         "row": row,
-        "question": _shortened(str(prompt.get("question", "(not recorded)")), longest),
+        "question": _shortened(str(prompt.get("question", "(not recorded)")) or _level(prompt), longest),
         "solution": None if solution is None else _shortened(solution_text(solution) or as_text(solution), longest),
         "tries": sum(len(group.lines) for group in groups),
         "groups": len(groups),
     }
+
+
+def _level(prompt: Record) -> str:
+    """Name a row that has no question by its columns."""
+    return ", ".join(f"{name} {as_text(value)}" for name, value in columns_of(prompt).items())
 
 
 def _group(run: RunRecords, group: GroupIndex, pictures: Pictures) -> dict[str, Any]:
@@ -134,7 +143,8 @@ def _group(run: RunRecords, group: GroupIndex, pictures: Pictures) -> dict[str, 
 
 
 def _earlier_turns(record: Record, group: GroupIndex, pictures: Pictures) -> dict[str, Any]:
-    """Return the turns before the last, which is the completion's text."""
+    """Return the turns before the last, which is the completion's text, and what that one earned."""
+    recorded = recorded_turns(record, group.lines[0][0].parent)
     turns = [
         {
             "role": turn.name or turn.role,
@@ -142,9 +152,15 @@ def _earlier_turns(record: Record, group: GroupIndex, pictures: Pictures) -> dic
             "text": _shortened(turn.text, _LONGEST_TEXT // 4),
             "crops": pictures.of_turn(turn, group.row),
         }
-        for turn in recorded_turns(record, group.lines[0][0].parent)[:-1]
+        | _verdicts(turn)
+        for turn in recorded[:-1]
     ]
-    return {"turns": turns} if turns else {}
+    return ({"turns": turns} if turns else {}) | (_verdicts(recorded[-1]) if recorded else {})
+
+
+def _verdicts(turn: Turn) -> dict[str, Any]:
+    verdicts = {"reward": _rounded(turn.reward), "won": turn.success, "cutOff": turn.is_cut_off or None}
+    return {name: value for name, value in verdicts.items() if value is not None}
 
 
 def _rounded(value: Any) -> float | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from open_r1.data.turns import ENVIRONMENT, environment_reward
 from open_r1.grading.grounding import solution_boxes
 from open_r1.grading.solutions import flaw_of
 from open_r1.rewards import builtin
@@ -35,8 +36,8 @@ BUILT_IN: dict[str, Reward] = {**TEXT_REWARDS, **FORMAT_REWARDS, **BOX_REWARDS, 
 DEFAULT_REWARDS = ("accuracy", "format")
 ABOUT_FORM = ("format", "boxed_format", "length")  # how the names start of rewards that do not say what is right
 KNOWN_REWARDS = (
-    f"{', '.join(BUILT_IN)}, judge, length, length:FREE_TOKENS, path/to/file.py:function, module:function, "
-    "or a reward model's folder."
+    f"{', '.join(BUILT_IN)}, environment, judge, length, length:FREE_TOKENS, path/to/file.py:function, "
+    "module:function, or a reward model's folder."
 )
 
 _FREE_SHARE = 0.8  # of the longest completion, where `length` starts to bite
@@ -51,7 +52,9 @@ def find_rewards(names: Sequence[str], max_completion_length: int | None = None,
 def is_built_in(name: str) -> bool:
     """Whether this reward runs nobody's code, and sends nothing anywhere."""
     location, _, free_tokens = name.rpartition(":")
-    return name in (*BUILT_IN, "length", "length_penalty") or (location == "length" and free_tokens.isdecimal())
+    return name in (*BUILT_IN, ENVIRONMENT, "length", "length_penalty") or (
+        location == "length" and free_tokens.isdecimal()
+    )
 
 
 def solution_check(rewards: Sequence[object]) -> Callable[[Any], str | None] | None:
@@ -109,6 +112,8 @@ def _named(reward: Any, name: str) -> Reward:
 def _find(name: str, max_completion_length: int | None) -> Reward:
     if name in BUILT_IN:
         return BUILT_IN[name]
+    if name == ENVIRONMENT:
+        return environment_reward
     location, colon, function = name.rpartition(":")
     if is_built_in(name):
         return _named(_length_penalty(name, int(function) if colon else None, max_completion_length), name)

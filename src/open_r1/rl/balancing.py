@@ -4,6 +4,7 @@ Processes meet after each micro-batch, which therefore takes as long as its slow
 step's completions has the same gradient wherever each group is scored.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -114,7 +115,7 @@ class Balancer:
 def _load_of(group: TrajectoryGroup, wanted: Sequence[bool], rank: int, number: int) -> Load:
     scored = by_prompt([one for one, is_wanted in zip(group.trajectories, wanted, strict=True) if is_wanted])
     tokens = sum(
-        len(own[0].prompt) + added_tokens(list(dict.fromkeys(hashable(one.transcript) for one in own)))
+        len(own[0].prompt) + added_tokens(list(dict.fromkeys(hashable(c) for one in own for _, c in one.contexts)))
         for own in scored
     )
     return Load(rank, number, tokens, sum(len(own[0].prompt) for own in by_prompt(group.trajectories)))
@@ -128,18 +129,18 @@ def _for_scoring(group: TrajectoryGroup, spill: Spill | None) -> TrajectoryGroup
         plain = replace(prompt, image_inputs=inputs, image_features=features, unprocessed=None)
         return plain if spill is None else plain.spilled(spill)
 
+    bare_once = functools.cache(bare)  # a screenshot is in several contexts
     example = Example(group.row.example.place, "", None, "", (), {})
     prompts = dict.fromkeys(one.prompt for one in group.trajectories)
     rows = {prompt: LoadedRow(example, [], bare(prompt), {}) for prompt in prompts}
     trajectories = [
         replace(
-            one,
+            one.with_observations(bare_once),
             row=rows[one.prompt],
             completion=None,
             logged={},
             episode=None,
             turns=[replace(turn, parts=()) for turn in one.turns],
-            observations=[(at, bare(seen)) for at, seen in one.observations],
         )
         for one in group.trajectories
     ]

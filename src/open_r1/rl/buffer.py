@@ -1,8 +1,10 @@
 """The rollouts in use: handed out by the micro-batch, and saved with a checkpoint while later steps need them."""
 
+import functools
 import logging
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from PIL import Image
 from transformers import TrainerState
 
-from open_r1.data.turns import Turn
+from open_r1.data.turns import Turn, environment_reward
 from open_r1.dataset.loading import key_of
 from open_r1.distributed.restoring import weights_only
 from open_r1.modeling.prompt import Observation, Prompt
@@ -91,7 +93,7 @@ class RolloutBuffer:
         if self._batch is None or self.is_used_up:
             return
         trajectories = self._batch.trajectories
-        altered = {one.prompt: _saved_prompt(one.prompt) for one in trajectories if one.row.is_altered}
+        saved_prompt = functools.cache(_saved_prompt)  # so that the file holds each once
         saved = {
             "indexes": [key_of(group.example_id)[1] for group in self._batch.groups for _ in group.trajectories],
             "completion_ids": [one.token_ids for one in trajectories],
@@ -99,10 +101,16 @@ class RolloutBuffer:
             "sampler_log_probs": [one.sampler_log_probs for one in trajectories],
             "tensors": to_tensors(self._batch, self._source.run.setup.encoder.tokenizer.pad_token_id),
         }
-        if altered:
-            saved["altered_prompts"] = [altered[one.prompt] if one.row.is_altered else None for one in trajectories]
+        if any(altered := [one.row.is_altered or one.histories for one in trajectories]):
+            pairs = zip(trajectories, altered, strict=True)
+            saved["altered_prompts"] = [saved_prompt(one.prompt) if is_own else None for one, is_own in pairs]
+            saved["is_altered"] = [one.row.is_altered for one in trajectories]
+        if any(one.contrast_prompt for one in trajectories):
+            saved["contrast_prompts"] = [
+                one.contrast_prompt and saved_prompt(one.contrast_prompt) for one in trajectories
+            ]
         if any(one.turns for one in trajectories):
-            saved["turns"] = list(map(_saved_turns, trajectories))
+            saved["turns"] = [_saved_turns(one, saved_prompt) for one in trajectories]
         torch.save(saved, checkpoint / _FILE.format(self._context.processes.rank))
 
     def restore(self, resumption: Resumption) -> None:
@@ -129,16 +137,30 @@ class RolloutBuffer:
         if saved is None:
             return
         batch = RolloutBatch(source.load(source.run.rows.training_ids(saved["indexes"])))
-        altered = saved.get("altered_prompts") or [None] * len(saved["indexes"])
-        prompts = {id(parts): Prompt(**parts) for parts in altered if parts is not None}  # shared as they were
+        count, encoder = len(saved["indexes"]), source.run.setup.encoder
+        altered, contrasts = (saved.get(name) or [None] * count for name in ("altered_prompts", "contrast_prompts"))
+        # By `id`, so that they are shared as they were.
+        prompts = {id(parts): Prompt(**parts) for parts in (*altered, *contrasts) if parts is not None}
+        observations: dict[int, Observation] = {}
+
+        def observation(parts: dict[str, Any]) -> Observation:
+            if id(parts) not in observations:
+                observations[id(parts)] = Observation.of(Prompt(**parts), encoder.placeholder_ids)
+            return observations[id(parts)]
+
+        terms = list(self._context.reward_settings().functions)
         for index, trajectory in enumerate(batch.trajectories):
             trajectory.token_ids, trajectory.rewards = saved["completion_ids"][index], saved["rewards"][index]
+            if len(trajectory.rewards) < len(terms) and environment_reward in terms:  # format 2 may lack that term
+                trajectory.rewards.insert(terms.index(environment_reward), math.nan)
             if altered[index] is not None:
-                trajectory.row = replace(trajectory.row, prompt=prompts[id(altered[index])], is_altered=True)
+                is_altered = saved["is_altered"][index] if "is_altered" in saved else True
+                trajectory.row = replace(trajectory.row, prompt=prompts[id(altered[index])], is_altered=is_altered)
+            trajectory.contrast_prompt = prompts.get(id(contrasts[index]))
             if "sampler_log_probs" in saved:
                 trajectory.sampler_log_probs = saved["sampler_log_probs"][index]
             if "turns" in saved:
-                _restore_turns(trajectory, saved["turns"][index])
+                _restore_turns(trajectory, saved["turns"][index], observation)
         assign_tensors(batch, saved["tensors"])
         source.sampler.attach_features(batch.groups)
         self.fill(batch)
@@ -150,23 +172,29 @@ def _saved_prompt(prompt: Prompt) -> dict[str, Any]:
     return {"token_ids": prompt.token_ids, **inputs}
 
 
-def _saved_turns(trajectory: Trajectory) -> dict[str, Any]:
+def _saved_turns(trajectory: Trajectory, saved_prompt: Callable[[Prompt], dict[str, Any]]) -> dict[str, Any]:
     def pixels(part: Any) -> Any:
         return part if isinstance(part, str) else torch.from_numpy(np.array(part))
 
     return {
-        "turns": [vars(turn) | {"parts": tuple(map(pixels, turn.parts))} for turn in trajectory.turns],
-        "observations": [(at, _saved_prompt(observation)) for at, observation in trajectory.observations],
+        "turns": [_fields_of(turn) | {"parts": tuple(map(pixels, turn.parts))} for turn in trajectory.turns],
+        "observations": [(at, saved_prompt(observation)) for at, observation in trajectory.observations],
+        "histories": [(at, saved_prompt(observation)) for at, observation in trajectory.histories],
         "is_truncated": trajectory.is_truncated,
     }
 
 
-def _restore_turns(trajectory: Trajectory, saved: dict[str, Any]) -> None:
+def _fields_of(turn: Turn) -> dict[str, Any]:
+    return {one.name: getattr(turn, one.name) for one in fields(turn)}
+
+
+def _restore_turns(trajectory: Trajectory, saved: dict[str, Any], observation: Callable[[Any], Observation]) -> None:
     def image(part: Any) -> Any:
         return part if isinstance(part, str) else Image.fromarray(part.numpy())
 
     trajectory.turns = [Turn(**turn | {"parts": tuple(map(image, turn["parts"]))}) for turn in saved["turns"]]
-    trajectory.observations = [(at, Observation.of(Prompt(**parts))) for at, parts in saved["observations"]]
+    trajectory.observations = [(at, observation(parts)) for at, parts in saved["observations"]]
+    trajectory.histories = [(at, observation(parts)) for at, parts in saved.get("histories", ())]
     trajectory.is_truncated = saved["is_truncated"]
 
 

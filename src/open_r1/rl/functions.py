@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerState
 
+from open_r1.modeling.prompt import by_prompt
 from open_r1.modeling.rows import LoadedRow
 from open_r1.rl.advantages import ADVANTAGES, total_rewards
 from open_r1.rl.context import StepContext
@@ -18,15 +19,18 @@ from open_r1.rl.types import RolloutBatch, TrajectoryGroup
 from open_r1.utils.errors import FunctionFailed, UsageError, describe_failure, suggestion
 from open_r1.utils.importing import function_name, import_function
 
-_OF_TOKENS = "mask completion_ids rewards old_log_probs ref_log_probs trajectories tokenizer"
-_OF_LOSSES = "beta epsilon_low epsilon_high settings log_metric"
+CONTRAST = "contrast_log_probs"
+_OF_BOTH = f"token_turns turn_rewards {CONTRAST}"
+_OF_TOKENS = f"mask completion_ids rewards old_log_probs ref_log_probs trajectories tokenizer {_OF_BOTH}"
+_OF_LOSSES = f"beta epsilon_low epsilon_high settings log_metric {_OF_BOTH}"
 # By flag: how many arguments its function gets by position, and those that it gets by name beside `trainer_state`.
 ARGUMENTS = {
-    "advantage_func": (1, "rewards_per_func reward_weights reward_names lengths scale_rewards"),
+    "advantage_func": (1, "rewards_per_func reward_weights reward_names lengths turn_rewards scale_rewards"),
     "loss_func": (0, f"log_probs old_log_probs ref_log_probs advantages entropies mask {_OF_LOSSES}"),
     "token_advantage_func": (1, _OF_TOKENS),
     "token_weight_func": (1, _OF_TOKENS),
     "images_func": (2, "columns"),
+    "contrast_images_func": (1, "columns"),
     "next_rows_func": (1, "history usable_rows examples rng"),
 }
 _BUILT_IN: dict[str, Mapping[str, Callable[..., Any]]] = {"advantage_func": ADVANTAGES, "loss_func": POLICY_LOSSES}
@@ -62,6 +66,12 @@ class UserFunction:
     def names(self, parameter: str) -> bool:
         return parameter in self._signature.parameters
 
+    def takes(self, parameter: str) -> bool:
+        return bool(self._taken({parameter: None}))
+
+    def needs(self, parameter: str) -> bool:
+        return self.names(parameter) and self._signature.parameters[parameter].default is inspect.Parameter.empty
+
     def failure(self, what: str) -> FunctionFailed:
         return FunctionFailed(f"--{self.flag} {self.name} {what}.")
 
@@ -93,6 +103,7 @@ class UserFunctions:
     token_advantage_func: UserFunction | None = None
     token_weight_func: UserFunction | None = None
     images_func: UserFunction | None = None
+    contrast_images_func: UserFunction | None = None
     next_rows_func: UserFunction | None = None
     policy_loss: str | None = None  # a built-in `loss_func`, which is one of `POLICY_LOSSES`
 
@@ -109,6 +120,14 @@ class UserFunctions:
             else:
                 found[flag] = UserFunction(flag, function, function_name(value), trainer_state)
         return cls(**found)
+
+    @property
+    def token_functions(self) -> list[UserFunction]:
+        return [function for function in (self.token_advantage_func, self.token_weight_func) if function is not None]
+
+    @property
+    def loss_reads_contrast(self) -> bool:
+        return bool(self.contrast_images_func and self.loss_func and self.loss_func.takes(CONTRAST))
 
 
 def _find(flag: str, name: str) -> Callable[..., Any]:
@@ -141,6 +160,24 @@ def with_other_images(
         trajectory.row = next(seen for other, seen in known if images == other)
 
 
+def with_contrast_images(
+    group: TrajectoryGroup, function: UserFunction, altered: Callable[[LoadedRow, Sequence[Image.Image]], LoadedRow]
+) -> None:
+    """Give the group's completions a second prompt, with the images that `--contrast_images_func` makes of theirs."""
+    for members in by_prompt(group.trajectories):
+        if not (row := members[0].row).images:
+            continue
+        given = function([image.copy() for image in row.images], columns=row.reward_columns)
+        images = list(given) if isinstance(given, Iterable) else [given]
+        if len(images) != len(row.images) or not all(isinstance(image, Image.Image) for image in images):
+            raise function.failure(
+                f"returned {given!r:.60} for {row.example.place}, and must return {len(row.images)} PIL image(s)"
+            )
+        prompt = altered(row, images).prompt
+        for trajectory in members:
+            trajectory.contrast_prompt = prompt
+
+
 @dataclass
 class TokenShaping:
     """Applies `--token_advantage_func`, and then `--token_weight_func`."""
@@ -159,16 +196,20 @@ class TokenShaping:
 
     @property
     def reads_old_log_probs(self) -> bool:
-        functions = self.functions.token_advantage_func, self.functions.token_weight_func
-        return any(function is not None and function.names("old_log_probs") for function in functions)
+        return any(function.names("old_log_probs") for function in self.functions.token_functions)
 
-    def apply(self, batch: RolloutBatch) -> None:
+    @property
+    def reads_contrast_log_probs(self) -> bool:
+        is_taken = any(function.takes(CONTRAST) for function in self.functions.token_functions)
+        return is_taken and self.functions.contrast_images_func is not None
+
+    def apply(self, batch: RolloutBatch, contrast_log_probs: Tensor | None = None) -> None:
         if (function := self.functions.token_advantage_func) is not None:
-            batch.advantages = self._call(function, batch)
+            batch.advantages = self._call(function, batch, contrast_log_probs)
         if (function := self.functions.token_weight_func) is not None:
-            batch.assign("token_weights", self._call(function, batch))
+            batch.assign("token_weights", self._call(function, batch, contrast_log_probs))
 
-    def _call(self, function: UserFunction, batch: RolloutBatch) -> Tensor:
+    def _call(self, function: UserFunction, batch: RolloutBatch, contrast_log_probs: Tensor | None) -> Tensor:
         rewards_per_func = torch.tensor([trajectory.rewards for trajectory in batch.trajectories])
         keywords = {
             "mask": batch.mask,
@@ -178,6 +219,8 @@ class TokenShaping:
             "ref_log_probs": batch.padded("ref_log_probs"),
             "trajectories": batch.trajectories,
             "tokenizer": self.tokenizer,
+            CONTRAST: contrast_log_probs,
+            **batch.of_turns(),
         }
         with self.context.interruptions.failing_together():
             return function.finite(function(batch.advantages.expand(-1, batch.width).clone(), **keywords), batch.mask)

@@ -11,7 +11,7 @@ from torch import Tensor
 from trl.chat_template_utils import parse_response
 
 from open_r1.data.tasks import NO_TASK
-from open_r1.data.turns import reward_columns
+from open_r1.data.turns import after_the_prompt, reward_columns
 from open_r1.modeling.prompt import all_token_ids
 from open_r1.rewards.builtin import accuracy_reward
 from open_r1.rewards.calling import RewardCaller, Values
@@ -150,7 +150,7 @@ class Grading:
     def _completion(self, trajectory: Trajectory) -> Any:
         """Return the completion in TRL's form, but with its thinking, and any `<think>` that the template opened."""
         if trajectory.turns:
-            return [turn.message() for turn in trajectory.turns]
+            return [turn.message() for turn in after_the_prompt(trajectory.turns)]
         row, tokenizer = trajectory.row, self._run.setup.encoder.tokenizer
         text = row.reply_text(tokenizer, trajectory.token_ids)
         if isinstance(row.example.prompt, str):

@@ -9,16 +9,19 @@ from typing import Any
 import torch
 from trl.trainer.utils import redact_secrets
 
+from open_r1.data.turns import ENVIRONMENT
 from open_r1.modeling.prompt import all_token_ids, generated_mask
 from open_r1.rewards.lookup import CORRECT_THRESHOLD, deciding_reward
 from open_r1.rl.advantages import total_rewards
 from open_r1.rl.context import StepContext
 from open_r1.rl.grading import Grading
-from open_r1.rl.metrics import length_metrics, reward_metrics, turn_metrics
+from open_r1.rl.metrics import TurnCounts, length_metrics, reward_metrics, turn_metrics
 from open_r1.rl.types import RolloutBatch, Trajectory, TrajectoryGroup, trajectories_of
 from open_r1.runs.recorder import Rollout, RunRecorder
 from open_r1.runs.setup import RunSetup
 from open_r1.utils.intervals import wilson_interval
+
+_OF_ENVIRONMENT = f"rewards/{ENVIRONMENT}/"
 
 
 @dataclass
@@ -42,7 +45,9 @@ class RolloutLog:
         metrics = length_metrics(columns["length"], columns["is_truncated"])
         metrics |= reward_metrics(rewards, self.context.reward_settings().weights, self.grading.names)
         if self.run.interaction is not None:
-            metrics |= turn_metrics(*zip(*columns["turns"], strict=True))
+            metrics |= turn_metrics(columns["turns"])
+            if "environment/success_rate" not in metrics:  # it pays nothing
+                metrics = {name: value for name, value in metrics.items() if not name.startswith(_OF_ENVIRONMENT)}
         for name in sorted({name for _, logged in shares for name in logged}):  # by reward functions
             metrics[name] = statistics.fmean(value for _, logged in shares for value in logged.get(name, ()))
         for name, value in metrics.items():
@@ -56,12 +61,12 @@ class RolloutLog:
             "prompt": redact_secrets(trajectory.row.example.prompt),
             "completion": redact_secrets(_without_pixels(trajectory) or trajectory.completion),
             "logged": redact_secrets(trajectory.logged),
-            "prompt_length": len(trajectory.prompt),
+            "prompt_length": trajectory.prompt_tokens,
             "length": len(trajectory.token_ids),
             "is_truncated": trajectory.is_truncated,
             "rewards": trajectory.rewards,
             "advantages": trajectory.advantage,
-            "turns": episode and (len(trajectory.observations) + 1, episode.calls, episode.errors),
+            "turns": episode and TurnCounts.of(episode),
             **({"images": trajectory.row.images} if shows_images else {}),
         }
 
@@ -71,7 +76,7 @@ class RolloutLog:
         rollouts = [
             Rollout(
                 group.row.example,
-                len(one.prompt),
+                one.prompt_tokens,
                 one.turns[-1].text if one.turns else one.row.reply_text(tokenizer, one.token_ids),
                 all_token_ids(one.transcript),
                 _by_name(names, one.rewards),
@@ -140,4 +145,4 @@ def _without_pixels(trajectory: Trajectory) -> list[dict[str, str]]:
 def _by_name(names: Sequence[str], rewards: Sequence[float]) -> dict[str, float]:
     """Return the rewards by name. Of the terms that share a name, at most one applies."""
     applied = {name: value for name, value in zip(names, rewards, strict=True) if not math.isnan(value)}
-    return dict.fromkeys(names, math.nan) | applied
+    return {name: math.nan for name in names if name != ENVIRONMENT} | applied

@@ -11,6 +11,7 @@ from torch import Tensor
 from open_r1.rl.advantages import nanstd, total_rewards
 from open_r1.rl.losses import LossSettings, completion_mean, dropped_tokens, sampler_ratio
 from open_r1.rl.types import Loss, LossInputs, Terms
+from open_r1.tools.episode import Episode
 from open_r1.utils.processes import Processes
 
 # Counts that wait among the metrics until they are logged as one ratio, so that every token weighs the same.
@@ -26,14 +27,32 @@ def length_metrics(lengths: Sequence[int], is_truncated: Sequence[bool]) -> dict
     }
 
 
-def turn_metrics(turns: Sequence[int], calls: Sequence[int], errors: Sequence[int]) -> dict[str, float]:
-    """From each completion's counts. An environment's answer counts as a call."""
-    return {
+class TurnCounts(NamedTuple):
+    """Of one episode. An environment's answer counts as a call."""
+
+    turns: int
+    cut_off_turns: int
+    calls: int
+    errors: int
+    success: bool | None  # None unless it was paid
+
+    @classmethod
+    def of(cls, episode: Episode) -> "TurnCounts":
+        own = [turn for turn in episode.turns if turn.role == "assistant"]
+        return cls(len(own), sum(turn.is_cut_off for turn in own), episode.calls, episode.errors, own[-1].success)
+
+
+def turn_metrics(episodes: Sequence[TurnCounts]) -> dict[str, float]:
+    turns, cut_off, calls, errors, outcomes = zip(*episodes, strict=True)
+    metrics = {
         "completions/mean_turns": statistics.fmean(turns),
+        "completions/clipped_turn_ratio": sum(cut_off) / sum(turns),
         "tools/call_frequency": statistics.fmean(calls),
         "tools/failure_frequency": sum(errors) / max(sum(calls), 1),
         "tools/use_ratio": statistics.fmean(count > 0 for count in calls),
     }
+    is_paid = any(outcome is not None for outcome in outcomes)
+    return metrics | ({"environment/success_rate": statistics.fmean(map(bool, outcomes))} if is_paid else {})
 
 
 def reward_metrics(rewards_per_func: Tensor, weights: Tensor, names: Sequence[str]) -> dict[str, float]:

@@ -13,6 +13,7 @@ from open_r1.rl.losses import POLICY_LOSSES, LossSettings
 from open_r1.rl.metrics import loss_metrics
 from open_r1.rl.types import Loss, LossInputs, Terms
 from open_r1.sharing.scoring import Scores
+from open_r1.sharing.transfers import to_device
 from open_r1.utils.errors import FunctionFailed, UsageError
 from open_r1.utils.processes import Processes
 
@@ -69,9 +70,9 @@ class Objective:
     entropy_bonus: EntropyBonus = field(default_factory=EntropyBonus)
     has_kl_term: bool = True  # PPO's is in the advantages
 
-    def __call__(self, inputs: LossInputs, scores: Scores) -> Loss:
+    def __call__(self, inputs: LossInputs, scores: Scores, contrast_log_probs: Tensor | None = None) -> Loss:
         settings = self.settings()
-        terms = self._terms(inputs, scores, settings)
+        terms = replace(self._terms(inputs, scores, settings), contrast_log_probs=contrast_log_probs)
         token_losses = self.token_losses(inputs, scores, terms, settings)
         weights = losses.averaging_weights(inputs.mask, settings, self.mean_tokens(inputs)) * inputs.token_weights
         policy_loss = (torch.where(inputs.mask, token_losses, 0) * weights).sum()
@@ -121,11 +122,12 @@ class Objective:
         return terms
 
     def _users_loss(self, function: UserFunction, inputs: LossInputs, terms: Terms, settings: LossSettings) -> Tensor:
-        names = ("log_probs", "old_log_probs", "ref_log_probs", "advantages", "entropies")
+        names = ("log_probs", "old_log_probs", "ref_log_probs", "advantages", "entropies", "contrast_log_probs")
         try:
             result = function(
                 **{name: getattr(terms, name) for name in names},
                 **{name: getattr(settings, name) for name in ("beta", "epsilon_low", "epsilon_high")},
+                **{name: to_device(values, inputs.mask.device) for name, values in inputs.of_turns().items()},
                 mask=inputs.mask.clone(),
                 settings=settings,
                 log_metric=lambda name, value: terms.logged.update({name: float(torch.as_tensor(value).detach())}),

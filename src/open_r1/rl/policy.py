@@ -22,6 +22,7 @@ from open_r1.modeling.parameters import vision_parameters
 from open_r1.modeling.prompt import Transcript, observations_of
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.scalar import has_scalar_head
+from open_r1.modeling.spill import Spill
 from open_r1.patches import fix_gradient_dtypes
 from open_r1.rl.reference import Reference
 from open_r1.rl.scorer import Learner, Pack, Prefills, Scorer, blank_scores, packs, plan_passes
@@ -108,9 +109,13 @@ class Policy:
         batch: RolloutBatch,
         wanted: Sequence[bool] | None = None,
         is_separable: bool = True,
+        with_contrast: bool = False,
         reads_masked: bool = False,
     ) -> Iterator[Pack]:
         """Score a micro-batch for its loss. A completion that is not `wanted` keeps the scores that it already has."""
+        if with_contrast:  # one batch of twice the size, so that one backward pass goes through both prompts
+            both = RolloutBatch([*batch.groups, *batch.under_contrast_images().groups], width=batch.width)
+            return map(Pack.with_contrast_apart, self.packs(model, both, None, is_separable))
         given = {"log_probs": batch.padded("old_log_probs"), "entropies": batch.padded("sampled_entropies")}
         known = {name: to_device(scores, self.device) for name, scores in given.items() if scores is not None}
         passes = plan_passes(self.scorer, batch, wanted, reads_masked)
@@ -208,9 +213,17 @@ class Policy:
         ]
 
     def attach_to_observations(self, trajectories: Sequence[Trajectory], model: nn.Module) -> None:
-        transcripts = self._with_seen_observations([trajectory.transcript for trajectory in trajectories], model)
-        for trajectory, transcript in zip(trajectories, transcripts, strict=True):
-            trajectory.observations = observations_of(transcript)
+        spill = next((one.episode.encoder.spill for one in trajectories if one.episode), None)  # with sampling's
+        seen = [part for one in trajectories for _, part in (*one.observations, *one.histories)]
+        attached = self._attached(model, seen, spill)
+        for trajectory in trajectories:
+            changed = trajectory.with_observations(attached.__getitem__)
+            trajectory.observations, trajectory.histories = changed.observations, changed.histories
+
+    def attach_to_contrast_prompts(self, trajectories: Sequence[Trajectory], model: nn.Module) -> None:
+        attached = self._attached(model, [one.contrast_prompt for one in trajectories if one.contrast_prompt])
+        for trajectory in trajectories:
+            trajectory.contrast_prompt = attached[trajectory.contrast_prompt] if trajectory.contrast_prompt else None
 
     def _with_seen_observations(self, completions: Sequence[Sequence[int]], model: nn.Module) -> list[Sequence[int]]:
         attached = self._attached(model, [seen for one in completions for _, seen in observations_of(one)])
@@ -221,12 +234,12 @@ class Policy:
             for one in completions
         ]
 
-    def _attached(self, model: nn.Module, shown: Sequence[Shown]) -> dict[Shown, Shown]:
+    def _attached(self, model: nn.Module, shown: Sequence[Shown], spill: Spill | None = None) -> dict[Shown, Shown]:
         distinct = list(dict.fromkeys(shown))
         if self.features is None or not distinct:
             return dict(zip(distinct, distinct, strict=True))
         with self.accelerator.autocast():
-            return dict(zip(distinct, self.features.attach(model, distinct), strict=True))
+            return dict(zip(distinct, self.features.attach(model, distinct, spill), strict=True))
 
     # The reference
 

@@ -10,7 +10,7 @@ import torch
 from open_r1.dataset.loading import ExampleId
 from open_r1.rl.advantages import has_signal
 from open_r1.rl.context import StepContext
-from open_r1.rl.functions import UserFunctions, with_other_images
+from open_r1.rl.functions import UserFunctions, with_contrast_images, with_other_images
 from open_r1.rl.grading import Grading
 from open_r1.rl.log import RolloutLog
 from open_r1.rl.policy import Policy
@@ -18,6 +18,7 @@ from open_r1.rl.row_choice import RowChoice
 from open_r1.rl.samplers import RolloutSampler
 from open_r1.rl.types import RolloutBatch, TrajectoryGroup, trajectories_of
 from open_r1.runs.setup import RunSetup
+from open_r1.tools.interaction import closing
 
 
 @dataclass
@@ -49,13 +50,19 @@ class RolloutSource:
         return groups
 
     def sample_and_grade(self, groups: list[TrajectoryGroup]) -> RolloutBatch:
-        if self.policy.is_training and self.run.options.dynamic_sampling:
-            with self.sampler.holding_weights():
-                groups = self._with_signal(self._graded(groups))
-            if self.regrades_kept_groups:
-                self.grading.grade(groups)
-        else:
-            self.log.add_task_accuracies(self._graded(groups))
+        with closing(self.run.interaction):
+            if self.policy.is_training and self.run.options.dynamic_sampling:
+                with self.sampler.holding_weights():
+                    groups = self._with_signal(self._graded(groups))
+                if self.regrades_kept_groups:
+                    self.grading.grade(groups)
+            else:
+                self.log.add_task_accuracies(self._graded(groups))
+        if self.functions.contrast_images_func is not None:
+            with self.policy.meter.phase("loading"), self.context.interruptions.failing_together():
+                for group in groups:
+                    with_contrast_images(group, self.functions.contrast_images_func, self.run.rows.altered)
+            self.sampler.attach_features(groups)
         if self.policy.is_training:
             self.log.add_skipped_rows()
         trajectories = trajectories_of(groups)

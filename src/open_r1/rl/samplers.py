@@ -126,6 +126,8 @@ class RolloutSampler:
                 if is_sharded:  # they are whole only here
                     self._attach_features(groups, model)
                 sampled = self._sample_by_prompt(model, groups, on_end)
+            if self._run.interaction is not None:
+                sampled = self._checked_episodes(trajectories_of(groups))
             meter.ask(sampled)
             is_shared = self.sampler.keeps_turns if self._run.interaction else self.sampler.shares_prompts
             meter.count(sampled, is_shared, prefilled=self._policy.prefills)
@@ -159,10 +161,18 @@ class RolloutSampler:
             self._policy.attach_to_observations(trajectories_of(groups), model or self._policy.model)
         return sampled
 
+    def _checked_episodes(self, trajectories: Sequence[Trajectory]) -> list[Group]:
+        """Stop the run if its environment is broken, and return the contexts that were sampled."""
+        assert self._run.interaction is not None
+        with self._context.interruptions.failing_together():
+            self._run.interaction.check(list(map(_episode_of, trajectories)))
+        return [Group(own[0].prompt, [c for one in own for _, c in one.contexts]) for own in by_prompt(trajectories)]
+
     def _give_tokens(self, members: Sequence[Trajectory], group: Group) -> None:
         for index, trajectory in enumerate(members):
             if (episode := trajectory.episode) is not None:
                 trajectory.turns, trajectory.observations = episode.turns, episode.transcript.observations
+                trajectory.histories = episode.histories
             log_probs = group.log_probs and group.log_probs[index]
             self.set_tokens(trajectory, group.completions[index], log_probs if self.is_vllm else None)
             if log_probs and not self.is_vllm:
@@ -193,11 +203,12 @@ class RolloutSampler:
         trajectory.sampled_entropies = -known if log_probs and self.keeps_entropies else None
 
     def attach_features(self, groups: Sequence[TrajectoryGroup]) -> None:
-        """Attach vision features to groups that were sampled before a resume."""
+        """Attach vision features to all that lacks them after sampling, or after a resume."""
         if self._policy.features is not None:
             with self.weights() if self._run.backend.shards_weights else nullcontext(self._policy.model) as model:
                 self._attach_features(groups, model)
                 self._policy.attach_to_observations(trajectories_of(groups), model)
+                self._policy.attach_to_contrast_prompts(trajectories_of(groups), model)
 
     def _attach_features(self, groups: Sequence[TrajectoryGroup], model: Any) -> None:
         holders: list[Any] = trajectories_of(groups)

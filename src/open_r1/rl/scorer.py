@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from open_r1.distributed import zero3
-from open_r1.modeling.prompt import Group, Prompt
+from open_r1.modeling.prompt import Group, Prompt, contexts_of
 from open_r1.rl.types import RolloutBatch, Trajectory
 from open_r1.runs.meter import StepMeter
 from open_r1.sampling.drawing import own_randomness
@@ -21,7 +21,7 @@ from open_r1.sharing.passes import Pass, shared_passes, unshared_passes, with_fi
 from open_r1.sharing.prefill import Prefill, prefill
 from open_r1.sharing.router import group_balancing_loss
 from open_r1.sharing.scoring import Scores, run_in_forward, score, score_together
-from open_r1.sharing.transfers import index_on
+from open_r1.sharing.transfers import index_on, to_device
 from open_r1.sharing.ulysses import SequenceParallelGroup
 from open_r1.utils.processes import Processes
 
@@ -166,16 +166,42 @@ def _filled(scores: Scores, new: Scores | Tensor, one_pass: Pass) -> Scores:
     """Return the batch's scores with one pass's filled in."""
     if isinstance(new, Tensor):
         return scores._replace(**{name: getattr(scores, name) + new for name in _READ_BY_A_LOSS})
-    indexes = index_on(scores.log_probs.device, one_pass.indexes)
+    device = scores.log_probs.device
+    indexes, count = index_on(device, one_pass.indexes), len(one_pass.origins) or len(scores.log_probs)
 
-    def joined(known: Tensor, part: Tensor) -> Tensor:
-        if not part.dim():  # a mean over the completions
-            return known + part * len(indexes) / len(scores.log_probs)
-        width = max(known.size(1), part.size(1))
-        known, part = (nn.functional.pad(x, (0, width - x.size(1))) if x.size(1) < width else x for x in (known, part))
-        return known.index_copy(0, indexes, part)
+    def by_index(known: Tensor, part: Tensor) -> Tensor:
+        shape = count, max(known.size(1), part.size(1))
+        return _padded_to(known, shape).index_copy(0, indexes, _padded_to(part, (len(part), shape[1])))
 
-    return Scores(*map(joined, scores, new))
+    def by_token(known: Tensor, part: Tensor) -> Tensor:
+        return known.flatten().index_copy(0, targets, part.flatten().index_select(0, sources)).view_as(known)
+
+    if one_pass.origins:
+        where = _token_indexes(one_pass, new.log_probs.size(1), scores.log_probs.size(1))
+        sources, targets = (to_device(index, device) for index in where)
+    names = [name for name in Scores._fields if name not in ("router_loss", "routing")]
+    join = by_token if one_pass.origins else by_index
+    return Scores(
+        **{name: join(getattr(scores, name), getattr(new, name)) for name in names},
+        router_loss=scores.router_loss + new.router_loss * len(indexes) / count,  # a mean
+        routing=by_index(scores.routing, new.routing),
+    )
+
+
+def _padded_to(scores: Tensor, shape: Sequence[int]) -> Tensor:
+    rows, columns = (wanted - size for wanted, size in zip(shape, scores.shape, strict=True))
+    return nn.functional.pad(scores, (0, columns, 0, rows)) if rows or columns else scores
+
+
+def _token_indexes(one_pass: Pass, own_width: int, width: int) -> tuple[Tensor, Tensor]:
+    """Where the tokens of a pass's contexts are: in its own flattened scores, and in the batch's."""
+    sources, targets = [], []
+    contexts = (context for group in one_pass.groups for context in group.completions)
+    for number, (index, context) in enumerate(zip(one_pass.indexes, contexts, strict=True)):
+        completion, first = one_pass.origins[index]
+        sources.append(torch.arange(len(context)) + number * own_width)
+        targets.append(torch.arange(len(context)) + completion * width + first)
+    return torch.cat(sources), torch.cat(targets)
 
 
 def with_router_loss(scores: Scores, passes: Sequence[Pass]) -> Scores:
@@ -199,6 +225,13 @@ class Pack:
     scores: Scores
     backward: Callable[[Tensor], None]
     is_last: bool = True
+    contrast_log_probs: Tensor | None = None
+
+    def with_contrast_apart(self) -> "Pack":
+        """Split the scores of a batch that has each completion twice: as it is, and then under other images."""
+        count = len(self.scores.log_probs) // 2
+        own = Scores(*(part[:count] if part.dim() else part for part in self.scores))
+        return replace(self, scores=own, contrast_log_probs=self.scores.log_probs[count:])
 
 
 def packs(
@@ -264,19 +297,23 @@ def plan_passes(
 ) -> list[Pass]:
     """Pack the `wanted` completions of a batch, each prompt's together wherever they stand in it."""
     indexes: dict[Prompt, list[int]] = {}
-    for index, trajectory in enumerate(trajectories := batch.trajectories):
-        indexes.setdefault(trajectory.prompt, []).append(index)
-    tokens = [one.transcript if reads_masked else scored_tokens(one) for one in trajectories]
+    origins, tokens = [], list[Sequence[int]]()
+    for number, trajectory in enumerate(batch.trajectories):
+        for first, context in trajectory.contexts if reads_masked else scored_contexts(trajectory):
+            indexes.setdefault(trajectory.prompt, []).append(len(tokens))
+            origins.append((number, first))
+            tokens.append(context)
     groups = [Group(prompt, [tokens[index] for index in of_prompt]) for prompt, of_prompt in indexes.items()]
     order = [index for of_prompt in indexes.values() for index in of_prompt]
     scorer.meter.ask(groups, backward=torch.is_grad_enabled())
-    passes = scorer.plan(groups, wanted and [wanted[index] for index in order])
-    return [replace(one_pass, indexes=[order[index] for index in one_pass.indexes]) for one_pass in passes]
+    passes = scorer.plan(groups, wanted and [wanted[origins[index][0]] for index in order])
+    origins = origins if len(origins) > len(batch.trajectories) else []
+    return [replace(one, indexes=[order[index] for index in one.indexes], origins=origins) for one in passes]
 
 
-def scored_tokens(trajectory: Trajectory) -> Sequence[int]:
-    """Return the tokens to score. A completion that is wholly masked keeps one, so that its backward has a graph."""
-    return trajectory.transcript if trajectory.mask.any() else trajectory.token_ids[:1]
+def scored_contexts(trajectory: Trajectory) -> list[tuple[int, Sequence[int]]]:
+    """Return what to score. A completion that is wholly masked keeps one token, so that its backward has a graph."""
+    return trajectory.contexts if trajectory.mask.any() else contexts_of(trajectory.token_ids[:1], trajectory.histories)
 
 
 def blank_scores(batch: RolloutBatch, device: torch.device) -> Scores:

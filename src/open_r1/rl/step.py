@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor, nn
 
 from open_r1.dataset.loading import ExampleId
-from open_r1.rl import advantages
 from open_r1.rl.balancing import Balancer
 from open_r1.rl.buffer import RolloutBuffer
-from open_r1.rl.context import StepContext
-from open_r1.rl.functions import TokenShaping, UserFunctions
+from open_r1.rl.estimator import GroupAdvantages
+from open_r1.rl.functions import TokenShaping
 from open_r1.rl.log import RolloutLog
 from open_r1.rl.objective import Objective
 from open_r1.rl.policy import Policy
@@ -45,7 +43,8 @@ class Step:
         """Build GRPO's step around a source of rollouts."""
         context, functions, log = rollouts.context, rollouts.functions, rollouts.log
         tokenizer = rollouts.run.setup.encoder.tokenizer
-        estimator, shaping = GroupAdvantages(context, functions), TokenShaping(context, functions, tokenizer)
+        estimator = GroupAdvantages(context, functions, rollouts.run.options)
+        shaping = TokenShaping(context, functions, tokenizer)
         buffer, balancer = RolloutBuffer(context, rollouts), Balancer(context.processes, context.report)
         return cls(rollouts, estimator, shaping, buffer, rollouts.policy, objective, log, balancer)
 
@@ -68,7 +67,8 @@ class Step:
             batch.assign("ref_log_probs", self.policy.reference_log_probs(batch))
         if self._needs_old_log_probs(batch):
             batch.assign("old_log_probs", self.policy.log_probs(batch, self.completions_to_score(batch)))
-        self.shaping.apply(batch)
+        reads_contrast = self.shaping.reads_contrast_log_probs
+        self.shaping.apply(batch, self.policy.log_probs(batch.under_contrast_images()) if reads_contrast else None)
         self.log.add_metrics(batch.as_sampled or batch)
         return batch
 
@@ -76,8 +76,9 @@ class Step:
         """Add the micro-batch's gradient, and return its loss."""
         wanted = self.completions_to_score(micro_batch)
         inputs = LossInputs.of(micro_batch, wanted, self.policy.device)
-        for pack in self.policy.packs(model, micro_batch, wanted, self.objective.is_separable):
-            loss = self.objective(inputs, pack.scores)
+        reads_contrast = self.objective.functions.loss_reads_contrast
+        for pack in self.policy.packs(model, micro_batch, wanted, self.objective.is_separable, reads_contrast):
+            loss = self.objective(inputs, pack.scores, pack.contrast_log_probs)
             pack.backward(loss.total)
         self.rollouts.sampler.report(self.objective.metrics(inputs, loss))
         return loss.total.detach()
@@ -104,36 +105,3 @@ class Step:
         """Whether to score the sampling policy now. Until the weights move, the loss takes its own log-probs."""
         is_read = (self.policy.is_training and self.buffer.outlasts_a_step) or self.shaping.reads_old_log_probs
         return is_read and batch.trajectories[0].old_log_probs is None  # PPO's estimator has computed them
-
-
-@dataclass
-class GroupAdvantages:
-    """GRPO's estimator: compare the completions of each prompt, with the formulas in `advantages.py`."""
-
-    context: StepContext
-    functions: UserFunctions
-
-    def assign_advantages(self, batch: RolloutBatch) -> None:
-        settings, size, processes = self.context.reward_settings(), self.context.group_size, self.context.processes
-        shares = processes.gather([(one.rewards, len(one.token_ids)) for one in batch.trajectories])
-        rewards_per_func = torch.tensor([rewards for share in shares for rewards, _ in share]).unflatten(0, (-1, size))
-        rewards = advantages.total_rewards(rewards_per_func, settings.weights)  # (groups, G)
-        compared = rewards.flatten() if settings.scale_rewards == "batch" else rewards
-
-        if settings.multi_objective_aggregation == "normalize_then_sum":
-            result = advantages.gdpo(rewards_per_func, settings.weights)
-            compared = advantages.normalize_then_sum(rewards_per_func, settings.weights).flatten()
-        elif (function := self.functions.advantage_func) is None:
-            result = advantages.grpo(rewards, settings.scale_rewards)
-        else:
-            keywords = {
-                "rewards_per_func": rewards_per_func,
-                "reward_weights": settings.weights.clone(),
-                "reward_names": list(settings.names),
-                "lengths": torch.tensor([length for share in shares for _, length in share]).view_as(rewards),
-                "scale_rewards": settings.scale_rewards,
-            }
-            with self.context.interruptions.failing_together():
-                result = function.finite(function(rewards.clone(), **keywords), counts=~rewards.isnan())
-        batch.advantages = result.flatten().split(list(map(len, shares)))[processes.rank]
-        self.context.report("frac_reward_zero_std", (advantages.nanstd(compared) <= 1e-8).float().mean().item())

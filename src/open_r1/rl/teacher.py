@@ -20,7 +20,7 @@ from open_r1.rl.context import StepContext
 from open_r1.rl.distillation import generalized_jsd, sampled_reverse_kl
 from open_r1.rl.policy import Policy, bare_model
 from open_r1.rl.reference import Reference
-from open_r1.rl.scorer import plan_passes, scored_tokens
+from open_r1.rl.scorer import plan_passes, scored_contexts
 from open_r1.rl.teacher_setup import is_a_second_model
 from open_r1.rl.types import RolloutBatch, Trajectory
 from open_r1.runs.flops import FlopCounter
@@ -100,7 +100,7 @@ class Teacher:
             self._context.report("teacher/hinted_ratio", statistics.fmean(self._run.processes.gather(hinted)))
 
     def targets(self, micro_batch: RolloutBatch) -> TeacherTargets:
-        keys = [(one.prompt, hashable(scored_tokens(one))) for one in micro_batch.trajectories]
+        keys = [(one.prompt, hashable(own)) for one in micro_batch.trajectories for _, own in scored_contexts(one)]
         scores = dict(zip(keys, micro_batch.extras[_SCORES], strict=True))
         if (dummy := self._policy.scorer.dummy_prompt) is not None:  # its loss counts for nothing
             scores[dummy, (0,)] = scores[keys[0]][:1]
@@ -146,9 +146,9 @@ class Teacher:
         size, in_its_place = self._setup.config.get_text_config().vocab_size, self._setup.encoder.tokenizer.eos_token_id
 
         def as_seen(one: Trajectory) -> Trajectory:
-            observations = [(at, replace(observation, image_features=None)) for at, observation in one.observations]
+            one, row = one.with_observations(partial(replace, image_features=None)), seen[shown[one].prompt]
             token_ids = [token if token < size else in_its_place for token in one.token_ids]
-            return replace(one, row=seen[shown[one].prompt], token_ids=token_ids, observations=observations)
+            return replace(one, row=row, token_ids=token_ids)
 
         groups = [replace(group, trajectories=list(map(as_seen, group.trajectories))) for group in batch.groups]
         return RolloutBatch(groups)

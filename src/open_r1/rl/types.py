@@ -3,16 +3,17 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from open_r1.data.turns import Turn
-from open_r1.modeling.prompt import Observation, Prompt, Transcript
+from open_r1.modeling.prompt import Observation, Placed, Prompt, Transcript, contexts_of
 from open_r1.modeling.rows import LoadedRow
 from open_r1.sharing.transfers import to_device
 from open_r1.tools.episode import Episode
@@ -51,16 +52,56 @@ class Trajectory:
 
     # With tools or an environment
     turns: Sequence[Turn] = ()
-    observations: Sequence[tuple[int, Observation]] = ()  # each after so many of `token_ids`
+    observations: Sequence[Placed] = ()
+    histories: Sequence[Placed] = ()  # under a window: see `contexts_of`
     episode: Episode | None = None  # unless it was sampled before a resume
+
+    contrast_prompt: Prompt | None = None  # with the images of `--contrast_images_func`
 
     @property
     def transcript(self) -> Sequence[int]:
-        """The completion as it is scored."""
+        """The whole completion, with its observations."""
         if not self.turns:
             return self.token_ids
         kept = (pair for pair in self.observations if pair[0] < len(self.token_ids))  # a subclass may have cut it
         return Transcript(tuple(self.token_ids), tuple(kept))
+
+    @property
+    def contexts(self) -> list[tuple[int, Sequence[int]]]:
+        """The completion as it is scored: in one piece for each context that it was sampled in, with its offset."""
+        return contexts_of(self.transcript, self.histories)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """All that came before its first turn. Under a window, `prompt` is only the start of that."""
+        return len(self.prompt) + sum(len(part) for at, part in self.histories if at == 0)
+
+    @property
+    def token_turns(self) -> Tensor:
+        """For each token, the number of its turn among the model's, from 0."""
+        starts = torch.tensor([at for at, _ in self.observations], dtype=torch.long)
+        return torch.bucketize(torch.arange(len(self.token_ids)), starts, right=True)
+
+    @property
+    def turn_rewards(self) -> list[float]:
+        """What the environment paid for each of the model's turns, or NaN."""
+        rewards = [turn.reward for turn in self.turns if turn.role == "assistant"] or [None]
+        return [math.nan if reward is None else reward for reward in rewards]
+
+    @property
+    def states(self) -> list[str]:
+        """For each of the model's turns, a digest of what the environment or the tools had just shown."""
+        states, shown = [], ""
+        for turn in self.turns:
+            if turn.role == "assistant":
+                states.append(shown)
+            shown = "" if turn.role == "assistant" else shown + turn.digest
+        return states
+
+    def with_observations(self, change: Callable[[Observation], Observation]) -> "Trajectory":
+        """A copy in which each observation has gone through `change`."""
+        observations, histories = ([(at, change(p)) for at, p in own] for own in (self.observations, self.histories))
+        return replace(self, observations=observations, histories=histories)
 
     @property
     def prompt(self) -> Prompt:
@@ -122,6 +163,21 @@ class RolloutBatch:
             parts.append(RolloutBatch(groups, [loss_tokens], self.width, extras))
         return parts
 
+    def under_contrast_images(self) -> "RolloutBatch":
+        """The same completions, after their prompts with the images of `--contrast_images_func`."""
+
+        def contrasted(one: Trajectory) -> Trajectory:
+            return replace(one, row=replace(one.row, prompt=one.contrast_prompt or one.prompt))
+
+        groups = [replace(group, trajectories=list(map(contrasted, group.trajectories))) for group in self.groups]
+        return RolloutBatch(groups, self.loss_tokens, self.width)
+
+    def of_turns(self) -> dict[str, Tensor]:
+        """What users' functions get of the turns: (completions, width) and (completions, turns)."""
+        rewards = [torch.tensor(trajectory.turn_rewards) for trajectory in self.trajectories]
+        turns = self._stacked([trajectory.token_turns for trajectory in self.trajectories])
+        return {"token_turns": turns, "turn_rewards": pad_sequence(rewards, True, math.nan)}
+
     def padded(self, name: str) -> Tensor | None:
         """Return one of the trajectories' tensors as (completions, width), if they have it."""
         parts = [getattr(trajectory, name) for trajectory in self.trajectories]
@@ -173,6 +229,7 @@ class LossInputs:
     sampler_log_probs: Tensor | None
     vllm_log_probs: Tensor | None
     loss_tokens: float
+    of_turns: Callable[[], dict[str, Tensor]] = dict  # on the CPU, and only made for a user's loss
 
     @classmethod
     def of(cls, batch: RolloutBatch, is_scored: Sequence[bool], device: torch.device) -> "LossInputs":
@@ -180,7 +237,7 @@ class LossInputs:
         given = (mask, batch.advantages, mask if weights is None else weights, torch.tensor(is_scored).unsqueeze(1))
         log_probs = map(batch.padded, ("old_log_probs", "ref_log_probs", "sampler_log_probs", "vllm_log_probs"))
         tensors: list[Any] = [None if tensor is None else to_device(tensor, device) for tensor in (*given, *log_probs)]
-        return cls(*tensors, batch.loss_tokens[0])  # type: ignore[call-arg]
+        return cls(*tensors, batch.loss_tokens[0], batch.of_turns)  # type: ignore[call-arg]
 
 
 @dataclass
@@ -200,6 +257,7 @@ class Terms:
     gamma_weights: Tensor | None = None  # VESPO's
     correction: Tensor | float = 1.0  # vLLM's importance weights times the entropy mask, for a loss with no advantage
     divergences: Tensor | None = None  # from a teacher
+    contrast_log_probs: Tensor | None = None
     logged: dict[str, float] = field(default_factory=dict)  # by a `loss_func`
 
 

@@ -55,7 +55,9 @@ def make_meter(
     flop_counter = FlopCounter(model) if unlisted_part(run.setup.config) is None else None
     is_half = args.bf16 or args.fp16 or options.pure_bf16  # the known peaks are for 16 bits
     peak = options.peak_tflops or (peak_tflops(args.device) if is_half else None)
-    return StepMeter(args.device, run.processes, report, flop_counter, peak, phases)
+    runner = run.interaction.runner if run.interaction and "sampling" in phases else None
+    waited = None if runner is None else lambda: runner.seconds_waited
+    return StepMeter(args.device, run.processes, report, flop_counter, peak, phases, waited)
 
 
 def describe_run(

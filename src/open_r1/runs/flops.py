@@ -93,8 +93,8 @@ class FlopCounter:
     def completion_flops(self, group: Group, backward: bool, with_head: bool = True) -> int:
         prefix, tree = len(group.prompt) - 1, prefix_tree(group.completions)
         head = self._head.flops(sum(map(len, group.completions)), backward) if with_head else 0
-        observations = {observation for one in group.completions for _, observation in observations_of(one)}
-        vision = sum(self.vision_flops(observation, backward) for observation in observations)
+        by_pixels = {seen.pixels_digest: seen for one in group.completions for _, seen in observations_of(one)}
+        vision = sum(self.vision_flops(observation, backward) for observation in by_pixels.values())
         return sum(self._decoder_flops(part.added, prefix + part.shared, backward) for part in tree) + head + vision
 
     def _decoder_flops(self, tokens: int, earlier: int, backward: bool) -> int:

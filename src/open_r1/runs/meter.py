@@ -27,8 +27,9 @@ class StepMeter(TrainerCallback):
         flop_counter: FlopCounter | None,
         peak_tflops: float | None,
         phases: Sequence[str],
+        waited_for_environment: Callable[[], float] | None = None,  # in all, in seconds
     ) -> None:
-        """Time a step's `phases`. The rest of it, apart from the wait for other processes, is the update."""
+        """Time a step's `phases`. The rest of it, apart from the waits for others, is the update."""
         self.phase_name = "update"  # stays as it was after an error, for the advice on memory
         self._device = device
         self._processes = processes
@@ -36,7 +37,8 @@ class StepMeter(TrainerCallback):
         self._flop_counter = flop_counter if peak_tflops else None
         self._peak_flops = (peak_tflops or 0) * 1e12
         self._began: float | None = None
-        self._waited_before = 0.0
+        self._waited_for_environment = waited_for_environment
+        self._waited_before: dict[str, float] = {}
         self._sums: Counter[str] = Counter()
         self._seconds: dict[str, float] = dict.fromkeys(phases, 0.0)
 
@@ -95,13 +97,13 @@ class StepMeter(TrainerCallback):
         self._sums, self._seconds = Counter(), dict.fromkeys(self._seconds, 0.0)
         if self._device.type != "cpu":
             torch.accelerator.reset_peak_memory_stats()
-        self._began, self._waited_before = self._now(), Processes.seconds_waited
+        self._began, self._waited_before = self._now(), self._waited()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         worked, self._began = self._now() - (self._began or 0.0), None
-        waited = Processes.seconds_waited - self._waited_before
+        waited = {name: total - self._waited_before[name] for name, total in self._waited().items()}
         mine = self._seconds | {"update": worked - sum(self._seconds.values())}
-        mine |= {"waiting": waited, "step": worked + waited}
+        mine |= waited | {"step": worked + sum(waited.values())}
         all_seconds, all_sums, peaks = zip(
             *self._processes.gather((mine, self._sums, peak_bytes(self._device))), strict=True
         )
@@ -117,11 +119,15 @@ class StepMeter(TrainerCallback):
         if self._flop_counter is not None:
             self._report("mfu", sums["flops"] / seconds["step"] / self._peak_flops / self._processes.count)
 
+    def _waited(self) -> dict[str, float]:
+        waited = {"waiting": Processes.seconds_waited}
+        return waited | ({"environment": self._waited_for_environment()} if self._waited_for_environment else {})
+
     def _now(self) -> float:
-        """The time on a clock that stands still while this process waits for the others."""
+        """The time on a clock that stands still while this process waits for the others, or for its environment."""
         if self._device.type != "cpu":
             torch.accelerator.synchronize()
-        return time.perf_counter() - Processes.seconds_waited
+        return time.perf_counter() - sum(self._waited().values())
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -78,7 +78,14 @@ class RolloutOptions(CommonOptions, DecodingFlags, TurnFlags, JudgeFlags, Timeou
     token_weight_func: str | None = flag(None, f"Gives each token's loss a weight: {_FUNCTION}")
     images_func: str | None = flag(None, f"Gives some completions of a group other images: {_FUNCTION}")
     score_original_images: bool = flag(False, "Train those completions on their row's own images, as in NoisyRollout.")
+    contrast_images_func: str | None = flag(None, f"Makes the images for `contrast_log_probs`: {_FUNCTION}")
     next_rows_func: str | None = flag(None, f"Chooses each batch's rows: {_FUNCTION}")
+
+    turn_advantage: str = flag(
+        "episode", "How turns' rewards become advantages: episode, discounted or gigpo. See docs/agents.md."
+    )
+    turn_gamma: float = flag(0.95, "The discount from one turn to the next, in discounted and gigpo.")
+    gigpo_weight: float = flag(1.0, "The weight of a turn's own advantage, beside its episode's.")
 
     curriculum: bool = flag(False, "Skip most visits to rows whose last groups had no signal, as in GRESO.")
     curriculum_exploration: float = flag(0.25, "The chance that a row is still sampled after one such group.")

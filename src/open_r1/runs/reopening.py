@@ -28,6 +28,7 @@ def reopen_data(settings: Record, dataset_name: str | None, image_folder: str | 
     teacher_columns = field_names(settings.get("teacher_hint") or "")
     split = Split(settings.get("dataset_train_split", "train"))
     try:
-        return DataOptions(**options).examples(split, needs_solution=False).hiding(teacher_columns)
+        examples = DataOptions(**options).examples(split, False, needs_question=not settings.get("environment"))
+        return examples.hiding(teacher_columns)
     except UsageError as error:
         raise UsageError(f"The run's data cannot be opened. Say where it is with --dataset_name. ({error})") from error

@@ -147,13 +147,17 @@ class RunSetup:
             encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, video=encoder.video, **checking
         )
         teacher_columns = field_names(getattr(args, "teacher_hint", None) or "")
-        checker = replace(checker, allows_missing_media=options.allow_missing_media, teacher_columns=teacher_columns)
+        checker = replace(
+            checker,
+            allows_missing_media=options.allow_missing_media or self.has_levels,
+            teacher_columns=teacher_columns,
+        )
         replies = replies_of(self.command, args)
         if replies and isinstance(train, datasets.Dataset):
             self._choose_habits(Examples([dataset_source(train, "train_dataset")], replies=replies))
         elif replies and isinstance(train, Examples):
             self._choose_habits(train)
-        self.rows = RowStore(encoder, checker, self.processes, replies)
+        self.rows = RowStore(encoder, checker, self.processes, replies, needs_question=not self.has_levels)
         self.rows.set_training_rows(train)
         evaluation = None if evaluation is None else self.rows.example_ids(evaluation, "eval_dataset")
         self._keep_ranks_in_step()
@@ -176,6 +180,11 @@ class RunSetup:
             raise UsageError(
                 "This `train_dataset` has kinds of rows that the first lacked. Pass it to the constructor."
             )
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether an environment's `reset` may show the task, and its images."""
+        return self.interaction is not None and self.interaction.has_instances
 
     @property
     def max_images(self) -> int:

@@ -81,6 +81,11 @@ class DecoderCache:
             completion.cached = len(completion.tokens)
             completion.saved = completion.cached, self._of_recurrent(own)
 
+    def set_bookmark(self, completion: Completion, tokens: int, states: Sequence[Tensor]) -> None:
+        """Save the recurrent states after so many tokens, at which the first segment of a pass ends or begins."""
+        first_segments = self._of_recurrent({layer: state[:1] for layer, state in enumerate(states)})
+        completion.bookmark = completion.saved if tokens == completion.cached else (tokens, first_segments)
+
     def pause(self, completion: Completion) -> None:
         """Free the row of a completion whose turn has ended.
 

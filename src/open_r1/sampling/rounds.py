@@ -1,4 +1,4 @@
-"""Playing episodes in rounds, each of which samples one turn from the whole history.
+"""Playing episodes in rounds, each of which samples one turn from its whole context.
 
 This is the plain twin of `turns.py`, and the way for vLLM, whose prefix cache keeps the history, and for any model.
 """
@@ -21,7 +21,7 @@ Write = Callable[[Sequence["Episode"], Sequence[Prompt]], Sequence[Written]]
 def play_in_rounds(episodes: Sequence[Episode], write: Write, gather: Callable[[int], Sequence[int]]) -> None:
     """Play episodes to their ends. Ranks that `gather` take the same rounds, even with nothing to `write`."""
     while any(gather(len(playing := [episode for episode in episodes if not episode.is_over]))):
-        histories = [with_history(episode.prompt, episode.segments, episode.family) for episode in playing]
+        histories = [with_history(episode.prompt, episode.context, episode.family) for episode in playing]
         for episode, (tokens, log_probs) in zip(playing, write(playing, histories), strict=True):
             episode.end_turn(tokens[: episode.turn_limit], log_probs)
         for episode in playing:  # their tools are all running by now

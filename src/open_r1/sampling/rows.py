@@ -30,7 +30,8 @@ def table_of(entries: Sequence[Entry], rows: int, axes: int) -> Tensor:
     """The entries as (lines, rows), on the host."""
     columns = []
     for completion, draft in entries:
-        before, key, origin = completion.prefix.length, completion.key, completion.origin or ()
+        before, origin = completion.prefix.length, completion.origin or ()
+        key = key_at(completion.key, completion.unseen)
         for n, token in enumerate((completion.newest, *draft), len(completion.tokens)):
             positions = [start + n for start in origin]
             columns.append([token, before + n, key_at(key, n), n - completion.turn_start, 0, *positions, 1])

@@ -5,6 +5,7 @@ Its observation is then computed into the cache, and it joins the next step, whi
 
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import nullcontext
 from typing import Any
 
 from open_r1.sampling.completions import Completion
@@ -30,7 +31,7 @@ class Turns:
         if completion.is_writing and not episode.runs_past_a_call(tail, lambda: completion.tokens[start:]):
             return False
         episode.end_turn(completion.tokens[start:], completion.log_probs, completion.entropies)
-        del completion.tokens[episode.length :]  # a result that the model made up
+        del completion.tokens[episode.context_length :]  # a result that the model made up
         completion.is_writing, completion.is_over = False, episode.is_over
         if episode.response is not None:
             self._answers[completion] = episode.response
@@ -40,7 +41,7 @@ class Turns:
     def take_answers(self) -> list[Completion]:
         """Give each completion whose tools have answered its observation. Returns those that are over instead."""
         if self._just_asked:
-            wait(self._just_asked, _SECONDS_FOR_QUICK_TOOLS)
+            self._wait(self._just_asked, timeout=_SECONDS_FOR_QUICK_TOOLS)
             self._just_asked = []
         answered = [completion for completion, answer in self._answers.items() if answer.done()]
         for completion in answered:
@@ -48,9 +49,14 @@ class Turns:
             episode = completion.episode
             assert episode is not None
             if episode.observe():
-                completion.observe(episode.last_exchange[1])
+                completion.start_turn()
             completion.is_over = episode.is_over
         return [completion for completion in answered if completion.is_over]
 
     def wait_for_an_answer(self) -> None:
-        wait(self._answers.values(), return_when=FIRST_COMPLETED)
+        self._wait(list(self._answers.values()), return_when=FIRST_COMPLETED)
+
+    def _wait(self, answers: Sequence[Future[Any]], **options: Any) -> None:
+        episode = next((completion.episode for completion in self._answers), None)
+        with nullcontext() if episode is None else episode.runner.waiting():
+            wait(answers, **options)

@@ -31,23 +31,23 @@ class FeatureCache:
         self._kept: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def attach(self, wrapped: nn.Module, prompts: Sequence[Shown]) -> list[Shown]:
+    def attach(self, wrapped: nn.Module, prompts: Sequence[Shown], spill: Spill | None = None) -> list[Shown]:
         """Give prompts their `image_features`. Ranks may differ in their work, so the weights must be whole."""
-        spill = Spill()
+        overflow = spill or Spill()
         with evaluating(wrapped):
-            return run_in_forward(wrapped, lambda model: [self.with_features(model, one, spill) for one in prompts])
+            return run_in_forward(wrapped, lambda model: [self.with_features(model, one, overflow) for one in prompts])
 
-    def with_features(self, model: PreTrainedModel, prompt: Shown, spill: Spill | None = None) -> Shown:
-        """Give one prompt its `image_features`, from inside a call of the model. Those that are not kept may spill."""
+    def with_features(self, model: PreTrainedModel, prompt: Shown, spill: Spill) -> Shown:
+        """Give one prompt its `image_features`, from inside a call of the model. Those that do not fit spill."""
         if not prompt.image_inputs or prompt.image_features is not None:
             return prompt
         # By content: many datasets ask several questions about one image.
         key = prompt.image_digest()
-        if (features := self._kept.get(key)) is None:
+        if key not in self._kept and key not in spill.features:
             features = tower_features(model, join_pieces(self._family.pieces(model.config, prompt), self._family)).cpu()
             self._on_compute(prompt)
             if self.bytes + features.nbytes <= self._max_bytes:
                 self._kept[key], self.bytes = features, self.bytes + features.nbytes
-            elif spill is not None:
-                return replace(prompt, image_features=spill.tensor(features))
-        return replace(prompt, image_features=features)
+            else:
+                spill.features[key] = spill.tensor(features)
+        return replace(prompt, image_features=self._kept[key] if key in self._kept else spill.features[key])

@@ -15,11 +15,16 @@ Completions in turns also share what they have in common after the prompt, as a 
     completion 1:  p3 a0 a1 [crop X] c0        adds c0
     completion 2:  p3 a0 a1 [crop Y] d0        adds [crop Y] d0
 
+Under a window, each context of an episode is a completion, which opens with the history that was shown then. They
+share their trunk, which is the text without its images. Each adds its own turn and the few that still have theirs:
+
+    turn 3:  p3 a0 x1 b0 [screen 2] c0
+    turn 4:  p3 a0 x1 b0 x2 c0 [screen 3] d0        adds x2 c0 [screen 3] d0
+
 Single turns soon differ, and each keeps a suffix to itself.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,6 +44,7 @@ from open_r1.modeling.prompt import (
     generated_mask,
     observations_of,
     segments_of,
+    token_identities,
 )
 from open_r1.modeling.spill import in_memory
 from open_r1.sharing.mlp import lean_mlps
@@ -95,35 +101,48 @@ def separate_suffixes(lengths: Sequence[int]) -> list[Suffix]:
     return list(map(Suffix, torch.arange(sum(lengths)).split(list(lengths))))
 
 
+class PrefixTree:
+    """The tokens after a prompt, with each beginning once. A completion of one turn shares nothing."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._children: dict[tuple[int, Hashable], int] = {}  # by a token's index and the next token, the next's index
+
+    def add(self, completion: Sequence[int]) -> Suffix:
+        first = self.tokens
+        if not isinstance(completion, Transcript):
+            self.tokens += len(completion)
+            return Suffix(torch.arange(first, self.tokens))
+        identities, indexes = [None, *token_identities(completion)[:-1]], [-1]
+        for token in identities:
+            if (index := self._children.get((indexes[-1], token))) is None:
+                break
+            indexes.append(index)
+        shared = len(indexes) - 1
+        self.tokens += len(identities) - shared
+        indexes += range(first, self.tokens)
+        self._children.update(
+            zip(zip(indexes[shared:], identities[shared:], strict=False), indexes[shared + 1 :], strict=True)
+        )
+        return Suffix(torch.tensor(indexes[1:]), shared, torch.tensor(generated_mask(completion), dtype=torch.bool))
+
+
 def prefix_tree(completions: Sequence[Sequence[int]]) -> list[Suffix]:
-    if not any(isinstance(completion, Transcript) for completion in completions):
-        return separate_suffixes([len(completion) for completion in completions])
-    children: dict[tuple[int, Hashable], int] = {}  # by a token's index and the next token, the next one's index
-    suffixes = []
-    for completion in completions:
-        known, indexes = len(children), [-1]
-        for token in (None, *_identities(completion)[:-1]):
-            indexes.append(children.setdefault((indexes[-1], token), len(children)))
-        generated = torch.tensor(generated_mask(completion), dtype=torch.bool)
-        suffixes.append(Suffix(torch.tensor(indexes[1:]), len(generated) - (len(children) - known), generated))
-    return suffixes
+    return list(map(PrefixTree().add, completions))
 
 
 def added_tokens(completions: Sequence[Sequence[int]]) -> int:
     return sum(suffix.added for suffix in prefix_tree(completions))
 
 
-def added_observations(completion: Sequence[int], suffix: Suffix) -> list[Observation]:
-    """Return the observations among the tokens that the completion adds to the tree."""
-    observations = observations_of(completion)
-    earlier = itertools.accumulate((len(observation) for _, observation in observations), initial=1)
-    return [one for (written, one), read in zip(observations, earlier, strict=False) if written + read >= suffix.shared]
-
-
-def _identities(completion: Sequence[int]) -> list[Hashable]:
-    """Return a completion's tokens, with a digest for each of an observation's, so that one is shared only whole."""
-    parts = ([part.digest] * len(part) if isinstance(part, Observation) else part for part in segments_of(completion))
-    return [identity for part in parts for identity in part]
+def observations_from(completion: Sequence[int], start: int) -> list[Observation]:
+    """Return the observations whose images come after the first `start` tokens of the completion's suffix."""
+    found, read = [], 1  # the prompt's last token
+    for written, observation in observations_of(completion):
+        if observation.image_inputs and written + read + observation.image_start >= start:
+            found.append(observation)
+        read += len(observation)
+    return found
 
 
 def plan_sequence(shapes: Sequence[tuple[int, Sequence[int]]], prefilled: Container[int] = ()) -> tuple[Plan, Tensor]:
@@ -178,7 +197,7 @@ def pack(
             token_ids = torch.cat([prompt.token_ids[-1:], torch.tensor(all_token_ids(completion))])
             tokens.append(token_ids[suffix.shared : -1])
             positions.append(suffix_positions(prompt, completion, positions_of)[..., suffix.shared : -1])
-            shown += added_observations(completion, suffix)
+            shown += observations_from(completion, suffix.shared)
 
     pieces, features, feature_index = media_of(model, family, shown)
     plan, suffix_index = plan_trees(trees, {index for index, group in enumerate(groups) if group.prompt in prefilled})
@@ -191,7 +210,8 @@ def suffix_positions(prompt: Prompt, completion: Sequence[int], positions_of: Ca
     """Compute a suffix's positions, from the prompt's last token on. Its images count as they would in a prompt."""
     parts = [positions_of(prompt)[..., -1:]]
     for segment in segments_of(completion):
-        within = positions_of(segment) if isinstance(segment, Observation) else torch.arange(len(segment))
+        has_images = isinstance(segment, Observation) and segment.image_inputs
+        within = positions_of(segment) if has_images else torch.arange(len(segment))  # type: ignore[arg-type]
         parts.append(parts[-1][..., -1:] + 1 + within)
     return torch.cat(parts, dim=-1)
 
@@ -199,13 +219,15 @@ def suffix_positions(prompt: Prompt, completion: Sequence[int], positions_of: Ca
 def media_of(
     model: PreTrainedModel, family: Family, shown: Sequence[Prompt]
 ) -> tuple[list[TowerInputs], Tensor | None, Tensor | None]:
-    """Return a sequence's `pieces`, `features` and `feature_index`. A recurring observation meets the tower once."""
+    """Return a sequence's `pieces`, `features` and `feature_index`. Images that recur meet the tower once."""
     shown = [part for part in shown if part.image_inputs]
-    distinct, index = list(dict.fromkeys(shown)), None
+    keys = [part.pixels_digest if isinstance(part, Observation) else part for part in shown]
+    by_key = dict(zip(keys, shown, strict=True))
+    distinct, index = list(by_key.values()), None
     if len(distinct) < len(shown):
         counts = [int(token_kinds(model.config, part.token_ids).count_nonzero()) for part in distinct]
-        spans = dict(zip(distinct, torch.arange(sum(counts)).split(counts), strict=True))
-        index = torch.cat([spans[part] for part in shown])
+        spans = dict(zip(by_key, torch.arange(sum(counts)).split(counts), strict=True))
+        index = torch.cat([spans[key] for key in keys])
     known = [part.image_features for part in distinct if part.image_features is not None]
     if known and len(known) == len(distinct):
         return [], torch.cat(list(map(in_memory, known)), dim=1), index

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from open_r1.modeling.prompt import Group, Prompt, Transcript, full_length, hashable
-from open_r1.sharing.packing import added_tokens
+from open_r1.sharing.packing import PrefixTree
 
 MAX_TOKENS_PER_PASS = 8192
 
@@ -16,6 +16,9 @@ class Pass:
     groups: list[Group] = field(default_factory=list)
     indexes: list[int] = field(default_factory=list)  # each completion's index among those of the batch
     tokens: int = 0
+    # Under a window, the groups and `indexes` have contexts in the place of completions. For each of the batch's
+    # contexts, this then has its completion's index and its first token's.
+    origins: Sequence[tuple[int, int]] = ()
     finishes: Prompt | None = None  # in place of groups: a split group's prompt, whose backward pass this is
     owner: int | None = None  # under sequence parallelism: the rank, in its group, that has the groups
 
@@ -34,20 +37,32 @@ def shared_passes(groups: Sequence[Group], budget: int, wanted: Sequence[bool] |
         for index, completion in enumerate(group.completions, first):
             if wanted is None or wanted[index]:
                 indexes_of.setdefault(hashable(completion), []).append(index)
-        distinct, room = list(indexes_of), max(budget - len(group.prompt), budget // 2)
-        pieces = runs_within(list(map(full_length, distinct)), room)
-        if len(pieces) > 1 and added_tokens(distinct) <= room:  # by what its completions share
-            pieces = [slice(None)]
-        for piece in pieces:
-            tokens = len(group.prompt) + added_tokens(distinct[piece])
+        pieces = _trees_within(list(indexes_of), max(budget - len(group.prompt), budget // 2))
+        for piece, added in pieces:
+            tokens = len(group.prompt) + added
             if not passes or len(pieces) > 1 or passes[-1].tokens + tokens > budget:
                 passes.append(Pass())
-            indexes = sorted(index for completion in distinct[piece] for index in indexes_of[completion])
+            indexes = sorted(index for completion in piece for index in indexes_of[completion])
             passes[-1].groups.append(Group(group.prompt, [group.completions[index - first] for index in indexes]))
             passes[-1].indexes += indexes
             passes[-1].tokens += tokens
         first += len(group.completions)
     return passes
+
+
+def _trees_within(completions: Sequence[Sequence[int]], room: int) -> list[tuple[list[Sequence[int]], int]]:
+    """Split completions into runs whose prefix trees have at most `room` tokens, and count those."""
+    pieces: list[tuple[list[Sequence[int]], int]] = []
+    tree = PrefixTree()
+    for completion in completions:
+        tree.add(completion)
+        if pieces and tree.tokens <= room:
+            pieces[-1] = [*pieces[-1][0], completion], tree.tokens
+            continue
+        if pieces:
+            (tree := PrefixTree()).add(completion)
+        pieces.append(([completion], tree.tokens))
+    return pieces
 
 
 def with_finishing_passes(passes: Sequence[Pass]) -> list[Pass]:

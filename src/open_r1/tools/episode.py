@@ -1,25 +1,28 @@
 """One completion in turns, while it is played. Every sampler drives it through `end_turn` and `observe`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 
-from open_r1.data.turns import Turn
-from open_r1.modeling.encoding import PromptEncoder
+from open_r1.data.turns import Turn, after_the_prompt
+from open_r1.modeling.contexts import ContextEncoder, Stem
 from open_r1.modeling.families import Family
 from open_r1.modeling.marks import decode_reply
-from open_r1.modeling.observations import encode_observation, opened_by
-from open_r1.modeling.prompt import Observation, Prompt, Segment, Transcript
+from open_r1.modeling.observations import opened_by
+from open_r1.modeling.prompt import Observation, Placed, Prompt, Segment, Transcript, as_history
 from open_r1.modeling.rows import LoadedRow
 from open_r1.modeling.tool_format import ToolFormat
-from open_r1.tools.environments import Environment, Response
-from open_r1.tools.running import Failures
+from open_r1.tools.environments import Answer, Environment
+from open_r1.tools.running import Runner
+from open_r1.tools.window import Window
+from open_r1.utils.errors import FunctionFailed
 
 _MOST_CHARACTERS_IN_A_TOKEN = 128  # so that a huge result is turned down without being tokenized
 
 
 @dataclass(frozen=True)
 class Limits:
-    tokens: int  # of everything after the prompt
+    tokens: int  # of all that the model sees after the prompt
     turns: int
     turn_tokens: int
     images: int
@@ -31,21 +34,29 @@ class Episode:
     row: LoadedRow
     environment: Environment
     instance: object  # a user's, which reward functions get
-    encoder: PromptEncoder
+    encoder: ContextEncoder
     format: ToolFormat
     family: Family
     limits: Limits
-    failures: Failures
+    runner: Runner
+    turns: list[Turn]  # from what `reset` showed, if anything
+    window: tuple[Window, Stem] | None = None  # under one, the row's prompt is the stem
 
-    segments: list[Segment] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)  # the whole episode, from the model's first turn
+    context: list[Segment] = field(default_factory=list)  # what the model sees now, after the prompt
+    histories: list[Placed] = field(default_factory=list)  # as `contexts_of` takes them
     log_probs: list[float] = field(default_factory=list)  # of the tokens that the model wrote, if the sampler has them
     entropies: list[float] = field(default_factory=list)
-    response: Response | None = None  # while the environment has the turn
+    response: Future[Answer] | None = None  # while the environment has the turn
     is_over: bool = False
-    is_cut_off: bool = False  # by a length, in a turn or before an observation
+    is_cut_off: bool = False  # by `limits.tokens`. A turn that only reaches its own limit says so itself
+    fault: str | None = None  # why the run cannot go on. It is raised once every process has ended its sampling
     calls: int = 0  # that were answered, whether or not there was room for the answer
     errors: int = 0
+
+    def __post_init__(self) -> None:
+        if self.window is not None and not self._show(self._windowed(self.turns)):
+            raise FunctionFailed(f"--history_func leaves {self.row.example.place} no room for its first turn.")
 
     @property
     def prompt(self) -> Prompt:
@@ -56,23 +67,27 @@ class Episode:
         return sum(map(len, self.segments))
 
     @property
+    def context_length(self) -> int:
+        return sum(map(len, self.context))
+
+    @property
     def turn_limit(self) -> int:
-        return min(self.limits.turn_tokens, self.limits.tokens - self.length)
+        return min(self.limits.turn_tokens, self.limits.tokens - self.context_length)
 
     @property
     def transcript(self) -> Transcript:
         return Transcript.of(self.segments)
 
     @property
-    def last_exchange(self) -> tuple[Sequence[int], Observation]:
-        turn, observation = self.segments[-2:]
-        assert isinstance(observation, Observation) and not isinstance(turn, Observation)
-        return turn, observation
+    def _before_the_turn(self) -> Prompt:
+        before = self.context[-1] if self.context else self.prompt
+        assert isinstance(before, Prompt)
+        return before
 
     @property
     def _opening(self) -> str:
         """Any `<think>` that the template has opened for the turn that is being written."""
-        return opened_by(self.last_exchange[1], self.encoder.tokenizer) if self.segments else self.row.opening
+        return opened_by(self._before_the_turn, self.encoder.tokenizer) if self.segments else self.row.opening
 
     def runs_past_a_call(self, tail: Sequence[int], whole_turn: Callable[[], Sequence[int]]) -> bool:
         if not self.format.may_run_past_a_call(tail):
@@ -82,51 +97,91 @@ class Episode:
     def end_turn(self, tokens: Sequence[int], log_probs: Sequence[float] = (), entropies: Sequence[float] = ()) -> None:
         """Take a sampled turn, less any result that the model made up for its call, and start on the answer."""
         written, end = (tokens[:-1], tokens[-1:]) if tokens[-1] in self.limits.end_tokens else (tokens, ())
-        if (kept := self.format.end_of_calls(written, self._opening)) is not None:
+        opening, before = self._opening, self._before_the_turn
+        if (kept := self.format.end_of_calls(written, opening)) is not None:
             written, end = written[:kept], ()
-        before = self.segments[-1] if self.segments else self.prompt
-        assert isinstance(before, Prompt)
-        calls = self.format.calls(written, end, before.token_ids.tolist(), self._opening) if self.format.schemas else []
-        text = self._opening + decode_reply(self.encoder.tokenizer, written)
-        read = tuple({"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw)
-        self.turns.append(Turn("assistant", (text,), tool_calls=read))
-        self.segments.append(turn := (*written, *end))
+        calls = self.format.calls(written, end, before.token_ids.tolist(), opening) if self.format.schemas else []
+        text, turn = opening + decode_reply(self.encoder.tokenizer, written), (*written, *end)
+        self.segments.append(turn)
+        self.context.append(turn)
         self.log_probs += log_probs[: len(turn)]
         self.entropies += entropies[: len(turn)]
 
-        self._end, self.is_cut_off = end[0] if end else None, not end and kept is None
+        is_unfinished, is_full = not end and kept is None, self.context_length >= self.limits.tokens
+        read = tuple({"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw)
+        is_too_long = is_unfinished and not is_full
+        self.turns.append(Turn("assistant", (text,), tool_calls=read, is_cut_off=is_too_long, token_ids=turn))
         self._is_last = len(self.segments) == 2 * self.limits.turns - 1
-        is_full = self.length >= self.limits.tokens
         self.response = self.environment.respond(text, calls, self._is_last or is_full)
-        self.is_cut_off |= is_full and bool(calls) and not self._is_last
+        self.is_cut_off = is_full and (is_unfinished or (bool(calls) and not self._is_last))
         self.is_over = self.response is None
 
     def observe(self) -> bool:
         """Wait for the answer to the last turn, and say whether the model goes on. An observation is never cut."""
         if self.response is None:
             return False
-        results, self.response, self.is_over = self._within_limits(self.response.result()), None, True
+        with self.runner.waiting():
+            answer, self.response, self.is_over = self.response.result(), None, True
+        self._pay(answer)
+        results, self.fault = self._within_limits(answer.turns), answer.fault
         self.calls += len(results)
         self.errors += sum(turn.is_error for turn in results)
-        if not results or self._is_last:
+        if answer.ends or self._is_last:
             return False
-        room = self.limits.tokens - self.length
-        may_fit = sum(len(turn.text) for turn in results) < room * _MOST_CHARACTERS_IN_A_TOKEN
-        if may_fit and len(observation := encode_observation(self.encoder, results, self._end)) < room:
-            self.segments.append(observation)
-            self.turns += results
-            self.is_over = False
-        self.is_cut_off = self.is_over
+        try:
+            self.is_cut_off = self.is_over = not self._add(results)
+        except FunctionFailed as failure:
+            self.fault = str(failure)
         return not self.is_over
+
+    def _add(self, results: Sequence[Turn]) -> bool:
+        """Show the model these results, if that leaves it room for a token."""
+        if sum(len(turn.text) for turn in results) >= self.limits.tokens * _MOST_CHARACTERS_IN_A_TOKEN:
+            return False
+        results = list(map(self.encoder.stored, results))
+        observation = self.encoder.observation(results, self.turns[-1].token_ids)
+        context = [*self.context, observation] if self.window is None else self._windowed([*self.turns, *results])
+        is_continued = context[:-1] == self.context and context[-1] == observation
+        if not self._show(context, is_continued):
+            return False
+        self.segments.append(observation if is_continued else observation.without_pixels())
+        self.turns += results
+        return True
+
+    def _windowed(self, turns: Sequence[Turn]) -> list[Segment]:
+        assert self.window is not None
+        window, stem = self.window
+        return self.encoder.context(stem, window.shown(turns, self.row.reward_columns))
+
+    def _show(self, context: list[Segment], is_continued: bool = False) -> bool:
+        if sum(map(len, context)) >= self.limits.tokens:
+            return False
+        self.context = context
+        if not is_continued:
+            written = sum(len(segment) for segment in self.segments if not isinstance(segment, Observation))
+            self.histories += [(written, part) for part in as_history(context)]
+        return True
+
+    def _pay(self, answer: Answer) -> None:
+        """Give the last turn its reward. Once any turn has one, all have, and the last says how the game stands."""
+        if answer.reward is None and all(turn.reward is None for turn in self.turns):
+            return
+        success = next((turn.success for turn in self.turns if turn.success is not None), False)
+        for index, turn in enumerate(self.turns[:-1]):
+            if turn.role == "assistant" and (turn.reward is None or turn.success is not None):
+                self.turns[index] = replace(turn, reward=turn.reward or 0.0, success=None)
+        success = success if answer.success is None else answer.success
+        self.turns[-1] = replace(self.turns[-1], reward=answer.reward or 0.0, success=success)
 
     def _within_limits(self, results: Sequence[Turn]) -> list[Turn]:
         """Replace each result that has more images than the completion has left with an error."""
-        left, checked = self.limits.images - sum(len(turn.images) for turn in self.turns), []
+        left = self.limits.images - sum(len(turn.images) for turn in after_the_prompt(self.turns))
+        checked = []
         for turn in results:
             if len(turn.images) > left:
                 error = ValueError(f"No more images can be shown: the limit is {self.limits.images}.")
                 source = "--max_tool_images" if self.limits.images else "An image for a model of text"
-                turn = self.failures.turn(turn.role, turn.name, error, source)
+                turn = self.runner.error_turn(turn.role, turn.name, error, source)
             left -= len(turn.images)
             checked.append(turn)
         return checked

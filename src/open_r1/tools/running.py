@@ -1,19 +1,18 @@
-"""Running users' code beside decoding, so that nothing it does can stop a run."""
+"""Running users' code beside decoding: a bounded number of calls at once, each within its time."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, TypeVar
 
-from PIL import Image
-
-from open_r1.data.images import load_image
 from open_r1.data.turns import Turn
+from open_r1.tools.results import whole_characters
 from open_r1.utils.errors import describe_failure
 from open_r1.utils.importing import running_event_loop
 from open_r1.utils.processes import rank_logger
@@ -23,14 +22,78 @@ Result = TypeVar("Result")
 _LONGEST_ERROR = 500  # characters
 _SECONDS_FOR_A_LOOP_TO_ANSWER = 1.0
 
-# Not the rewards' loop, which a tool that blocks would take with it.
-_event_loop = functools.cache(lambda process: running_event_loop("async tools"))
+# Users' async functions have a loop to themselves, since one that blocks would take the timeouts with it.
+_users_loop = functools.cache(lambda process: running_event_loop("async tools"))
+_own_loop = functools.cache(lambda process: running_event_loop("tool calls"))
 
 
-def start(function: Callable[[], Result]) -> Future[Result]:
-    """Start a call on the event loop if it is async, or else on a daemon thread, which lets the process exit."""
+class Runner:
+    """Runs a process's calls. One that waits for a place holds no thread, and its time has not begun."""
+
+    def __init__(self, timeout: float, concurrency: int) -> None:
+        self.timeout, self.concurrency = timeout, concurrency
+        self.seconds_waited = 0.0  # in which the process could do nothing else
+        self._places = asyncio.Semaphore(concurrency)
+        self._logged: set[tuple[str, type]] = set()
+
+    def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        """Start a coroutine that awaits `call`."""
+        return asyncio.run_coroutine_threadsafe(work, _own_loop(os.getpid()))
+
+    async def call(
+        self, function: Callable[[], Any], read: Callable[[Any], Any] | None = None, is_timed: bool = True
+    ) -> Any:
+        """Call a user's function once a place is free. `read` takes its result, on a thread and in the same place."""
+        async with self._places:
+            future = _begin(function)
+            if not await _ends_within(future, self.timeout if is_timed else None):
+                if future.cancel():  # it is async. A thread cannot be stopped, and runs on
+                    await _ends_within(_begin(_leave_a_blocked_loop), None)
+                raise CallTimedOut(f"No answer within {self.timeout:g} seconds.")
+            if read is not None and future.exception() is None:
+                await _ends_within(future := _begin(functools.partial(read, future.result())), None)
+            return future.result()
+
+    def results(self, work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+        """Run coroutines together, and wait for all. The first error is raised, and what has not begun never does."""
+        with self.waiting():
+            futures = list(map(self.start, work))
+            try:
+                done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+                return [future.result() for future in futures if future in done]
+            finally:
+                for future in futures:
+                    future.cancel()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds_waited += time.perf_counter() - began
+
+    def error_turn(self, role: str, name: str | None, error: BaseException, source: str) -> Turn:
+        """Turn an error into a message in TRL's form. `source` names the code, never a name the model made up."""
+        self.warn_once(source, error, "gave the model an error", "counted, in tools/failure_frequency")
+        message = str({"error": (str(error) or type(error).__name__)[:_LONGEST_ERROR]})
+        return Turn(role, (message,), name and whole_characters(name), is_error=True)
+
+    def warn_once(self, source: str, error: BaseException, what: str, others: str) -> None:
+        if (source, type(error)) not in self._logged:
+            self._logged.add((source, type(error)))
+            described = whole_characters(describe_failure(error))
+            rank_logger.warning(f"{source} {what}: {described:.300}. More of this kind are only {others}.")
+
+
+class CallTimedOut(TimeoutError):
+    """The call may still be running."""
+
+
+def _begin(function: Callable[[], Result]) -> Future[Result]:
+    """Start a call on the users' loop if it is async, or else on a daemon thread, which lets the process exit."""
     if inspect.iscoroutinefunction(function):
-        return asyncio.run_coroutine_threadsafe(_guarded(function), _event_loop(os.getpid()))
+        return asyncio.run_coroutine_threadsafe(_guarded(function), _users_loop(os.getpid()))
     future = Future[Result]()
     future.set_running_or_notify_cancel()
 
@@ -38,7 +101,7 @@ def start(function: Callable[[], Result]) -> Future[Result]:
         try:
             future.set_result(function())
         except BaseException as error:  # noqa: BLE001 (whoever reads the future gets it)
-            future.set_exception(error)
+            future.set_exception(_as_exception(error))
 
     threading.Thread(target=run, name="tool", daemon=True).start()
     return future
@@ -47,67 +110,28 @@ def start(function: Callable[[], Result]) -> Future[Result]:
 async def _guarded(function: Callable[[], Any]) -> Any:
     try:
         return await function()
-    except SystemExit as error:  # it would end the loop's thread
-        raise RuntimeError(f"it called exit({error.code})") from error
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise _as_exception(error) from error
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """An exit or an interrupt would end an event loop's thread, and `StopIteration` cannot leave a coroutine."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(f"it raised {error!r}").with_traceback(error.__traceback__)
+
+
+async def _ends_within(future: Future[Any], seconds: float | None) -> bool:
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(ended.wait(), seconds)
+    return future.done()
 
 
 def _leave_a_blocked_loop() -> None:
     """Give later calls a new event loop if an async function is blocking the current one."""
-    loop, answered = _event_loop(os.getpid()), threading.Event()
+    loop, answered = _users_loop(os.getpid()), threading.Event()
     loop.call_soon_threadsafe(answered.set)
-    if not answered.wait(_SECONDS_FOR_A_LOOP_TO_ANSWER) and loop is _event_loop(os.getpid()):
-        _event_loop.cache_clear()
-
-
-@dataclass
-class Failures:
-    """Turns a failure into a message for the model, and logs the first of each kind."""
-
-    timeout: float
-    _logged: set[tuple[str, type]] = field(default_factory=set)
-
-    def result(self, future: Future[Result], seconds_gone: float = 0) -> Result:
-        if not wait([future], max(self.timeout - seconds_gone, 0)).done:
-            if future.cancel():  # it is async. A thread cannot be stopped, and runs on
-                _leave_a_blocked_loop()
-            raise TimeoutError(f"No answer within {self.timeout:g} seconds.")
-        return future.result()
-
-    def turn(self, role: str, name: str | None, error: BaseException, source: str) -> Turn:
-        """Turn an error into a message in TRL's form. `source` names the code, never a name the model made up."""
-        if (source, type(error)) not in self._logged:
-            self._logged.add((source, type(error)))
-            rank_logger.warning(
-                f"{source} gave the model an error: {whole_characters(describe_failure(error)):.300}. "
-                "More of this kind are only counted, in tools/failure_frequency."
-            )
-        message = str({"error": (str(error) or type(error).__name__)[:_LONGEST_ERROR]})
-        return Turn(role, (message,), name and whole_characters(name), is_error=True)
-
-
-def parts_of(result: Any, takes_any: bool) -> tuple[Any, ...]:
-    """Split a result into text and images. It may be either, or a list of them or of TRL's parts.
-
-    With `takes_any`, anything else is shown as its `str`, and so is a list of plain strings, such as a search's.
-    """
-    given = list(result) if isinstance(result, list | tuple) else [result]
-    items = list(map(_content, given))
-    images = [item for item in items if isinstance(item, Image.Image)]
-    are_parts = all(isinstance(item, str | Image.Image) for item in items)
-    if takes_any and not images and (not are_parts or all(isinstance(item, str) for item in given)):
-        items = [str(result)]
-    elif not are_parts:
-        raise TypeError(f"{result!r:.60} is not text, an image or a list of those.")
-    if any(0 in image.size for image in images):
-        raise ValueError("The image is empty.")
-    return tuple(whole_characters(item) if isinstance(item, str) else load_image(item) for item in items)
-
-
-def whole_characters(text: str) -> str:
-    """Replace halves of characters, which could not be tokenized."""
-    return text.encode(errors="replace").decode()
-
-
-def _content(item: Any) -> Any:
-    is_part = isinstance(item, Mapping) and item.get("type") in ("text", "image") and item["type"] in item
-    return item[item["type"]] if is_part else item
+    if not answered.wait(_SECONDS_FOR_A_LOOP_TO_ANSWER) and loop is _users_loop(os.getpid()):
+        _users_loop.cache_clear()

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import TrainerState
 
 from open_r1.config import checks
+from open_r1.config.grpo import GRPOConfig
 from open_r1.config.sampling import requested_sampling, within_context
 from open_r1.data.examples import Examples
+from open_r1.data.levels import DEFAULT_LEVELS
+from open_r1.data.options import DataOptions
+from open_r1.data.splits import Split
+from open_r1.data.turns import ENVIRONMENT, environment_reward
 from open_r1.dataset.rehearsal import default_reward_names
 from open_r1.distributed.interruptions import Interruptions
 from open_r1.modeling.scalar import refuse_reward_model
@@ -24,6 +30,7 @@ from open_r1.runs.setup import RunSetup
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.tools.functions import tool_name
 from open_r1.tools.interaction import interaction_of, reward_column_names
+from open_r1.tools.options import TurnOptions, has_environment, is_paid_by_environment
 from open_r1.utils.errors import UsageError
 from open_r1.utils.processes import Processes
 
@@ -49,7 +56,7 @@ class TrainerArguments:
         """The keywords that were given, as flags would give them."""
         given = {name: value for name, value in self.keywords.items() if value is not None}
         given.pop("environment_factory", None)  # which no flag can name
-        naming: dict[str, Any] = dict.fromkeys([*ARGUMENTS, "environment"], function_name)
+        naming: dict[str, Any] = dict.fromkeys([*ARGUMENTS, "environment", "history_func"], function_name)
         naming["tools"] = lambda tools: list(map(tool_name, tools))
         return {name: naming[name](value) if name in naming else value for name, value in given.items()}
 
@@ -66,6 +73,8 @@ class Blueprint:
         trainer_state: Callable[[], TrainerState],
     ) -> None:
         args = arguments.args
+        if isinstance(args, GRPOConfig):  # a keyword may have brought an environment
+            args.follow_turns(TurnOptions.of(SimpleNamespace(**arguments.keywords), args))
         overrides = arguments.overrides
         attention = overrides.pop("attn_implementation", None)
         options = replace(options_of(args), **overrides)
@@ -101,32 +110,34 @@ class Blueprint:
             attention,
         )
         run.interaction = interaction_of(turns, run.setup.encoder, run.setup.config, factories)
-        if run.interaction and options.score_original_images:
-            raise UsageError("--score_original_images cannot be honoured: tools would have seen the other images.")
+        checks.check_turns(args, options, run.interaction)
+        train, evaluation = _datasets(arguments, run)
         earlier = run.resumed_manifest.get("settings", {})
         if takes_defaults:
-            run.identity.settings["reward_funcs"] = names = _default_rewards(run, arguments.train_dataset, earlier)
+            run.identity.settings["reward_funcs"] = names = _default_rewards(run, train, earlier)
             rewards = find_rewards(names, args.max_completion_length)
-        own_rewards = run.interaction.rewards if run.interaction else []
+        own_rewards = run.interaction.own_rewards(rewards) if run.interaction else []
+        if environment_reward in rewards and not has_environment(turns):
+            raise UsageError(f"--reward_funcs {ENVIRONMENT} needs --environment.")
         if needs_rewards and not (rewards or own_rewards):
             raise UsageError("--reward_funcs is empty, and no environment has a `get_reward`.")
         weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own_rewards)]
-        evaluation = arguments.eval_dataset
-        datasets = [
-            arguments.train_dataset,
-            *(evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]),
-        ]
+        datasets = [train, *(evaluation.values() if isinstance(evaluation, Mapping) else [evaluation])]
         tasks = [task for rows in datasets if isinstance(rows, Examples) for task in rows.task_settings]
         task_rewards = TaskRewards([*rewards, *own_rewards], weights, tasks, args.max_completion_length, options)
         self.task_rewards = task_rewards
         self.rewards = [term.reward for term in task_rewards.terms]
         self.reward_weights = [term.weight for term in task_rewards.terms]
+        if run.interaction is not None:
+            run.interaction.must_pay = environment_reward in rewards or (
+                needs_rewards and self.rewards == [environment_reward]
+            )
         checks.check_whole_groups(args, list(filter(is_function, self.rewards)))
 
         sampling = requested_sampling(args, run.setup.encoder)
         has_same_rewards = bool(earlier) and earlier.get("reward_funcs") == run.identity.settings.get("reward_funcs")
         self.example_ids = run.check_rows(
-            arguments.train_dataset,
+            train,
             evaluation,
             solution_flaw=solution_check(rewards),
             rewards=task_rewards,
@@ -158,14 +169,25 @@ class Blueprint:
             )
 
 
+def _datasets(arguments: TrainerArguments, run: RunSetup) -> tuple[Any, Any]:
+    """Return the rows to train and to validate on. An environment that is given none plays levels from seeds."""
+    train, evaluation, args = arguments.train_dataset, arguments.eval_dataset, arguments.args
+    if train is not None or not run.has_levels:
+        return train, evaluation
+    levels = DataOptions(DEFAULT_LEVELS)
+    if evaluation is None and (args.eval_on_start or args.eval_strategy != "no"):
+        evaluation = levels.examples(Split.to_score(None), needs_solution=False, needs_question=False)
+    return levels.examples(Split(), needs_solution=False, needs_question=False), evaluation
+
+
 def _default_rewards(run: RunSetup, rows: Examples, earlier: Mapping[str, Any]) -> list[str]:
     """Name the rewards that fit the prompts. A resumed run keeps its own, but no file may choose code to run."""
     names, template = earlier.get("reward_funcs"), run.identity.settings.get("question_template")
     if not (names and all(map(is_built_in, names)) and earlier.get("question_template") == template):
-        names = default_reward_names(rows, run.setup.encoder)
+        names = [] if is_paid_by_environment(run.options, rows) else default_reward_names(rows, run.setup.encoder)
     if (weights := run.args.reward_weights) and len(weights) != len(names):
         raise UsageError(
             f"--reward_weights has {len(weights)} values, and the default rewards of these prompts are "
-            f"{' '.join(names)}. Name the rewards with --reward_funcs."
+            f"{' '.join(names) or 'none'}. Name the rewards with --reward_funcs."
         )
     return names

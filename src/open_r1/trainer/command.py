@@ -12,6 +12,7 @@ from open_r1.runs.checkpoints import checkpoint_to_resume, manifest
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.history import warn_of_unused_changes
 from open_r1.runs.resuming import finished_run, replaces_a_run
+from open_r1.tools.options import has_environment
 from open_r1.trainer.assembly import FOLLOW_THE_PROMPTS
 from open_r1.utils.processes import Processes
 
@@ -48,10 +49,11 @@ def _train(given: Arguments, trainer_class: Any, folder: RunFolder) -> tuple[Any
         rewards["reward_funcs"] = find_rewards(script.reward_funcs, training.max_completion_length, training)
         reads_solution = needs_solution(rewards["reward_funcs"])
     elif isinstance(script, RewardArguments):
-        rewards["reward_funcs"], reads_solution = FOLLOW_THE_PROMPTS, True
+        rewards["reward_funcs"], reads_solution = FOLLOW_THE_PROMPTS, not has_environment(training)
     train_rows, eval_rows = script.open_data(
         reads_solution,
         with_eval=training.do_eval or training.eval_on_start,
+        needs_question=not has_environment(training),
         replies=replies_of(trainer_class.command, training),
         may_lack_split=training.eval_strategy == "no" and not training.eval_on_start,  # R1-V's configs say `do_eval`
     )

@@ -36,6 +36,12 @@ class DistillTrainer(GRPOTrainer):
             if arguments.keywords[name] and not self._needs_rewards:
                 raise UsageError(f"`{name}` cannot be honoured: it belongs to GRPO's loss, and `grpo_weight` is 0.")
         blueprint = super()._check(arguments)
+        if blueprint.functions.contrast_images_func is not None:
+            raise UsageError("--contrast_images_func cannot be honoured in distillation. Use open-r1 grpo.")
+        if blueprint.run.interaction is not None and blueprint.run.interaction.window is not None:
+            raise UsageError(
+                "--keep_images and --history_func cannot be honoured in distillation: a teacher has prompts of its own."
+            )
         if not isinstance(arguments.eval_dataset, Mapping):  # several have their names in their metrics
             check_metric_name(arguments.args, _validation_metrics(blueprint))
         self._teacher_setup = set_up_teacher(blueprint.run)

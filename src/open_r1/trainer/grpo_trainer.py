@@ -58,7 +58,8 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
     Takes `trl.GRPOTrainer`'s arguments. Rows may have TRL's columns (`prompt`, `image` or `images`) or R1-V's.
     The further keywords override `args`, and those that end in `_func` also take the function itself: see
-    docs/algorithm.md, and for several turns docs/tools.md. `run_settings` are added to those in `run.json`.
+    docs/algorithm.md, and for several turns docs/tools.md and docs/agents.md.
+    `run_settings` are added to those in `run.json`.
     """
 
     command = "grpo"
@@ -93,7 +94,9 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         token_advantage_func: Function = None,
         token_weight_func: Function = None,
         images_func: Function = None,
+        contrast_images_func: Function = None,
         next_rows_func: Function = None,
+        history_func: Function = None,
         tools: Sequence[Callable[..., Any] | str] | None = None,
         environment: type | str | None = None,
         environment_factory: Factories | None = None,
@@ -110,7 +113,9 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
             "token_advantage_func": token_advantage_func,
             "token_weight_func": token_weight_func,
             "images_func": images_func,
+            "contrast_images_func": contrast_images_func,
             "next_rows_func": next_rows_func,
+            "history_func": history_func,
             "tools": tools,
             "environment": environment,
             "environment_factory": environment_factory,

@@ -111,6 +111,8 @@ class Bridge(Step):
         ours = functions.loss_func, functions.policy_loss, functions.token_weight_func, not self.objective.has_kl_term
         if self._takes_trls_loss and (any(ours) or trainer.use_vllm):
             raise UsageError(f"{', '.join(_PARTS_OF_TRLS_LOSS)} are not called in this run. Use --loss_func.")
+        if self.changes_loss and functions.loss_reads_contrast:
+            raise UsageError("A subclass's loss gets no `contrast_log_probs`. Put all of it in --loss_func.")
         self._trainer = trainer
         self._in_sampling: Sequence[TrajectoryGroup] = ()
         self._offered: list[TrajectoryGroup] = []  # the groups that were last shown as rows

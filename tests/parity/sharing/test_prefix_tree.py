@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from open_r1.modeling.prompt import Group, Observation, Prompt, Transcript, all_token_ids, full_length, generated_mask
 from open_r1.sharing.head import HeadSettings
-from open_r1.sharing.packing import added_observations, added_tokens, plan_trees, prefix_tree
+from open_r1.sharing.packing import added_tokens, observations_from, plan_trees, prefix_tree
 from open_r1.sharing.scoring import score
 from tests.support import plain
 from tests.support.checkpoints import EXPERT_FAMILIES, SHARED_FAMILIES, load
@@ -73,7 +73,10 @@ def test_what_completions_have_in_common_is_computed_once(checkpoint):
     assert tokens[0] == len(episodes[0].prompt) - 1 + episodes[0].length + len("fin")
 
 
-OBSERVATIONS = [Observation(torch.tensor([7] * length), digest=name) for name, length in (("x", 2), ("y", 2), ("z", 3))]
+OBSERVATIONS = [
+    Observation(torch.tensor([7] * length), {}, {"pixel_values": name}, digest=name)
+    for name, length in (("x", 2), ("y", 2), ("z", 3))
+]
 TURNS = st.lists(st.integers(0, 1), min_size=1, max_size=3)
 EXCHANGES = st.lists(st.tuples(TURNS, st.sampled_from(OBSERVATIONS)), max_size=3)
 TRANSCRIPTS = st.builds(lambda earlier, last: Transcript.of([*sum(earlier, ()), last]), EXCHANGES, TURNS)
@@ -90,7 +93,7 @@ def test_every_token_attends_to_its_own_history_and_no_history_is_packed_twice(c
     packed = ["p"] * (prompt_length - 1)
     for completion, suffix in zip(completions, tree, strict=True):
         packed += (added := read(completion)[prompt_length - 1 + suffix.shared :])
-        shown = "".join(one.digest * len(one) for one in added_observations(completion, suffix))
+        shown = "".join(one.digest * len(one) for one in observations_from(completion, suffix.shared))
         assert shown == "".join(token for token in added if token in ("x", "y", "z"))
     plan, predicting = plan_trees([(prompt_length, tree)])
     histories = [

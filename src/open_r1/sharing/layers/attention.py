@@ -40,7 +40,9 @@ class Attention:
                 keys, values = torch.cat([torch.cat([key, value]), *recent], dim=2).split(1)
 
             def state_after(span: slice) -> Tensor:
-                recent = slice(span.stop - self._seen(span.stop - span.start), span.stop)
+                recent = (
+                    span if tree.keeps_all_keys else slice(span.stop - self._seen(span.stop - span.start), span.stop)
+                )
                 return torch.cat([key[:, :, recent], value[:, :, recent]])
 
             if len(plans) == 1:

@@ -29,6 +29,7 @@ class Tree:
     plan: Plan
     is_image: Tensor  # (tokens,)
     past_lengths: Sequence[int] = ()
+    keeps_all_keys: bool = False  # in the states that it leaves, and not only those that a sliding window still sees
 
     def paths(self, kept: Sequence[int]) -> list[Tensor]:
         """Each segment's path, if only so many last tokens of each past are appended. The others' indexes are void."""
