@@ -19,7 +19,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoProcessor, Trainer, TrainerCallback
 
-from benchmarks.tools import CALLS, calling_in_every_turn, crop
+from benchmarks.tools import CALLS, Screens, calling_in_every_turn, crop
 from benchmarks.workloads import DEVICE, TEACHER, Workload, weights_dtype
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS
 from open_r1.runs.meter import peak_bytes
@@ -82,7 +82,7 @@ def measure(side: str, model: str, workload: Workload, steps: int, most_seconds:
         trainer = _trainer(side, model, workload, steps, output_dir)
         trainer.add_callback(clock)
         fixed = fixed_bytes(trainer)
-        with calling_in_every_turn(trainer._tokenizer) if workload.turns > 1 else contextlib.nullcontext():
+        with calling_in_every_turn(trainer._tokenizer) if workload.calls_tools else contextlib.nullcontext():
             trainer.train()
     peak = peak_bytes(DEVICE)
 
@@ -160,7 +160,12 @@ def _trainer(side: str, model: str, workload: Workload, steps: int, output_dir: 
     settings |= {"beta": 0.04, "loss_type": "grpo", "use_bias_correction_kl": False}
     adapter = peft.LoraConfig(r=16, target_modules=DEFAULT_LORA_TARGETS) if workload.lora else None
     options: dict[str, Any] = {"peft_config": adapter}
-    if workload.turns > 1:
+    if workload.keep_images:
+        length = workload.completion_tokens // workload.turns
+        settings |= {"generation_kwargs": {"min_new_tokens": length}, "max_completion_length": 4096}
+        ours |= {"max_turns": workload.turns, "max_turn_length": length, "keep_images": workload.keep_images}
+        ours["environment_kwargs"], options["environment"] = {"size": workload.image_size}, Screens
+    if workload.calls_tools:
         processor = AutoProcessor.from_pretrained(model, padding_side="left")
         length, calls = workload.completion_tokens // workload.turns, processor.tokenizer.convert_tokens_to_ids(CALLS)
         each_turn = {"min_new_tokens": length, "suppress_tokens": calls}

@@ -1,4 +1,4 @@
-"""What makes a random model call a tool in every turn, alike for TRL and for us."""
+"""What gives a random model several turns: a tool that it calls in each, alike for TRL and for us, and a game."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,10 +6,12 @@ from typing import Any
 from unittest import mock
 
 import trl
+import xxhash
+from datasets import Dataset
 from trl.chat_template_utils import qwen3_template
 
 from open_r1.tools.episode import Episode
-from tests.support.data import picture
+from tests.support.data import chat, picture
 from tests.support.processors import QWEN_TEMPLATE
 
 CROP_SIZE = (112, 112)
@@ -61,3 +63,24 @@ def calling_in_every_turn(tokenizer: Any) -> Iterator[None]:
         mock.patch.object(trl.GRPOTrainer, "_generate_single_turn", theirs),
     ):
         yield
+
+
+class Screens:
+    """A game in which every move leads to a screen that no other episode sees, so that the least can be shared."""
+
+    def __init__(self, size: Sequence[int]) -> None:
+        self._size = tuple(size)
+
+    def reset(self, turns_to_play: int) -> Any:
+        self._turns_left, self._moves = turns_to_play, ""
+        return picture(self._size, 0)
+
+    def step(self, text: str) -> tuple[Any, float, bool]:
+        self._turns_left, self._moves = self._turns_left - 1, self._moves + text
+        return picture(self._size, xxhash.xxh32_intdigest(self._moves.encode())), 0.0, not self._turns_left
+
+
+def levels(count: int, turns: int) -> Dataset:
+    """Rows for `Screens`, with rules of 256 tokens. The first only warms up, so it is short."""
+    rules = chat(("Reach the goal, and keep off the holes. " * 7)[:256], 0)
+    return Dataset.from_list([{"prompt": rules, "turns_to_play": turns if row else 3} for row in range(count)])

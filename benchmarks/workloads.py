@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3ImageProcessor, Gemma3Processor
 
 from benchmarks.models import QUARTERS, QWEN_VOCABULARY, deep_and_narrow, qwen2_5_vl, qwen2_vl
-from benchmarks.tools import CALLS, teach_tools
+from benchmarks.tools import CALLS, levels, teach_tools
 from open_r1.runs.saved_model import find_checkpoint
 from tests.support.data import chat, picture
 from tests.support.processors import QWEN_TEMPLATE_TO_THE_END, qwen_processor, qwen_token_ids
@@ -45,7 +45,12 @@ class Workload:
     decoding: str = "auto"
     threads: int | None = None
     turns: int = 1  # with a crop between them, each of `completion_tokens // turns`
+    keep_images: int | None = None  # with a new screen of `image_size` before each turn, in the place of tools
     long_image_size: tuple[int, int] | None = None  # of one prompt in eight
+
+    @property
+    def calls_tools(self) -> bool:
+        return self.turns > 1 and not self.keep_images
 
     def image_sizes(self) -> list[tuple[int, int]]:
         """Those of a step's prompts."""
@@ -60,6 +65,8 @@ class Workload:
     def dataset(self, steps: int, folder: Path) -> Dataset:
         """The first step only warms up, so its images are small."""
         sizes = [(56, 56)] * self.prompts + self.image_sizes() * (steps - 1)
+        if self.keep_images:
+            return levels(steps, self.turns)
         if self.frames:
             return Dataset.from_list([video_row(folder, size, self.frames, seed) for seed, size in enumerate(sizes)])
         row = {"prompt": chat(QUESTION, 1)}
@@ -79,6 +86,8 @@ def video_row(folder: Path, size: tuple[int, int], frames: int, seed: int) -> di
 _CLEVR = Workload((480, 320), 64)
 _VOCABULARY = replace(_CLEVR, model="wide-vocabulary")
 _HOST = Workload((56, 56), 128, model="deep", decoding="graph", threads=1)
+# Unshared, each turn is a sample of its own, with its whole context. Stock TRL has no window.
+_AGENT = Workload((224, 224), 20 * 32, turns=20, keep_images=2, sides=("unshared", "ours"))
 MAIN = {
     "clevr": _CLEVR,
     "large": Workload((784, 504), 64),
@@ -100,6 +109,8 @@ WORKLOADS = {
     "tail": Workload((252, 168), 512, prompts=16, mean_length=100, long_image_size=(784, 504)),
     "host-lora": replace(_HOST, lora=True),
     "tools": replace(MAIN["large"], completion_tokens=63, turns=3, sides=WITHOUT_VLLM),
+    "agent": _AGENT,
+    "agent-40": replace(_AGENT, completion_tokens=40 * 32, turns=40, sides=("ours",)),
     "qwen3.5-clevr": replace(_CLEVR, model="qwen3_5"),
     "qwen3.5-large": replace(MAIN["large"], model="qwen3_5"),
     "gemma3-clevr": replace(_CLEVR, model="gemma3"),
@@ -117,9 +128,9 @@ def save_model(folder: Path, workload: Workload) -> None:
         model, processor = _quarter_of(workload.model)
     else:
         vocabulary = _VOCABULARIES.get(workload.model, QWEN_VOCABULARY)
-        processor = qwen_processor(vocab_size=vocabulary - len(CALLS) * (workload.turns > 1))
+        processor = qwen_processor(vocab_size=vocabulary - len(CALLS) * workload.calls_tools)
         processor.chat_template = QWEN_TEMPLATE_TO_THE_END
-        if workload.turns > 1:
+        if workload.calls_tools:
             teach_tools(processor)
         token_ids = qwen_token_ids(processor.tokenizer) | {"eos_token_id": processor.tokenizer.eos_token_id}
         if workload.model == "deep":

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,30 @@ def test_the_deepeyes_recipe_runs_on_its_datasets_layout(caller, tmp_path):
         and "looked_and_right" in rollouts(tmp_path / "run")[0]["rewards"]
     )
     assert data.read_jsonl(tmp_path / "run" / "prompts" / "train.jsonl")[0]["question"].startswith("Row")
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_the_frozen_lake_recipe_runs_on_maps_that_are_held_apart(checkpoint, tmp_path):
+    runpy.run_path(str(data.ROOT / "examples/frozen_lake/write_levels.py"))["main"](tmp_path / "levels", 8, 4)
+    given = {
+        "MODEL": checkpoint("qwen2_5_vl"),
+        "DATASET": str(tmp_path / "levels"),
+        "OUTPUT_DIR": str(tmp_path / "run"),
+    }
+    flags = ["--max_steps=1", "--gradient_accumulation_steps=1", "--max_turns=4", "--max_turn_length=4"]
+    run(["bash", "run_scripts/grpo_frozen_lake.sh", *flags], MASTER_PORT=free_port(), NPROC_PER_NODE="2", **given)
+    records, validation = rollouts(tmp_path / "run"), tmp_path / "run" / "validation" / "step-0"
+    assert all(one["rewards"] == {"environment": pytest.approx(-0.4)} for one in records)  # it names no action
+    held_out = {one["turns"][0]["images"][0] for one in data.read_jsonl(validation / "predictions.jsonl")}
+    assert len(held_out) == 4 == len({one["turns"][0]["images"][0] for one in records} - held_out)
+
+
+@pytest.mark.slow
+def test_the_script_that_teaches_a_game_runs_on_the_real_model(tmp_path):
+    """One step of each stage. What a whole run learns is measured in docs/performance.md."""
+    out, _ = run(["bash", "run_scripts/catch.sh"], OUTPUT_DIR=str(tmp_path), SFT_STEPS="1", STEPS="1", TEST_LEVELS="2")
+    assert all(word in out for word in ("cold-start", "grpo", "success"))
 
 
 @pytest.mark.slow

@@ -40,3 +40,23 @@ def with_inverted_images(rows, records):
 
 def last_rows(scheduled, usable_rows, **context):
     return usable_rows[::-1][: len(scheduled)]
+
+
+def inverted(images):
+    return list(map(ImageOps.invert, images))
+
+
+def perception_loss(log_probs, contrast_log_probs, advantages):
+    return -advantages * log_probs - 0.3 * (log_probs - contrast_log_probs).square() + 0.1 * contrast_log_probs
+
+
+def plain_perception_loss(model, processor, rows, records):
+    losses = []
+    for record in records:
+        row = rows[record["row"]]
+        own, other = (
+            plain.log_probs(model, processor, row | {"images": images}, record["completion_ids"])[0]
+            for images in (row["images"], inverted(row["images"]))
+        )
+        losses.append(perception_loss(own, other, record["advantage"]).mean())
+    return sum(losses) / len(losses)

@@ -7,18 +7,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from open_r1.data.turns import environment_reward
 from open_r1.dataset.loading import ExampleId
+from open_r1.rl import advantages, turn_advantages
 from open_r1.rl.balancing import Balancer
 from open_r1.rl.buffer import RolloutBuffer
-from open_r1.rl.estimator import GroupAdvantages
-from open_r1.rl.functions import TokenShaping
+from open_r1.rl.context import StepContext
+from open_r1.rl.functions import TokenShaping, UserFunctions
 from open_r1.rl.log import RolloutLog
 from open_r1.rl.objective import Objective
 from open_r1.rl.policy import Policy
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.rl.types import LossInputs, RolloutBatch, TrajectoryGroup
+from open_r1.runs.options import RolloutOptions
 
 
 class Estimator(Protocol):
@@ -105,3 +110,58 @@ class Step:
         """Whether to score the sampling policy now. Until the weights move, the loss takes its own log-probs."""
         is_read = (self.policy.is_training and self.buffer.outlasts_a_step) or self.shaping.reads_old_log_probs
         return is_read and batch.trajectories[0].old_log_probs is None  # PPO's estimator has computed them
+
+
+@dataclass
+class GroupAdvantages:
+    """GRPO's estimator: compare each prompt's completions, by `advantages.py` and `turn_advantages.py`."""
+
+    context: StepContext
+    functions: UserFunctions
+    options: RolloutOptions
+
+    def assign_advantages(self, batch: RolloutBatch) -> None:
+        settings, size, processes = self.context.reward_settings(), self.context.group_size, self.context.processes
+        shares = processes.gather([(one.rewards, len(one.token_ids), one.turn_rewards) for one in batch.trajectories])
+        by_term, lengths, by_turn = zip(*(entry for share in shares for entry in share), strict=True)
+        rewards_per_func = torch.tensor(by_term).unflatten(0, (-1, size))
+        turn_rewards = pad_sequence(list(map(torch.tensor, by_turn)), True, torch.nan).unflatten(0, (-1, size))
+        rewards = advantages.total_rewards(rewards_per_func, settings.weights)  # (groups, G)
+        compared = rewards.flatten() if settings.scale_rewards == "batch" else rewards
+
+        if settings.multi_objective_aggregation == "normalize_then_sum":
+            result = advantages.gdpo(rewards_per_func, settings.weights)
+            compared = advantages.normalize_then_sum(rewards_per_func, settings.weights).flatten()
+        elif (function := self.functions.advantage_func) is None:
+            result = advantages.grpo(rewards, settings.scale_rewards)
+        else:
+            keywords = {
+                "rewards_per_func": rewards_per_func,
+                "reward_weights": settings.weights.clone(),
+                "reward_names": list(settings.names),
+                "lengths": torch.tensor(lengths).view_as(rewards),
+                "turn_rewards": turn_rewards.clone(),
+                "scale_rewards": settings.scale_rewards,
+            }
+            with self.context.interruptions.failing_together():
+                result = function.finite(function(rewards.clone(), **keywords), counts=~rewards.isnan())
+        counts = list(map(len, shares))
+        if self.options.turn_advantage == "episode":
+            batch.advantages = result.flatten().split(counts)[processes.rank]
+        else:
+            of_turns = self._of_turns(batch, result, rewards_per_func, turn_rewards).flatten(0, 1)
+            mine = of_turns.split(counts)[processes.rank]
+            batch.advantages = mine.gather(1, batch.of_turns()["token_turns"])
+        self.context.report("frac_reward_zero_std", (advantages.nanstd(compared) <= 1e-8).float().mean().item())
+
+    def _of_turns(self, batch: RolloutBatch, of_episodes: Tensor, rewards_per_func: Tensor, paid: Tensor) -> Tensor:
+        """Return each turn's advantage, as (groups, G, turns). `paid` has the environment's rewards in that shape."""
+        options, settings = self.options, self.context.reward_settings()
+        shares = self.context.processes.gather([one.states for one in batch.trajectories])
+        states = turn_advantages.numbered([own for share in shares for own in share]).view_as(paid)
+        is_their_sum = torch.tensor([function is environment_reward for function in settings.functions])
+        rewards = turn_advantages.by_turn(paid, states >= 0, rewards_per_func, settings.weights, is_their_sum)
+        if options.turn_advantage == "discounted":
+            return turn_advantages.discounted(rewards, options.turn_gamma, settings.scale_rewards)
+        given = options.turn_gamma, options.gigpo_weight, settings.scale_rewards
+        return turn_advantages.gigpo(of_episodes, rewards, states, *given)

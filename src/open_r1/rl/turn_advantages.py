@@ -3,10 +3,13 @@
 `rewards` is (groups, G, turns), with NaN past an episode's end. An episode's turns add up to its total reward.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from open_r1.rl.advantages import grpo
+from open_r1.rl.advantages import grpo, total_rewards
 
 TURN_ADVANTAGES = ("episode", "discounted", "gigpo")
 
@@ -40,3 +43,20 @@ def gigpo(
         peers = torch.where(seen.unsqueeze(1) == seen, own, torch.nan)  # (turns in the group, the same)
         of_turns.append(grpo(peers, "none" if scale_rewards == "none" else "group").diagonal())
     return of_episodes.unsqueeze(2) + weight * torch.stack(of_turns).view_as(returns)
+
+
+def by_turn(paid: Tensor, is_played: Tensor, rewards_per_func: Tensor, weights: Tensor, is_their_sum: Tensor) -> Tensor:
+    """Spread each episode's weighted rewards over its turns: what was `paid` where it was, and the rest on the last.
+
+    `is_their_sum` marks the functions that only add up what was paid.
+    """
+    weight = ((is_their_sum & ~rewards_per_func.isnan()) * weights).sum(dim=2, keepdim=True)
+    others = total_rewards(rewards_per_func, weights * ~is_their_sum).unsqueeze(2)
+    is_last = torch.arange(1, paid.size(2) + 1) == is_played.sum(dim=2, keepdim=True)
+    return (weight * paid.nan_to_num(0) + is_last * others).masked_fill(~is_played, torch.nan)
+
+
+def numbered(states: Sequence[Sequence[str]]) -> Tensor:
+    """Give equal states one number, as (episodes, turns) with -1 past an episode's end."""
+    numbers: dict[str, int] = {}
+    return pad_sequence([torch.tensor([numbers.setdefault(s, len(numbers)) for s in own]) for own in states], True, -1)

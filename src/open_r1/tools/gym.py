@@ -19,6 +19,7 @@ _KNOWN_GAMES = {
     "FrozenLake": ("left down right up", 0.0),
     "FrozenLake8x8": ("left down right up", 0.0),
     "CliffWalking": ("up right down left", -1.0),
+    "CliffWalkingSlippery": ("up right down left", -1.0),
     "Taxi": ("south north east west pickup dropoff", -1.0),
     "Blackjack": ("stick hit", 0.0),
     "CartPole": ("left right", 0.0),

@@ -61,8 +61,8 @@ def parts_of(result: Any, shrink: Shrink, takes_any: bool = False) -> tuple[Any,
         items = [str(result)]
     elif not are_parts:
         odd = next(item for item in items if not isinstance(item, str | Image.Image))
-        shown = f"An array of {odd.dtype} in the shape {odd.shape}" if isinstance(odd, np.ndarray) else f"{odd!r:.60}"
-        raise WrongType(f"{shown} is not text, an image or an RGB array of uint8.")
+        shown = f"An array of {odd.dtype} in the shape {odd.shape}" if isinstance(odd, np.ndarray) else repr(odd)
+        raise WrongType(f"{' '.join(shown.split()):.80} is not text, an image or an RGB array of uint8.")
     if any(0 in image.size for image in images):
         raise ValueError("The image is empty.")
     return tuple(whole_characters(item) if isinstance(item, str) else shrink(load_image(item)) for item in items)

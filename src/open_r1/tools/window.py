@@ -79,6 +79,8 @@ class HistoryFunction:
         role, text, images = entry["role"], entry.get("text", ""), entry.get("images") or []
         if not isinstance(text, str) or not isinstance(images, list | tuple) or (images and role == "assistant"):
             raise WrongType("A text must be a string, and images a list, which the model's own turns cannot have.")
+        if any(isinstance(image, str) for image in images):
+            raise WrongType(f"Its images are {images!r:.60}, and a path is not an image.")
         for turn in [original] if original else reversed(turns):
             if (turn.role, turn.text) == (role, text) and (parts := _with_only(turn, images)) is not None:
                 return turn if len(parts) == len(turn.parts) else replace(turn, parts=parts)

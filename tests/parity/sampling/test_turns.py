@@ -9,6 +9,7 @@ from open_r1.sampling import extending, shared
 from open_r1.sampling.steps import RecordedSteps
 from tests.support.checkpoints import SHARED_FAMILIES
 from tests.support.decoding import FELL_BACK, few_pages, small_pages
+from tests.support.games import Maze, two_rounds
 from tests.support.training import record_calls, vision_tower
 from tests.support.turns import Pictures, Player, Words
 
@@ -58,6 +59,32 @@ def test_episodes_that_wait_and_are_computed_again_stay_the_same(checkpoint, mon
     few_pages(monkeypatch)
     assert segments(player.play(decoding=decoding, max_running=5)) == expected
     assert player.sampler.decoding.counts.preempted > 0
+
+
+@pytest.mark.parametrize("window", [{"keep_images": 1}, {"keep_images": 2}, {"history_func": two_rounds}], ids=str)
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4"])
+def test_a_cache_that_is_wound_back_gives_the_turns_of_each_whole_context(checkpoint, monkeypatch, family, window):
+    player = Player(checkpoint(family), environment=Maze, tokens=400, max_turns=6, max_turn_length=3, **window)
+    expected = segments(player.play(share=False))
+    assert segments(player.play(decoding="graph", speculation="none")) == expected
+    monkeypatch.setitem(shared.STEPS_BETWEEN_LOOKS, "cpu", 8)
+    small_pages(monkeypatch)
+    few_pages(monkeypatch)
+    assert segments(player.play(max_running=5, speculation="auto" if family == "qwen3_5" else "lookup")) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5", "gemma3"])
+def test_a_turn_under_a_window_computes_no_more_as_the_episode_grows(checkpoint, family):
+    class Endless(Maze):
+        def step(self, text):
+            return self._screen(0)
+
+    limits = {"max_turns": 12, "max_turn_length": 2, "keep_images": 2}
+    player = Player(checkpoint(family), environment=Endless, sizes=[[]], tokens=2000, **limits)
+    embedded = record_calls(player.model.get_decoder(), lambda args, kwargs: kwargs.get("inputs_embeds"))
+    (episode,) = player.play(1)
+    passes = [states.size(1) for states in embedded if states is not None]
+    assert len(passes) == 1 + 12 and max(passes[5:]) <= min(passes[5:]) + 4 < episode.context_length / 3
 
 
 def test_each_token_and_each_image_is_computed_once(checkpoint):

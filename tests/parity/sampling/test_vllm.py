@@ -156,6 +156,23 @@ def test_vllm_follows_the_policy_through_its_turns(caller, tmp_path, engine, fam
     assert any(turn["images"] for record in rollouts(tmp_path / "run") for turn in record["turns"])
 
 
+@pytest.mark.parametrize(
+    ("engine", "family", "flags"),
+    [
+        case("single", "qwen2_5_vl", "--keep_images=2 --use_peft --learning_rate=0.01"),
+        case("single", "idefics3", "--history_func=tests.support.games:two_rounds"),
+        case("zero3", "qwen3_vl", "--keep_images=1"),
+    ],
+)
+def test_vllm_samples_each_turn_in_its_window(checkpoint, tmp_path, engine, family, flags):
+    rows = data.write_r1v_file(tmp_path / "data", [[(84, 56)], []] * 2)
+    given = [*THREE_STEPS, "--max_steps=2", "--environment=tests.support.games:Maze", *flags.split()]
+    given += ["--max_turns=5", "--max_turn_length=3", "--max_completion_length=500"]
+    train_under(engine, checkpoint(family, wide=True), rows, tmp_path / "run", *given, **HERE)
+    assert [log["vllm/logprob_gap_max"] < 1e-3 for log in metrics(tmp_path / "run")] == [True, True]
+    assert max(sum(len(turn["images"]) for turn in one["turns"]) for one in rollouts(tmp_path / "run")) > 3
+
+
 @pytest.mark.parametrize("engine", [case(name) for name in ("single", "zero3", "fsdp2_full_shard")])
 def test_vllm_follows_an_adapter_in_bf16(checkpoint, rows, tmp_path, engine):
     given = [*THREE_STEPS, "--bf16=true", "--use_peft", "--learning_rate=0.02", "--per_device_train_batch_size=2"]

@@ -33,7 +33,7 @@ def rule_of(flags):
         *((family, KEEP_TWO | SPLIT) for family in SHARED_FAMILIES),
         ("qwen2_vl", {"keep_images": 1, "decoding": "graph", "beta": 0.0}),
         ("qwen2_vl", {}),
-        ("qwen2_5_vl", KEEP_TWO | {"share_prompt": False}),
+        ("qwen2_vl", KEEP_TWO | {"share_prompt": False}),
         ("qwen3_vl", KEEP_TWO | {"freeze_vision": True}),
         ("qwen3_5", ROUNDS),
         ("gemma3", ROUNDS | SPLIT),

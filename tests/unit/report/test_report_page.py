@@ -228,6 +228,33 @@ def test_a_rollouts_turns_are_shown_as_text_with_their_crops(opened, tmp_path):
         assert len(shown(page)) == 6
 
 
+def test_an_episode_is_replayed_move_by_move(opened, tmp_path):
+    run = write_run(tmp_path / "run", steps=6)
+
+    def turns(is_won):
+        return [
+            Turn("user", ("Start", data.picture((90, 30)))),
+            Turn("assistant", ("left",), reward=0.0, is_cut_off=True),
+            Turn("user", (data.picture((60, 30)),)),
+            Turn("assistant", ("up",), reward=2.5, success=is_won),
+        ]
+
+    records = [
+        one | {"completion": "up", "turns": [turn.record() for turn in turns(one["row"] > 1)]} for one in rollouts(run)
+    ]
+    save_images(records, run / "rollouts")
+    data.write_jsonl(run / "rollouts" / "train.jsonl", records)
+    with opened(run) as page:
+        page.fill("[name=row]", "2")
+        moves = page.locator(".completion").first.locator(".move")
+        assert [" ".join(text.split()) for text in moves.all_inner_texts()] == [
+            "move 1 Start left reward 0 · at --max_turn_length",
+            "move 2 up reward 2.5 · won",
+        ]
+        assert moves.locator("img").evaluate_all("all => all.map((image) => image.naturalWidth)") == [90, 60]
+        assert "2 of 5 rows never solved no episode was won" in page.inner_text("#never-solved summary")
+
+
 def test_browsing(opened, tmp_path):
     with opened(write_run(tmp_path / "run")) as page:
         assert page.locator(".plots svg.live").count() == 12 and page.locator(".finding").count() == 0

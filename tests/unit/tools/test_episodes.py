@@ -203,7 +203,7 @@ def test_a_call_that_is_only_thought_about_or_never_opened_is_none(checkpoint, t
     assert [turn.text for turn in episode.turns] == [text] and not episode.calls
 
 
-@pytest.mark.parametrize("sizes", [((1600, 1200), (100, 70)), ((100, 70), (1600, 1200))])
+@pytest.mark.parametrize("sizes", [((1600, 1200), (100, 70)), ((100, 70), (1000, 750))])
 def test_an_engines_own_processor_makes_the_same_pixels_of_a_history(checkpoint, sizes):
     """With bounds so close, we resize some images ourselves, and leave others to the processor."""
     limits = {"min_pixels": 65536, "max_pixels": 65536}
@@ -309,10 +309,10 @@ class Echo:
 
 def test_an_environment_gets_every_turn_and_one_that_is_full_is_closed_for_it(checkpoint):
     player = Player(checkpoint(), environment=Echo, max_turns=3, max_turn_length=5)
-    long, stopped, odd = player.replay(["abcdefg", "b", "c"], ["stop"], ["odd", "stop"])
+    long, stopped, odd = player.replay(["abcdefg", "b", "c"], ["stop"], ["odd"])
     assert long.instance.heard == ["0", "abcde", "b", "c"] and len(long.turns) == 5
     assert player.shown(long).startswith("abcde<|im_end|>\n<|im_start|>user\nABCDE<|im_end|>\n<|im_start|>assistant\nb")
-    assert len(stopped.turns) == 1 and odd.errors == 1 and "3 is not text" in odd.turns[1].text
+    assert len(stopped.turns) == 1 and odd.is_over and "3 is not text" in odd.fault
 
 
 class Counter:
