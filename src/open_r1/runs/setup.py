@@ -149,7 +149,7 @@ class RunSetup:
         teacher_columns = field_names(getattr(args, "teacher_hint", None) or "")
         checker = replace(
             checker,
-            allows_missing_media=options.allow_missing_media or self.has_levels,
+            allows_missing_media=options.allow_missing_media,
             teacher_columns=teacher_columns,
         )
         replies = replies_of(self.command, args)

@@ -75,7 +75,7 @@ def test_the_length_limit_is_of_what_the_model_sees(checkpoint):
 
 
 def test_qwens_rule_keeps_four_rounds_and_a_line_for_each_older_action(checkpoint):
-    rule = runpy.run_path(str(data.ROOT / "examples/algorithms/four_rounds.py"))["four_rounds"]
+    rule = runpy.run_path(str(data.ROOT / "examples/computer_use/four_rounds.py"))["four_rounds"]
     player, episode = played(checkpoint(), "<think>x</think> a", *"bcdef", history_func=rule)
     assert seen(player, episode) == (
         "Row 0Start !\nPrevious actions:\nStep 1: a\nStep 2: b\n[2 #]|c|[3 #]|d|[4 #]|e|[5 #]|f|[6 #]|stop<|im_end|>"

@@ -1,6 +1,6 @@
 """The history of Qwen's computer use: the last four rounds with their screens, and a line for each older action.
 
---history_func examples/algorithms/four_rounds.py:four_rounds
+--history_func examples/computer_use/four_rounds.py:four_rounds
 """
 
 from typing import Any
