@@ -79,6 +79,7 @@ def test_eval_and_validation_give_the_same_return_and_success_on_held_out_levels
 
 def test_the_default_held_out_levels_are_not_those_of_training(run, tmp_path):
     results = evaluate(run, tmp_path, *GAME, "--max_turns=1", "--num_generations=2", "--batch_size=50")
+    assert results["max_completion_length"] < json.loads((run / "run.json").read_text())["max_completion_length"]
     assert results["total"] == 100 and "majority_accuracy" not in results and list(results["pass_at_k"]) == ["1", "2"]
     trained = DataOptions(json.loads((run / "run.json").read_text())["dataset_name"]).sources(Split())[0].rows.seeds
     assert not any(p["seed"] in trained for p in data.read_jsonl(tmp_path / "predictions.jsonl"))
@@ -118,7 +119,7 @@ class GoesDown(Maze):
 
     def __init__(self, how):
         GoesDown.episodes += 1
-        self.how = how if GoesDown.episodes > 6 else None
+        self.how = how if GoesDown.episodes > 6 or how == "unpaid" else None
 
     def step(self, text):
         if self.how == "down":
@@ -133,7 +134,8 @@ def test_a_broken_environment_saves_and_stops_the_run(checkpoint, tmp_path, caps
     monkeypatch.setattr(GoesDown, "episodes", 0)
     flags = [f"--environment={__name__}:GoesDown", f'--environment_kwargs={{"how": "{how}"}}', "--max_turns=2"]
     assert grpo(checkpoint(), tmp_path, *flags, "--max_steps=3", "--dataset_name=seeds:0-9") == 2
-    assert message in capsys.readouterr().err and len(metrics(tmp_path)) == 1 and (tmp_path / "checkpoint-1").is_dir()
+    assert message in capsys.readouterr().err
+    assert how == "unpaid" or (len(metrics(tmp_path)) == 1 and (tmp_path / "checkpoint-1").is_dir())
 
 
 def test_an_evaluation_asks_for_what_a_checkpoint_may_not_hold(checkpoint, tmp_path, capsys):

@@ -36,6 +36,7 @@ class Answerer:
     samples: int = 0
     seed: int = 0
     interaction: Interaction | None = None
+    patience: int = 16  # the episodes in a row that must fail for the environment to be down: a batch may be one level
 
     def replies(
         self, model: nn.Module, rows: Sequence[LoadedRow], episodes: Episodes | None = None
@@ -51,7 +52,7 @@ class Answerer:
             seeds = [self._seed(row) + i for row, own in zip(rows, groups, strict=True) for i in range(len(own))]
             with self._on_its_own():
                 self.sampler.play(model, [group for own in groups for group in own], seeds)
-        self.interaction.check([episode for own in episodes for episode in own])
+        self.interaction.finish([episode for own in episodes for episode in own], self.patience)
         return [list(map(_reply_of, own)) for own in episodes]
 
     def begin(self, rows: Sequence[LoadedRow]) -> Episodes:

@@ -84,10 +84,10 @@ def plan_jobs(
         video = VideoSettings.of(flags, checkpoint.trained_with)
         encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels, video)
         encoder.habits = encoder.habits.with_settings(vars(flags))
-        turns, length = _turn_options(checkpoint, flags), flags.max_completion_length
-        trained = checkpoint.trained_with
-        if not has_environment(turns) or trained.environment:  # or its length was for one turn
-            length = length or trained.max_completion_length
+        turns, length = (
+            _turn_options(checkpoint, flags),
+            flags.max_completion_length or _trained_length(checkpoint, flags),
+        )
         if length is None:
             length, turns.max_turn_length = turns.default_lengths()
         interaction = interaction_of(turns, encoder, checkpoint.config)
@@ -210,6 +210,17 @@ def _turn_options(checkpoint: Checkpoint, flags: AnsweringFlags) -> TurnOptions:
             f"Pass {name} to load that code, or {name} {NO_TOOLS} to score single turns."
         )
     return TurnOptions.of(flags, trained)
+
+
+def _trained_length(checkpoint: Checkpoint, flags: AnsweringFlags) -> int | None:
+    """The checkpoint's limit, unless that followed its turns and should follow these, or was for a single turn."""
+    trained = checkpoint.trained_with
+    has_followed = (
+        trained.max_turn_length and trained.max_completion_length == TurnOptions.of(trained).default_lengths()[0]
+    )
+    return (
+        None if has_followed or (has_environment(flags) and not trained.environment) else trained.max_completion_length
+    )
 
 
 def _trained_tasks(

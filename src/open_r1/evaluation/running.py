@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -144,6 +144,8 @@ class Answering:
         )
         tokenizer, interaction = job.encoder.tokenizer, job.interaction
         self._answerer = Answerer(loaded.sampler(sampling), tokenizer, flags.num_generations, flags.seed, interaction)
+        own_rows = max(len(job.rows.usable) // processes.count, 2)
+        self._answerer = replace(self._answerer, patience=min(self._answerer.patience, own_rows))
         deciding = [job.checkpoint.fingerprint(), asdict(sampling), flags.dtype, flags.use_vllm]
         deciding += [flags.num_generations, flags.seed]
         deciding += [interaction.options, interaction.code] if interaction else []

@@ -92,11 +92,16 @@ class ContextEncoder:
         for is_the_models, run in itertools.groupby(turns[len(leading) :], lambda turn: turn.role == "assistant"):
             if is_the_models:
                 (turn,) = run
-                # One that the model did not write as it stands is closed by the template.
-                segments.append(written := turn.token_ids or self._encoder.encode_reply(stem.chat, turn.text)[:-1])
+                segments.append(written := turn.token_ids or self._rewritten(stem, turn.text))
             else:
                 segments.append(self.observation(list(run), written))
         return segments
+
+    def _rewritten(self, stem: Stem, text: str) -> list[int]:
+        """Encode a turn that the model did not write as it stands, without its end token: the template adds one."""
+        if self._encoder.opened_thinking(stem.chat) and "think>" not in text:  # the template has opened a block
+            text = f"</think>\n\n{text}"
+        return self._encoder.encode_reply(stem.chat, text)[:-1]
 
     def _once(self, key: Hashable, encode: Callable[[], Observation]) -> Observation:
         if key not in self._observations:

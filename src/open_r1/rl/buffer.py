@@ -26,6 +26,7 @@ from open_r1.runs.resuming import changes_rollouts
 logger = logging.getLogger(__name__)
 
 _FILE = "rollouts_in_use_{}.pt"
+_MOST_PIXELS = 1e8  # of a process's observations. Saving them takes about 35 bytes of memory for each
 Batch = dict[str, Any]
 # By key, the field of `Trajectory` that it holds.
 FIELDS = {
@@ -93,6 +94,10 @@ class RolloutBuffer:
         if self._batch is None or self.is_used_up:
             return
         trajectories = self._batch.trajectories
+        shown = {id(image): image for one in trajectories for turn in one.turns for image in turn.images}.values()
+        if max(self._context.processes.gather(sum(image.width * image.height for image in shown))) > _MOST_PIXELS:
+            logger.warning("The rollouts in use have too many images to save. A resumed run will sample them again.")
+            return
         saved_prompt = functools.cache(_saved_prompt)  # so that the file holds each once
         saved = {
             "indexes": [key_of(group.example_id)[1] for group in self._batch.groups for _ in group.trajectories],

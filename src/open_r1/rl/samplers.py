@@ -127,7 +127,7 @@ class RolloutSampler:
                     self._attach_features(groups, model)
                 sampled = self._sample_by_prompt(model, groups, on_end)
             if self._run.interaction is not None:
-                sampled = self._checked_episodes(trajectories_of(groups))
+                sampled = self._finish_episodes(trajectories_of(groups))
             meter.ask(sampled)
             is_shared = self.sampler.keeps_turns if self._run.interaction else self.sampler.shares_prompts
             meter.count(sampled, is_shared, prefilled=self._policy.prefills)
@@ -161,11 +161,11 @@ class RolloutSampler:
             self._policy.attach_to_observations(trajectories_of(groups), model or self._policy.model)
         return sampled
 
-    def _checked_episodes(self, trajectories: Sequence[Trajectory]) -> list[Group]:
-        """Stop the run if its environment is broken, and return the contexts that were sampled."""
+    def _finish_episodes(self, trajectories: Sequence[Trajectory]) -> list[Group]:
+        """Complete their rewards or stop the run, and return the contexts that were sampled."""
         assert self._run.interaction is not None
         with self._context.interruptions.failing_together():
-            self._run.interaction.check(list(map(_episode_of, trajectories)))
+            self._run.interaction.finish(list(map(_episode_of, trajectories)))
         return [Group(own[0].prompt, [c for one in own for _, c in one.contexts]) for own in by_prompt(trajectories)]
 
     def _give_tokens(self, members: Sequence[Trajectory], group: Group) -> None:
@@ -193,9 +193,11 @@ class RolloutSampler:
         ends = (*self.sampler.settings.eos_token_id, self._run.setup.encoder.tokenizer.pad_token_id)
         trajectory.replace_tokens(token_ids)
         trajectory.is_truncated = token_ids[-1] not in ends
-        if trajectory.episode is not None:
-            trajectory.is_truncated = trajectory.episode.is_cut_off
-        has_loss = not (trajectory.is_truncated and self._run.args.mask_truncated_completions)
+        is_unfinished = trajectory.is_truncated
+        if (episode := trajectory.episode) is not None:
+            last, trajectory.is_truncated = episode.turns[-1], episode.is_cut_off
+            is_unfinished = episode.is_cut_off or (last.is_cut_off and last.reward is None)  # an answer, and no move
+        has_loss = not (is_unfinished and self._run.args.mask_truncated_completions)
         trajectory.mask = torch.full((len(token_ids),), has_loss)
         known = log_probs and torch.tensor([torch.nan if value is None else value for value in log_probs])
         trajectory.vllm_log_probs = known if log_probs else None

@@ -135,10 +135,13 @@ class GroupAdvantages:
         elif (function := self.functions.advantage_func) is None:
             result = advantages.grpo(rewards, settings.scale_rewards)
         else:
+            # An environment that pays nothing has no term.
+            is_paid = not turn_rewards.isnan().all()
+            terms = [term for term, one in enumerate(settings.functions) if is_paid or one is not environment_reward]
             keywords = {
-                "rewards_per_func": rewards_per_func,
-                "reward_weights": settings.weights.clone(),
-                "reward_names": list(settings.names),
+                "rewards_per_func": rewards_per_func[..., terms],
+                "reward_weights": settings.weights[terms],
+                "reward_names": [settings.names[term] for term in terms],
                 "lengths": torch.tensor(lengths).view_as(rewards),
                 "turn_rewards": turn_rewards.clone(),
                 "scale_rewards": settings.scale_rewards,

@@ -53,6 +53,8 @@ class Episode:
     fault: str | None = None  # why the run cannot go on. It is raised once every process has ended its sampling
     calls: int = 0  # that were answered, whether or not there was room for the answer
     errors: int = 0
+    _is_won: bool = False
+    _lost_moves: dict[int, int] = field(default_factory=dict)  # by the index of a turn whose step failed
 
     def __post_init__(self) -> None:
         if self.window is not None and not self._show(self._windowed(self.turns)):
@@ -163,15 +165,21 @@ class Episode:
         return True
 
     def _pay(self, answer: Answer) -> None:
-        """Give the last turn its reward. Once any turn has one, all have, and the last says how the game stands."""
-        if answer.reward is None and all(turn.reward is None for turn in self.turns):
-            return
-        success = next((turn.success for turn in self.turns if turn.success is not None), False)
-        for index, turn in enumerate(self.turns[:-1]):
-            if turn.role == "assistant" and (turn.reward is None or turn.success is not None):
-                self.turns[index] = replace(turn, reward=turn.reward or 0.0, success=None)
-        success = success if answer.success is None else answer.success
-        self.turns[-1] = replace(self.turns[-1], reward=answer.reward or 0.0, success=success)
+        self.turns[-1] = replace(self.turns[-1], reward=answer.reward)
+        self._is_won = self._is_won if answer.success is None else answer.success
+        if any(turn.is_error for turn in answer.turns):
+            left = self.limits.turns - len(self.segments) // 2
+            self._lost_moves[len(self.turns) - 1] = left if answer.ends else 1
+
+    def settle(self, cost_of_a_move: float) -> None:
+        """Give every turn a reward, and the last the outcome, in an environment that pays.
+
+        A step that failed costs what a move does, and so does each that was given up. Or failing would be a way to win.
+        """
+        for index, turn in enumerate(self.turns):
+            if turn.role == "assistant" and turn.reward is None:
+                self.turns[index] = replace(turn, reward=cost_of_a_move * self._lost_moves.get(index, 0) or 0.0)
+        self.turns[-1] = replace(self.turns[-1], success=self._is_won)
 
     def _within_limits(self, results: Sequence[Turn]) -> list[Turn]:
         """Replace each result that has more images than the completion has left with an error."""

@@ -78,10 +78,10 @@ class Gym:
         self._return += float(reward)
         if not (terminated or truncated):
             return self._screen(), reward, False, False, info
-        if (threshold := self.env.spec.reward_threshold) is not None and "is_success" not in info:
-            info = {"success": self._return >= threshold} | info
-        elif self._cost < 0:  # such a game ends only at its goal
+        if self._cost < 0:  # such a game ends only at its goal, and its threshold is for the mean of many episodes
             info = {"success": terminated} | info
+        elif (threshold := self.env.spec.reward_threshold) is not None and "is_success" not in info:
+            info = {"success": self._return >= threshold} | info
         return None, reward, terminated, truncated, info
 
     def close(self) -> None:

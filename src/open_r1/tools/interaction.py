@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import statistics
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
@@ -93,6 +94,7 @@ class Interaction:
         history = HistoryFunction(options.history_func, encoder.shrunk) if options.history_func else None
         self.window = Window(options.keep_images, history) if options.keep_images or history else None
         self._encoder, self._family = encoder, family_of(config)
+        self._played, self._failed, self._has_paid = 0, 0, False
         self._open: list[Any] = []  # environments that have yet to be closed
         self._writes_pixels = WRITES_ON_GRID.get(config.model_type) is False
         self._box_order = encoder.habits.box_order
@@ -175,6 +177,7 @@ class Interaction:
         options, tokens = self.options, settings.max_new_tokens
         limits = Limits(tokens, options.turns, options.max_turn_length or tokens, self._images, settings.eos_token_id)
         names, encoder = list(map(self._name_of, rows)), ContextEncoder(self._encoder, settings.eos_token_id)
+        self.runner.try_again()
         with self.runner.waiting():
             instances = list(map(self._instance, names))
         openings = self.runner.results(map(functools.partial(self._reset, encoder), instances, rows, names))
@@ -201,22 +204,32 @@ class Interaction:
                 weakref.finalize(episodes[-1], _set_idle, self._idle[name], instance, environment)
         return episodes
 
-    def check(self, episodes: Sequence[Episode]) -> None:
-        """Raise if a batch that has been played shows that the code or the service behind it is broken."""
+    def finish(self, episodes: Sequence[Episode], patience: int = 1) -> None:
+        """Complete the rewards of episodes that have been played, or raise if the environment is broken.
+
+        It is down once every step has failed in whole batches of at least `patience` episodes together.
+        """
         if fault := next((episode.fault for episode in episodes if episode.fault), None):
             raise FunctionFailed(fault)
         if not (steppers := [one.environment for one in episodes if isinstance(one.environment, Stepper)]):
             return
-        if (error := steppers[0].error) and not any(stepper.has_answered for stepper in steppers):
+        paid = [turn.reward for episode in episodes for turn in episode.turns if turn.reward is not None]
+        self._played, self._has_paid = self._played + len(episodes), self._has_paid or bool(paid)
+        self._failed = 0 if any(stepper.has_answered for stepper in steppers) else self._failed + len(episodes)
+        if self._failed >= patience and (error := steppers[0].error):
             raise FunctionFailed(
-                f"{steppers[0].name} failed in every turn of {len(steppers)} episodes: {describe_failure(error)}. If "
+                f"{steppers[0].name} failed in every turn of {self._failed} episodes: {describe_failure(error)}. If "
                 "that is the model's doing, let `step` answer with a text in the place of raising."
             )
-        if self.must_pay and all(turn.reward is None for episode in episodes for turn in episode.turns):
+        if self.must_pay and not self._has_paid and self._played >= patience:
             raise FunctionFailed(
                 f"{steppers[0].name} gave no reward, and there is no other. Return (observation, reward, done) from "
                 "it, name --reward_funcs, or give the rows a solution column."
             )
+        if self._has_paid or self.must_pay:
+            cost_of_a_move = min(statistics.median(paid or [0.0]), 0.0)
+            for episode in episodes:
+                episode.settle(cost_of_a_move)
 
     @contextmanager
     def closing(self) -> Iterator[None]:
@@ -225,6 +238,7 @@ class Interaction:
             yield
         finally:
             instances, self._open = self._open, []
+            self.runner.try_again()
             self.runner.results(map(self._close, instances))
 
     async def _close(self, instance: Any) -> None:
@@ -263,7 +277,9 @@ class Interaction:
         parameters = inspect.signature(instance.reset).parameters
         if "seed" in parameters and columns.get("seed") is None:  # or a group would play different levels
             place = row.example.place
-            columns["seed"] = xxhash.xxh32_intdigest(f"{Path(place.source).name}/{place.source_row}".encode()) >> 1
+            columns["seed"] = (
+                xxhash.xxh32_intdigest(ascii((Path(place.source).parts[-2:], place.source_row)).encode()) >> 1
+            )
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         taken = {key: value for key, value in columns.items() if takes_all or key in parameters}
         if name is not None:
@@ -361,7 +377,10 @@ def _own_reward(kind: Any, runner: Runner) -> Callable[..., Any]:
         return await runner.call(instance.get_reward, is_timed=False) if type(instance) is kind else None
 
     def reward(environments: Sequence[Any], **columns: Any) -> list[float | None]:
-        return runner.results(map(reward_of, environments))
+        if runner.concurrency > 1 or inspect.iscoroutinefunction(kind.get_reward):
+            return runner.results(map(reward_of, environments))
+        with runner.waiting():  # on this thread, for code that sets a signal
+            return [one.get_reward() if type(one) is kind else None for one in environments]
 
     reward.__name__ = kind.__name__
     return reward

@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 _LONGEST_ERROR = 500  # characters
 _SECONDS_FOR_A_LOOP_TO_ANSWER = 1.0
+_LEAST_TIMEOUTS = 16  # in a row, before a batch's further calls are given up
 
 # Users' async functions have a loop to themselves, since one that blocks would take the timeouts with it.
 _users_loop = functools.cache(lambda process: running_event_loop("async tools"))
@@ -34,7 +35,12 @@ class Runner:
         self.timeout, self.concurrency = timeout, concurrency
         self.seconds_waited = 0.0  # in which the process could do nothing else
         self._places = asyncio.Semaphore(concurrency)
+        self._timeouts_in_a_row = 0
         self._logged: set[tuple[str, type]] = set()
+
+    def try_again(self) -> None:
+        """Forget the timeouts. After many in a row, calls fail at once: each would take long and leave a thread."""
+        self._timeouts_in_a_row = 0
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         """Start a coroutine that awaits `call`."""
@@ -45,8 +51,12 @@ class Runner:
     ) -> Any:
         """Call a user's function once a place is free. `read` takes its result, on a thread and in the same place."""
         async with self._places:
+            if is_timed and self._timeouts_in_a_row >= max(2 * self.concurrency, _LEAST_TIMEOUTS):
+                raise CallTimedOut(f"The last calls had no answer within {self.timeout:g} seconds.")
             future = _begin(function)
-            if not await _ends_within(future, self.timeout if is_timed else None):
+            has_ended = await _ends_within(future, self.timeout if is_timed else None)
+            self._timeouts_in_a_row = 0 if has_ended else self._timeouts_in_a_row + 1
+            if not has_ended:
                 if future.cancel():  # it is async. A thread cannot be stopped, and runs on
                     await _ends_within(_begin(_leave_a_blocked_loop), None)
                 raise CallTimedOut(f"No answer within {self.timeout:g} seconds.")

@@ -214,6 +214,18 @@ def test_rewards_see_the_turns_and_the_environments_in_training_and_validation(c
     assert max(len(prediction["turns"]) for prediction in predictions) > 1
 
 
+def test_an_answer_at_the_turns_limit_is_masked_and_an_environment_that_pays_nothing_adds_no_term(checkpoint, tmp_path):
+    def weighted(rewards, rewards_per_func, reward_weights):
+        return rewards_per_func @ reward_weights
+
+    train(
+        trainer := with_pictures(checkpoint(), tmp_path, {"advantage_func": weighted}, mask_truncated_completions=True)
+    )
+    played, records = trainer._own_step.buffer._batch.trajectories, rollouts(tmp_path)
+    assert [not one.mask.any() for one in played] == [one["turns"][-1].get("cut_off", False) for one in records]
+    assert not played[0].mask.any() and not any(one["cut_off"] or "environment" in one["rewards"] for one in records)
+
+
 def test_a_factorys_own_reward_is_enough(checkpoint, tmp_path):
     train(
         make_trainer(checkpoint(), tmp_path, rewards=None, trainer_options={"environment_factory": Counter}, **LIMITS)

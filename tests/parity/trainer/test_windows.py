@@ -143,6 +143,14 @@ def test_a_long_episode_is_split_into_passes_within_the_budget(checkpoint, tmp_p
     assert len(longest.contexts) > 3 and max(own.size(1) for own in calls if own is not None) <= 280
 
 
+def test_rollouts_with_too_many_images_to_save_are_sampled_again(checkpoint, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("open_r1.rl.buffer._MOST_PIXELS", 1000)
+    flags = KEEP_TWO | {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "num_iterations": 2}
+    playing(checkpoint(), tmp_path / "a", **flags).train()
+    assert "too many images" in caplog.text and not list(tmp_path.glob("a/checkpoint-1/rollouts_in_use*"))
+    assert playing(checkpoint(), tmp_path / "b", **flags).train(str(tmp_path / "a/checkpoint-1")).global_step == 2
+
+
 @pytest.mark.parametrize("flags", [KEEP_TWO | {"freeze_vision": True}, ROUNDS | {"turn_advantage": "gigpo"}], ids=str)
 def test_a_run_that_is_resumed_among_its_rollouts_ends_as_a_straight_one(checkpoint, tmp_path, flags):
     flags = flags | {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "steps_per_generation": 2}

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 import time
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from open_r1.data.example import Place
 from open_r1.data.turns import environment_reward
 from open_r1.modeling import spill
 from open_r1.modeling.spilled_image import SpilledImage
@@ -45,6 +47,8 @@ def returning(*results, opening=None):
 def played(folder, environment, script=("a",) * 30, **options):
     player = Player(folder, environment=environment, sizes=[[]], **{"tokens": 4000} | options)
     (episode,) = player.replay(list(script))
+    if episode.fault is None and episode.environment.has_answered:
+        player.interaction.finish([episode])
     return player, episode
 
 
@@ -101,7 +105,7 @@ def test_what_reset_shows_is_in_the_prompt_and_is_the_first_turn(checkpoint, ope
 def test_a_result_of_the_wrong_type_stops_the_run(checkpoint, result, message):
     player, episode = played(checkpoint(), returning("fine", result))
     with pytest.raises(FunctionFailed, match=f"Scripted.step must return .*{message}"):
-        player.interaction.check([episode])
+        player.interaction.finish([episode])
     assert not any(turn.is_error for turn in episode.turns)
 
 
@@ -109,9 +113,44 @@ def test_an_environment_that_is_wholly_down_stops_the_run_and_a_flaky_one_does_n
     player, down = played(checkpoint(), returning(*[ConnectionError("refused")] * 30))
     assert len(rewards_of(down)) == down.errors == 3
     with pytest.raises(FunctionFailed, match="failed in every turn of 1 episodes: ConnectionError: refused"):
-        player.interaction.check([down])
+        player.interaction.finish([down])
     _, flaky = played(checkpoint(), returning(*[ConnectionError(), ConnectionError(), "a"] * 2, None))
-    assert flaky.errors == 4 and player.interaction.check([down, flaky]) is None
+    assert flaky.errors == 4 and player.interaction.finish([down, flaky]) is None
+
+
+class Costly:
+    def step(self, text):
+        return {"win": (None, 1.0, True), "move": ("On.", -1.0, False), "talk": "On."}[text]
+
+
+def test_neither_failing_nor_going_unpaid_spares_an_episode_its_score(checkpoint):
+    player = Player(checkpoint(), environment=Costly, max_turns=5, tokens=900)
+    episodes = player.replay(["move"] * 5, ["move", *["crash"] * 3], ["talk"] * 5, ["move", "win"])
+    player.interaction.finish(episodes)
+    assert list(map(rewards_of, episodes)) == [[-1] * 5, [-1, -1, -1, -2], [0] * 5, [-1, 1]]
+    assert [one.turns[-1].success for one in episodes] == [False, False, False, True]
+
+
+def test_one_bad_level_stops_no_evaluation(checkpoint):
+    player = Player(checkpoint(), environment=Costly, tokens=900)
+    for script in (["crash"] * 3, ["win"], ["crash"] * 3):
+        player.interaction.finish(player.replay(script), patience=2)
+    with pytest.raises(FunctionFailed, match="every turn of 2 episodes"):
+        player.interaction.finish(player.replay(["crash"] * 3), patience=2)
+
+
+def test_a_service_that_hangs_is_soon_given_up_on(checkpoint):
+    never, calls = threading.Event(), []
+
+    class Hanging:
+        def step(self, text):
+            calls.append(text)
+            never.wait()
+
+    player = Player(checkpoint(), environment=Hanging, tool_concurrency=4, tool_timeout=0.05, tokens=900)
+    episodes = player.replay(*[["a"] * 3] * 64)
+    never.set()
+    assert len(calls) <= 20 and all(one.errors == 3 for one in episodes)
 
 
 def test_the_default_limits_follow_the_turns(checkpoint):
@@ -220,10 +259,12 @@ def test_a_group_plays_one_level_although_its_row_has_no_seed(checkpoint):
             self.seed = seed
 
     player = Player(checkpoint(), environment=Seeded)
-    first, second = (
-        {one.instance.seed for one in player.interaction.begin([player.rows[0]] * 3, player.settings)} for _ in "ab"
-    )
-    assert first == second and len(first) == 1 and None not in first
+    rows = [
+        replace(player.rows[0], example=replace(player.rows[0].example, place=Place(0, f"{folder}/data.jsonl", 0)))
+        for folder in ("train", "train", "test")
+    ]
+    first, second, held_out = (one.instance.seed for one in player.interaction.begin(rows, player.settings))
+    assert first == second != held_out
 
 
 @pytest.mark.parametrize("family", SHARED_FAMILIES)
@@ -254,6 +295,7 @@ def test_frozen_lake_is_played_in_words_from_its_screen(checkpoint):
     script = ["<think>Not left.</think><answer>Down</answer>", "left or right", *TO_THE_GIFT[1:]]
     player = Player(checkpoint(), sizes=[[]], tokens=9000, **LAKE)
     won, drowned = player.replay(script, ["right", "I go down."])
+    player.interaction.finish([won, drowned])
     assert rewards_of(won) == [0] * 6 + [1] and won.turns[-1].success
     assert rewards_of(drowned) == [0, 0] and drowned.turns[-1].success is False
     assert "left, down, right, up" in won.turns[0].text and "not one action" in won.turns[4].text
@@ -267,7 +309,7 @@ def test_frozen_lake_is_played_in_words_from_its_screen(checkpoint):
 def test_a_row_brings_its_own_map(checkpoint, cell):
     player = Player(checkpoint(), sizes=[[]], tokens=9000, **LAKE)
     player.rows[0].reward_columns["environment_kwargs"] = cell
-    assert player.replay(["right"])[0].turns[-1].success
+    assert player.replay(["right"])[0].turns[-1].reward == 1
 
 
 @pytest.mark.parametrize(

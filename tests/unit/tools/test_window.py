@@ -15,6 +15,7 @@ from open_r1.tools.window import with_newest_images
 from open_r1.utils.errors import FunctionFailed
 from tests.support import data
 from tests.support.checkpoints import SHARED_FAMILIES
+from tests.support.processors import QWEN_TEMPLATE
 from tests.support.turns import Player, call
 
 PICTURE = "<|vision_start|><|image_pad|>×4<|vision_end|>"
@@ -100,6 +101,15 @@ def test_a_rule_may_drop_edit_and_add_turns(checkpoint, rule, expected):
     assert seen(player, episode) == f"{expected}stop<|im_end|>" and len(episode.turns) == 6
 
 
+def test_a_turn_whose_thinking_is_cut_out_closes_the_block_that_its_template_opens(checkpoint):
+    def actions_only(turns):
+        return [turn | {"text": turn["text"].rpartition("</think>")[2]} for turn in turns]
+
+    template = QWEN_TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    player, episode = played(checkpoint(), "hm</think>a", history_func=actions_only, template=template, max_turns=2)
+    assert "|<think>\n</think>\n\na|" in seen(player, episode)
+
+
 def test_a_copy_of_the_models_turn_keeps_its_sampled_tokens(checkpoint):
     player = Player(checkpoint(), environment=Screens, history_func=lambda turns: list(map(dict, turns)), tokens=900)
     half = [player.tokens("é")[0], player.tokenizer.eos_token_id]  # which no text would give again
@@ -123,7 +133,7 @@ def test_a_copy_of_the_models_turn_keeps_its_sampled_tokens(checkpoint):
 def test_a_rule_that_fails_stops_the_run(checkpoint, rule, message):
     with pytest.raises(FunctionFailed, match=f"--history_func .*{message}"):
         player, episode = played(checkpoint(), "a", history_func=rule)
-        player.interaction.check([episode])
+        player.interaction.finish([episode])
 
 
 @given(st.lists(st.lists(st.sampled_from(["text", 0]), max_size=4), max_size=5), st.integers(1, 6))
