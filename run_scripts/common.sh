@@ -33,6 +33,18 @@ refuse_unusable_gpu() {
   fi
 }
 
+# accumulation_for PROMPTS PER_DEVICE: prints the --gradient_accumulation_steps that keep a published batch of PROMPTS,
+# whatever the number of processes. Where they do not divide it, it warns and takes the next larger batch.
+accumulation_for() {
+  local processes=${NPROC_PER_NODE:-auto}
+  if ! [[ $processes =~ ^[0-9]+$ ]]; then
+    processes=$(use_project && python -c "import os, torch; print(torch.cuda.device_count() or os.cpu_count())")
+  fi
+  local at_once=$((processes * ${NNODES:-1} * $2))
+  if (($1 % at_once)); then echo "warning: $at_once prompts at once cannot make the published batch of $1." >&2; fi
+  echo $((($1 + at_once - 1) / at_once))
+}
+
 # launch_qwen SCRIPT FLAGS: what the Qwen2-VL recipes share. A later flag overrides an earlier one.
 launch_qwen() {
   local script=$1

@@ -29,10 +29,17 @@ hypothesis.settings.load_profile("seeded")
 
 # In CI, the published layouts meet these modules' tests and one whole step. Their other cases are slow ones.
 WITH_EVERY_LAYOUT = ("kinds", "published_layouts", "prefix_tree", "turns", "encoding", "families", "fake_gpu", "plan")
+WITH_LMMS_EVAL = ("test_benchmarks", "test_qwen_vl_utils", "test_videos")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--with-lmms-eval", action="store_true", help="Only the tests of that extra, and of what it pins.")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--with-lmms-eval"):
+        items[:] = [item for item in items if item.path.stem in WITH_LMMS_EVAL or "wandb" in item.name]
     for item in items:
         family = getattr(item, "callspec", None) and item.callspec.params.get("family")
         is_sample = "written_out_by_hand" in item.name or item.path.stem.endswith(WITH_EVERY_LAYOUT)

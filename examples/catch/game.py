@@ -20,7 +20,9 @@ REQUEST = "Catch the red ball. Left or right?"
 
 class Catch:
     def reset(self, seed: int) -> tuple[list[Any], dict[str, Any]]:
-        self.rng, self.caught = random.Random(seed), 0
+        # Levels come in mirrored pairs. A batch that favoured one side would teach that move before it taught looking.
+        self.rng, self.caught = random.Random(seed // 2), 0
+        self.moves = MOVES[::-1] if seed % 2 else MOVES
         return self._next_ball(), {}
 
     def step(self, text: str) -> tuple[list[Any] | None, float, bool, bool, dict[str, Any]]:
@@ -31,7 +33,7 @@ class Catch:
         return self._next_ball(), 1 / BALLS, is_won, False, {"success": is_won}
 
     def _next_ball(self) -> list[Any]:
-        self.side = self.rng.choice(MOVES)
+        self.side = self.rng.choice(self.moves)
         return [draw(self.side, self.rng), REQUEST]
 
 

@@ -54,7 +54,27 @@ def test_the_recipes_run(checkpoint, tmp_path, recipe, environment):
     )
     assert ("ZeRO-3" if recipe == "clevr" else "DDP") in err
     assert "decoding graph" in err and FELL_BACK not in err
-    assert len(rollouts(tmp_path / "a run")) == (4 if recipe == "geoqa" else 16) * 8
+    assert len(rollouts(tmp_path / "a run")) == 16 * 8
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_easyr1s_recipe_samples_512_prompts_at_once_and_trains_four_steps_on_them(checkpoint, tmp_path):
+    for split, count in (("train", 513), ("test", 3)):  # one of the test's rows is among the others
+        rows = [
+            {"images": [data.picture((30, 30), seed)], "problem": "<image>Find x.", "answer": str(seed)}
+            for seed in (range(count) if split == "train" else range(512, 512 + count))
+        ]
+        Dataset.from_list(rows).to_parquet(tmp_path / "geometry" / "data" / f"{split}-00000-of-00001.parquet")
+    given = {"MODEL": checkpoint("qwen2_5_vl"), "DATASET": str(tmp_path / "geometry"), "NPROC_PER_NODE": "2"}
+    small = ["--max_steps=4", "--eval_steps=4", "--max_completion_length=3", "--min_pixels=3136"]
+    folder = tmp_path / "run"
+    run(["bash", "run_scripts/grpo_geometry3k.sh", *small], MASTER_PORT=free_port(), OUTPUT_DIR=str(folder), **given)
+    records = rollouts(folder)
+    assert len(records) == 512 * 5 and {record["row"] for record in records} == set(range(512))
+    assert [record["step"] for record in metrics(folder)] == [1, 2, 3, 4]
+    validated = json.loads((folder / "validation" / "step-4" / "results.json").read_text())
+    assert validated["sampling"]["temperature"] == 0.6 and "MUST BE put in \\boxed{}." in validated["prompt"]
 
 
 @pytest.mark.parametrize(

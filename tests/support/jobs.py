@@ -29,6 +29,12 @@ class Job:
     folder: Path
     command: str = "grpo"
 
+    @property
+    def held_out(self):
+        """A file of the same kind, with other questions."""
+        rows = [row | {"problem": f"Held out: {row['problem']}"} for row in data.read_jsonl(self.rows)]
+        return data.write_jsonl(self.rows.with_name("held-out.jsonl"), rows)
+
     def arguments(self, *flags):
         given = [f"--model_name_or_path={self.model}", f"--dataset_name={self.rows}", f"--output_dir={self.folder}"]
         return [self.command, *given, *small_run(self.command), *FOUR_STEPS, *map(str, flags)]

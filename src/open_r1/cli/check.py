@@ -10,12 +10,13 @@ from open_r1.data.accounting import account_lines
 from open_r1.data.chats import field_names
 from open_r1.data.example import Example
 from open_r1.data.images import load_image
-from open_r1.data.options import DataOptions, TrainingRowFlags
+from open_r1.data.options import SplitOptions, TrainingRowFlags
 from open_r1.data.replies import REPLIES_OF, replies_of
 from open_r1.data.splits import TRAIN, Split
 from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.data.videos import VideoSegment, VideoSettings, VideoSource
 from open_r1.dataset.checking import CheckedRows, RowChecker
+from open_r1.dataset.overlap import find_overlap, refusal_of
 from open_r1.dataset.rehearsal import RehearsalFlags, default_reward_names
 from open_r1.grading.solutions import as_text
 from open_r1.rewards.calling import check_signatures
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
     from open_r1.modeling.encoding import PromptEncoder
 
 _MAIN_FLAGS = (
-    "dataset_name model_name_or_path config trainer question_column solution_column image_column image_folder "
-    "reward_funcs max_prompt_length max_pixels json"
+    "dataset_name eval_dataset_name model_name_or_path config trainer question_column solution_column image_column "
+    "image_folder reward_funcs max_prompt_length max_pixels json"
 )
 _HABITS = ("think_tag", "box_order")
 _SAMPLES = 5
@@ -49,8 +50,8 @@ class TrainerFlags(ConfigFlags):
 
 
 @dataclass
-class CheckFlags(DataOptions, TrainerFlags, TrainingRowFlags, ToolFlags, JudgeFlags, RehearsalFlags):
-    """List the rows that training would skip. Loads no weights."""
+class CheckFlags(SplitOptions, TrainerFlags, TrainingRowFlags, ToolFlags, JudgeFlags, RehearsalFlags):
+    """List the rows that training would skip, and those that are held out too."""
 
     dataset_train_split: str = flag(TRAIN, "The split to read, as in training.", aliases=["--dataset_split"])
     reward_funcs: list[str] | None = flag(None, KNOWN_REWARDS)
@@ -103,12 +104,23 @@ def main(argv: Sequence[str]) -> str:
         of_turns = REWARD_COLUMNS if flags.tools or flags.environment else ()
         check_signatures(rewards.functions, [*rows.column_names, *of_turns])
     report = _report(rows, encoder)
+    if flags.eval_dataset_name or flags.dataset_test_split:
+        held_out = flags.held_out_examples(needs_solution(reward_funcs), replies, not has_environment(flags))
+        report |= _of_the_split(rows, rows.checker.check(held_out), flags)
     return json.dumps(report) if flags.json else _as_text(report, len(examples))
 
 
 def _encoder(flags: CheckFlags) -> "PromptEncoder | None":
     if flags.model_name_or_path is None:
-        for name in ("max_prompt_length", "max_length", "max_pixels", "min_pixels", "max_frame_pixels", *_HABITS):
+        for name in (
+            "max_prompt_length",
+            "max_length",
+            "max_pixels",
+            "min_pixels",
+            "max_frame_pixels",
+            "min_frame_pixels",
+            *_HABITS,
+        ):
             if getattr(flags, name) is not None:
                 raise UsageError(f"--{name} needs --model_name_or_path, whose processor makes the tokens.")
         return None
@@ -143,6 +155,18 @@ def _report(rows: CheckedRows, encoder: "PromptEncoder | None") -> dict[str, Any
     return report
 
 
+def _of_the_split(rows: CheckedRows, held_out: CheckedRows, flags: CheckFlags) -> dict[str, Any]:
+    overlap = find_overlap(rows, held_out, by_columns=has_environment(flags))
+    is_refused = overlap and flags.held_out_overlap in (None, "refuse")
+    return {
+        "overlap": [{"row": found.trained.row, "eval_row": found.held_out.row} for found in overlap],
+        "overlap_places": list(map(str, overlap)),
+        "eval_rows": len(held_out.usable),
+        "eval_problems": [problem.record() for problem in held_out.problems],
+        "refusal": rows.refusal() or held_out.refusal() or (refusal_of(overlap, held_out) if is_refused else None),
+    }
+
+
 def _sample(example: Example, video: VideoSettings) -> dict[str, Any]:
     return {
         "problem": example.question,
@@ -158,9 +182,18 @@ def _clip(source: VideoSource, video: VideoSettings) -> dict[str, Any]:
     return asdict(video.shape(source)) | (source.record() if isinstance(source, VideoSegment) else {})
 
 
+def _problem_line(problem: dict[str, Any]) -> str:
+    return f"  row {problem['source_row']} of {problem['source']}: {problem['reason']}"
+
+
 def _as_text(report: dict[str, Any], total: int) -> str:
     lines = [f"{report['rows']:,} of {total:,} rows are usable."]
-    lines += [f"  row {p['source_row']} of {p['source']}: {p['reason']}" for p in report["problems"]]
+    lines += map(_problem_line, report["problems"])
+    if "overlap" in report:
+        lines.append(f"{report['eval_rows']:,} held-out rows are usable.")
+        lines += map(_problem_line, report["eval_problems"])
+        lines.append(f"{len(report['overlap']):,} training rows are among them.")
+        lines += [f"  {places}" for places in report["overlap_places"]]
     if report["refusal"]:
         # The bad rows are listed above already.
         refusal = report["refusal"]

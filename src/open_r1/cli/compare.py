@@ -1,4 +1,4 @@
-"""`open-r1 compare`: evaluations of the same rows in one table."""
+"""`open-r1 compare`: evaluations in one table."""
 
 import logging
 from collections.abc import Sequence
@@ -7,40 +7,100 @@ from pathlib import Path
 
 from open_r1.evaluation import results
 from open_r1.evaluation.compare import compared, display_names
-from open_r1.evaluation.table import FORMATS, format_of, save
+from open_r1.evaluation.table import FORMATS, Line, format_of, save
+from open_r1.evaluation.wide_table import Scored, WideTable
+from open_r1.report.evaluations import find_evaluations, for_the_wide_table
+from open_r1.report.reading import read_run
+from open_r1.runs.folder import RunFolder
 from open_r1.runs.provenance import training_of_evaluation
 from open_r1.utils.errors import UsageError
+from open_r1.utils.files import read_mapping, settings_of
 from open_r1.utils.flags import REQUIRED, flag
 from open_r1.utils.parser import parse
 
 logger = logging.getLogger(__name__)
 
+_DEEPEST = 4  # as in sweep/run/eval/model/benchmark
+
 
 @dataclass
 class CompareFlags:
-    """Compare evaluations of the same rows with the first one."""
+    """Test evaluations of the same rows against the first, or list models by benchmarks."""
 
     folders: list[Path] = flag(
-        REQUIRED, "Folders that open-r1 eval wrote. Seeds of one run are averaged.", positional=True
+        REQUIRED,
+        "Folders that open-r1 eval wrote, folders of those, or runs. Seeds of one run are averaged.",
+        positional=True,
     )
     format: str | None = flag(None, "For printing. Default: that of --output, or markdown.", choices=list(FORMATS))
     output: Path | None = flag(None, "A .md, .csv or .tex file to write the table to, as well as printing it.")
     hide_seeds: bool = flag(False, "Give the seeds' mean and spread, without a line for each.", action="store_true")
+    wide: bool = flag(False, "List models by benchmarks even where all have the same rows.", action="store_true")
 
 
 def main(argv: Sequence[str]) -> str:
     flags = parse(CompareFlags, argv, "compare")
-    if len(folders := flags.folders) < 2:
-        raise UsageError("Name two or more folders that open-r1 eval wrote.")
     saved_as = flags.output and format_of(flags.output, "--output")
     style = flags.format or saved_as or "markdown"
-    predictions, settings = zip(*map(results.load, folders), strict=True)
-    trainings = list(map(training_of_evaluation, settings, folders))
-    evaluations = list(zip(display_names(folders), predictions, strict=True))
-    lines, notes = compared(evaluations, settings, trainings, flags.hide_seeds)
+    if flags.wide or not _can_be_paired(flags.folders):
+        table = WideTable.of([scored for folder in flags.folders for scored in _evaluations_in(folder)])
+        texts, notes = {name: table.formatted(name) for name in FORMATS}, table.notes
+    else:
+        lines, notes = _paired(flags.folders, flags.hide_seeds)
+        texts = {name: write(lines, notes) for name, write in FORMATS.items()}
     if style == "csv":  # which has no place for them
         for note in notes:
             logger.warning(note)
     if flags.output and saved_as:
-        save(flags.output, f"{FORMATS[saved_as](lines, notes)}\n", "--output")
-    return FORMATS[style](lines, notes)
+        save(flags.output, f"{texts[saved_as]}\n", "--output")
+    return texts[style]
+
+
+def _is_one_evaluation(path: Path) -> bool:
+    has_files = any((path / name).is_file() for name in results.FILES)
+    return not path.is_dir() or (has_files and not RunFolder(path).run.is_file() and not _results_inside(path)[1:])
+
+
+def _can_be_paired(paths: Sequence[Path]) -> bool:
+    """Whether each path is one evaluation by our rewards, and no two say that their rows differ."""
+    if not all(map(_is_one_evaluation, paths)):
+        return False
+    files = [(path if path.is_dir() else path.parent) / "results.json" for path in paths]
+    recorded = [Scored(settings_of(read_mapping(file), file)) for file in files if file.is_file()]
+    if any("benchmark" in one.results for one in recorded):
+        return False
+    graded = [one for one in recorded if results.has_a_score(one.results)]
+    return len(graded) < len(paths) or all(one.is_of_the_same_rows(graded[0]) for one in graded)
+
+
+def _paired(folders: Sequence[Path], hides_seeds: bool) -> tuple[list[Line], list[str]]:
+    if len(folders) < 2:
+        raise UsageError("Name two or more folders that open-r1 eval wrote.")
+    predictions, settings = zip(*map(results.load, folders), strict=True)
+    trainings = list(map(training_of_evaluation, settings, folders))
+    return compared(list(zip(display_names(folders), predictions, strict=True)), settings, trainings, hides_seeds)
+
+
+def _results_inside(folder: Path) -> list[Path]:
+    """Find the results under a folder, without those that were set aside."""
+    files = (file for depth in range(_DEEPEST + 1) for file in sorted(folder.glob("*/" * depth + "results.json")))
+    return [file for file in files if not any(part.startswith("earlier-") for part in file.relative_to(folder).parts)]
+
+
+def _evaluations_in(path: Path) -> list[Scored]:
+    """Read a run's evaluations and its last validation, or else all the results under a folder."""
+    if RunFolder(path).run.is_file():
+        runs = [read_run(path, path.name, with_rollouts=False)]
+        found = for_the_wide_table(find_evaluations(runs, ()), runs)
+    else:
+        files = _results_inside(path) if path.is_dir() else [path.with_name("results.json")]
+        records = {file: settings_of(read_mapping(file), file) for file in files if file.is_file()}
+        scored = {
+            file: record for file, record in records.items() if results.has_a_score(record) or "benchmark" in record
+        }
+        for file in records.keys() - scored.keys():
+            logger.warning(f"{file} has no graded rows.")
+        found = [Scored(record, training_of_evaluation(record, file.parent)) for file, record in scored.items()]
+    if not found:
+        raise UsageError(f"{path} holds no results.json with a score. Name a folder that open-r1 eval wrote.")
+    return found

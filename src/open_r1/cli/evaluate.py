@@ -3,11 +3,12 @@
 import gc
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -15,27 +16,69 @@ from open_r1.data.options import DataOptions
 from open_r1.data.splits import Split
 from open_r1.evaluation import results
 from open_r1.evaluation.compare import compared
-from open_r1.evaluation.curve import models_to_score, save_curve
+from open_r1.evaluation.curve import curve_of, models_to_score, save_curve
 from open_r1.evaluation.flags import EvalFlags
 from open_r1.evaluation.jobs import EvaluationJob, plan_jobs, refuse_to_replace
-from open_r1.evaluation.predictions import Prediction
+from open_r1.evaluation.predictions import AnsweredRow, Prediction
 from open_r1.evaluation.results import set_aside
-from open_r1.evaluation.running import Answering, Loaded, attention_of, launched_processes, loading, resolve_dtype
+from open_r1.evaluation.running import Answering, attention_of, launched_processes, loading, resolve_dtype
 from open_r1.evaluation.table import as_markdown
+from open_r1.evaluation.wide_table import Scored, WideTable
 from open_r1.runs import model_card
 from open_r1.runs.lock import locked
 from open_r1.runs.privacy import without_secrets
 from open_r1.runs.provenance import Training, training_of_model
 from open_r1.utils.errors import UsageError
+from open_r1.utils.files import as_recorded
 from open_r1.utils.flags import build
 from open_r1.utils.processes import Processes
 
 logger = logging.getLogger(__name__)
 
 _MAIN_FLAGS = (
-    "model_name_or_path dataset_name output_dir all_checkpoints dataset_split question_template "
+    "model_name_or_path dataset_name benchmarks output_dir all_checkpoints dataset_split question_template "
     "max_completion_length max_pixels reward_funcs num_generations batch_size dtype use_vllm"
 )
+
+
+Evaluated = tuple[list[Prediction], results.Results]
+
+
+class Suite(Protocol):
+    """The jobs of one command, and what becomes of their answers."""
+
+    jobs: list[EvaluationJob]
+
+    def title(self, job: EvaluationJob) -> str: ...
+
+    def records(self, job: EvaluationJob, rows: Sequence[AnsweredRow]) -> list[Prediction]: ...
+
+    def save(self, job: EvaluationJob, predictions: list[Prediction], settings: Mapping[str, Any]) -> Evaluated: ...
+
+
+class DatasetSuite:
+    """Plans a job for each model and template, on the rows of --dataset_name. Our rewards grade them."""
+
+    def __init__(self, flags: EvalFlags, models: Mapping[str, str], processes: Processes) -> None:
+        sources = build(DataOptions, flags, question_template=None).sources(Split.to_score(flags.dataset_split))
+        logger.info(f"Scoring {', '.join(source.name for source in sources)}")
+        self.jobs = plan_jobs(flags, sources, models, processes)
+        self._leaves_out_bad_rows = flags.leave_out_bad_rows
+        if any(job.rows.problems for job in self.jobs) and not flags.leave_out_bad_rows:
+            logger.warning("Skipped rows count as wrong. --leave_out_bad_rows takes them out of the total.")
+        folders = [Path(flags.output_dir), *(job.folder for job in self.jobs)]
+        refuse_to_replace(sources, (folder / name for folder in folders for name in results.FILES))
+
+    def title(self, job: EvaluationJob) -> str:
+        return job.label
+
+    def records(self, job: EvaluationJob, rows: Sequence[AnsweredRow]) -> list[Prediction]:
+        return job.grader.predictions(rows)
+
+    def save(self, job: EvaluationJob, predictions: list[Prediction], settings: Mapping[str, Any]) -> Evaluated:
+        if not self._leaves_out_bad_rows:
+            predictions = job.grader.with_failed(predictions, job.rows)
+        return predictions, results.save(job.folder, predictions, settings, keeps_other=True)
 
 
 def main(argv: Sequence[str]) -> str:
@@ -43,65 +86,71 @@ def main(argv: Sequence[str]) -> str:
     with launched_processes() as (processes, device), ExitStack() as locks:
         resolve_dtype(flags, device, processes)
         attention = attention_of(flags, device)
-        models = models_to_score(flags.model_name_or_path, flags.all_checkpoints)
-        data = build(DataOptions, flags, question_template=None)
-        sources = data.sources(Split.to_score(flags.dataset_split))
-        logger.info(f"Scoring {', '.join(source.name for source in sources)}")
-        jobs = plan_jobs(flags, sources, models, processes)  # whatever can be refused is, before any weights load
-        if any(job.rows.problems for job in jobs) and not flags.leave_out_bad_rows:
-            logger.warning("Skipped rows count as wrong. --leave_out_bad_rows takes them out of the total.")
-        folders = dict.fromkeys([Path(flags.output_dir), *(job.folder for job in jobs)])
-        refuse_to_replace(sources, (folder / name for folder in folders for name in results.FILES))
-        for folder in folders:
+        suite = _suite(flags, processes)  # whatever can be refused is, before any weights load
+        jobs, output_dir = suite.jobs, Path(flags.output_dir)
+        for folder in dict.fromkeys([output_dir, *(job.folder for job in jobs)]):
             locks.enter_context(locked(folder, "eval", processes))
-        scored: list[tuple[list[Prediction], results.Results]] = []
-        for _, checkpoint_jobs in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
-            if scored:  # a prepared model refers to itself, and the next one needs its room
-                gc.collect()
-            scored += _run_checkpoint(list(checkpoint_jobs), flags, attention, device, processes)
+        scored: list[Evaluated] = []
+        for _, same in itertools.groupby(jobs, key=lambda job: id(job.checkpoint)):
+            gc.collect()  # a prepared model refers to itself, and the next one needs its room
+            scored += _run_checkpoint(suite, list(same), flags, attention, device, processes)
         if processes.rank > 0:
             return ""
         predictions, settings = zip(*scored, strict=True)
+        trainings = [Training.of_record(asked["training"]) for asked in settings]
+        if flags.benchmarks:
+            table = WideTable.of(list(map(Scored, map(as_recorded, settings), trainings)))
+            save_curve(output_dir, table.formatted("csv") if flags.all_checkpoints else "")
+            return table.formatted("markdown")
         if jobs[0].label:  # an earlier evaluation's files would pass for this one's
-            set_aside(Path(flags.output_dir), results.FILES)
+            set_aside(output_dir, results.FILES)
         if flags.all_checkpoints:
-            save_curve(Path(flags.output_dir), [job.label for job in jobs], settings)
+            save_curve(output_dir, curve_of([job.label for job in jobs], settings))
     if len(jobs) == 1:
         return results.describe(settings[0])
     evaluations = [(job.label, graded) for job, graded in zip(jobs, predictions, strict=True)]
-    trainings = [Training.of_record(asked["training"]) for asked in settings]
     unnoted = ["question_template"] if flags.question_template else []  # the labels name those that were asked for
     return as_markdown(*compared(evaluations, settings, trainings, unnoted=unnoted))
 
 
+def _suite(flags: EvalFlags, processes: Processes) -> Suite:
+    models = models_to_score(flags.model_name_or_path, flags.all_checkpoints)
+    if not flags.benchmarks:
+        return DatasetSuite(flags, models, processes)
+    from open_r1.evaluation.lmms.suite import BenchmarkSuite  # lmms-eval is an extra
+
+    return BenchmarkSuite(flags, models, processes)
+
+
 def _run_checkpoint(
-    jobs: Sequence[EvaluationJob], flags: EvalFlags, attention: str | None, device: torch.device, processes: Processes
-) -> list[tuple[list[Prediction], results.Results]]:
-    checkpoint = jobs[0].checkpoint
+    suite: Suite,
+    jobs: Sequence[EvaluationJob],
+    flags: EvalFlags,
+    attention: str | None,
+    device: torch.device,
+    processes: Processes,
+) -> list[Evaluated]:
+    """Answer and save the jobs of one checkpoint. Only the first process returns them."""
+    checkpoint, scored = jobs[0].checkpoint, []
     weights = checkpoint.weights()
+    training = training_of_model(Path(checkpoint.name), weights)
+
+    def save(job: EvaluationJob, answering: Answering, records: list[Prediction]) -> None:
+        settings = _settings(job, flags, processes) | {"batch_size": answering.batch_size, "weights": weights}
+        predictions, summed = suite.save(job, records, settings | {"training": training and asdict(training)})
+        answering.finish()
+        if training is not None and summed["score"] is not None:
+            model_card.add_score(Path(checkpoint.name), results.card_cells(summed), weights)
+        scored.append((predictions, summed))
+
     with loading(jobs, flags, attention, device, processes) as loaded:
         if len({*processes.gather(weights), checkpoint.weights()}) > 1:
             raise UsageError(f"The weights in {checkpoint.name} changed while they loaded. Run this again.")
-        return [_run(job, loaded, weights, flags, processes) for job in jobs]
-
-
-def _run(
-    job: EvaluationJob, loaded: Loaded, weights: str | None, flags: EvalFlags, processes: Processes
-) -> tuple[list[Prediction], results.Results]:
-    answering, folder = Answering(job, loaded, flags, processes), Path(job.checkpoint.name)
-    predictions = answering.records(f"Evaluating {job.label}".strip(), job.grader.predictions)
-    if processes.rank > 0:
-        return predictions, {}
-    if not flags.leave_out_bad_rows:
-        predictions = job.grader.with_failed(predictions, job.rows)
-    training = training_of_model(folder, weights)
-    settings = _settings(job, flags, processes) | {"batch_size": answering.batch_size, "weights": weights}
-    settings |= {"training": training and asdict(training)}
-    summed = results.save(job.folder, predictions, settings, keeps_other=True)
-    answering.finish()
-    if training is not None and summed["total"]:
-        model_card.add_score(folder, results.card_cells(summed), weights)
-    return predictions, summed
+        for job in jobs:
+            answering = Answering(job, loaded, flags, processes)
+            records = answering.records(f"Evaluating {suite.title(job)}".strip(), partial(suite.records, job))
+            processes.on_first(partial(save, job, answering, records))
+    return scored
 
 
 def _settings(job: EvaluationJob, flags: EvalFlags, processes: Processes) -> dict[str, Any]:

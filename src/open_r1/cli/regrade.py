@@ -29,6 +29,7 @@ _OLD_TALLY = (
     "pass_at_k",
     "majority_accuracy",
     "by_task",
+    "reward_parts",
     "task_mean_accuracy",
     "task_mean_score",
 )
@@ -52,6 +53,8 @@ class RegradeFlags(JudgeFlags, TimeoutFlags):
 def main(argv: Sequence[str]) -> str:
     flags = parse(RegradeFlags, argv, "regrade")
     saved, settings = results.load(flags.predictions)
+    if "benchmark" in settings:
+        raise UsageError(f"{flags.predictions} was scored by lmms-eval's {settings['benchmark']}, and not by rewards.")
     names = flags.reward_funcs or settings.get("reward_funcs", ["accuracy"])
     if not flags.reward_funcs:
         _refuse_code(names, "--reward_funcs")

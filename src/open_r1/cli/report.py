@@ -8,7 +8,7 @@ from open_r1.evaluation.compare import display_names
 from open_r1.evaluation.table import FORMATS, format_of, save
 from open_r1.report.evaluations import find_evaluations
 from open_r1.report.findings import findings_of, too_short_to_judge
-from open_r1.report.page import render, score_lines
+from open_r1.report.page import render, score_lines, wide_table
 from open_r1.report.pictures import Pictures
 from open_r1.report.reading import read_run
 from open_r1.report.selection import select
@@ -44,7 +44,9 @@ def main(argv: Sequence[str]) -> str:
     if flags.table:
         if not evaluations:
             raise UsageError("--table has no evaluation to list. Run open-r1 eval, or name some with --evaluations.")
-        text = FORMATS[format_of(flags.table, "--table")]([row.line for row in score_lines(evaluations, runs)])
+        style = format_of(flags.table, "--table")
+        wide = wide_table(evaluations, runs) if any(one.is_benchmark for one in evaluations) else None
+        text = wide.formatted(style) if wide else FORMATS[style]([row.line for row in score_lines(evaluations, runs)])
         save(flags.table, f"{text}\n", "--table")
     share = 1 / (sum(bool(run.groups) for run in runs) or 1)
     selections = [select(run, Pictures(run, flags.dataset_name, flags.image_folder, share), share) for run in runs]

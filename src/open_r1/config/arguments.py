@@ -1,11 +1,10 @@
 """A training command's flags: TRL's three dataclasses, with our additions."""
 
 import argparse
-import copy
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import trl
@@ -17,7 +16,7 @@ from open_r1.config.peer_flags import GroundingFlags, NeedlessFlags, count_promp
 from open_r1.config.ppo import PPOConfig
 from open_r1.config.supervised import DPOConfig, RewardConfig, SFTConfig
 from open_r1.data.examples import Examples
-from open_r1.data.options import DataOptions
+from open_r1.data.options import SplitOptions
 from open_r1.data.replies import REPLIES_OF, Replies
 from open_r1.data.splits import NoSuchSplit, Split
 from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
@@ -58,10 +57,7 @@ _UNSUPPORTED = {
 
 
 @dataclass
-class ScriptArguments(DataOptions, trl.ScriptArguments):
-    dataset_test_split: str | None = flag(None, "The split to validate on. Default: the held-out one with answers.")
-    eval_dataset_name: str | None = flag(None, "Rows to validate on. Default: the held-out split of --dataset_name.")
-    eval_dataset_config: str | None = flag(None, "A subset of --eval_dataset_name.")
+class ScriptArguments(SplitOptions, trl.ScriptArguments):
     overwrite_output_dir: bool = flag(False, "Replace the run in --output_dir, its checkpoints included.")
 
     def open_data(
@@ -74,32 +70,18 @@ class ScriptArguments(DataOptions, trl.ScriptArguments):
     ) -> tuple[Examples, Examples | None]:
         if self.eval_dataset_name is not None and not with_eval:
             raise UsageError("--eval_dataset_name would not be used. Add --eval_strategy steps, or --do_eval.")
-        if self.eval_dataset_config is not None and self.eval_dataset_name is None:
-            raise UsageError("--eval_dataset_config goes with --eval_dataset_name.")
         train = self.examples(Split(self.dataset_train_split), needs_solution, replies, needs_question)
-        if self.eval_dataset_name is not None:
-            return train, self._other_examples(needs_solution, replies, needs_question)
         if not with_eval:
             return train, None
         try:
-            held_out = Split.to_validate(self.dataset_test_split, self.dataset_train_split)
-            return train, self.examples(held_out, needs_solution, replies, needs_question)
+            return train, self.held_out_examples(needs_solution, replies, needs_question)
         except NoSuchSplit as error:
+            if self.eval_dataset_name is not None:
+                raise
             if may_lack_split and self.dataset_test_split in (None, "test"):  # configs spell out TRL's default
                 logger.warning(f"--do_eval has nothing to evaluate: {error}")
                 return train, None
             raise UsageError(f"{error} To evaluate, set --dataset_test_split or --eval_dataset_name.") from error
-
-    def _other_examples(self, needs_solution: bool, replies: Replies | None, needs_question: bool) -> Examples:
-        """The rows of --eval_dataset_name, read with the same flags as the training rows."""
-        is_same = self.eval_dataset_name == self.dataset_name
-        subset = self.eval_dataset_config or (self.dataset_config if is_same else None)
-        other = copy.copy(self)
-        other.dataset_name, other.dataset_config, other.data_file_paths = self.eval_dataset_name, subset, None
-        split = Split.to_validate(self.dataset_test_split, trained_on=None)
-        if is_same and subset == self.dataset_config:
-            split = replace(split, trained_on=self.dataset_train_split)
-        return other.examples(split, needs_solution, replies, needs_question, "--eval_dataset_config")
 
 
 @dataclass

@@ -17,6 +17,7 @@ from open_r1.config.grpo import GRPOConfig
 from open_r1.distributed.backend import Backend, is_set
 from open_r1.evaluation.validation import greedy_metrics
 from open_r1.rewards.calling import reward_names
+from open_r1.rewards.compute_score import PARTS
 from open_r1.rewards.lookup import is_function
 from open_r1.rl.functions import CONTRAST, UserFunctions
 from open_r1.rl.turn_advantages import TURN_ADVANTAGES
@@ -299,5 +300,6 @@ def also_samples_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> bool:
 def check_best_metric(
     args: trl.GRPOConfig, rewards: Sequence[Any], several_datasets: bool, tasks: Iterable[str] = ()
 ) -> None:
-    if not several_datasets and not also_samples_groups(args, rewards):
+    is_a_part = f"{PARTS}/" in (args.metric_for_best_model or "")  # which only a reward's first call shows
+    if not (several_datasets or is_a_part or also_samples_groups(args, rewards)):
         check_metric_name(args, [*greedy_metrics(rewards, tasks), "loss"])

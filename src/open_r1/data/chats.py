@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.data.columns import SEGMENT_KEYS, unpacked
+from open_r1.data.jinja_templates import JinjaTemplate, jinja_template
 from open_r1.utils.errors import UsageError
 from open_r1.utils.files import read_text
 
@@ -16,11 +17,21 @@ Chat = list[dict[str, Any]]
 # By kind, "image" or "video": how many a row has. `<video>` is plain text in data that has no video column.
 Media = Mapping[str, int]
 
+_R1V = "the thinking process in <think> </think> and final answer (number) in <answer> </answer> tags."
 PRESETS = {
     "think": "{question} Reason in <think> </think> tags, then give the final answer in <answer> </answer> tags.",
     "direct": "{question} Answer with a single number or word.",
     "box": "{question} Reason in <think> </think> tags, then give the box as JSON in <answer> </answer> tags.",
     "boxed": "{question} Reason in <think> </think> tags, then give the final answer in \\boxed{}.",
+    # Published prompts, to the letter. R1-V trains with two spaces after the question, and scores with one.
+    "r1v": f"{{question}}  Output {_R1V}",
+    "r1v_geoqa": f"{{question}} Output {_R1V}",
+    "r1v_superclevr": f"{{question}} First output {_R1V}",
+    "easyr1": (
+        "{question} You FIRST think about the reasoning process as an internal monologue and then provide the final "
+        "answer. The reasoning process MUST BE enclosed within <think> </think> tags. The final answer MUST BE put in "
+        "\\boxed{}."
+    ),
 }
 
 _QUESTION_MARK = re.compile(r"\{[qQ]uestion\}")  # R1-V and VLM-R1 write it with a capital
@@ -43,11 +54,15 @@ class Template:
     think_tag: str = "think"
 
     def __post_init__(self) -> None:
-        if not _QUESTION_MARK.search(self.text):
+        if self._jinja is None and not _QUESTION_MARK.search(self.text):
             raise UsageError(
                 f"--question_template {self.question!r} is neither a preset ({', '.join(PRESETS)}), "
-                "text that contains {question}, nor a .txt file of such text."
+                "text that contains {question} or Jinja's {{ content }}, nor a .txt or .jinja file of such text."
             )
+
+    @property
+    def _jinja(self) -> JinjaTemplate | None:
+        return jinja_template(self.text)
 
     @property
     def name(self) -> str:
@@ -62,7 +77,15 @@ class Template:
     @functools.cached_property
     def field_names(self) -> list[str]:
         """The columns that it names, beside the question."""
+        if self._jinja is not None:
+            return self._jinja.columns
         return [name for name in field_names(self.text) if name.lower() != "question"]
+
+    def around(self, question: str, fields: Mapping[str, str]) -> str:
+        """Put a question and its row's fields in the template."""
+        if self._jinja is not None:
+            return self._jinja.render(question, fields)
+        return question.join(with_fields(text, fields) for text in _QUESTION_MARK.split(self.text))
 
     def chat(self, question: str, media: Media) -> Chat:
         return self.ask([{"role": "user", "content": question}], media)
@@ -84,10 +107,11 @@ class Template:
     def _filled(self, content: str | list[dict[str, Any]], media: Media, fields: Mapping[str, str]) -> str:
         question = "".join(part.get("text", f"<{part['type']}>") for part in as_parts(content)).strip()
         # Images that lead the question lead the template too, without LLaVA's line break after each.
+        # Under Jinja they stay where they are, as in EasyR1.
         leading = ""
-        while mark := _marks(media).match(question):
+        while self._jinja is None and (mark := _marks(media).match(question)):
             question, leading = question[mark.end() :].lstrip(), leading + mark[0]
-        return leading + question.join(with_fields(text, fields) for text in _QUESTION_MARK.split(self.text))
+        return leading + self.around(question, fields)
 
 
 def field_names(text: str) -> list[str]:
@@ -102,7 +126,7 @@ def with_fields(text: str, fields: Mapping[str, str]) -> str:
 
 def template_text(given: str, folder: Path = Path()) -> str:
     """What `--question_template` means: a file's text, or else what was given."""
-    is_file = given.lower().endswith(".txt") and not _QUESTION_MARK.search(given)
+    is_file = given.lower().endswith((".txt", ".jinja", ".j2")) and not (_QUESTION_MARK.search(given) or "{{" in given)
     return read_text(folder / Path(given).expanduser()).strip() if is_file else given
 
 

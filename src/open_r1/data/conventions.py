@@ -13,7 +13,7 @@ from open_r1.data.columns import Cells, ColumnNames
 from open_r1.data.layouts import Role, names_of
 from open_r1.data.passages import is_sentence
 from open_r1.data.sources import Source
-from open_r1.data.tables import ArrowTable, CsvTable, readable_rows
+from open_r1.data.tables import ArrowTable, CsvTable, Row, readable_rows
 from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -222,6 +222,22 @@ class Conventions:
             readings = (is_in_doubt[0].replace(is_in_doubt[1], mark) for mark in (".", ""))
             raise UsageError(f"its solution {solution} could be {' or '.join(readings)}. Drop the mark, or add a 0")
         return re.sub(r"[^-\d]", "", whole) + (f".{decimals}" if decimals else "") + unit
+
+    def as_flags(self) -> dict[str, str]:
+        """Return the column flags under which a few of the rows are read as all of them are."""
+        flags = {} if self.first_index is None else {"first_option_number": str(self.first_index)}
+        if self.source.columns.binary_solutions is None and not self._answers_yes_or_no:
+            flags["binary_solutions"] = "numbers"
+        return flags
+
+    def on_its_own(self, row: Row) -> Row:
+        """Return a row that needs neither another row's image nor its file's decimal mark."""
+        cells, names = Cells(row), self.source.columns
+        (pictured_in, image), solved_in = cells.first(names.images), solution_cell(cells, names)[0]
+        resolved = {pictured_in: self.image_named(image, cells)}
+        if solved_in is not None:
+            resolved[solved_in] = self.with_decimal_point(cells.get(solved_in))
+        return {name: resolved.get(name.strip().lower(), resolved.get(name, cell)) for name, cell in row.items()}
 
     @functools.cached_property
     def _decimal_marks(self) -> set[str]:

@@ -38,13 +38,11 @@ class Examples:
         self.replies = replies
         self.sources = sources
         self.template = template
+        self.tasks = tasks or {}
         self.think_tag = "think"
         self.name = ", ".join(source.name for source in sources[:3]) + (", …" if len(sources) > 3 else "")
         self.task_names = {name for source in sources for name in source.tasks} | set(tasks or ())  # with settings
         self._starts = [0, *itertools.accumulate(len(source.rows) for source in sources)]
-        self._readers = [
-            RowReader(source, template, needs_solution, replies, tasks or {}, needs_question) for source in sources
-        ]
         # A row keeps its number whether or not a mix samples the rows before it.
         self.rows = [
             start + row
@@ -53,9 +51,16 @@ class Examples:
         ]
         if not self.rows:
             raise UsageError(f"{self.name or 'The dataset'} has no rows.")
-        for source, reader in zip(sources, self._readers, strict=True):
+        self._readers = self._open_readers(needs_solution, needs_question)
+
+    def _open_readers(self, needs_solution: bool, needs_question: bool) -> list[RowReader]:
+        """Make each source's reader, and refuse a source whose columns will not do."""
+        asking = self.template, needs_solution, self.replies, self.tasks, needs_question
+        readers = [RowReader(source, *asking) for source in self.sources]
+        for source, reader in zip(self.sources, readers, strict=True):
             has_task_rewards = any(task.reward_funcs for task in reader.settings)
-            check_columns(source, needs_solution and not has_task_rewards, replies, needs_question)
+            check_columns(source, needs_solution and not has_task_rewards, self.replies, needs_question)
+        return readers
 
     @property
     def task_settings(self) -> list[Task]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1.data.columns import ColumnNames
+from open_r1.data.images import is_file
 from open_r1.data.sources import Source, SourceRequest, may_be_on_the_hub, open_sources
 from open_r1.data.tasks import TASK_KEYS, read_task, read_tasks
 from open_r1.utils.errors import UsageError, suggestion
@@ -18,13 +19,18 @@ from open_r1.utils.files import read_mapping
 
 logger = logging.getLogger(__name__)
 
+MIX_IN_A_FOLDER = "data_config.yaml"
 _COLUMN_KEYS = [field.name for field in fields(ColumnNames)]
 _KEYS = ["json_path", "image_folder", "sampling_strategy", "config", "split", *_COLUMN_KEYS, "task", *TASK_KEYS]
 _STRATEGY = re.compile(r"(first|end|random) ?: ?(?:(\d+)|(\d+(?:\.\d+)?) ?%)")
 
 
-def is_mix(name: str) -> bool:
-    return Path(name).suffix.lower() in (".yaml", ".yml")
+def mix_file(name: str | Path) -> Path | None:
+    """Return the mix that a name stands for, if any: a YAML file, or a folder that `open-r1 filter` wrote."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return path
+    return path / MIX_IN_A_FOLDER if is_file(path / MIX_IN_A_FOLDER) else None
 
 
 def open_mix(path: Path, request: SourceRequest) -> list[Source]:
@@ -57,7 +63,7 @@ def _open_entry(entry: dict[str, str], path: Path, request: SourceRequest) -> li
         return path.parent / Path(name.replace("\\", "/")).expanduser()
 
     name, local = entry["json_path"], beside_the_mix(entry["json_path"])
-    if is_mix(name):
+    if mix_file(local):
         raise UsageError(f"{path}: {name} is another mix. List its entries here.")
     entry_request = SourceRequest(
         request.split.fixed_at(entry["split"], f"{path}: {name}") if "split" in entry else request.split,

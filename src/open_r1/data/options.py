@@ -1,5 +1,6 @@
 """The flags that say which rows to read and how to ask them. Training, `eval` and `check` all take these."""
 
+import copy
 import logging
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Any
 from open_r1.data.chats import PRESETS, Template, template_text
 from open_r1.data.columns import ColumnNames
 from open_r1.data.examples import Examples
-from open_r1.data.mixes import is_mix, open_mix
+from open_r1.data.mixes import mix_file, open_mix
 from open_r1.data.replies import Replies
 from open_r1.data.sources import Source, SourceRequest, open_sources
-from open_r1.data.splits import Split
+from open_r1.data.splits import TRAIN, Split
 from open_r1.data.tasks import read_tasks
 from open_r1.data.videos import VideoFlags
 from open_r1.utils.errors import UsageError
@@ -19,7 +20,8 @@ from open_r1.utils.flags import flag
 
 logger = logging.getLogger(__name__)
 
-KNOWN_TEMPLATES = f"A preset ({', '.join(PRESETS)}), text that contains {{question}}, or a .txt file of it."
+OVERLAP_POLICIES = ("refuse", "skip", "keep")
+KNOWN_TEMPLATES = f"A preset ({', '.join(PRESETS)}), text with {{question}}, or a .txt or .jinja file."
 
 
 @dataclass
@@ -37,6 +39,11 @@ class PromptFlags(VideoFlags):
 @dataclass
 class TrainingRowFlags(PromptFlags):
     allow_missing_media: bool = flag(False, "Go on although a source has no images or videos, and seems to need them.")
+    held_out_overlap: str | None = flag(
+        None,
+        "What becomes of training rows that are validated on too. Default: refuse, or as in the resumed run.",
+        choices=OVERLAP_POLICIES,
+    )
 
 
 @dataclass
@@ -125,5 +132,34 @@ class DataOptions(SourceFlags):
         ]
 
 
+@dataclass
+class SplitOptions(DataOptions):
+    """The rows to train on, and those to validate on."""
+
+    dataset_train_split: str = flag(TRAIN, "The split to train on.")
+    dataset_test_split: str | None = flag(None, "The split to validate on. Default: the held-out one with answers.")
+    eval_dataset_name: str | None = flag(None, "Rows to validate on. Default: the held-out split of --dataset_name.")
+    eval_dataset_config: str | None = flag(None, "A subset of --eval_dataset_name.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eval_dataset_config is not None and self.eval_dataset_name is None:
+            raise UsageError("--eval_dataset_config goes with --eval_dataset_name.")
+
+    def held_out_examples(self, needs_solution: bool, replies: Replies | None, needs_question: bool) -> Examples:
+        """The rows of --eval_dataset_name or of the held-out split, read with the same flags as the training rows."""
+        if self.eval_dataset_name is None:
+            split = Split.to_validate(self.dataset_test_split, self.dataset_train_split)
+            return self.examples(split, needs_solution, replies, needs_question)
+        is_same = self.eval_dataset_name == self.dataset_name
+        subset = self.eval_dataset_config or (self.dataset_config if is_same else None)
+        other = copy.copy(self)
+        other.dataset_name, other.dataset_config, other.data_file_paths = self.eval_dataset_name, subset, None
+        split = Split.to_validate(self.dataset_test_split, trained_on=None)
+        if is_same and subset == self.dataset_config:
+            split = replace(split, trained_on=self.dataset_train_split)
+        return other.examples(split, needs_solution, replies, needs_question, "--eval_dataset_config")
+
+
 def _open(name: str, request: SourceRequest) -> list[Source]:
-    return open_mix(Path(name).expanduser(), request) if is_mix(name) else open_sources(name, request)
+    return open_mix(mix, request) if (mix := mix_file(name)) else open_sources(name, request)

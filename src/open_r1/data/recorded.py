@@ -15,7 +15,7 @@ SHADOWED = "shadowed_columns"  # those whose names a record uses for something e
 _RECORD_KEYS = frozenset(
     "row source source_row question option_texts solution images videos asks_for_tags image_digest completion "
     f"completion_ids answer correct well_formed cut_off stopped rewards samples reward_funcs {SHADOWED}".split()
-).union(SIZE_COLUMNS, ["not_asked", "turns", "generated"])
+).union(SIZE_COLUMNS, ["not_asked", "reward_parts", "turns", "generated"])
 _SAMPLE = 16_384  # bytes at a file's start, middle and end. Whole files would take as long as an epoch to read.
 
 
@@ -25,7 +25,7 @@ def recorded_columns(example: Example) -> dict[str, Any]:
     return {
         name: value
         for name, value in example.columns.items()
-        if name.strip().lower() not in left_out and _is_plain(value) and not (len(str(value)) > 500 and kind_of(value))
+        if name.strip().lower() not in left_out and is_plain(value) and not (len(str(value)) > 500 and kind_of(value))
     }
 
 
@@ -39,9 +39,10 @@ def columns_of(record: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in _RECORD_KEYS} | record.get(SHADOWED, {})
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether JSON can hold the value."""
     if isinstance(value, list | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | int | float | None)
 
 

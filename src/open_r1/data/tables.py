@@ -39,7 +39,7 @@ class ArrowTable:
         if dataset.format["type"] not in (None, "custom"):  # such as pandas, which `save_to_disk` remembers
             dataset = dataset.with_format(None)
         image_columns = [name for name, feature in dataset.features.items() if _holds_images(feature)]
-        self._dataset, self._images = dataset, None
+        self.dataset, self._dataset, self._images = dataset, dataset, None
         # A transform expects the row as `datasets` decodes it.
         self.is_transformed = dataset.format["type"] == "custom"
         if image_columns and not self.is_transformed:

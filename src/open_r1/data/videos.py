@@ -74,7 +74,9 @@ VideoSource = Path | bytes | VideoSegment | tuple[ImageSource, ...]  # a file, a
 @dataclass
 class VideoFlags:
     video_fps: float = flag(2.0, "Frames taken from each second of a video. A list of frames is read at this rate.")
+    min_frames: int = flag(2, "A video file that would have fewer frames gets this many. qwen-vl-utils takes 4.")
     max_frames: int = flag(32, "A video that would have more frames gets this many, evenly spread.")
+    min_frame_pixels: int | None = flag(None, "The smallest area of a frame. Default: an image's.")
     max_frame_pixels: int | None = flag(None, "The largest area of a frame. Default: 768 tokens', within --max_pixels.")
     max_video_seconds: float = flag(3600.0, "A longer video is a bad row.")
 
@@ -95,12 +97,16 @@ class VideoSettings(VideoFlags):
                 raise UsageError(f"--{name} is {value}, and must be above 0.")
         if settings.max_frames < 2:
             raise UsageError("--max_frames must be at least 2: the model reads frames in pairs.")
+        if settings.min_frames > settings.max_frames:
+            raise UsageError(f"--min_frames {settings.min_frames} is more than --max_frames {settings.max_frames}.")
+        if (settings.min_frame_pixels or 0) > (settings.max_frame_pixels or math.inf):
+            raise UsageError("--min_frame_pixels is more than --max_frame_pixels.")
         return settings
 
     def shape(self, source: VideoSource) -> ClipShape:
         """The clip's size and frame count, found without decoding more than a file's first frame."""
         if isinstance(source, tuple):
-            shape = self._shape(image_size(source[0]), len(source) / self.video_fps)
+            shape = self._shape(image_size(source[0]), len(source) / self.video_fps, is_a_file=False)
             for frame in self._chosen(source, shape)[1:]:
                 image_size(frame)
             return shape
@@ -136,11 +142,11 @@ class VideoSettings(VideoFlags):
             )
         return self._shape(size, seconds), start, max(end - 0.01, start)
 
-    def _shape(self, size: Size, seconds: float) -> ClipShape:
+    def _shape(self, size: Size, seconds: float, is_a_file: bool = True) -> ClipShape:
         pairs = max(math.ceil(seconds * self.video_fps / 2 - 1e-6), 1)
-        if 2 * pairs <= self.max_frames:
-            return ClipShape(size, 2 * pairs, 1 / self.video_fps)
-        count = self.max_frames // 2 * 2
+        least = math.ceil(self.min_frames / 2) if is_a_file else 1
+        if (count := 2 * min(max(pairs, least), self.max_frames // 2)) == 2 * pairs:
+            return ClipShape(size, count, 1 / self.video_fps)
         # Positions are multiples of this, rounded down. With 8 bits, no sampler's arithmetic rounds them differently.
         fraction, exponent = math.frexp(seconds / count)
         return ClipShape(size, count, math.ldexp(math.floor(fraction * 256), exponent - 8))

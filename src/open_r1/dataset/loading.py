@@ -18,6 +18,7 @@ from open_r1.data.examples import Examples
 from open_r1.data.replies import Replies
 from open_r1.data.sources import dataset_source
 from open_r1.dataset.checking import CheckedRows, RowChecker
+from open_r1.dataset.overlap import kept_apart
 from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.rows import LoadedRow, load_row
 from open_r1.modeling.spill import Spill
@@ -105,6 +106,17 @@ class RowStore:
         self.training_rows = self.training_ids_dataset = self._ids_of(0)
         if isinstance(rows, datasets.Dataset) and not _are_ids(rows):
             self.training_rows = rows if len(usable) == len(rows) else rows.select(usable)
+
+    def keep_apart(self, policy: str, first: int = 1) -> None:
+        """Refuse, skip or keep the training rows that are in a held-out dataset, from the `first` of those on."""
+        before = self.checked[0]
+        for held_out in self.checked[first:]:
+            self.checked[0] = kept_apart(self.checked[0], held_out, policy, self._processes, not self._needs_question)
+        if (training := self.checked[0]) is not before:
+            kept, has_own_rows = set(training.usable), self.training_rows is not self.training_ids_dataset
+            self.training_ids_dataset = self._ids_of(0)
+            places = [place for place, row in enumerate(before.usable) if row in kept]
+            self.training_rows = self.training_rows.select(places) if has_own_rows else self.training_ids_dataset
 
     def example_ids(self, rows: Any, name: str) -> Any:
         """Check a dataset, and return a dataset of its usable rows' ids. A dict of datasets gives a dict."""

@@ -24,7 +24,7 @@ from open_r1.tools.episode import Episode
 from open_r1.tools.interaction import Interaction
 from open_r1.utils.patching import replaced
 
-Tokens = list[list[int]]  # one row's greedy completion, then its samples
+Tokens = list[list[int]]  # one row's first completion, then its samples
 Episodes = list[list[Episode]]  # likewise, for each row
 _VIDEO_BYTES = 1 << 20
 
@@ -37,18 +37,20 @@ class Answerer:
     seed: int = 0
     interaction: Interaction | None = None
     patience: int = 16  # the episodes in a row that must fail for the environment to be down: a batch may be one level
+    is_greedy: bool = True  # the first reply; otherwise it is one more sample
 
     def replies(
         self, model: nn.Module, rows: Sequence[LoadedRow], episodes: Episodes | None = None
     ) -> list[list[Reply]]:
-        """Each row's greedy reply, then its samples. With an interaction, these are `episodes`, or `begin`'s."""
+        """Each row's first reply, then its samples. With an interaction, these are `episodes`, or `begin`'s."""
         if self.interaction is None:
             return list(map(self._replies, rows, self.generate(model, rows)))
         episodes = episodes or self.begin(rows)
-        with self._on_its_own():
-            self._greedy.play(model, [own[:1] for own in episodes])
-        if self.samples:
-            groups = [by_prompt(own[1:]) for own in episodes]  # `reset` may have given each another prompt
+        if self.is_greedy:
+            with self._on_its_own():
+                self._greedy.play(model, [own[:1] for own in episodes])
+        if self._drawn:
+            groups = [by_prompt(own[-self._drawn :]) for own in episodes]  # `reset` may have given each another prompt
             seeds = [self._seed(row) + i for row, own in zip(rows, groups, strict=True) for i in range(len(own))]
             with self._on_its_own():
                 self.sampler.play(model, [group for own in groups for group in own], seeds)
@@ -63,6 +65,10 @@ class Answerer:
         return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
     @property
+    def _drawn(self) -> int:
+        return self.samples + (not self.is_greedy)
+
+    @property
     def _greedy(self) -> Sampler | VLLMSampler:
         asked = self.sampler.settings
         greedy = SamplingSettings(asked.max_new_tokens, asked.eos_token_id, asked.suppress_tokens, do_sample=False)
@@ -72,9 +78,9 @@ class Answerer:
         """The tokens of replies of one turn."""
         prompts = [row.prompt for row in rows]
         with self._on_its_own():
-            rounds = [self._greedy.sample(model, prompts, count=1)]
-            if self.samples:
-                rounds.append(self.sampler.sample(model, prompts, self.samples, [self._seed(row) for row in rows]))
+            rounds = [self._greedy.sample(model, prompts, count=1)] if self.is_greedy else []
+            if self._drawn:
+                rounds.append(self.sampler.sample(model, prompts, self._drawn, [self._seed(row) for row in rows]))
         return [[list(ids) for group in groups for ids in group.completions] for groups in zip(*rounds, strict=True)]
 
     def _on_its_own(self) -> AbstractContextManager[None]:

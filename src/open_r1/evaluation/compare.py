@@ -118,19 +118,21 @@ def _lines(label: str, by_row: Mapping[int, Prediction], first: Mapping[int, Pre
     return [whole, *tasks, replace(mean_of_tasks(tasks), change=change)]
 
 
+def differing_settings(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """Name the settings in which two evaluations were not asked alike."""
+    known = [name for name in results.HOW_IT_WAS_ASKED if name in one and name in other]
+    return [name for name in known if _setting(one, name) != _setting(other, name)]
+
+
 def differences(other: Mapping[str, Any], first: Mapping[str, Any], apart_from: Sequence[str] = ()) -> list[str]:
-    """List the settings in which two evaluations were not asked alike."""
+    """Describe each of those settings."""
+    names = [name for name in differing_settings(other, first) if name not in apart_from]
+    return [f"{name} is {_setting(other, name):.80}, not {_setting(first, name):.80}" for name in names]
 
-    def value(settings: Mapping[str, Any], name: str) -> str:
-        given = settings.get(name) or ("think" if name == "question_template" else None)
-        return "unset" if given is None else repr(given)
 
-    known = [name for name in results.HOW_IT_WAS_ASKED if name in other and name in first and name not in apart_from]
-    return [
-        f"{name} is {value(other, name):.80}, not {value(first, name):.80}"
-        for name in known
-        if value(other, name) != value(first, name)
-    ]
+def _setting(settings: Mapping[str, Any], name: str) -> str:
+    given = settings.get(name) or ("think" if name == "question_template" else None)
+    return "unset" if given is None else repr(given)
 
 
 def _by_row(label: str, predictions: Sequence[Prediction]) -> dict[int, Prediction]:

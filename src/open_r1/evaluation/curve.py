@@ -39,7 +39,8 @@ def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, st
     return models
 
 
-def save_curve(folder: Path, labels: Sequence[str], scored: Sequence[Results]) -> None:
+def curve_of(labels: Sequence[str], scored: Sequence[Results]) -> str:
+    """List evaluations of the same rows with their steps, as CSV."""
     lines = []
     for label, results in zip(labels, scored, strict=True):
         if not results["total"]:
@@ -48,12 +49,17 @@ def save_curve(folder: Path, labels: Sequence[str], scored: Sequence[Results]) -
         step = name.removeprefix("checkpoint-") if name.startswith("checkpoint-") else None
         step = step or (results["training"] or {}).get("step", "")
         lines.append(line_of_results(label, results, {"step": str(step)}))
-    if lines:
-        file, text = folder / "curve.csv", f"{as_csv(lines)}\n"
-        if file.is_file() and not text.encode().startswith(file.read_bytes()):  # a longer curve loses nothing
-            set_aside(folder, [file.name])
-        write_text(file, text)
-        logger.info(f"The curve is in {file}, and open-r1 report draws it.")
+    return as_csv(lines) if lines else ""
+
+
+def save_curve(folder: Path, curve: str) -> None:
+    if not curve:
+        return
+    file, text = folder / "curve.csv", f"{curve}\n"
+    if file.is_file() and not text.encode().startswith(file.read_bytes()):  # a longer curve loses nothing
+        set_aside(folder, [file.name])
+    write_text(file, text)
+    logger.info(f"The curve is in {file}, and open-r1 report draws it.")
 
 
 def _checkpoints_in(folder: Path) -> list[Path]:

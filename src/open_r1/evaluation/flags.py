@@ -1,8 +1,10 @@
 """The flags of `open-r1 eval`, most of which `open-r1 generate` has too."""
 
+import importlib.util
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -24,6 +26,14 @@ from open_r1.utils.parser import Parser
 
 CPU_BATCH_SIZE = 8
 _LEAST = {"batch_size": 1, "max_completion_length": 1, "num_generations": 0, "top_k": 0}
+_OF_TASKS: tuple[str, ...] = (
+    "dataset_split",
+    "num_generations",
+    "reward_funcs",
+    "correct_threshold",
+    "leave_out_bad_rows",
+)
+_OF_TASKS += ("allow_unpaid_answers", "reward_timeout", "judge_prompt", "judge_after_rules")
 _AS_TRAINED = (
     "Unless they are given, the limits of images and videos, the tags and the tools are as the checkpoint was\n"
     "trained. `none` leaves its tools or environment out."
@@ -75,9 +85,23 @@ class AnsweringFlags(SourceFlags, PromptFlags, TurnFlags, AdapterFlags, SharingF
         parser = Parser([cls], f"open-r1 {command}", f"{cls.__doc__}\n{_AS_TRAINED}", main_flags)
         parser.set_defaults(**{option.name: None for option in fields(VideoFlags)})  # to tell which were given
         flags = parser.parse_flags(argv)
-        if getattr(flags, "question", None) is None:
+        if getattr(flags, "question", None) is None and not getattr(flags, "benchmarks", None):
             default_to_levels(flags)
         return build(cls, flags)
+
+    @property
+    def templates(self) -> list[str | None]:
+        """Those that were asked for. None stands for the checkpoint's."""
+        return [*dict.fromkeys(self.question_template or ())] or [None]
+
+    def refuse_with_benchmarks(self, what: str) -> None:
+        """Refuse the flags whose part a benchmark's task plays."""
+        of_tasks = {option.name for option in fields(SourceFlags)}.union(_OF_TASKS)
+        for option in fields(self):
+            if option.name in of_tasks and getattr(self, option.name) != option.default:
+                raise UsageError(
+                    f"--{option.name} does not go with {what}: the task reads, samples and scores its rows."
+                )
 
     def __post_init__(self) -> None:
         decoding = Decoding.of(self)  # which refuses what it does not know
@@ -112,7 +136,7 @@ class AnsweringFlags(SourceFlags, PromptFlags, TurnFlags, AdapterFlags, SharingF
 
 @dataclass(kw_only=True)
 class EvalFlags(AnsweringFlags, JudgeFlags, TimeoutFlags, RehearsalFlags):
-    """Score checkpoints with training's own prompts and grader."""
+    """Score checkpoints on a dataset, with training's own prompts and grader, or on benchmarks of lmms-eval."""
 
     model_name_or_path: list[str] = flag(REQUIRED, "Models or LoRA adapters. Several are compared.")
     all_checkpoints: bool = flag(False, "Score every checkpoint of a run's folder, into one curve.")
@@ -122,3 +146,22 @@ class EvalFlags(AnsweringFlags, JudgeFlags, TimeoutFlags, RehearsalFlags):
     )
     correct_threshold: float = flag(CORRECT_THRESHOLD, "What the first reward must pay for a correct answer.")
     leave_out_bad_rows: bool = flag(False, "Take bad and over-long rows out of the total. Otherwise they are wrong.")
+    benchmarks: list[str] | None = flag(
+        None, "Tasks of lmms-eval, in place of --dataset_name. NAME:METRIC chooses another metric than the first."
+    )
+    include_path: list[Path] | None = flag(None, "Folders with more of lmms-eval's task files. Their code is run.")
+    benchmark_data: Path | None = flag(None, "A folder with copies of the benchmarks' Hub datasets, as OWNER/NAME.")
+    limit: int | None = flag(None, "Score only this many of each benchmark's first rows, to try a command.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.benchmarks:
+            for name in ("include_path", "benchmark_data", "limit"):
+                if getattr(self, name) is not None:
+                    raise UsageError(f"--{name} goes with --benchmarks.")
+            return
+        self.refuse_with_benchmarks("--benchmarks")
+        if self.limit is not None and self.limit < 1:
+            raise UsageError(f"--limit must be at least 1, not {self.limit}.")
+        if importlib.util.find_spec("lmms_eval") is None:
+            raise UsageError("--benchmarks needs lmms-eval: pip install -e '.[benchmarks]'")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -56,6 +57,8 @@ class EvaluationJob:
     max_completion_length: int
     interaction: Interaction | None = None
     reward_names: Sequence[str] = ()
+    samples: int = 0  # beside each row's first answer
+    sampling: Mapping[str, Any] | None = None  # a task's own settings, by which the first answer is drawn too
 
     @property
     def tool_images(self) -> int:
@@ -65,53 +68,91 @@ class EvaluationJob:
         return load_row(self.rows.examples[row], self.encoder, self.rows.column_names)
 
 
-def plan_jobs(
-    flags: AnsweringFlags, sources: Sequence[Source], models: Mapping[str, str], processes: Processes
-) -> list[EvaluationJob]:
-    """Make a job for each model and template. `models` are by label, and an empty label writes to --output_dir."""
-    templates: list[str | None] = [*dict.fromkeys(flags.question_template or ())] or [None]
-    jobs = []
-    decoded_sizes: dict[int, list[tuple[int, int]]] = {}
-    checkpoints = {label: _checkpoint(model, flags) for label, model in models.items()}
-    given_rewards, names = None, []
-    if isinstance(flags, EvalFlags):  # `generate` grades nothing
-        given_rewards = flags.reward_funcs
-        is_a_game = has_environment(flags) and is_paid_by_environment(flags, Examples(sources, needs_question=False))
-        names = given_rewards or [ENVIRONMENT if is_a_game else _metric(checkpoints.values(), sources)]
-        if ENVIRONMENT in names and not has_environment(flags):
-            raise UsageError(f"--reward_funcs {ENVIRONMENT} needs --environment.")
-    for model_label, checkpoint in checkpoints.items():
+@dataclass(frozen=True)
+class Respondent:
+    """A checkpoint with its limits and tools, which are the same whatever it is asked."""
+
+    checkpoint: Checkpoint
+    encoder: PromptEncoder
+    turns: TurnOptions
+    interaction: Interaction | None
+    length: int  # of a completion
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, flags: AnsweringFlags) -> "Respondent":
         video = VideoSettings.of(flags, checkpoint.trained_with)
         encoder = checkpoint.encoder(flags.min_pixels, flags.max_pixels, video)
         encoder.habits = encoder.habits.with_settings(vars(flags))
-        turns, length = (
-            _turn_options(checkpoint, flags),
-            flags.max_completion_length or _trained_length(checkpoint, flags),
-        )
-        if length is None:
+        turns = _turn_options(checkpoint, flags)
+        if (length := flags.max_completion_length or _trained_length(checkpoint, flags)) is None:
             length, turns.max_turn_length = turns.default_lengths()
-        interaction = interaction_of(turns, encoder, checkpoint.config)
-        rewards = find_rewards(names, length, flags)
-        if interaction and names:
-            rewards += interaction.own_rewards(rewards)
-            interaction.must_pay = ENVIRONMENT in names and (bool(given_rewards) or len(rewards) == 1)
-        checker = RowChecker(
-            encoder,
+        return cls(checkpoint, encoder, turns, interaction_of(turns, encoder, checkpoint.config), length)
+
+    def row_checker(self, flags: AnsweringFlags) -> RowChecker:
+        return RowChecker(
+            self.encoder,
             flags.max_prompt_length,
             max_bad_rows=flags.max_bad_rows,
             decodes_images=True,
             measures_prompts=flags.use_vllm or flags.batch_size is None,
-            video=encoder.video,
-            decoded_sizes=decoded_sizes,
+            video=self.encoder.video,
         )
-        for number, given in enumerate(templates, start=1):
+
+    def job(
+        self, label: str, folder: Path, template: Template, rows: CheckedRows, grader: Grader, flags: AnsweringFlags
+    ) -> EvaluationJob:
+        asking = self.checkpoint, template, self.encoder, rows, grader, self.length, self.interaction
+        job = EvaluationJob(label, folder, *asking, samples=flags.num_generations)
+        if flags.use_vllm:
+            check_model(self.checkpoint.config, getattr(torch, flags.dtype, None))
+            check_image_count(self.checkpoint.config.model_type, rows.most_images + job.tool_images)
+        return job
+
+
+def respondents_of(flags: AnsweringFlags, models: Mapping[str, str]) -> dict[str, Respondent]:
+    checkpoints = {label: _checkpoint(model, flags) for label, model in models.items()}
+    if flags.base_model_name_or_path and not any(checkpoint.base for checkpoint in checkpoints.values()):
+        raise UsageError("--base_model_name_or_path goes with a LoRA adapter, and --model_name_or_path names none.")
+    return {label: Respondent.of(checkpoint, flags) for label, checkpoint in checkpoints.items()}
+
+
+def job_name(flags: AnsweringFlags, model_label: str, template: str | None) -> tuple[str, Path]:
+    """Name a job, and its folder. An only model with an only template writes to --output_dir itself."""
+    parts = [model_label] if model_label else []
+    if len(flags.templates) > 1:
+        parts.append(template if template in PRESETS else f"template{flags.templates.index(template) + 1}")
+    return ", ".join(parts), Path(flags.output_dir or "", "-".join(parts).replace("/", "-"))
+
+
+def plan_jobs(
+    flags: AnsweringFlags, sources: Sequence[Source], models: Mapping[str, str], processes: Processes
+) -> list[EvaluationJob]:
+    """Make a job for each model and template. `models` are by label."""
+    jobs = []
+    decoded_sizes: dict[int, list[tuple[int, int]]] = {}
+    respondents = respondents_of(flags, models)
+    given_rewards, names = None, []
+    if isinstance(flags, EvalFlags):  # `generate` grades nothing
+        given_rewards, checkpoints = flags.reward_funcs, [one.checkpoint for one in respondents.values()]
+        is_a_game = has_environment(flags) and is_paid_by_environment(flags, Examples(sources, needs_question=False))
+        names = given_rewards or [ENVIRONMENT if is_a_game else _metric(checkpoints, sources)]
+        if ENVIRONMENT in names and not has_environment(flags):
+            raise UsageError(f"--reward_funcs {ENVIRONMENT} needs --environment.")
+    for model_label, respondent in respondents.items():
+        checkpoint, interaction, length = respondent.checkpoint, respondent.interaction, respondent.length
+        rewards = find_rewards(names, length, flags)
+        if interaction and names:
+            rewards += interaction.own_rewards(rewards)
+            interaction.must_pay = ENVIRONMENT in names and (bool(given_rewards) or len(rewards) == 1)
+        checker = replace(respondent.row_checker(flags), decoded_sizes=decoded_sizes)
+        for given in flags.templates:
             template = checkpoint.trained_with.template(given, flags.system_prompt)
-            tasks, saved = (
-                read_tasks(flags.tasks),
-                _trained_tasks(checkpoint, given, flags.system_prompt, given_rewards),
-            )
-            tasks = saved | {name: task.over(saved.get(name, NO_TASK)) for name, task in tasks.items()}
-            examples = Examples(sources, template, needs_solution(rewards), None, tasks, not has_environment(turns))
+            saved = _trained_tasks(checkpoint, given, flags.system_prompt, given_rewards)
+            tasks = saved | {
+                name: task.over(saved.get(name, NO_TASK)) for name, task in read_tasks(flags.tasks).items()
+            }
+            needs_question = not has_environment(respondent.turns)
+            examples = Examples(sources, template, needs_solution(rewards), None, tasks, needs_question)
             examples.task_names -= saved.keys()  # a benchmark need not have them all
             if isinstance(flags, EvalFlags):
                 task_rewards = TaskRewards(rewards, None, map(_unweighted, examples.task_settings), length, flags)
@@ -127,17 +168,8 @@ def plan_jobs(
                 )
             else:
                 rows, grader = checker.usable_rows(examples, processes), Grader(())
-            parts = [model_label] if model_label else []
-            if len(templates) > 1:
-                parts.append(given if given and given in PRESETS else f"template{number}")
-            folder = Path(flags.output_dir or "", "-".join(parts).replace("/", "-"))
-            asking = checkpoint, template, encoder, rows, grader, length, interaction
-            jobs.append(EvaluationJob(", ".join(parts), folder, *asking, names))
-            if flags.use_vllm:
-                check_model(checkpoint.config, getattr(torch, flags.dtype, None))
-                check_image_count(checkpoint.config.model_type, rows.most_images + jobs[-1].tool_images)
-    if flags.base_model_name_or_path and not any(job.checkpoint.base for job in jobs):
-        raise UsageError("--base_model_name_or_path goes with a LoRA adapter, and --model_name_or_path names none.")
+            job = respondent.job(*job_name(flags, model_label, given), template, rows, grader, flags)
+            jobs.append(replace(job, reward_names=names))
     return jobs
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from open_r1.data.columns import SIZE_COLUMNS
 from open_r1.data.example import Place
@@ -33,6 +33,7 @@ from open_r1.grading.values import Formula, Number, Several, Value, read_value
 from open_r1.grading.verdict import Verdict, chosen_options, extract_answer
 from open_r1.rewards.builtin import accuracy_reward, grade_each
 from open_r1.rewards.calling import RewardCaller, reward_names
+from open_r1.rewards.compute_score import PARTS
 from open_r1.rewards.lookup import CORRECT_THRESHOLD, Reward, deciding_reward, is_metric
 from open_r1.rewards.tasks import TaskRewards
 
@@ -40,7 +41,12 @@ if TYPE_CHECKING:
     from open_r1.dataset.checking import CheckedRows
 
 Prediction = dict[str, Any]
-_Score = tuple[dict[str, float | None], Verdict | None]  # a reply's rewards, and its verdict if `accuracy` decides
+
+
+class _Score(NamedTuple):
+    rewards: dict[str, float | None]
+    verdict: Verdict | None  # if `accuracy` decides
+    parts: dict[str, float | None]  # that a `compute_score` gives beside its total
 
 
 @dataclass(frozen=True)
@@ -167,6 +173,8 @@ class Grader:
         of_turns = [reward_columns(reply.turns, reply.episode and reply.episode.instance) for _, reply in pairs]
         arguments |= {name: [columns.get(name) for columns in of_turns] for name in REWARD_COLUMNS if any(of_turns)}
         others = {"trainer_state": self.trainer_state, "log_extra": _no_log, "log_metric": _no_log}
+        parts: dict[str, list[float | None]] = {}
+        others["log_part"] = parts.__setitem__
         verdicts: list[Verdict | None] = [None] * len(pairs)
 
         def accuracy_keeping_verdicts(completions: Any, solution: Any, **columns: Any) -> list[Any]:
@@ -177,10 +185,11 @@ class Grader:
         named = dict(zip(reward_names(rewards), [deciding, *rewards[1:]], strict=True))
         by_name = self.call(named, arguments | others, [row.place for row, _ in pairs])
         by_reply = [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]
-        return list(zip(by_reply, verdicts, strict=True))
+        of_parts = [{name: values[index] for name, values in parts.items()} for index in range(len(pairs))]
+        return list(map(_Score, by_reply, verdicts, of_parts))
 
     def _graded(self, row: AnsweredRow, reply: Reply, deciding: Reward, score: _Score) -> dict[str, Any]:
-        rewards, verdict = score
+        rewards, verdict, parts = score
         if verdict is None or row.solution is None:
             is_verbatim = deciding is not accuracy_reward and is_metric(deciding)
             answer, stopped = (final_text if is_verbatim else extract_answer)(reply.completion), False
@@ -201,6 +210,7 @@ class Grader:
             "cut_off": reply.cut_off,
             "stopped": stopped,
             "rewards": rewards,
+            **({PARTS: parts} if parts else {}),
         } | reply.record()
 
 

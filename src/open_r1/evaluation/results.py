@@ -17,6 +17,7 @@ from open_r1.data.videos import VideoSettings
 from open_r1.evaluation.predictions import Prediction, majority_is_right, outcome_of
 from open_r1.evaluation.score import SHARES, SUCCESS, Score, left_out
 from open_r1.grading.solutions import solution_text
+from open_r1.rewards.compute_score import PARTS
 from open_r1.rewards.lookup import CORRECT_THRESHOLD
 from open_r1.runs.privacy import without_paths
 from open_r1.utils.errors import UsageError
@@ -53,7 +54,9 @@ HOW_IT_WAS_ASKED = (
     "max_turns",
     "max_turn_length",
     "video_fps",
+    "min_frames",
     "max_frames",
+    "min_frame_pixels",
     "max_frame_pixels",
     "reward_funcs",
     "correct_threshold",
@@ -61,8 +64,10 @@ HOW_IT_WAS_ASKED = (
     "judge_prompt",
     "judge_request_kwargs",
     "judge_after_rules",
+    "sampling",
 )
 _WHAT_WAS_SCORED = ("weights", "base_model_name_or_path", "quantization", "dtype", "use_vllm", "rows_digest")
+_OF_BENCHMARKS = ("benchmark", "task_version", "lmms_eval_version")
 _OF_SAMPLES = ("num_generations", "temperature", "top_p", "top_k", "seed")
 _USUAL = {"reward_funcs": ["accuracy"], "correct_threshold": CORRECT_THRESHOLD, **vars(VideoSettings())}
 _USUAL |= {"think_tag": "think", "box_order": "xy", "judge_after_rules": False}
@@ -82,6 +87,9 @@ def tally(predictions: Sequence[Prediction]) -> Results:
         "stopped": sum(reply["stopped"] for p in predictions for reply in (p, *p.get("samples", ()))),
         "rewards": _mean_rewards(predictions),
     }
+    if names := dict.fromkeys(name for prediction in predictions for name in prediction.get(PARTS, ())):
+        by_row = [dict.fromkeys(names, 0.0) if has_failed(p) else p.get(PARTS, {}) for p in predictions]
+        results[PARTS] = {name: _mean([parts.get(name) for parts in by_row]) for name in names}
     if any("turns" in prediction for prediction in predictions):
         answers = [[turn for turn in p.get("turns", ())[1:] if turn["role"] != "assistant"] for p in predictions]
         results["tool_use_ratio"] = statistics.fmean(map(bool, answers))
@@ -150,23 +158,47 @@ def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
 
 def summed_up(predictions: Sequence[Prediction], settings: Mapping[str, Any]) -> Results:
     """The content of `results.json`."""
-    rows = [row_identity(prediction) for prediction in predictions if prediction["correct"] is not None]
-    results = tally(predictions) | {"rows_digest": xxhash.xxh3_64_hexdigest(ascii(rows).encode())}
+    results = tally(predictions) | {"rows_digest": _digest(p for p in predictions if p["correct"] is not None)}
     results["left_out"] = left_out({**settings, **results})
     return results | {name: value for name, value in settings.items() if name not in results}
+
+
+def counts_of_answers(predictions: Sequence[Prediction]) -> Results:
+    """Count a benchmark's rows, which have no verdicts of ours."""
+    return {
+        "total": len(predictions),
+        "failed_rows": sum(map(has_failed, predictions)),
+        "cut_off": sum(p["cut_off"] for p in predictions),
+        "unanswered": sum(not p["answer"] and not has_failed(p) for p in predictions),
+        "rows_digest": _digest(predictions),
+    }
+
+
+def _digest(predictions: Iterable[Prediction]) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(list(map(row_identity, predictions))).encode())
+
+
+def write(
+    folder: Path,
+    predictions: Sequence[Prediction],
+    results: Results,
+    keeps_other: bool = False,
+    companions: Sequence[str] = (),
+) -> None:
+    """Write both files. With `keeps_other`, those of another evaluation are set aside, with their `companions`."""
+    if keeps_other and not _repeats(as_recorded(results), folder / "results.json"):
+        set_aside(folder, [*FILES, *companions])
+    (folder / "results.json").unlink(missing_ok=True)  # or a kill could leave it beside other predictions
+    save_images(predictions, folder)
+    write_records(folder / "predictions.jsonl", predictions)
+    write_json(folder / "results.json", {"format_version": FORMAT_VERSION, **results, "versions": package_versions()})
 
 
 def save(
     folder: Path, predictions: Sequence[Prediction], settings: Mapping[str, Any], keeps_other: bool = False
 ) -> Results:
-    """Write both files. With `keeps_other`, those that the folder holds are set aside, unless these repeat them."""
-    results = summed_up(predictions, settings)
-    if keeps_other and not _repeats(as_recorded(results), folder / "results.json"):
-        set_aside(folder, FILES)
-    (folder / "results.json").unlink(missing_ok=True)  # or a kill could leave it beside other predictions
-    save_images(predictions, folder)
-    write_records(folder / "predictions.jsonl", predictions)
-    write_json(folder / "results.json", {"format_version": FORMAT_VERSION, **results, "versions": package_versions()})
+    """Sum graded predictions up, and write both files."""
+    write(folder, predictions, results := summed_up(predictions, settings), keeps_other)
     return results
 
 
@@ -195,6 +227,12 @@ def load(path: Path) -> tuple[list[Prediction], Results]:
         raise UsageError(f"{file} holds no predictions.")
     beside = file.with_name("results.json")
     return predictions, settings_of(read_mapping(beside), beside) if beside.is_file() else {}
+
+
+def has_a_score(results: object) -> bool:
+    """Whether this is the content of a `results.json`, or of one of its tasks, with rows that our rewards graded."""
+    correct, total = (results.get("correct"), results.get("total")) if isinstance(results, dict) else (None, None)
+    return isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total > 0
 
 
 def describe(results: Results) -> str:
@@ -228,7 +266,8 @@ def describe(results: Results) -> str:
         votes = [f"majority vote {results['majority_accuracy']:.1%}"] if "majority_accuracy" in results else []
         lines.append(f"sampled: {', '.join(passes + votes)}")
     shown = (ENVIRONMENT, "accuracy_reward", f"{results['metric']}_reward")
-    means = {name: mean for name, mean in results["rewards"].items() if name not in shown and mean is not None}
+    means = results["rewards"] | results.get(PARTS, {})
+    means = {name: mean for name, mean in means.items() if name not in shown and mean is not None}
     lines += [f"mean {name} {mean:.4g}" for name, mean in means.items()]
     return "\n".join(lines)
 
@@ -244,7 +283,7 @@ def _games_in_words(results: Results) -> str:
 
 def data_in_words(results: Mapping[str, Any]) -> str:
     """The scored files, each with its folder, since many are called test.jsonl."""
-    sources = results.get("sources")
+    sources = [results["benchmark"]] if "benchmark" in results else results.get("sources")
     return ", ".join("/".join(Path(str(source)).parts[-2:]) for source in sources) if isinstance(sources, list) else ""
 
 
@@ -264,17 +303,23 @@ def asked_in_words(results: Mapping[str, Any]) -> str:
 
 def card_cells(results: Mapping[str, Any]) -> list[str]:
     """Describe an evaluation for a model's card: what it was measured on, how, and the score."""
-    results, score = without_paths(results), Score.of_results(results)
+    results = without_paths(results)
+    how = f"{asked_in_words(results)}{'' if results.get('sampling') else '; greedy'}"
     # Many files are called test.jsonl, and the digest of the rows tells them apart without their folders.
-    data = f"{', '.join(results['sources'])}, {score.total:,} rows (hash {results['rows_digest'][:8]})"
-    words = "{} {:.1%} (95% interval {:.1%} to {:.1%})".format(score.metric, score.value, *score.interval)
+    rows = f"{results['total']:,} rows (hash {results['rows_digest'][:8]})"
+    if "benchmark" in results:
+        data = f"{results['benchmark']} of lmms-eval {results['lmms_eval_version']}, {rows}"
+        words = f"{results['metric']} {results['score']:.4g}"
+    else:
+        data, score = f"{', '.join(results['sources'])}, {rows}", Score.of_results(results)
+        words = "{} {:.1%} (95% interval {:.1%} to {:.1%})".format(score.metric, score.value, *score.interval)
     counts = {
         "bad {} left out of the total": left_out(results),
         "bad {} counted as wrong": results.get("failed_rows"),
         "{} unscored": results.get("unscored"),
     }
     notes = [f"{count:,} {note.format('row' if count == 1 else 'rows')}" for note, count in counts.items() if count]
-    return [data, f"{asked_in_words(results)}; greedy", "; ".join([words, *notes])]
+    return [data, how, "; ".join([words, *notes])]
 
 
 def _repeats(results: Results, file: Path) -> bool:
@@ -285,7 +330,8 @@ def _repeats(results: Results, file: Path) -> bool:
         saved = read_mapping(file)
     except UsageError:  # then it is not ours
         return False
-    return all(saved.get(name) == results.get(name) for name in (*_WHAT_WAS_SCORED, *HOW_IT_WAS_ASKED, *_OF_SAMPLES))
+    names = (*_WHAT_WAS_SCORED, *HOW_IT_WAS_ASKED, *_OF_SAMPLES, *_OF_BENCHMARKS)
+    return all(saved.get(name) == results.get(name) for name in names)
 
 
 def _totals(predictions: Sequence[Prediction]) -> Results:

@@ -104,7 +104,7 @@ def _vllm_engine(
 ) -> ColocatedVLLM:
     """Start this process's own vLLM engine, with room for the longest row of any job."""
     first, datasets = jobs[0], [job.rows for job in jobs]
-    checkpoint, encoder, length = first.checkpoint, first.encoder, first.max_completion_length
+    checkpoint, encoder, length = first.checkpoint, first.encoder, max(job.max_completion_length for job in jobs)
     longest = max(rows.longest_prompt for rows in datasets)
     if first.interaction is not None:
         length += first.interaction.room_for_reset(length, longest)
@@ -115,7 +115,7 @@ def _vllm_engine(
         context_length=min(needed, encoder.context_length or needed),
         most_images=max(rows.most_images for rows in datasets) + first.tool_images or 1,
         most_videos=max(rows.most_videos for rows in datasets),
-        sequences=(flags.batch_size or 1) * max(flags.num_generations, 1),
+        sequences=(flags.batch_size or 1) * max(1, *(job.samples + bool(job.sampling) for job in jobs)),
         memory_share=flags.vllm_gpu_memory_utilization,
         options=flags.vllm_engine_kwargs or {},
     )
@@ -142,12 +142,14 @@ class Answering:
             top_p=flags.top_p,
             context_length=job.encoder.context_length,
         )
-        tokenizer, interaction = job.encoder.tokenizer, job.interaction
-        self._answerer = Answerer(loaded.sampler(sampling), tokenizer, flags.num_generations, flags.seed, interaction)
+        sampling, interaction = replace(sampling, **job.sampling or {}), job.interaction
+        self._answerer = Answerer(loaded.sampler(sampling), job.encoder.tokenizer, job.samples, flags.seed, interaction)
         own_rows = max(len(job.rows.usable) // processes.count, 2)
-        self._answerer = replace(self._answerer, patience=min(self._answerer.patience, own_rows))
+        self._answerer = replace(
+            self._answerer, patience=min(self._answerer.patience, own_rows), is_greedy=not job.sampling
+        )
         deciding = [job.checkpoint.fingerprint(), asdict(sampling), flags.dtype, flags.use_vllm]
-        deciding += [flags.num_generations, flags.seed]
+        deciding += [job.samples, flags.seed, *(["drawn"] if job.sampling else [])]
         deciding += [interaction.options, interaction.code] if interaction else []
         self._saved = SavedProgress(job.folder, deciding) if flags.output_dir else None
         if self._saved:

@@ -35,8 +35,10 @@ class Score(NamedTuple):
     @classmethod
     def of_results(cls, results: Mapping[str, Any]) -> "Score":
         """The score in a `results.json` that has graded rows, or in one of its tasks."""
-        if isinstance(results.get("score"), int | float):
-            return cls(str(results.get("metric")), results["score"], results["total"])
+        if isinstance(results.get("score"), int | float):  # a benchmark's may be out of 100
+            return cls(
+                str(results.get("metric")), results["score"] / (results.get("full_score") or 1), results["total"]
+            )
         # Results of format version 2 hold it among their rewards' means.
         if (name := _deciding(results)) in _AVERAGED and not results.get("by_task"):
             return cls(_AVERAGED[name], results["rewards"][name], results["total"])

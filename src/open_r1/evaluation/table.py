@@ -15,9 +15,16 @@ from open_r1.utils.files import markdown_text, write_text
 
 FORMAT_OF_SUFFIX = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
 TASK_MEAN = "mean over tasks"
+SEEDS_KEY = "± is the sample standard deviation over seeds, in points."
 _NUMBERS = "accuracy std seeds low high correct total format_failures cut_off change gained lost p"
 _NUMBERS += " score failed left_out"
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+    "…": r"\dots{}",
+}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
 
@@ -106,7 +113,7 @@ def mean_of_tasks(tasks: Sequence[Line]) -> Line:
 def line_of_results(name: str, results: Mapping[str, Any], about: Mapping[str, str], task: str | None = None) -> Line:
     """Make a line from a `results.json` that has graded rows, or from one of its tasks."""
     metric, score, total = Score.of_results(results)
-    counts = results["correct"], total, results.get("format_failures"), results.get("cut_off")
+    counts = results.get("correct"), total, results.get("format_failures"), results.get("cut_off")
     failed, outside = results.get("failed_rows") or 0, left_out(results) + (results.get("unscored") or 0)
     return Line(name, score, task, *counts, about=about, metric=metric, failed=failed, left_out=outside)
 
@@ -129,50 +136,66 @@ def save(file: Path, text: str, flag: str) -> None:
 
 
 def as_markdown(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
-    header, *rows = _grid(lines, markdown_text)
-    notes = [note.replace("<", "\\<") for note in _with_key(notes, lines)]
-    rows = [header, ["---"] * len(header), *rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n\n".join(["\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows), *notes])
+    return markdown_of(_grid(lines), _with_key(notes, lines))
 
 
 def as_latex(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
-    """Write a tabular for the booktabs package. The notes become comments."""
-    grid = _grid(lines, lambda text: "".join(_LATEX.get(sign, sign) for sign in text))
-    header, *rows = (f"{' & '.join(row)} \\\\" for row in grid)
-    alignment = "".join("l" if name in ("", *lines[0].about) else "r" for name in grid[0])
-    comments = [f"% {' '.join(note.split())}" for note in _with_key(notes, lines)]
-    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*comments, rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}"])
+    grid = _grid(lines)
+    return latex_of(grid, sum(name in ("", *lines[0].about) for name in grid[0]), _with_key(notes, lines))
 
 
 def as_csv(lines: Sequence[Line], notes: Sequence[str] = ()) -> str:
     """Write unrounded numbers, with shares from 0 to 1. It has no place for the notes."""
-    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
-    writer.writerow(["name", "task", *(name.replace(" ", "_") for name in lines[0].about), *_NUMBERS.split(), "metric"])
-    for line in lines:
-        # A spreadsheet would take text that starts with one of these signs for a formula.
-        texts = [re.sub(r"^(?=[=+\-@\t\r])", "'", text) for text in (line.name, line.task or "", *line.about.values())]
-        writer.writerow([*texts, *(getattr(line, name) for name in _NUMBERS.split()), line.metric])
-    return file.getvalue().removesuffix("\n")
+    numbers = [*_NUMBERS.split(), "metric"]
+    header = ["name", "task", *(name.replace(" ", "_") for name in lines[0].about), *numbers]
+    rows = ([one.name, one.task, *one.about.values(), *(getattr(one, name) for name in numbers)] for one in lines)
+    return csv_of([header, *rows])
 
 
 FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
 
 
+def markdown_of(grid: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
+    header, *rows = _escaped(grid, markdown_text)
+    rows = [header, ["---"] * len(header), *rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return "\n\n".join([table, *(note.replace("<", "\\<") for note in notes)])
+
+
+def latex_of(grid: Sequence[Sequence[str]], text_columns: int, notes: Sequence[str]) -> str:
+    """Write a tabular for the booktabs package, whose first columns are text. The notes become comments."""
+    escaped = _escaped(grid, lambda text: "".join(_LATEX.get(sign, sign) for sign in text))
+    header, *rows = (f"{' & '.join(row)} \\\\" for row in escaped)
+    alignment = ("l" * text_columns).ljust(len(grid[0]), "r")
+    comments = [f"% {' '.join(note.split())}" for note in notes]
+    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*comments, rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}"])
+
+
+def csv_of(rows: Sequence[Sequence[Any]]) -> str:
+    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
+    for row in rows:  # a spreadsheet would take text that starts with one of these signs for a formula
+        writer.writerow(re.sub(r"^(?=[=+\-@\t\r])", "'", cell) if isinstance(cell, str) else cell for cell in row)
+    return file.getvalue().removesuffix("\n")
+
+
+def _escaped(grid: Sequence[Sequence[str]], escape: Callable[[str], str]) -> list[list[str]]:
+    return [[escape(" ".join(text.split())) for text in row] for row in grid]
+
+
 def _with_key(notes: Sequence[str], lines: Sequence[Line]) -> list[str]:
     if any(line.seeds for line in lines):
-        return ["± is the sample standard deviation over seeds, in points.", *notes]
+        return [SEEDS_KEY, *notes]
     return list(notes)
 
 
-def _grid(lines: Sequence[Line], escape: Callable[[str], str]) -> list[list[str]]:
+def _grid(lines: Sequence[Line]) -> list[list[str]]:
     """The header and the cells, without the columns that are empty."""
     heading = heading_of(lines)
     cells = [line.cells(heading) for line in lines]
     names = [name for name in cells[0] if any(row[name] for row in cells)]
-    rows = [names, *([row[name] for name in names] for row in cells)]
-    return [[escape(" ".join(text.split())) for text in row] for row in rows]
+    return [names, *([row[name] for name in names] for row in cells)]
 
 
 def _text(number: float | None, style: str = "") -> str:

@@ -1,11 +1,11 @@
-"""Validation during training: the greedy answers, grader and files of `open-r1 eval`."""
+"""Validation during training: the answers, grader and files of `open-r1 eval`."""
 
 import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from open_r1.data.tasks import NO_TASK, Task
@@ -17,12 +17,15 @@ from open_r1.evaluation.predictions import Grader, Prediction
 from open_r1.evaluation.score import SHARES, is_averaged
 from open_r1.modeling.checkpoint import PromptSettings
 from open_r1.rewards.calling import reward_names
+from open_r1.rewards.compute_score import PARTS
 from open_r1.rewards.lookup import BUILT_IN, is_function, scoring_reward
 from open_r1.rewards.tasks import Term
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.runs.folder import RunFolder
+from open_r1.runs.options import RolloutOptions
 from open_r1.sampling.drawing import own_randomness
 from open_r1.tools.interaction import closing
+from open_r1.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -39,18 +42,34 @@ def greedy_metrics(rewards: Sequence[Any], tasks: Iterable[str]) -> list[str]:
     return [*_METRICS, *own, *of_rewards, *of_tasks, *(["task_mean_accuracy"] if of_tasks else [])]
 
 
+def validation_sampling(options: RolloutOptions) -> dict[str, Any] | None:
+    """Return the settings by which validation draws its answers, unless they are greedy."""
+    temperature, top_p = options.eval_temperature, options.eval_top_p
+    if not (temperature >= 0 and 0 < top_p <= 1):
+        raise UsageError("--eval_temperature must be at least 0, and --eval_top_p above 0 and at most 1.")
+    if top_p < 1 and not temperature:
+        raise UsageError("--eval_top_p has no effect on greedy answers. Add --eval_temperature.")
+    return {"temperature": temperature, "top_p": top_p} if temperature else None
+
+
 class Validator:
     """Answers and grades the validation rows inside transformers' evaluation loop."""
 
     def __init__(self, rollouts: RolloutSource) -> None:
         self._context, self._run, self._sampler = rollouts.context, rollouts.run, rollouts.sampler
         self._tasks, self._call = rollouts.grading.tasks, rollouts.grading.call
+        self._sampling = validation_sampling(self._run.options)
 
     @contextmanager
     def validating(self) -> Iterator[None]:
         """Begin a pass over the rows, with the rewards that the trainer has now."""
         run, rewards = self._run, self._context.reward_settings()
-        self._answerer = Answerer(self._sampler.sampler, run.setup.encoder.tokenizer, interaction=run.interaction)
+        sampler, seed = self._sampler.sampler, run.args.seed
+        if self._sampling:
+            others = {"do_sample": True, "top_k": 0, "min_p": None, "repetition_penalty": 1.0, "min_new_tokens": 0}
+            sampler = replace(sampler, settings=replace(sampler.settings, **others | self._sampling))
+        tokenizer = run.setup.encoder.tokenizer
+        self._answerer = Answerer(sampler, tokenizer, 0, seed, run.interaction, is_greedy=not self._sampling)
         self._terms = list(map(Term, rewards.functions, rewards.weights.tolist()))
         functions = [self._terms[index].reward for index in self._term_indexes(NO_TASK)]
         deciding = scoring_reward(functions)
@@ -91,6 +110,7 @@ class Validator:
         settings = asdict(prompt_settings) | {
             "model_name_or_path": run.args.output_dir,
             "step": step,
+            "sampling": self._sampling,
             "task_templates": rows.task_templates,
             "sources": [source.name for source in rows.examples.sources],
             "skipped_rows": [problem.record() for problem in rows.problems],
@@ -144,6 +164,7 @@ def _metrics(summed: results.Results, scored: Sequence[_Scored]) -> dict[str, fl
         "task_mean_accuracy": summed.get("task_mean_accuracy"),
         **{name: summed.get(name) for name in ("tool_use_ratio", "success_rate", "mean_return")},
         **{f"rewards/{name}/mean": summed["rewards"].get(name) for _, weights in scored for name in weights},
+        **{f"{PARTS}/{name}": mean for name, mean in summed.get(PARTS, {}).items()},
     }
     for task, score in summed.get("by_task", {}).items():
         names = (f"tasks/{task}/accuracy{end}" for end in ("", "_low", "_high"))

@@ -41,7 +41,9 @@ class PromptSettings:
     max_pixels: int | None = None
     # `VideoFlags`
     video_fps: float | None = None
+    min_frames: int | None = None
     max_frames: int | None = None
+    min_frame_pixels: int | None = None
     max_frame_pixels: int | None = None
     max_video_seconds: float | None = None
     tasks: Mapping[str, Any] | None = None  # by name, the settings of those that had their own

@@ -111,7 +111,7 @@ class PromptEncoder:
         return self.video.load(source, self.frame_size)
 
     def frame_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        return self._grid.frame_size(*within_aspect(*size), self.video.max_frame_pixels)
+        return self._grid.frame_size(*within_aspect(*size), self.video.max_frame_pixels, self.video.min_frame_pixels)
 
     def shown(self, prompt: Prompt) -> str:
         """A prompt's tokens as text, with each run of placeholders counted."""

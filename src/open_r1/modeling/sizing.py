@@ -123,10 +123,13 @@ class PatchGridSizing(Sizing):
     def sufficient_size(self, width: int, height: int) -> tuple[int, int]:
         return self._capped(*within_aspect(width, height))
 
-    def frame_size(self, width: int, height: int, max_frame_pixels: int | None) -> tuple[int, int]:
-        """The size of a video's frames, within an image's bounds and `max_frame_pixels`."""
+    def frame_size(
+        self, width: int, height: int, max_frame_pixels: int | None, min_frame_pixels: int | None = None
+    ) -> tuple[int, int]:
+        """The size of a video's frames, within an image's bounds and their own."""
         _refuse_below(max_frame_pixels, self.cell, "--max_frame_pixels")
         min_area, max_area = self._bounds
+        min_area = min_frame_pixels or min_area
         max_area = min(max_area, max_frame_pixels or max(min_area, MOST_TOKENS_IN_A_FRAME * self.cell**2))
         return self._capped(width, height, (min(min_area, max_area), max_area))
 

@@ -134,17 +134,18 @@ def _chart(runs: Sequence[RunRecords], panel: _Panel, groups: Sequence[Sequence[
 
 def _of_checkpoints(evaluations: Sequence[Evaluation], groups: Sequence[Sequence[int]]) -> Iterator[Chart]:
     """A curve for each way in which several checkpoints of a run were scored."""
-    scored = [one for one in evaluations if one.step is not None and not one.is_validation]
+    scored = [one for one in evaluations if one.step is not None and not one.is_validation and one.has_a_share]
     while scored:
         alike, series = [one for one in scored if one.is_like(scored[0])], []
         for run in dict.fromkeys(one.run for one in alike if one.run is not None):
-            starts = [one for one in evaluations if run in one.start_of and one.is_like(alike[0])]
+            starts = [one for one in evaluations if run in one.start_of and one.has_a_share and one.is_like(alike[0])]
             points = {one.step or 0: one for one in (*starts, *(one for one in alike[::-1] if one.run == run))}
             ordered = [points[step] for step in sorted(points)]
             low, high = zip(*(one.score.interval for one in ordered), strict=True)
-            series.append(Series(run, sorted(points), [one.score.value for one in ordered], low, high))
+            interval = () if alike[0].is_benchmark else (low, high)
+            series.append(Series(run, sorted(points), [one.score.value for one in ordered], *interval))
         if any(len(set(one.steps) - {0}) > 1 for one in series):
-            hint = f"on {data_in_words(alike[0].results)}, with its 95% interval"
+            hint = f"on {data_in_words(alike[0].results)}{'' if alike[0].is_benchmark else ', with its 95% interval'}"
             if outside := max(left_out(one.results) for one in alike):
                 hint += f"; {outside} bad rows left out"
             title = f"{'Accuracy' if alike[0].score.metric == ACCURACY else 'Score'} of the checkpoints"

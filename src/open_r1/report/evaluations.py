@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from open_r1.evaluation.compare import differences
-from open_r1.evaluation.results import data_in_words
+from open_r1.evaluation.results import data_in_words, has_a_score
 from open_r1.evaluation.score import Score
+from open_r1.evaluation.wide_table import Scored
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 from open_r1.report.reading import RunRecords
 from open_r1.runs.folder import RunFolder
@@ -30,9 +31,24 @@ class Evaluation:
     def is_validation(self) -> bool:
         return "step" in self.results
 
+    @property
+    def is_benchmark(self) -> bool:
+        """Whether lmms-eval scored it. Then it has no verdicts for an interval, and its score may be no share."""
+        return "benchmark" in self.results
+
+    @property
+    def has_a_share(self) -> bool:
+        return not self.is_benchmark or (self.results["score"] is not None and bool(self.results["full_score"]))
+
+    def training(self, runs: Sequence[RunRecords]) -> Training | None:
+        if (recorded := Training.of_record(self.results.get("training"))) or self.run is None or self.step is None:
+            return recorded
+        return Training.of_run(runs[self.run].about, self.step)
+
     def is_like(self, other: "Evaluation") -> bool:
         """Whether both are of the same data, asked in the same way."""
         is_alike = _have_the_same_rows(self.results, other.results) and self.is_validation == other.is_validation
+        is_alike &= not self.is_benchmark or self.results["metric"] == other.results.get("metric")
         return is_alike and not differences(self.results, other.results)
 
     @property
@@ -44,7 +60,7 @@ class Evaluation:
         """Its graded tasks, if it has several."""
         by_task = self.results.get("by_task")
         tasks = (
-            [Evaluation(name, self.run, totals) for name, totals in by_task.items() if _is_graded(totals)]
+            [Evaluation(name, self.run, totals) for name, totals in by_task.items() if has_a_score(totals)]
             if isinstance(by_task, dict)
             else []
         )
@@ -84,11 +100,18 @@ def find_evaluations(runs: Sequence[RunRecords], named: Sequence[Path]) -> list[
                 found.setdefault(file, evaluation)
     for folder in named:
         problems: list[str] = []
-        if not (results := _readable(_results_in(folder.resolve(), depth=1), problems)) or problems:
+        if not (results := _readable(_results_in(folder.resolve(), depth=2), problems)) or problems:
             raise UsageError(f"--evaluations: {problems[0] if problems else f'{folder} holds no results.json.'}")
         for file, record in results.items():
             found.setdefault(file, _attributed(file, record, _label(file, folder.resolve()), runs))
     return sorted(found.values(), key=_order)
+
+
+def for_the_wide_table(evaluations: Sequence[Evaluation], runs: Sequence[RunRecords]) -> list[Scored]:
+    """Leave out each run's validations before its last."""
+    last = {one.run: one.step for one in evaluations if one.is_validation}
+    kept = [one for one in evaluations if not one.is_validation or one.step == last[one.run]]
+    return [Scored(one.results, one.training(runs)) for one in kept]
 
 
 def _order(one: Evaluation) -> tuple[object, ...]:
@@ -142,16 +165,11 @@ def _readable(files: Sequence[Path], notes: list[str]) -> dict[Path, Record]:
         except UsageError as error:
             notes.append(str(error))
             continue
-        if _is_graded(record):
+        if has_a_score(record) or "benchmark" in record:
             results[file] = record
         else:
             notes.append(f"{file} has no graded rows.")
     return results
-
-
-def _is_graded(results: object) -> bool:
-    correct, total = (results.get("correct"), results.get("total")) if isinstance(results, dict) else (None, None)
-    return isinstance(correct, int) and isinstance(total, int) and 0 <= correct <= total and total > 0
 
 
 def _scored_model_in(results: Record, run: RunRecords) -> Path | None:

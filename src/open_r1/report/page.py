@@ -3,7 +3,7 @@
 import datetime
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +21,10 @@ from open_r1.evaluation.table import (
     mean_of_seeds,
     mean_of_tasks,
 )
+from open_r1.evaluation.wide_table import WideTable
 from open_r1.report.charts import Chart, Series, charts_of
 from open_r1.report.curves import PHASE_COLOURS, RUN_COLOURS, RUN_DASHES, plot
-from open_r1.report.evaluations import Evaluation
+from open_r1.report.evaluations import Evaluation, for_the_wide_table
 from open_r1.report.findings import findings_of, too_short_to_judge
 from open_r1.report.reading import RunRecords, seed_groups
 from open_r1.report.selection import Selection, script_json
@@ -60,6 +61,7 @@ def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluati
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(text_of("page.html"))
     browsed = [one.data | {"notes": one.notes} for run, one in zip(runs, selections, strict=True) if run.groups]
     charts, rows, settings = charts_of(runs, evaluations), score_lines(evaluations, runs), _settings(runs)
+    wide = wide_table(evaluations, runs)
     seeds = {index: indexes for indexes in seed_groups(runs) for index in indexes}
     stride = math.ceil(sum(len(one.steps) for chart in charts for one in (*chart.series, *chart.means)) / MAX_POINTS)
     main = [one for one in settings if one.differs or (one.name in _MAIN_SETTINGS and any(one.values))]
@@ -72,7 +74,9 @@ def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluati
         has_seeds=any(chart.means for chart in charts),
         evaluations=rows,
         score_heading=heading_of([row.line for row in rows]),
-        downloads=_downloads([row.line for row in rows]) if rows else [],
+        downloads=_downloads("table", lambda style: FORMATS[style]([row.line for row in rows])) if rows else [],
+        wide=wide,
+        wide_downloads=_downloads("results", wide.formatted) if wide else [],
         main_settings=main,
         other_settings=sorted(one for one in settings if one not in main),
         rollouts=script_json(browsed).decode() if browsed else None,
@@ -126,13 +130,13 @@ def _chart_data(charts: Sequence[Chart], runs: Sequence[RunRecords], seeds: dict
     }
 
 
-def _downloads(lines: Sequence[Line]) -> list[tuple[str, str, str]]:
+def _downloads(stem: str, formatted: Callable[[str], str]) -> list[tuple[str, str, str]]:
     """For each format: its name, a file's name, and the table as an address."""
     return [
         (
             _FORMAT_NAMES[name],
-            f"table{suffix}",
-            "data:text/plain;charset=utf-8," + quote(FORMATS[name](lines) + "\n", "", errors="replace"),
+            f"{stem}{suffix}",
+            "data:text/plain;charset=utf-8," + quote(formatted(name) + "\n", "", errors="replace"),
         )
         for suffix, name in FORMAT_OF_SUFFIX.items()
     ]
@@ -150,24 +154,28 @@ def _settings(runs: Sequence[RunRecords]) -> list[Setting]:
     return settings
 
 
+def wide_table(evaluations: Sequence[Evaluation], runs: Sequence[RunRecords]) -> WideTable | None:
+    """Make the table of models and benchmarks, unless all were scored by our rewards on the same rows."""
+    scored = for_the_wide_table(evaluations, runs)
+    is_wide = any("benchmark" in one.results or not one.is_of_the_same_rows(scored[0]) for one in scored)
+    return WideTable.of(scored) if is_wide else None
+
+
 class ScoreLine(NamedTuple):
     line: Line
     run: int | None  # None for a baseline
 
 
 def score_lines(evaluations: Sequence[Evaluation], runs: Sequence[RunRecords]) -> list[ScoreLine]:
-    """Each evaluation with its tasks. Those of runs that differ only in their seed stand under their mean."""
-
-    def training(one: Evaluation) -> Training | None:
-        if (recorded := Training.of_record(one.results.get("training"))) or one.run is None or one.step is None:
-            return recorded
-        return Training.of_run(runs[one.run].about, one.step)
+    """Each evaluation by our rewards, with its tasks. Those of a run's seeds stand under their mean."""
 
     def are_alike(one: Evaluation, other: Evaluation) -> bool:
         return one.is_like(other) and [task.label for task in one.tasks] == [task.label for task in other.tasks]
 
     rows = []
-    for group in by_seed(evaluations, training, are_alike):
+    for group in by_seed(
+        [one for one in evaluations if not one.is_benchmark], lambda one: one.training(runs), are_alike
+    ):
         each = list(map(_lines, group))
         if len(group) > 1:
             means = mean_of_seeds(common_name([one.label for one in group]), each)

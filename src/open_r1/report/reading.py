@@ -63,7 +63,7 @@ class RunRecords:
         return next(iter(self.deciding_rewards), None)
 
 
-def read_run(folder: Path, name: str) -> RunRecords:
+def read_run(folder: Path, name: str, with_rollouts: bool = True) -> RunRecords:
     files, run = RunFolder(folder), RunRecords(name, folder)
     if not (files.run.is_file() or files.metrics.is_file()):
         inside = [str(found.parent) for found in sorted(folder.glob("*/run.json"))[:5]]
@@ -80,6 +80,8 @@ def read_run(folder: Path, name: str) -> RunRecords:
         run.metrics += (record for _, record in _records(file, run.notes, _has_whole("step")))
     run.metrics.sort(key=lambda record: record["step"])
 
+    if not with_rollouts:
+        return run
     groups: dict[tuple[int, int], GroupIndex] = {}
     names = dict.fromkeys(
         key[8:-5] for logged in run.metrics for key in logged if key[:8] + key[-5:] == "rewards//mean"

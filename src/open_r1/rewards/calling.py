@@ -205,7 +205,8 @@ def guarded(reward: Reward, name: str, rows: Sequence[object]) -> Reward:
 def _taken(reward: Reward, arguments: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(reward).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    unwanted = () if takes_all else [name for name in _OPTIONAL_ARGUMENTS if name not in parameters]
+    unwanted = [] if takes_all else [name for name in _OPTIONAL_ARGUMENTS if name not in parameters]
+    unwanted = unwanted if "log_part" in parameters else [*unwanted, "log_part"]  # it is no keyword of users' rewards
     return {name: value for name, value in arguments.items() if name not in unwanted}
 
 

@@ -13,6 +13,7 @@ from open_r1.rewards.builtin import Completion, completion_text
 _RESPONSE = ("solution_str", "predict_str", "predict", "model_output", "response")
 _WHOLE_BATCH = {"reward_inputs", "predicts", "solution_strs"}
 _TOTALS = ("overall", "score")
+PARTS = "reward_parts"
 
 
 def with_trl_signature(function: Any) -> Any:
@@ -35,20 +36,25 @@ def with_trl_signature(function: Any) -> Any:
             inputs = [{f"{key}s": [given[key] for given in inputs] for key in inputs[0]}]
         return [function(**{key: value for key, value in given.items() if key in parameters}) for given in inputs]
 
-    def totals(results: list[Any], log_metric: Any) -> list[Any]:
+    def totals(results: list[Any], log_metric: Any, log_part: Any) -> list[Any]:
         results = list(results[0]) if parameters.keys() & _WHOLE_BATCH else results
-        parts = [result for result in results if isinstance(result, Mapping)]
-        if parts and log_metric:
-            for part in parts[0]:
-                if part not in _TOTALS and all(isinstance(scores.get(part), numbers.Real) for scores in parts):
-                    log_metric(f"reward_parts/{name}/{part}", statistics.fmean(scores[part] for scores in parts))
+        by_result = [result if isinstance(result, Mapping) else {} for result in results]
+        for part in dict.fromkeys(part for parts in by_result for part in parts if part not in _TOTALS):
+            values = [float(parts[part]) if isinstance(parts.get(part), numbers.Real) else None for parts in by_result]
+            if known := [value for value in values if value is not None]:
+                if log_metric:
+                    log_metric(f"{PARTS}/{name}/{part}", statistics.fmean(known))
+                if log_part:  # an evaluation's, which keeps each completion's
+                    log_part(f"{name}/{part}", values)
         return [_total(result) for result in results]
 
-    def reward(completions: Sequence[Completion], log_metric: Any = None, **columns: Any) -> list[Any]:
-        return totals(calls(completions, **columns), log_metric)
+    def reward(completions: Sequence[Completion], log_metric: Any = None, log_part: Any = None, **columns: Any) -> Any:
+        return totals(calls(completions, **columns), log_metric, log_part)
 
-    async def async_reward(completions: Sequence[Completion], log_metric: Any = None, **columns: Any) -> list[Any]:
-        return totals(await asyncio.gather(*calls(completions, **columns)), log_metric)
+    async def async_reward(
+        completions: Sequence[Completion], log_metric: Any = None, log_part: Any = None, **columns: Any
+    ) -> Any:
+        return totals(await asyncio.gather(*calls(completions, **columns)), log_metric, log_part)
 
     adapted = async_reward if inspect.iscoroutinefunction(function) else reward
     adapted.__name__ = name

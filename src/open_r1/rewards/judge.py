@@ -64,7 +64,7 @@ class Judge:
     def __init__(self, options: Any = None) -> None:
         """Check the options, without asking the server. `options` has the fields of `JudgeFlags`."""
         self._options = options = options or JudgeFlags()
-        self._server, self._prompt = JudgeServer(options), options.judge_prompt or DEFAULT_PROMPT
+        self.server, self._prompt = JudgeServer(options), options.judge_prompt or DEFAULT_PROMPT
         self._verdicts: dict[bytes, float] = {}
         if self._prompt.lower().endswith(".txt") and not _FIELD.search(self._prompt):
             self._prompt = read_text(Path(self._prompt).expanduser()).strip()
@@ -83,8 +83,8 @@ class Judge:
         """Refuse a judge that gives no verdict on an easy case."""
 
         async def ask() -> None:
-            async with self._server.client() as client:
-                await self._server.choose_model(client)
+            async with self.server.client() as client:
+                await self.server.choose_model(client)
                 await self._test(client)
 
         with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread already runs an event loop
@@ -146,8 +146,8 @@ class Judge:
                     if failure.is_outage or len(failures) == len(prompts):
                         await self._test(client)
 
-        async with self._server.client() as client:
-            await self._server.choose_model(client)
+        async with self.server.client() as client:
+            await self.server.choose_model(client)
             try:
                 async with asyncio.TaskGroup() as group:
                     for prompt in prompts:
@@ -161,7 +161,7 @@ class Judge:
             asked = prompt + _REMINDER if asking else prompt
             chat = [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": asked}]
             try:
-                reply = await self._server.reply(client, chat)
+                reply = await self.server.reply(client, chat)
             except NoReply as error:
                 if error.is_outage:  # it has had its retries
                     raise
@@ -178,7 +178,7 @@ class Judge:
             await self._verdict(client, self._filled("How many legs does a cat have?", "4", "four"))
         except NoReply as failure:
             flags = "--judge_base_url" if failure.is_outage else "--judge_prompt and --judge_request_kwargs"
-            raise self._server.unavailable(f"for a test question, {failure!s:.250}. Check {flags}.") from None
+            raise self.server.unavailable(f"for a test question, {failure!s:.250}. Check {flags}.") from None
 
 
 def ask_test_questions(rewards: Iterable[Any]) -> None:

@@ -37,9 +37,9 @@ class JudgeServer:
         # A file may come from someone else.
         is_the_environments = self.url.rstrip("/") == from_environment.rstrip("/")
         self._is_users = is_the_environments or not isinstance(self.url, AddressFromFile)
-        self._model, self._retries = options.judge_model, options.judge_retries
+        self.model, self._retries = options.judge_model, options.judge_retries
         self._given = _request_fields(options.judge_request_kwargs)
-        self._defaults = {"temperature": 0}
+        self._takes_a_temperature = True
 
     def client(self) -> Any:
         """A client to use with `async with`. It holds the key only if the user named the address."""
@@ -59,7 +59,7 @@ class JudgeServer:
         """Take the only model that is served, unless one was named."""
         import openai
 
-        if self._model:
+        if self.model:
             return
         try:
             served = [model.id async for model in client.models.list()]
@@ -67,24 +67,27 @@ class JudgeServer:
             raise self.unavailable(f"it did not list its models: {first_line(error)}") from None
         if len(served) != 1:
             raise JudgeUnavailable(f"{self.url} serves {len(served)} models. Choose the judge with --judge_model.")
-        self._model = served[0]
+        self.model = served[0]
 
-    async def reply(self, client: Any, chat: list[dict[str, str]]) -> str:
-        """The text of the server's reply. Raises `NoReply` if there is none."""
+    async def reply(self, client: Any, chat: list[dict[str, Any]], fields: Mapping[str, Any] | None = None) -> str:
+        """The text of the server's reply. Raises `NoReply` if there is none. The user's fields win over `fields`."""
         import openai
 
-        body = {name: value for name, value in (self._defaults | self._given).items() if value is not None}
+        body: dict[str, Any] = {"temperature": 0, **(fields or {})}
+        if not self._takes_a_temperature:
+            del body["temperature"]
+        body = {name: value for name, value in (body | self._given).items() if value is not None}
         try:
             # In the body alone, so that a file's options cannot change the address or the headers.
             response = await client.chat.completions.with_raw_response.create(
-                model=self._model, messages=chat, extra_body=body
+                model=self.model, messages=chat, extra_body=body
             )
         except openai.OpenAIError as error:
             status = getattr(error, "status_code", None)
             is_our_temperature = "temperature" in body and "temperature" not in self._given
             if status in (400, 422) and is_our_temperature and "temperature" in str(error).lower():
-                self._defaults = {}  # reasoning models take only their own
-                return await self.reply(client, chat)
+                self._takes_a_temperature = False  # reasoning models take only their own
+                return await self.reply(client, chat, fields)
             raise NoReply(_scrubbed(first_line(error)), is_outage=status not in _ABOUT_THE_PROMPT) from None
         return _text_of(_scrubbed(response.text))
 

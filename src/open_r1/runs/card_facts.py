@@ -110,7 +110,8 @@ def _prompt_form(rows: CheckedRows) -> str:
             return "text"
         template, text = example.settings.template(rows.examples.template) or Template(), "".join(texts(example.prompt))
         template = replace(template, think_tag=rows.examples.think_tag)
-        return "question" if all(piece.strip() in text for piece in template.text.split("{question}")) else "chat"
+        pieces = template.around("\0", example.fields).split("\0")
+        return "question" if all(piece.strip() in text for piece in pieces) else "chat"
     return "question"
 
 

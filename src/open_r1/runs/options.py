@@ -72,6 +72,9 @@ class RolloutOptions(CommonOptions, DecodingFlags, TurnFlags, JudgeFlags, Timeou
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
     dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
 
+    eval_temperature: float = flag(0.0, "Validation draws each answer at this temperature. With 0 it is greedy.")
+    eval_top_p: float = flag(1.0, "With --eval_temperature.")
+
     advantage_func: str | None = flag(None, f"From rewards to advantages: grpo, rloo, reinforce_baseline, {_FUNCTION}")
     loss_func: str | None = flag(None, f"Each token's loss: clipped, cispo, sapo, vespo, {_FUNCTION}")
     token_advantage_func: str | None = flag(None, f"Gives each token its own advantage: {_FUNCTION}")

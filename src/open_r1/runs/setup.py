@@ -13,6 +13,7 @@ from accelerate.utils import is_peft_model
 
 from open_r1.data.chats import field_names
 from open_r1.data.examples import Examples
+from open_r1.data.options import OVERLAP_POLICIES
 from open_r1.data.replies import replies_of
 from open_r1.data.sources import dataset_source
 from open_r1.dataset.checking import RowChecker
@@ -71,6 +72,7 @@ class RunSetup:
         self._is_loaded = not isinstance(model, str)
         self._choose_habits()
         self.processes = Processes(args.process_index, args.world_size)
+        self._overlap_policy = self._choose_overlap_policy()
         self.identity = Identity(self, run_settings, is_loaded=self._is_loaded)
         self.hub = HubRepository(args)
         if args.push_to_hub:
@@ -106,6 +108,16 @@ class RunSetup:
     def resumed_manifest(self) -> Mapping[str, Any]:
         """What the folder in `resumed` says about itself. Empty for a new run."""
         return (finished_run(self.args) or manifest(self.resumed)) if self.resumed else {}
+
+    def _choose_overlap_policy(self) -> str:
+        """Resolve --held_out_overlap. A resumed run that recorded none has trained on all of its rows so far."""
+        saved = self.resumed_manifest.get("settings", {}).get("held_out_overlap") or "keep"
+        policy = self.options.held_out_overlap or (saved if self.resumed else "refuse")
+        if policy not in OVERLAP_POLICIES:
+            raise UsageError(f"--held_out_overlap must be one of {', '.join(OVERLAP_POLICIES)}, not {policy}.")
+        if isinstance(self.args, CommonOptions):  # so that checkpoints record it
+            self.args.held_out_overlap = self.args._given["held_out_overlap"] = policy
+        return policy
 
     def _choose_habits(self, imitated: Examples | None = None) -> None:
         """Set the encoder's habits: by flags, or else by the resumed run, the replies, the model or its family."""
@@ -160,6 +172,7 @@ class RunSetup:
         self.rows = RowStore(encoder, checker, self.processes, replies, needs_question=not self.has_levels)
         self.rows.set_training_rows(train)
         evaluation = None if evaluation is None else self.rows.example_ids(evaluation, "eval_dataset")
+        self.rows.keep_apart(self._overlap_policy)
         self._keep_ranks_in_step()
         # The loader carries only example ids, and SIGTERM would kill its workers. A thread of ours decodes the rows.
         if args.dataloader_num_workers:
@@ -168,10 +181,18 @@ class RunSetup:
         args.dataloader_prefetch_factor = None
         return self.rows.training_ids_dataset, evaluation
 
+    def evaluation_ids(self, rows: Any) -> Any:
+        """Check rows that a caller scores later on. They may be the training rows on purpose, so that only warns."""
+        first = len(self.rows.checked)
+        example_ids = self.rows.example_ids(rows, "eval_dataset")
+        self.rows.keep_apart("keep", first)
+        return example_ids
+
     def replace_training_rows(self, rows: Any) -> None:
         """Take the `train_dataset` that a caller has put in the place of the constructor's."""
         sharing, tasks = self.setup.sharing, self.rows.checked[0].examples.task_settings
         self.rows.set_training_rows(rows)
+        self.rows.keep_apart(self._overlap_policy)
         self._keep_ranks_in_step()
         gained_a_dummy_prompt = (
             sharing is not None and sharing.dummy_prompt is None and self.setup.sharing is not sharing

@@ -161,9 +161,9 @@ class BaseTrainer(transformers.Trainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and not isinstance(eval_dataset, str):
-            eval_dataset = self._run.rows.example_ids(eval_dataset, "eval_dataset")
+            eval_dataset = self._run.evaluation_ids(eval_dataset)
         elif self.eval_dataset is not None:  # it may have been replaced
-            self.eval_dataset: Any = self._run.rows.example_ids(self.eval_dataset, "eval_dataset")
+            self.eval_dataset: Any = self._run.evaluation_ids(self.eval_dataset)
         with replaced(self.args, dataloader_drop_last=False):
             return super().get_eval_dataloader(eval_dataset)
 

@@ -300,3 +300,25 @@ def test_the_paired_test_and_pass_at_k_equal_counting_every_case(right, wrong, k
     )
     if draws := list(itertools.combinations([1] * right + [0] * wrong, k)):
         assert pass_at(k, right, right + wrong) == pytest.approx(sum(map(any, draws)) / len(draws))
+
+
+def test_validation_can_sample_and_gives_a_rewards_parts(job, tmp_path):
+    (tmp_path / "parts.py").write_text(
+        "def compute_score(reward_inputs):\n"
+        "    return [{'overall': 0.5, 'tokens': one['response_length'], 'text': len(one['response'])}"
+        " for one in reward_inputs]\n"
+    )
+    flags = [f"--eval_dataset_name={job.held_out}", "--eval_strategy=steps", "--eval_steps=2", "--learning_rate=0"]
+    flags += [f"--reward_funcs={tmp_path}/parts.py:compute_score", "--per_device_eval_batch_size=4"]
+    assert job(*flags, "--eval_temperature=0.6", "--eval_top_p=0.95") == 0
+    drawn, again = (predictions(job.folder / "validation" / f"step-{step}") for step in (2, 4))
+    assert drawn == again  # each row keeps its draws, so a curve moves only with the weights
+    assert results(job.folder / "validation" / "step-4")["sampling"] == {"temperature": 0.6, "top_p": 0.95}
+    logged = data.read_jsonl(job.folder / "eval_metrics.jsonl")[-1]
+    assert logged["eval_reward_parts/compute_score/text"] == pytest.approx(sum(len(p["completion"]) for p in drawn) / 6)
+
+    given = [f"--model_name_or_path={job.folder}", f"--dataset_name={job.held_out}", f"--output_dir={tmp_path / 'e'}"]
+    assert main(["eval", *given, "--num_generations=1", "--temperature=0.6", "--top_p=0.95", "--seed=42"]) == 0
+    scored, tokens = predictions(tmp_path / "e"), [p["completion_ids"] for p in drawn]
+    assert [p["samples"][0]["completion_ids"] for p in scored] == tokens != [p["completion_ids"] for p in scored]
+    assert job(*flags, "--eval_top_p=0.95", "--overwrite_output_dir") == 2
