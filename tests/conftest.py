@@ -29,7 +29,7 @@ hypothesis.settings.load_profile("seeded")
 
 # In CI, the published layouts meet these modules' tests and one whole step. Their other cases are slow ones.
 WITH_EVERY_LAYOUT = ("kinds", "published_layouts", "prefix_tree", "turns", "encoding", "families", "fake_gpu", "plan")
-WITH_LMMS_EVAL = ("test_benchmarks", "test_qwen_vl_utils", "test_videos")
+WITH_LMMS_EVAL = ("test_benchmarks", "test_qwen_vl_utils", "test_video_files", "test_tracking")
 
 
 def pytest_addoption(parser):
@@ -39,7 +39,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--with-lmms-eval"):
-        items[:] = [item for item in items if item.path.stem in WITH_LMMS_EVAL or "wandb" in item.name]
+        items[:] = [item for item in items if item.path.stem in WITH_LMMS_EVAL]
     for item in items:
         family = getattr(item, "callspec", None) and item.callspec.params.get("family")
         is_sample = "written_out_by_hand" in item.name or item.path.stem.endswith(WITH_EVERY_LAYOUT)

@@ -1,5 +1,6 @@
 """Real encoded clips, and rows that have them."""
 
+import struct
 from fractions import Fraction
 
 import numpy as np
@@ -14,20 +15,25 @@ def write_clip(path, frames, fps=10, codec="libx264", pixels="yuv420p", options=
     """`times` are in seconds, for a clip whose frames come unevenly."""
     import av  # here, since the benchmarks import this file and need no PyAV for images
 
-    rotation = container.pop("rotation", None)
     with av.open(str(path), "w", options=container) as file:
         stream = file.add_stream(codec, rate=Fraction(fps).limit_denominator(1001), options=options or {})
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixels
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
         for place, picture in enumerate(frames):
             frame = av.VideoFrame.from_image(picture)
             if times:
                 frame.pts, frame.time_base = round(times[place] * 1000), Fraction(1, 1000)
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+    return path
+
+
+def turn_clockwise(path):
+    """Set an MP4 file's display matrix, as a phone does. The oldest PyAV cannot write one."""
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">9i", content, content.index(b"tkhd") + 44, 0, 1 << 16, 0, -1 << 16, 0, 0, 0, 0, 1 << 30)
+    path.write_bytes(content)
     return path
 
 

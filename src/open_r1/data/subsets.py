@@ -25,13 +25,18 @@ def write_subset(examples: Examples, rows: Sequence[int], folder: Path, needs_qu
 
     Embedded images and videos are copied. Those in files of their own stay where they are.
     """
-    by_source = defaultdict(list)
+    by_source, with_files = defaultdict(list), set()
     for row in rows:
-        by_source[examples.source_index(row)].append(examples[row].place.source_row)
+        example, index = examples[row], examples.source_index(row)
+        by_source[index].append(example.place.source_row)
+        if not all(isinstance(media, bytes) for media in (*example.images, *example.videos)):
+            with_files.add(index)
     entries = []
     for number, (index, own) in enumerate(by_source.items(), start=1):
         stem = folder / ("train" if len(by_source) == 1 else f"train-{number}")
-        entries.append(_written(examples.sources[index], own, stem))
+        entries.append(_written(source := examples.sources[index], own, stem))
+        if index in with_files:
+            entries[-1]["image_folder"] = str(source.image_folder.absolute())
     tasks = {name: task.record() for source in examples.sources for name, task in source.tasks.items()}
     mix = {"datasets": entries, **({"tasks": tasks} if tasks else {})}
     write_text(folder / MIX_IN_A_FOLDER, yaml.safe_dump(mix, sort_keys=False, allow_unicode=True))
@@ -53,7 +58,7 @@ def _written(source: Source, rows: Sequence[int], stem: Path) -> dict[str, Any]:
         write_records(file := stem.with_suffix(".jsonl"), (conventions.on_its_own(source.rows[row]) for row in rows))
     columns = replace(source.columns, **conventions.as_flags())
     task = source.task or (None if source.settings == NO_TASK else Path(source.name).stem)
-    entry = {"json_path": file.name, "image_folder": str(source.image_folder.absolute()), "task": task}
+    entry = {"json_path": file.name, "task": task}
     return {
         key: value for key, value in (entry | asdict(columns) | source.settings.record()).items() if value is not None
     }

@@ -74,11 +74,11 @@ VideoSource = Path | bytes | VideoSegment | tuple[ImageSource, ...]  # a file, a
 @dataclass
 class VideoFlags:
     video_fps: float = flag(2.0, "Frames taken from each second of a video. A list of frames is read at this rate.")
-    min_frames: int = flag(2, "A video file that would have fewer frames gets this many. qwen-vl-utils takes 4.")
     max_frames: int = flag(32, "A video that would have more frames gets this many, evenly spread.")
-    min_frame_pixels: int | None = flag(None, "The smallest area of a frame. Default: an image's.")
     max_frame_pixels: int | None = flag(None, "The largest area of a frame. Default: 768 tokens', within --max_pixels.")
     max_video_seconds: float = flag(3600.0, "A longer video is a bad row.")
+    min_frames: int = flag(2, "A video file that would have fewer frames gets this many. qwen-vl-utils takes 4.")
+    min_frame_pixels: int | None = flag(None, "The smallest area of a frame. Default: an image's.")
 
 
 class VideoSettings(VideoFlags):

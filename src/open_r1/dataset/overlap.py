@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -23,9 +23,9 @@ from open_r1.utils.processes import ONE_PROCESS, Processes
 
 logger = logging.getLogger(__name__)
 
-_THUMBNAIL = (12, 12)
+_THUMBNAIL, _SKETCH = (12, 12), (128, 128)  # the first rules pictures out, and the second ranks those that are left
 _LOOKS_ALIKE = 16  # of 255: the most by which any pixel of two thumbnails differs
-_NEAREST_TRIED = 4
+_NEAREST_TRIED = 3
 _LARGEST_SIDE = 2048  # at which two pictures are compared
 # Likewise. Resizing and JPEG down to quality 30 stay below these, and another digit of 11 pixels does not.
 _SAME_BRIGHTNESS, _SAME_COLOUR = 30, 60
@@ -109,22 +109,26 @@ class _SameQuestion:
     rows: list[int]
 
     @functools.cached_property
-    def _thumbnails(self) -> np.ndarray:  # (rows, pixels)
-        return np.stack([_thumbnail(_pictures(self.held_out.examples[row])) for row in self.rows])
+    def _previews(self) -> tuple[np.ndarray, ...]:
+        """The thumbnails and the sketches, each as (rows, pixels)."""
+        previews = (_previews(_pictures(self.held_out.examples[row])) for row in self.rows)
+        return tuple(map(np.stack, zip(*previews, strict=True)))
 
     def twin_of(self, example: Example) -> Place | None:
         if not (pictures := _pictures(example)):
             return self.held_out.examples[self.rows[0]].place
-        for other in self._look_alikes(_thumbnail(pictures)):
+        (thumbnail, sketch), (thumbnails, sketches) = _previews(pictures), self._previews
+        alike = np.flatnonzero(_distances(thumbnails, thumbnail) <= _LOOKS_ALIKE)
+        for index in alike[np.argsort(_distances(sketches[alike], sketch), kind="stable")[:_NEAREST_TRIED]]:
+            other = self.held_out.examples[self.rows[index]]
             if all(map(show_the_same, pictures, _pictures(other))):
                 return other.place
         return None
 
-    def _look_alikes(self, thumbnail: np.ndarray) -> Iterator[Example]:
-        differences = np.abs(self._thumbnails - thumbnail)
-        alike = np.flatnonzero(differences.max(axis=1) <= _LOOKS_ALIKE)
-        nearest = alike[np.argsort(differences[alike].sum(axis=1), kind="stable")[:_NEAREST_TRIED]]
-        return (self.held_out.examples[self.rows[index]] for index in nearest)
+
+def _distances(previews: np.ndarray, one: np.ndarray) -> np.ndarray:
+    """Return the largest difference of a pixel in each preview. Unsigned numbers need the larger one first."""
+    return (np.maximum(previews, one) - np.minimum(previews, one)).max(axis=1)
 
 
 def _pictures(example: Example) -> list[Image.Image]:
@@ -134,9 +138,10 @@ def _pictures(example: Example) -> list[Image.Image]:
     return [*map(load_image, example.images), *frames]
 
 
-def _thumbnail(pictures: Sequence[Image.Image]) -> np.ndarray:
-    small = (picture.resize(_THUMBNAIL, Image.Resampling.BILINEAR, reducing_gap=4) for picture in pictures)
-    return np.concatenate([np.asarray(picture, np.int16).ravel() for picture in small])
+def _previews(pictures: Sequence[Image.Image]) -> tuple[np.ndarray, np.ndarray]:
+    sketches = [picture.resize(_SKETCH, Image.Resampling.BILINEAR) for picture in pictures]
+    thumbnails = [np.asarray(sketch.resize(_THUMBNAIL, Image.Resampling.BILINEAR)).ravel() for sketch in sketches]
+    return np.concatenate(thumbnails), np.concatenate([np.asarray(sketch.convert("L")).ravel() for sketch in sketches])
 
 
 def show_the_same(one: Image.Image, other: Image.Image) -> bool:

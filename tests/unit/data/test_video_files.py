@@ -17,7 +17,7 @@ from open_r1.data.sources import dataset_source
 from open_r1.data.videos import VideoSettings
 from open_r1.utils.errors import UsageError
 from tests.support import data
-from tests.support.videos import numbered, numbers, write_clip
+from tests.support.videos import numbered, numbers, turn_clockwise, write_clip
 
 FORMATS = {
     "h264.mp4": {},
@@ -81,7 +81,7 @@ def test_a_long_clip_is_not_decoded_whole_or_over_and_over(tmp_path, decoded, ke
 def test_a_phones_clip_is_turned_upright(tmp_path):
     lying = Image.new("RGB", (64, 32))
     lying.paste("white", (0, 0, 32, 32))
-    file = write_clip(tmp_path / "a.mp4", [lying] * 2, rotation=-90)  # clockwise, so its left goes to the top
+    file = turn_clockwise(write_clip(tmp_path / "a.mp4", [lying] * 2))  # so its left goes to the top
     frame = np.asarray(VideoSettings().load(file).frames[0])
     assert frame.shape == (64, 32, 3) and frame[:28].min() > 200 and frame[36:].max() < 50
 

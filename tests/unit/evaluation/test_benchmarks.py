@@ -14,7 +14,7 @@ from open_r1.evaluation.predictions import Reply
 from open_r1.modeling.checkpoint import PromptSettings
 from tests.support import benchmarks, data, judge
 from tests.support.evaluations import predictions, results
-from tests.support.launching import run, torchrun
+from tests.support.launching import free_port, run
 
 pytest.importorskip("lmms_eval")
 from open_r1.evaluation.lmms.relay import task_environment
@@ -232,7 +232,8 @@ def test_two_processes_give_one_process_answers(score, checkpoint, copies, tmp_p
     flags = ["videomme", "mmmu_val", "--max_completion_length=4", "--batch_size=1", f"--benchmark_data={copies}"]
     score(*flags)
     given = [f"--model_name_or_path={checkpoint()}", f"--output_dir={tmp_path / 'two'}", "--benchmarks", *flags]
-    torchrun("-m", "open_r1", "eval", *given)
+    launcher = ["python", "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    run([*launcher, f"--master_port={free_port()}", "-m", "open_r1", "eval", *given])
     for name in flags[:2]:
         assert predictions(tmp_path / "two" / name) == predictions(tmp_path / "out" / name)
         assert results(tmp_path / "two" / name)["score"] == results(tmp_path / "out" / name)["score"]
@@ -241,7 +242,7 @@ def test_two_processes_give_one_process_answers(score, checkpoint, copies, tmp_p
 @pytest.mark.slow
 def test_lmms_evals_own_command_gets_our_answers_and_gives_our_score(score, own, checkpoint, tmp_path):
     score("own", f"--include_path={own}")
-    said = [p["completion"].strip() for p in predictions(tmp_path / "out" / "own")]
+    said = [p["answer"].strip() for p in predictions(tmp_path / "out" / "own")]
     benchmarks.write_task(own, "known", [ROWS[row] | {"answer": said[row] if row % 2 else "no"} for row in range(5)])
     score("known", f"--include_path={own}")
     flags = ["--model=open_r1", f"--model_args=pretrained={checkpoint()}", "--tasks=known", f"--include_path={own}"]

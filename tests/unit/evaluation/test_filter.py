@@ -95,6 +95,7 @@ def evaluated(checkpoint, tmp_path, monkeypatch):
         name, columns = write(tmp_path / "source")
         flags = [f"--dataset_name={name}", *(f"--{flag}={value}" for flag, value in columns.items())]
         flags += [f"--model_name_or_path={checkpoint()}", f"--num_generations={samples}", "--max_completion_length=1"]
+        flags += ["--dataset_split=train"] if write is a_mix else []
         if samples:
             monkeypatch.setattr(Answerer, "_replies", replies)
         assert main(["eval", *flags, f"--output_dir={tmp_path / 'eval'}"]) == 0

@@ -11,7 +11,7 @@ from tests.support.runs import write_evaluation, write_scored_run
 
 def model(name, seed=None, **settings):
     training = (
-        None if seed is None else {"step": 10, "settings": {"seed": seed, "output_dir": name, "beta": 0} | settings}
+        None if seed is None else {"step": 10, "settings": {"beta": 0, "seed": seed, "output_dir": name} | settings}
     )
     return {"model_name_or_path": f"/private/{name}", "weights": name, "training": training}
 
@@ -25,6 +25,7 @@ def write_benchmark(folder, score, full_score=100, **settings):
 @pytest.fixture
 def compare(capsys):
     def grid(*arguments):
+        capsys.readouterr()
         assert main(["compare", *map(str, arguments)]) == 0
         table, *notes = capsys.readouterr().out.strip().split("\n\n")
         header, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
@@ -69,7 +70,7 @@ def test_csv_and_latex_hold_the_same_table(sweep, tmp_path, capsys):
 
 def test_what_is_no_share_stays_out_of_the_average(compare, tmp_path):
     for name, score, full_score in [("a", 40, 100), ("b", 0.6, 1), ("mme", 1510.75, None), ("zero", None, 100)]:
-        write_benchmark(tmp_path / name, score, full_score, **model("base"), failed_rows=2 * (name == "a"))
+        write_benchmark(tmp_path / name, score, full_score, **model("base"), failed_rows=2, skipped_rows=[{}, {}])
     grid, notes = compare(tmp_path)
     assert grid[1] == ["base", "40.0", "60.0", "1510.8", "", ""]  # a missing score is not averaged over
     assert notes[0].endswith("nor in the average: mme.") and notes[1] == "base on a: 2 bad rows that were not asked."

@@ -66,7 +66,8 @@ class MockWandb:
             run = {"name": name, "config": "{}", "summaryMetrics": "{}", "historyTail": "[]", "eventsTail": "[]"}
             run |= {"wandbConfig": '{"t": 1}', "historyLineCount": 0, "eventsLineCount": 0, "logLineCount": 0}
             return 200, {"data": {"model": project | {"bucket": run if name in self.runs - self.deleted else None}}}
-        return 200, {"data": {"viewer": {"id": "1", "entity": "us", "username": "us"}}}
+        viewer = {"id": "1", "entity": "us", "username": "us"}
+        return 200, {"data": {"viewer": viewer, "serverInfo": {"features": []}}}
 
 
 def test_a_run_that_was_deleted_is_followed_by_a_new_one(job, offline, monkeypatch):
