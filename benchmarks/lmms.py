@@ -74,7 +74,7 @@ def our_score(task: str, replies: list[str], folder: Path, judge_url: str) -> fl
 
 def their_score(task: str, replies: list[str], folder: Path, judge_url: str) -> float:
     os.chdir(folder)  # where `datasets` finds a copy under its Hub name
-    os.environ.update(OPENAI_API_URL=judge_url, HF_TOKEN="none")
+    os.environ.update(OPENAI_API_URL=judge_url, HF_TOKEN="none", LMMS_EVAL_DATASETS_CACHE=str(folder / "cache"))
     from lmms_eval.api.model import lmms
     from lmms_eval.evaluator import simple_evaluate
 
@@ -124,6 +124,12 @@ def their_answers(model: str, folder: Path, dtype: str) -> tuple[list[str], floa
     load = kind.from_pretrained
     with mock.patch.object(kind, "from_pretrained", lambda name, **given: load(name, **given | {"torch_dtype": dtype})):
         backend = huggingface.Huggingface(model, device="cpu", device_map="cpu")  # it has no argument for the dtype
+    process = type(backend.processor).__call__  # it passes `audios`, which transformers refuses
+
+    def without_audio(processor: Any, audios: Any, videos: Any, **inputs: Any) -> Any:
+        return process(processor, **inputs)
+
+    type(backend.processor).__call__ = without_audio
     found = simple_evaluate(model=backend, tasks=["counting"], task_manager=TaskManager(include_path=str(folder)))
     answers = [sample["filtered_resps"][0].strip() for sample in found["samples"]["counting"]]
     return answers, time.perf_counter() - began

@@ -167,6 +167,14 @@ def test_a_missing_video_is_a_bad_row(score, copies, tmp_path):
     assert ["not_asked" in p for p in predictions(tmp_path / "out" / "videomme")] == [False, True] * 2
 
 
+def test_another_copy_of_a_dataset_is_not_served_from_the_first_ones_cache(score, tmp_path):
+    name, subset, split, row = benchmarks.LAYOUTS["chartqa"]
+    benchmarks.write_dataset(tmp_path / "other" / name, subset, {split: [row(7)]})
+    score("chartqa")
+    score("chartqa", f"--benchmark_data={tmp_path / 'other'}")
+    assert [p["solution"] for p in predictions(tmp_path / "out" / "chartqa")] == [row(7)["answer"]]
+
+
 def test_a_group_has_one_score_if_it_averages_and_else_one_for_each_task(score, own, monkeypatch, tmp_path):
     benchmarks.write_task(own, "other", ROWS[3:])
     (own / "listed.yaml").write_text("group: listed\ntask: [own, other]\n")

@@ -10,6 +10,7 @@ from typing import Any
 
 import loguru
 import tenacity
+import xxhash
 from huggingface_hub import get_token
 from lmms_eval.evaluator_utils import get_task_list
 from lmms_eval.tasks import TaskManager
@@ -131,7 +132,18 @@ class _Manager(TaskManager):
                 fetch = f"hf download {dataset} --repo-type dataset --local-dir {places[0]}"
                 raise UsageError(f"{name} reads {dataset}, which --benchmark_data lacks. To fetch it: {fetch}")
             config["dataset_path"] = str(found[0])
+        if (folder := config.get("dataset_path")) and Path(folder).is_dir():
+            # `datasets` files its cache under the folder's name and card alone, and would serve another copy's rows.
+            config["dataset_kwargs"] = options | {"description": _fingerprint(Path(folder))}
         return config
+
+
+def _fingerprint(folder: Path) -> str:
+    files = (
+        file for file in folder.resolve().rglob("*") if not str(file.relative_to(folder.resolve())).startswith(".")
+    )
+    stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
+    return xxhash.xxh3_64_hexdigest(ascii(stamps).encode())
 
 
 def cause_of(error: BaseException) -> str:
