@@ -5,7 +5,6 @@ import functools
 import json
 import re
 import runpy
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -13,12 +12,14 @@ import pytest
 
 from open_r1.cli import COMMANDS, main
 from tests.support import data
+from tests.support.docs import blocks, commands
 from tests.support.launching import environment_with, free_port, needs_deepspeed
 from tests.support.runs import write_run
 from tests.support.videos import write_mixed_rows
 
 PAGES = [data.ROOT / "README.md", data.ROOT / "CHANGELOG.md", *sorted((data.ROOT / "docs").glob("*.md"))]
 TUTORIAL = data.ROOT / "docs" / "tutorial.md"
+BENCHMARKS = data.ROOT / "docs" / "benchmarks.md"  # whose commands test_benchmarks.py runs
 TRAINERS = ("grpo", "sft", "dpo", "reward-model", "ppo", "distill")
 FAMILY_OF = {
     "Qwen/Qwen2-VL": "qwen2_vl",
@@ -29,16 +30,7 @@ FAMILY_OF = {
 # Of other programs, and of the trainers that users move from.
 OTHERS_FLAGS = "scale nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
 OTHERS_FLAGS += "workloads steps seconds save rounds sides table max_seconds "
-OTHERS_FLAGS += "reward_method prompts shutdown-timeout"
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
+OTHERS_FLAGS += "reward_method prompts shutdown-timeout model model_args with-lmms-eval mathvista mmmu images"
 
 
 @pytest.fixture
@@ -61,6 +53,8 @@ def tiny(checkpoint, tmp_path, monkeypatch):
     def small(command, flags):
         flags = [model_for(word).replace("leonardPKU/clevr_cogen_a_train", "train.jsonl") for word in flags]
         flags = [word.replace("checkpoint-500", "checkpoint-1") for word in flags]
+        if command == "filter":  # a random model solves no row
+            flags.append("--min_pass_rate=0")
         if "--config" in flags:
             config = Path(flags[flags.index("--config") + 1]).read_text()
             named = re.search("model_name_or_path: (.*)", config)[1]
@@ -95,7 +89,9 @@ def prepare_earlier_runs(page, tiny):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p != TUTORIAL and any(w[0] == "open-r1" for w in commands(p))], ids=lambda p: p.stem
+    "page",
+    [p for p in PAGES if p not in (TUTORIAL, BENCHMARKS) and any(w[0] == "open-r1" for w in commands(p))],
+    ids=lambda p: p.stem,
 )
 def test_a_pages_commands_run_in_order(page, tiny):
     prepare_earlier_runs(page, tiny)

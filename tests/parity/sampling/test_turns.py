@@ -61,7 +61,7 @@ def test_episodes_that_wait_and_are_computed_again_stay_the_same(checkpoint, mon
     assert player.sampler.decoding.counts.preempted > 0
 
 
-@pytest.mark.parametrize("window", [{"keep_images": 1}, {"keep_images": 2}, {"history_func": two_rounds}], ids=str)
+@pytest.mark.parametrize("window", [{"keep_images": 1}, {"keep_images": 2}, {"history_func": two_rounds}])
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4"])
 def test_a_cache_that_is_wound_back_gives_the_turns_of_each_whole_context(checkpoint, monkeypatch, family, window):
     player = Player(checkpoint(family), environment=Maze, tokens=400, max_turns=6, max_turn_length=3, **window)

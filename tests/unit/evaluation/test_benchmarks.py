@@ -13,6 +13,7 @@ from open_r1.evaluation.answering import Answerer
 from open_r1.evaluation.predictions import Reply
 from open_r1.modeling.checkpoint import PromptSettings
 from tests.support import benchmarks, data, judge
+from tests.support.docs import commands
 from tests.support.evaluations import predictions, results
 from tests.support.launching import free_port, run
 
@@ -81,6 +82,16 @@ def test_eight_benchmarks_run_from_start_to_table(score, server, tmp_path):
     assert [name for name, one in found.items() if one["judge_model"] == "only-model"] == [*names[:2], names[3]]
     assert "<|video_pad|>" in found["videomme"]["prompt"] and found["chartqa"]["task_version"] == "0.0"
     assert server.keys == {f"Bearer {judge.KEY}"} and os.environ["OPENAI_API_KEY"] == judge.KEY
+
+
+def test_the_docs_commands_end_in_a_table(checkpoint, copies, thinker, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    _, evaluate, compare = (words[1:] for words in commands(data.ROOT / "docs" / "benchmarks.md"))
+    tiny = {"Qwen/Qwen2-VL-2B-Instruct": checkpoint(), "outputs/run": str(thinker)}
+    small = [f"--benchmark_data={copies}", "--max_completion_length=2"]
+    assert main([*(tiny.get(word, word) for word in evaluate), *small]) == main(compare) == 0
+    header, *lines = (line for line in (tmp_path / "table.tex").read_text().splitlines() if " & " in line)
+    assert header.endswith(r"chartqa & docvqa\_val & mmmu\_val & average \\") and len(lines) == 2
 
 
 def test_each_task_scores_by_its_own_protocol(score, server, monkeypatch, tmp_path):
