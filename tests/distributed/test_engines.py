@@ -139,7 +139,14 @@ def test_the_reference_follows_the_policy_a_nan_is_skipped_and_validation_equals
     rows, run = data.write_r1v_file(tmp_path / "data", sizes), tmp_path / "run"
     flags = ["--max_steps=3", "--save_steps=1", "--learning_rate=0.01", "--lr_scheduler_type=constant"]
     flags += ["--sync_ref_model", "--ref_model_sync_steps=1", "--ref_model_mixup_alpha=0.25"]
-    flags += ["--eval_strategy=steps", "--eval_steps=1", "--eval_dataset_name", rows, "--per_device_eval_batch_size=2"]
+    flags += [
+        "--eval_strategy=steps",
+        "--eval_steps=1",
+        "--eval_dataset_name",
+        rows,
+        "--held_out_overlap=keep",
+        "--per_device_eval_batch_size=2",
+    ]
     _, err = train_under(engine, checkpoint(), rows, run, *flags, FAULT="nan:2:1")
     assert_prefetches_after_one_pass(engine, run)
 

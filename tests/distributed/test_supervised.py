@@ -26,7 +26,7 @@ def test_ranks_that_differ_take_the_plain_step_and_validate_each_row_once(
     sizes = [[], [], [(84, 56)], [(56, 112), (60, 60)], [(90, 90)]]  # rank 0 has only text
     rows = replies.write_rows(tmp_path / "data", sizes)
     given = [*ONE_STEP, "--per_device_train_batch_size=2", "--per_device_eval_batch_size=2", *flags.split()]
-    given += ["--eval_on_start", f"--eval_dataset_name={rows}"]
+    given += ["--eval_on_start", f"--eval_dataset_name={rows}", "--held_out_overlap=keep"]
     train_under(engine, start(command), rows, tmp_path / "run", *given, COMMAND=command)
     model, processor = replies.plain_model(command, checkpoint())
     replies.plain_loss(command, model, processor, sizes, load(checkpoint())[0], only=range(4)).backward()

@@ -56,7 +56,14 @@ def test_ranks_at_different_turns_take_the_plain_gradient_step(checkpoint, tmp_p
 )
 def test_ranks_at_different_turns_train_and_validate(checkpoint, tmp_path, engine, command, flags):
     rows, run = data.write_r1v_file(tmp_path / "data", data.ONE_IMAGE_EACH), tmp_path / "run"
-    given = [*TURNS, "--max_steps=2", "--shuffle_dataset=false", "--eval_strategy=steps", f"--eval_dataset_name={rows}"]
+    given = [
+        *TURNS,
+        "--max_steps=2",
+        "--shuffle_dataset=false",
+        "--eval_strategy=steps",
+        f"--eval_dataset_name={rows}",
+        "--held_out_overlap=keep",
+    ]
     given += ["--eval_steps=2", "--per_device_eval_batch_size=1"]
     train_under(engine, checkpoint(), rows, run, *given, *flags.split(), COMMAND=command)
     assert all(log["grad_norm"] > 0 and log["completions/mean_turns"] > 1 for log in metrics(run))

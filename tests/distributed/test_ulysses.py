@@ -62,7 +62,7 @@ def test_a_split_step_is_the_plain_gradient_step(checkpoint, tmp_path, engine, f
 def test_every_trainer_logs_the_same_with_and_without(checkpoint, tmp_path, engine, command, family, flags):
     rows = data.write_r1v_file(tmp_path / "data", data.MIXED_SIZES, lambda row: {"chosen": "yes", "rejected": "not so"})
     given = ["--max_steps=2", "--per_device_train_batch_size=2", "--learning_rate=1e-4", "--save_strategy=no"]
-    given += [*flags.split(), "--do_eval", f"--eval_dataset_name={rows}"]
+    given += [*flags.split(), "--do_eval", f"--eval_dataset_name={rows}", "--held_out_overlap=keep"]
     logs = []
     for size in (1, 2):
         run = tmp_path / f"run{size}"

@@ -75,7 +75,7 @@ def test_the_other_commands_run_there_too(checkpoint, teacher, caller, rows, tmp
     commands = [training(name, checkpoint()) for name in ("sft", "dpo", "reward-model", "ppo")]
     commands += [
         training("distill", checkpoint(), f"--teacher_model_name_or_path={teacher()}"),
-        training("grpo+tools", caller(), *turns, "--do_eval", f"--eval_dataset_name={rows}"),
+        training("grpo+tools", caller(), *turns, "--do_eval", f"--eval_dataset_name={rows}", "--held_out_overlap=keep"),
         training("grpo+unshared", checkpoint(), "--share_prompt=false", "--pure_bf16"),
         training("grpo+experts", checkpoint("qwen3_vl_moe"), "--reward_funcs", str(tmp_path / "reward-model")),
         ["generate", f"--model_name_or_path={tmp_path}/sft", "--question=Why?", "--max_completion_length=12"],

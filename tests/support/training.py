@@ -18,6 +18,7 @@ SMALL_RUN = {
     "gradient_checkpointing": False,
     "disable_tqdm": True,
     "max_grad_norm": 0.0,
+    "held_out_overlap": "keep",
 }
 
 

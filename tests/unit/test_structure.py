@@ -29,6 +29,7 @@ def test_flags_are_added_to_a_parser_in_one_place():
 
 def test_no_class_has_more_than_one_base_of_ours_beside_groups_of_flags():
     names = [found.name for found in pkgutil.walk_packages(open_r1.__path__, "open_r1.") if "__" not in found.name]
+    names = [name for name in names if ".lmms." not in name]  # they import an extra
     classes = {kind for name in names for _, kind in inspect.getmembers(importlib.import_module(name), inspect.isclass)}
     ours = list(filter(is_ours, classes))
     assert len(ours) > 100 and [kind for kind in ours if sum(map(has_behaviour, kind.__bases__)) > 1] == []

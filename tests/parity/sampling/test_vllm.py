@@ -86,7 +86,7 @@ def test_the_dropped_share_is_over_all_ranks_and_passes(checkpoint, rows, tmp_pa
     [
         case("single", "qwen2_vl", "--vllm_device=cuda:7 --top_k=20 --top_p=0.9"),
         case("single", "qwen2_5_vl", "--use_peft --lora_dropout=0 --temperature=0.7 --learning_rate=0.01"),
-        case("single", "qwen3_vl", "--do_eval --eval_dataset_name=ROWS"),
+        case("single", "qwen3_vl", "--do_eval --eval_dataset_name=ROWS --held_out_overlap=keep"),
         *(
             case("single", family, "")
             for family in ("idefics3", "internvl", "llava_onevision", "qwen3", "qwen3_vl_moe")
@@ -140,7 +140,7 @@ def test_vllm_sees_the_same_frames_at_the_same_times(checkpoint, tmp_path, famil
 @pytest.mark.parametrize(
     ("engine", "family", "flags"),
     [
-        case("single", "qwen2_vl", "--do_eval --eval_dataset_name=ROWS"),
+        case("single", "qwen2_vl", "--do_eval --eval_dataset_name=ROWS --held_out_overlap=keep"),
         case("single", "qwen3_vl", "--use_peft --lora_dropout=0 --learning_rate=0.01"),
         *(case("single", family, "") for family in ("idefics3", "internvl", "glm4v")),
         case("single", "gemma4", OTHER_BUDGET),

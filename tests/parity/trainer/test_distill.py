@@ -242,7 +242,12 @@ def questions(tmp_path):
 
 
 def test_the_command_needs_no_solutions(checkpoint, teacher, questions, tmp_path, capsys):
-    flags = [f"--teacher_model_name_or_path={teacher()}", "--max_steps=2", f"--eval_dataset_name={questions}"]
+    flags = [
+        f"--teacher_model_name_or_path={teacher()}",
+        "--max_steps=2",
+        f"--eval_dataset_name={questions}",
+        "--held_out_overlap=keep",
+    ]
     flags += ["--eval_strategy=steps", "--eval_steps=1", "--save_steps=1", "--load_best_model_at_end"]
     assert distill(checkpoint(), questions, tmp_path / "run", *flags) == 0
     assert f"teacher  {teacher()}, on the CPU between uses" in capsys.readouterr().err

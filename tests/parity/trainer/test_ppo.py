@@ -112,7 +112,7 @@ def test_ppo_learns_and_its_critic_comes_to_predict_the_reward(command, tmp_path
     flags = "--max_steps=20 --per_device_train_batch_size=2 --num_generations=48 --max_completion_length=4 --beta=0"
     flags += " --learning_rate=6e-3 --critic_learning_rate=3e-3 --freeze_vision --gradient_checkpointing=false"
     flags += f" --reward_funcs {__name__}:low_tokens --save_strategy=no"
-    flags += f" --do_eval --eval_dataset_name={tmp_path}/data/train.jsonl"
+    flags += f" --do_eval --eval_dataset_name={tmp_path}/data/train.jsonl --held_out_overlap=keep"
     assert command("run", *flags.split()) == 0
     first, *_, last = metrics(tmp_path / "run")
     assert first["reward"] < 0.4 and last["reward"] > 0.8

@@ -26,7 +26,7 @@ from tests.support.training import metrics, perturb, record_calls, rollouts, tra
 
 TRAINERS = {kind.command: kind for kind in (SFTTrainer, DPOTrainer, RewardTrainer)}
 SMALL = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "max_grad_norm": 0.0}
-SMALL |= {"per_device_train_batch_size": 4, "gradient_checkpointing": False}
+SMALL |= {"per_device_train_batch_size": 4, "gradient_checkpointing": False, "held_out_overlap": "keep"}
 
 
 @pytest.fixture
@@ -230,6 +230,7 @@ def test_another_trainers_checkpoint_is_not_resumed(run, tmp_path, capsys):
 
 LEARNING = ["--max_steps=40", "--learning_rate=5e-3", "--per_device_train_batch_size=4", "--save_strategy=no"]
 LEARNING += ["--gradient_checkpointing=false", "--question_template=direct", "--do_eval", "--eval_on_start"]
+LEARNING += ["--held_out_overlap=keep"]  # plain colours look alike
 
 
 @pytest.mark.parametrize(

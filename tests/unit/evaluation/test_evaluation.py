@@ -111,7 +111,14 @@ def test_an_interrupted_evaluation_picks_up(evaluate, tmp_path, monkeypatch):
 def test_a_checkpoint_is_scored_as_it_was_trained_and_validation_agrees(grpo, evaluate, rows_file, tmp_path, capsys):
     (tmp_path / "template.txt").write_text("Count! {question}\n")
     flags = ["--question_template", tmp_path / "template.txt", "--system_prompt=Be brief.", "--max_pixels=5000"]
-    flags += ["--eval_strategy=steps", "--eval_steps=1", "--save_steps=1", "--eval_dataset_name", rows_file]
+    flags += [
+        "--eval_strategy=steps",
+        "--eval_steps=1",
+        "--save_steps=1",
+        "--eval_dataset_name",
+        rows_file,
+        "--held_out_overlap=keep",
+    ]
     assert grpo(*flags, "--per_device_eval_batch_size=2") == 0
     assert "validation at step 2: accuracy" in capsys.readouterr().err
     logged = data.read_jsonl(tmp_path / "run" / "eval_metrics.jsonl")
@@ -129,7 +136,14 @@ def test_a_checkpoint_is_scored_as_it_was_trained_and_validation_agrees(grpo, ev
 
 
 def test_validation_leaves_training_as_it_was_and_can_pick_the_best_checkpoint(grpo, rows_file, tmp_path):
-    flags = ["--eval_strategy=steps", "--eval_steps=1", "--save_steps=1", "--eval_dataset_name", rows_file]
+    flags = [
+        "--eval_strategy=steps",
+        "--eval_steps=1",
+        "--save_steps=1",
+        "--eval_dataset_name",
+        rows_file,
+        "--held_out_overlap=keep",
+    ]
     assert grpo("--output_dir", tmp_path / "plain") == grpo(*flags, "--load_best_model_at_end") == 0
     assert (tmp_path / "run/rollouts/train.jsonl").read_text() == (tmp_path / "plain/rollouts/train.jsonl").read_text()
     state = json.loads((tmp_path / "run" / "checkpoint-2" / "trainer_state.json").read_text())
@@ -158,7 +172,13 @@ def test_an_adapter_is_scored_on_the_quantized_weights_that_it_was_trained_on(
     grpo, evaluate, rows_file, tmp_path, flags
 ):
     pytest.importorskip("bitsandbytes")
-    validating = ["--eval_dataset_name", rows_file, "--eval_strategy=steps", "--eval_steps=2"]
+    validating = [
+        "--eval_dataset_name",
+        rows_file,
+        "--held_out_overlap=keep",
+        "--eval_strategy=steps",
+        "--eval_steps=2",
+    ]
     assert grpo("--use_peft", *flags.split(), *validating, "--max_completion_length=20") == 0
     run = tmp_path / "run"
 
@@ -260,15 +280,16 @@ def test_compare_tests_each_evaluation_against_the_first(tmp_path, capsys):
     assert main(["compare", before, after]) == 0
     cells = [cell.strip() for cell in capsys.readouterr().out.splitlines()[-1].strip("|").split("|")]
     assert cells == ["after", "80.0% (8/10)", "49.0% to 94.3%", "0", "0", "+60.0", "7", "1", "0.07"]
-    assert main(["compare", before, other]) == 2
-    assert "not scored on the same rows (row 0 differs)" in capsys.readouterr().err
+    assert main(["compare", before, other]) == 0
+    assert "gained" not in capsys.readouterr().out
 
 
 def test_compare_notices_other_images(evaluate, tmp_path, capsys):
     first = evaluate("first")
     data.picture(SIZES[2][0], seed=99).save(tmp_path / "data" / "2-0.png")
-    assert main(["compare", str(first), str(evaluate("second"))]) == 2
-    assert "row 2 differs" in capsys.readouterr().err
+    assert main(["compare", str(first), str(evaluate("second"))]) == 0
+    header = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("| model"))
+    assert header.count("(rows ") == 2
 
 
 @pytest.mark.parametrize("change", [{"row": 0}, {"row": "1"}, {"samples": ["3"]}, {"completion": None}], ids=str)

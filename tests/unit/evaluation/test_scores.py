@@ -70,7 +70,17 @@ def test_rows_that_are_left_out_on_request_show_beside_the_score(grpo, evaluate,
 
 def test_validation_counts_a_bad_row_as_wrong(grpo, rows_file, tmp_path):
     (tmp_path / "data" / "3-0.png").unlink()
-    assert grpo("--max_steps=1", "--eval_dataset_name", rows_file, "--eval_strategy=steps", "--eval_steps=1") == 0
+    assert (
+        grpo(
+            "--max_steps=1",
+            "--eval_dataset_name",
+            rows_file,
+            "--held_out_overlap=keep",
+            "--eval_strategy=steps",
+            "--eval_steps=1",
+        )
+        == 0
+    )
     assert results(tmp_path / "run/validation/step-1")["total"] == 5
     assert "bad rows counted as wrong 1" in (tmp_path / "run/README.md").read_text()
 
@@ -104,7 +114,17 @@ def test_the_best_score_is_of_the_rows_that_a_resumed_run_validates_on(grpo, row
     flags += ["--metric_for_best_model=eval_score", "--allow_unpaid_answers"]
 
     def best_step(file, steps):
-        assert grpo(*flags, "--eval_dataset_name", file, f"--max_steps={steps}", "--resume_from_checkpoint=auto") == 0
+        assert (
+            grpo(
+                *flags,
+                "--eval_dataset_name",
+                file,
+                "--held_out_overlap=keep",
+                f"--max_steps={steps}",
+                "--resume_from_checkpoint=auto",
+            )
+            == 0
+        )
         return json.loads((tmp_path / f"run/checkpoint-{steps}/trainer_state.json").read_text())["best_global_step"]
 
     other = shutil.copyfile(rows_file, tmp_path / "data/val.jsonl")

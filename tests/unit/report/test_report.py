@@ -141,7 +141,7 @@ def test_a_real_run_with_embedded_images_validation_and_evaluations(checkpoint, 
         "--eval_strategy=steps",
         "--eval_steps=1",
     ]
-    training += [f"--eval_dataset_name={tmp_path}/rows", f"--output_dir={tmp_path}/run"]
+    training += [f"--eval_dataset_name={tmp_path}/rows", "--held_out_overlap=keep", f"--output_dir={tmp_path}/run"]
     assert main(["grpo", f"--model_name_or_path={checkpoint()}", *training, *given]) == 0
     for name, model in (("before", checkpoint()), ("run/test", tmp_path / "run"), ("other", checkpoint("qwen3_vl"))):
         assert main(["eval", *given, f"--model_name_or_path={model}", f"--output_dir={tmp_path / name}"]) == 0
@@ -188,7 +188,12 @@ def test_version_1_evaluations_stay_with_their_own_run(tmp_path):
 
 
 def test_a_merged_best_model_is_its_runs_at_the_best_step(job, tmp_path):
-    flags = ["--eval_strategy=steps", "--eval_steps=2", f"--eval_dataset_name={job.rows}", "--load_best_model_at_end"]
+    flags = [
+        "--eval_strategy=steps",
+        "--eval_steps=2",
+        f"--eval_dataset_name={job.held_out}",
+        "--load_best_model_at_end",
+    ]
     assert job(*flags, "--metric_for_best_model=accuracy", "--use_peft") == 0  # no later step is better
     assert main(["merge", f"--model_name_or_path={job.folder}", f"--output_dir={tmp_path}/merged"]) == 0
     assert job.evaluate(tmp_path / "scores", tmp_path / "merged") == 0

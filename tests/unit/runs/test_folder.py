@@ -195,7 +195,12 @@ def test_a_version_1_run_takes_none_of_its_own_checkpoints_for_its_lost_referenc
 
 
 def test_a_score_is_shown_only_for_the_weights_that_earned_it(job, tmp_path):
-    validating = ["--eval_strategy=steps", "--eval_steps=4", f"--eval_dataset_name={job.rows}"]
+    validating = [
+        "--eval_strategy=steps",
+        "--eval_steps=4",
+        f"--eval_dataset_name={job.rows}",
+        "--held_out_overlap=keep",
+    ]
     assert job(*validating) == job.evaluate(job.folder / "eval") == job.evaluate(tmp_path / "beside") == 0
     assert job.evaluate(job.folder / "early", job.folder / "checkpoint-2") == 0
     assert job.evaluate(job.folder / "base", job.model) == 0
@@ -273,6 +278,7 @@ def test_a_full_disk_in_an_evaluation_is_one_message(job, monkeypatch, capsys):
 def test_a_validation_image_that_is_deleted_costs_no_step(job, tmp_path, monkeypatch, capsys, command):
     job.command, held_out = command, shutil.copytree(job.rows.parent, tmp_path / "held_out")
     flags = ["--eval_strategy=steps", "--eval_steps=3", f"--eval_dataset_name={held_out}/train.jsonl"]
+    flags.append("--held_out_overlap=keep")
     with monkeypatch.context() as patch:
         after_step(patch, 1, lambda **_: (held_out / "4-0.png").unlink())
         assert job(*flags) == 2

@@ -70,7 +70,7 @@ def leaks(hub, tmp_path):
 def test_only_the_models_own_files_go_and_to_a_private_repository(private_job, hub, tmp_path, teacher, command):
     job = replace(private_job, command=command)
     flags = ["--max_steps=2", "--save_steps=1", "--report_to=tensorboard", "--hub_strategy=checkpoint"]
-    flags += ["--do_eval", f"--eval_dataset_name={job.rows}"]
+    flags += ["--do_eval", f"--eval_dataset_name={job.held_out}"]
     flags += [f"--teacher_model_name_or_path={teacher()}"] if command == "distill" else []
     assert job(*PUSH, *flags) == 0
     repository = hub.repositories["someone/run"]
@@ -93,7 +93,7 @@ def test_each_strategy_pushes_no_rollouts_rows_or_paths(private_job, hub, tmp_pa
     job, folders = private_job, [f"checkpoint-{one}" if isinstance(one, int) else one for one in folders]
     (tmp_path / "tools.py").write_text(TOOL)
     flags = ["--use_peft", "--num_iterations=3", "--curriculum", "--log_completions", "--save_total_limit=1"]
-    flags += ["--eval_strategy=steps", "--eval_steps=2", f"--eval_dataset_name={job.rows}", "--hub_always_push"]
+    flags += ["--eval_strategy=steps", "--eval_steps=2", f"--eval_dataset_name={job.held_out}", "--hub_always_push"]
     flags += ["--load_best_model_at_end", "--metric_for_best_model=reward", f"--tools={tmp_path}/tools.py:add"]
     assert job(*PUSH, *flags, f"--hub_strategy={strategy}") == 0
     assert any(job.folder.glob("checkpoint-*/rollouts_in_use_0.pt")) and any(job.folder.glob("*/row_history.json"))

@@ -63,14 +63,14 @@ def test_a_cards_snippet_gives_the_same_answer(job, checkpoint, tmp_path, capsys
 @pytest.mark.parametrize("command", ["sft", "reward-model"])
 def test_other_trainers_write_cards_too(job, capsys, command):
     job.command = command
-    assert job("--max_steps=1", "--save_strategy=no", "--do_eval", f"--eval_dataset_name={job.rows}") == 0
+    assert job("--max_steps=1", "--save_strategy=no", "--do_eval", f"--eval_dataset_name={job.held_out}") == 0
     text = (job.folder / "README.md").read_text()
     assert run_snippet(job.folder, capsys) and "| validation rows | during training, at step 1 |" in text
     assert "| rewards |" not in text and ("pairs ranked right" in text) == (command == "reward-model")
 
 
 def test_a_card_gains_its_scores_and_a_users_readme_stays(job, tmp_path):
-    assert job("--max_steps=2", "--eval_strategy=steps", "--eval_steps=1", f"--eval_dataset_name={job.rows}") == 0
+    assert job("--max_steps=2", "--eval_strategy=steps", "--eval_steps=1", f"--eval_dataset_name={job.held_out}") == 0
     card = job.folder / "README.md"
     card.write_text(card.read_text() + "\nMy own words.\n")
     for _ in range(2):

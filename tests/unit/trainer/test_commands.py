@@ -101,7 +101,7 @@ def test_another_run_is_replaced_only_when_asked(grpo, tmp_path, capsys):
 
 
 def test_lora_and_an_evaluation_file(grpo, rows_file, tmp_path):
-    assert grpo("--use_peft", "--do_eval", "--eval_dataset_name", rows_file) == 0
+    assert grpo("--use_peft", "--do_eval", "--eval_dataset_name", rows_file, "--held_out_overlap=keep") == 0
     assert all("language_model" in name for name in load_file(tmp_path / "run" / "adapter_model.safetensors"))
     assert [record["step"] for record in data.read_jsonl(tmp_path / "run" / "eval_metrics.jsonl")] == [2]
 

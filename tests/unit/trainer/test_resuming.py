@@ -190,7 +190,7 @@ def test_a_retrained_critic_is_refused(job, refuses, tmp_path):
     ],
 )
 def test_what_the_checkpoint_would_override_or_not_fit_is_refused(job, refuses, command, first, then):
-    job.command, first = command, [*first.split(), *[f"--eval_dataset_name={job.rows}"] * ("eval" in first)]
+    job.command, first = command, [*first.split(), *[f"--eval_dataset_name={job.held_out}"] * ("eval" in first)]
     assert job("--max_steps=1", *first) == 0
     refuses(job, f"{then.partition('=')[0]} was", *first, then)
 

@@ -126,7 +126,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(grpo, tmp_path, monkeypat
 
 
 def test_rotation_keeps_the_best_checkpoint(grpo, rows, tmp_path):
-    flags = ["--eval_strategy=steps", "--eval_steps=1", "--save_steps=1", "--eval_dataset_name", rows]
+    flags = [
+        "--eval_strategy=steps",
+        "--eval_steps=1",
+        "--save_steps=1",
+        "--eval_dataset_name",
+        rows,
+        "--held_out_overlap=keep",
+    ]
     assert grpo("run", *flags, "--save_total_limit=2", "--metric_for_best_model=accuracy") == 0  # a tie: the first
     state = json.loads((tmp_path / "run" / "checkpoint-5" / "trainer_state.json").read_text())
     assert checkpoints(tmp_path / "run") == [1, 5] and state["best_model_checkpoint"] == str(

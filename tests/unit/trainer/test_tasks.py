@@ -77,7 +77,14 @@ def assert_weighted_by_task(run):
 def test_a_mix_from_training_to_the_report(checkpoint, mix, tmp_path, capsys):
     run, given = tmp_path / "run", ["--dataset_name", mix, "--max_completion_length=4"]
     flags = ["--per_device_train_batch_size=8", "--num_generations=3", "--max_steps=1", "--logging_steps=1"]
-    flags += ["--scale_rewards=none", "--eval_dataset_name", mix, "--eval_strategy=steps", "--eval_steps=1"]
+    flags += [
+        "--scale_rewards=none",
+        "--eval_dataset_name",
+        mix,
+        "--held_out_overlap=keep",
+        "--eval_strategy=steps",
+        "--eval_steps=1",
+    ]
     flags += ["--metric_for_best_model=task_mean_accuracy", "--reward_funcs", "accuracy", TOKEN_REWARD]
     assert command("grpo", "--model_name_or_path", checkpoint(), "--output_dir", run, *given, *flags) == 0
     assert_weighted_by_task(run)
