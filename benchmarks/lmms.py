@@ -5,9 +5,11 @@ python -m benchmarks.lmms --images FOLDER
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from unittest import mock
 
 import pytest
 from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support import benchmarks, data, judge
 from tests.support.checkpoints import save_checkpoint
@@ -40,10 +43,14 @@ def mathvista(file: Path) -> Published:
 
 
 def mmmu(folder: Path) -> Published:
+    def options(record: dict[str, Any]) -> str:
+        """One row's options mark 30 images, where the dataset has columns for seven."""
+        return re.sub(r"<(image \d+)>", r"\1", str(list(record.get("index2ans", {}).values())))
+
     records = [one for file in sorted(folder.glob("*/output.json")) for one in json.loads(file.read_text("utf-8"))]
     rows = [
         {name: str(record[name]) for name in ("id", "question_type", "answer")}
-        | {"question": "<image 1>?", "options": str(list(record.get("index2ans", {}).values()))}
+        | {"question": "<image 1>?", "options": options(record)}
         | {f"image_{number}": _BLANK for number in range(1, 8)}
         for record in records
     ]
@@ -99,12 +106,11 @@ def scores(published: Published) -> tuple[float, float]:
 
 
 def our_answers(model: str, folder: Path, dtype: str) -> tuple[list[str], float]:
+    import open_r1.cli.evaluate  # noqa: F401 (so that neither side is timed importing torch)
     from open_r1.cli import main
 
-    began, flags = (
-        time.perf_counter(),
-        [f"--model_name_or_path={model}", f"--dtype={dtype}", "--benchmarks", "counting"],
-    )
+    flags = [f"--model_name_or_path={model}", f"--dtype={dtype}", "--benchmarks", "counting"]
+    began = time.perf_counter()
     assert main(["eval", *flags, f"--include_path={folder}", f"--output_dir={folder / dtype}"]) == 0
     seconds = time.perf_counter() - began
     return [
@@ -120,10 +126,10 @@ def their_answers(model: str, folder: Path, dtype: str) -> tuple[list[str], floa
     from lmms_eval.models.chat import huggingface
     from lmms_eval.tasks import TaskManager
 
-    kind = huggingface.AutoModelForImageTextToText
-    load = kind.from_pretrained
-    with mock.patch.object(kind, "from_pretrained", lambda name, **given: load(name, **given | {"torch_dtype": dtype})):
-        backend = huggingface.Huggingface(model, device="cpu", device_map="cpu")  # it has no argument for the dtype
+    # It would load a model without its head, and has no argument for the dtype.
+    load = functools.partial(huggingface.AutoModelForImageTextToText.from_pretrained, model, dtype=dtype)
+    with mock.patch.object(huggingface.AutoModel, "from_pretrained", lambda name, **given: load()):
+        backend = huggingface.Huggingface(model, device="cpu", device_map="cpu")
     process = type(backend.processor).__call__  # it passes `audios`, which transformers refuses
 
     def without_audio(processor: Any, audios: Any, videos: Any, **inputs: Any) -> Any:
@@ -135,13 +141,21 @@ def their_answers(model: str, folder: Path, dtype: str) -> tuple[list[str], floa
     return answers, time.perf_counter() - began
 
 
-def answers(model: str, images: list[Path], dtypes: list[str]) -> Iterator[str]:
+def with_one_tile(model: str, folder: Path) -> str:
+    """Copy SmolVLM with a processor that does not split an image into 13 tiles."""
+    AutoModelForImageTextToText.from_pretrained(model).save_pretrained(folder)
+    AutoProcessor.from_pretrained(model, do_image_splitting=False).save_pretrained(folder)
+    return str(folder)
+
+
+def answers(model: str, images: list[Path], dtypes: list[str], one_tile: bool) -> Iterator[str]:
     questions = ("How many objects are there?", "Describe the largest object.")
     rows = [
         {"image": Image.open(file), "question": questions[row % 2], "answer": "0"} for row, file in enumerate(images)
     ]
     with tempfile.TemporaryDirectory() as folder:
         benchmarks.write_task(Path(folder), "counting", rows, generation_kwargs={"max_new_tokens": 24})
+        model = with_one_tile(model, Path(folder, "model")) if one_tile else model
         for dtype in dtypes:
             sides = (in_a_new_process(side, model, Path(folder), dtype) for side in (our_answers, their_answers))
             (ours, our_seconds), (theirs, their_seconds) = sides
@@ -156,6 +170,7 @@ def main() -> None:
     parser.add_argument("--images", type=Path, help="A folder of pictures to ask about.")
     parser.add_argument("--rows", type=int, default=12, help="How many of them.")
     parser.add_argument("--model", default=SMOLVLM)
+    parser.add_argument("--one_tile", action="store_true", help="Show SmolVLM each picture whole, and not in tiles.")
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     flags = parser.parse_args()
     lines = ["| published answers | rows | ours | lmms-eval's |"] if flags.mathvista or flags.mmmu else []
@@ -164,7 +179,10 @@ def main() -> None:
         lines.append(f"| {path.name} | {len(published[1]):,} | {ours!r} | {theirs!r} |")
     if flags.images:
         files = sorted(file for file in flags.images.iterdir() if file.suffix in (".png", ".jpg"))[: flags.rows]
-        lines += ["| dtype | equal answers | ours | its back end |", *answers(flags.model, files, flags.dtypes)]
+        lines += [
+            "| dtype | equal answers | ours | its back end |",
+            *answers(flags.model, files, flags.dtypes, flags.one_tile),
+        ]
     print("\n".join(lines))
 
 

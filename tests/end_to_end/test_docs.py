@@ -30,7 +30,9 @@ FAMILY_OF = {
 # Of other programs, and of the trainers that users move from.
 OTHERS_FLAGS = "scale nproc_per_node no-build-isolation no-deps index-url nodes gpus-per-node "
 OTHERS_FLAGS += "workloads steps seconds save rounds sides table max_seconds "
-OTHERS_FLAGS += "reward_method prompts shutdown-timeout model model_args with-lmms-eval mathvista mmmu images"
+OTHERS_FLAGS += (
+    "reward_method prompts shutdown-timeout model model_args with-lmms-eval mathvista mmmu images rows one_tile"
+)
 
 
 @pytest.fixture

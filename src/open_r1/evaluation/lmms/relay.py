@@ -113,8 +113,8 @@ def task_environment(server: JudgeServer | None = None) -> Iterator[Judging]:
     relay = _relay()
     relay.judging, relay.client = Judging(server), server and server.client()  # while the user's key is still set
     address = f"http://127.0.0.1:{relay.server_port}/v1"
-    variables = dict.fromkeys(("OPENAI_API_URL", "OPENAI_BASE_URL", "OPENAI_API_BASE"), address)
-    variables |= {"API_TYPE": "openai", "OPENAI_API_KEY": relay.key}
+    variables = dict.fromkeys(("OPENAI_API_URL", "OPENAI_BASE_URL", "OPENAI_API_BASE", "JUDGE_BASE_URL"), address)
+    variables |= {"API_TYPE": "openai", "OPENAI_API_KEY": relay.key, "JUDGE_API_KEY": relay.key}
     variables["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
     with mock.patch.dict(os.environ, variables):
         for name in _OF_TORCHRUN:
