@@ -22,7 +22,7 @@ from open_r1.rewards.lookup import is_function
 from open_r1.rl.functions import CONTRAST, UserFunctions
 from open_r1.rl.turn_advantages import TURN_ADVANTAGES
 from open_r1.runs.model_setup import is_reentrant
-from open_r1.runs.options import RolloutOptions, completions_in_a_step
+from open_r1.runs.options import RolloutOptions, batches_in_flight, completions_in_a_step, steps_on_batches
 from open_r1.sampling.decoding import Decoding
 from open_r1.tools.interaction import Interaction
 from open_r1.tools.options import TurnOptions
@@ -74,6 +74,8 @@ _SAMPLING_RANGES: Ranges = {
     "curriculum_exploration": (lambda value: 0 < value < 1, "between 0 and 1"),
     "turn_gamma": (lambda value: 0 <= value <= 1, "from 0 to 1"),
     "gigpo_weight": (lambda value: value >= 0, "0 or more"),
+    "max_staleness": (lambda value: value >= 0, "0 or more"),
+    "max_stale_ratio": (lambda value: value >= 1, "at least 1"),
     "dynamic_sampling_rounds": (lambda value: value >= 1, "at least 1"),
 }
 
@@ -185,6 +187,24 @@ def check_rollout_arguments(
         raise UsageError("--dynamic_sampling_rounds has no effect without --dynamic_sampling.")
     if options.curriculum_exploration != RolloutOptions.curriculum_exploration and not options.curriculum:
         raise UsageError("--curriculum_exploration has no effect without --curriculum.")
+    _check_staleness(args, options)
+
+
+def _check_staleness(args: trl.GRPOConfig, options: RolloutOptions) -> None:
+    if not options.max_staleness:
+        if options.max_stale_ratio != RolloutOptions.max_stale_ratio:
+            raise UsageError("--max_stale_ratio has no effect without --max_staleness.")
+        return
+    if options.score_original_images:
+        raise UsageError(
+            "--max_staleness cannot be honoured with --score_original_images: the log-probs that it corrects by would "
+            "be of other images."
+        )
+    if batches_in_flight(args) < 2:
+        raise UsageError(
+            f"--max_staleness {options.max_staleness} lets no batch start early, since each is trained on for "
+            f"{steps_on_batches(args, 1)} steps. Use at least {steps_on_batches(args, 2) - 1}, or leave it out."
+        )
 
 
 def check_functions(args: trl.GRPOConfig, options: RolloutOptions, functions: UserFunctions, uses_vllm: bool) -> None:

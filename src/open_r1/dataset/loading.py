@@ -222,16 +222,33 @@ class EpochSampler(RepeatSampler):
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[int]:
-        self._order = torch.arange(self.num_samples)
-        if self.shuffle:
-            self.generator.manual_seed(self.seed)
-            for _ in range(self.epoch):
-                torch.randperm(self.num_samples, generator=self.generator)
-            self._order = torch.randperm(self.num_samples, generator=self.generator.clone_state())
+        self._order, self.generator = self._order_in(self.epoch)
         self._positions = self._order.argsort()
         yield from super().__iter__()
+
+    def _order_in(self, epoch: int) -> tuple[torch.Tensor, torch.Generator]:
+        """Return an epoch's rows, and the generator from which TRL draws the same."""
+        if not self.shuffle:
+            return torch.arange(self.num_samples), torch.Generator()
+        generator = torch.Generator().manual_seed(self.seed)
+        for _ in range(epoch):
+            torch.randperm(self.num_samples, generator=generator)
+        return torch.randperm(self.num_samples, generator=generator.clone_state()), generator
+
+    @property
+    def batches_in_an_epoch(self) -> int:
+        return self.num_samples // self.batch_size
+
+    def batch_of(self, index: int) -> int:
+        """Return the number of the batch that has this row in this epoch. Batches are counted through all epochs."""
+        return self.epoch * self.batches_in_an_epoch + int(self._positions[index]) // self.batch_size
+
+    def batch(self, number: int) -> list[int]:
+        epoch, earlier = divmod(number, self.batches_in_an_epoch)
+        order = self._order if epoch == self.epoch else self._order_in(epoch)[0]
+        return order[earlier * self.batch_size :][: self.batch_size].tolist()
 
     def following(self, indexes: Sequence[int], stride: int) -> list[int]:
         """The rows that come `stride` rows after these in this epoch."""
         positions = self._positions[list(dict.fromkeys(indexes))] + stride
-        return self._order[positions[positions < self.num_samples // self.batch_size * self.batch_size]].tolist()
+        return self._order[positions[positions < self.batches_in_an_epoch * self.batch_size]].tolist()

@@ -208,6 +208,7 @@ class Group:
     completions: Sequence[Sequence[int]]  # each runs through its end token, without padding, and may be a `Transcript`
     log_probs: Sequence[Sequence[float]] | None = None  # as the sampler that drew them has them
     entropies: Sequence[Sequence[float]] | None = None  # at each token, if the sampler was asked for them
+    drawn_at: Sequence[Sequence[int]] | None = None  # for each token, the step of its weights, if updates came between
 
     def __post_init__(self) -> None:
         if not self.completions or not all(self.completions):

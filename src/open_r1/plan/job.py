@@ -30,6 +30,7 @@ class PlannedRun:
     prompts: int  # in a micro-batch
     micro_batches: int  # in a step
     sampled_prompts: int  # at once, on one device; 0 for a trainer that samples nothing
+    batches_in_flight: int  # of those, under `--max_staleness`
     group_size: int
     completion_tokens: int
 

@@ -15,6 +15,7 @@ def sampler_bytes(job: PlannedRun, free_bytes: float) -> dict[str, float]:
         return _unshared(job)
     device, model, size = "cpu" if job.on_cpu else "gpu", job.model, job.compute_bytes
     groups = [(job.prompt_tokens - 1, job.group_size, job.completion_tokens)] * job.sampled_prompts
+    groups *= job.batches_in_flight
     page_size = PAGE_SIZE if job.on_cpu or size == 4 else KERNEL_PAGE_SIZE
     demand, asked = Demand.of(groups, model.layer_stack, model.vocabulary, size, page_size), job.max_running_completions
     capacity = demand.within(MEMORY_SHARE[device] * free_bytes, asked or MAX_SLOTS[device], is_fixed=asked is not None)

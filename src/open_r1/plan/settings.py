@@ -40,8 +40,9 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         check_ulysses_size(flags.ulysses_size, config, devices)
 
     samples, prompts = REPLIES_OF[flags.trainer] is None, flags.per_device_train_batch_size
-    together = given.get("steps_per_generation") or flags.gradient_accumulation_steps * given.get("num_mini_batches", 1)
-    sampled = (given.get("generation_batch_size") or 0) // devices or prompts * together
+    in_a_step = prompts * flags.gradient_accumulation_steps * given.get("num_mini_batches", 1)
+    together = prompts * (given.get("steps_per_generation") or 0) or in_a_step
+    sampled, staleness = (given.get("generation_batch_size") or 0) // devices or together, given.get("max_staleness")
     reply = lengths.reply or max((given.get("max_length") or 0) - lengths.prompt, 0) or _USUAL_REPLY_TOKENS
     uses_vllm = bool(given.get("use_vllm"))
     dtype = flags.dtype or "float32"
@@ -59,6 +60,9 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         prompts=prompts,
         micro_batches=flags.gradient_accumulation_steps,
         sampled_prompts=sampled if samples else 0,
+        batches_in_flight=max((staleness + 1) * in_a_step // (sampled * given["num_iterations"]), 1)
+        if staleness
+        else 1,
         group_size=flags.num_generations if samples else 1 if flags.trainer == "sft" else 2,
         completion_tokens=(length or 4096) if samples else reply,
         contexts=turns.turns if turns.keep_images or turns.history_func else 1,

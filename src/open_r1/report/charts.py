@@ -52,6 +52,8 @@ _PANELS = (
     _Panel("learning_rate", "Learning rate"),
     _Panel("sampler/logprob_gap", "The sampler's log-prob gap"),
     _Panel("vllm/logprob_gap", "vLLM's log-prob gap"),
+    _Panel("staleness/mean", "Age of the tokens, in steps"),
+    _Panel("staleness/effective_sample_size", "Effective sample size"),
     _Panel("vllm/dropped_ratio", "Tokens dropped", "the share, by vLLM's importance correction"),
 )
 

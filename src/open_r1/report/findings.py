@@ -15,6 +15,7 @@ FEWEST_STEPS_FOR_A_TREND = 5  # logged ones
 _MAX_WINDOW = 10  # logged steps, so that a long run's last few are not averaged away
 _WATCHED = ("loss", "grad_norm", "reward", "entropy", "kl")
 _MASTERED = 0.9  # of the deciding reward
+_LEAST_EFFECTIVE_SAMPLE_SIZE = 0.5
 _UNUSED = 0.05  # of the completions, that call a tool
 
 
@@ -44,6 +45,7 @@ def findings_of(run: RunRecords) -> list[Finding]:
         _failing_tools,
         _sampler_drift,
         _vllm_drops,
+        _too_stale,
     )
     return [finding for check in (*failures, _never_paid, *waste, _skipped_updates) if (finding := check(run))]
 
@@ -286,6 +288,18 @@ def _vllm_drops(run: RunRecords) -> Finding | None:
         f"{share.late:.1%} of recent tokens got a weight of 0 for the gap between vLLM's log-probs and the trainer's, "
         "so their rewards teach nothing.",
         "Try --vllm_importance_sampling_mode token_truncate.",
+    )
+
+
+def _too_stale(run: RunRecords) -> Finding | None:
+    share = _ends(run, "staleness/effective_sample_size")
+    if not (share and share.late < _LEAST_EFFECTIVE_SAMPLE_SIZE):
+        return None
+    return Finding(
+        "The effective sample size collapsed",
+        f"Recent stale tokens are worth {share.late:.0%} of as many fresh ones: the weights move far while a "
+        "completion waits for its step.",
+        "Try a lower --max_staleness or --learning_rate.",
     )
 
 

@@ -35,6 +35,8 @@ FIELDS = {
     "sampling_per_token_logps": "vllm_log_probs",
     "sampled_entropies": "sampled_entropies",
     "token_weights": "token_weights",
+    "drawn_at": "drawn_at",
+    "is_stale": "is_stale",
 }
 _REBUILT = ("prompt_ids", "prompt_mask", "completion_ids", "advantages", "num_items_in_batch", *FIELDS)
 

@@ -85,6 +85,7 @@ class RolloutLog:
                 one.turns,
                 generated_mask(one.transcript) if one.turns else (),
                 one.is_truncated,
+                None if one.drawn_at is None else self.context.global_step - int(one.drawn_at.min()),
             )
             for group in groups
             for one in group.trajectories

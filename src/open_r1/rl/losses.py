@@ -40,6 +40,7 @@ class LossSettings:
     vllm_importance_sampling_mode: str = "sequence_mask"
     vllm_importance_sampling_clip_min: float | None = None
     vllm_importance_sampling_clip_max: float | None = 3.0
+    max_stale_ratio: float = 2.0
 
 
 def importance_ratio(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor, level: str = "token") -> Tensor:
@@ -162,6 +163,17 @@ def sampler_ratio(log_ratios: Tensor, mask: Tensor, settings: Any) -> tuple[Tens
     low, high = settings.vllm_importance_sampling_clip_min, settings.vllm_importance_sampling_clip_max
     bounded = ratios.clamp(low or 0, math.inf if high is None else high)
     return ratios, ratios.where(bounded == ratios, 0) if action == "mask" else bounded
+
+
+def stale_ratio(log_ratios: Tensor, settings: LossSettings) -> Tensor:
+    """The weight of a token that older weights μ drew: decoupled PPO's (Hilton et al., 2022), truncated at C.
+
+    L = sg(min(π_old / μ, C)) · L(ρ, A)
+
+    π_old is the policy at the batch's first update, so the clip still keeps π near a recent policy, and not near μ.
+    `log_ratios` is log π_old - log μ.
+    """
+    return log_ratios.exp().clamp(max=settings.max_stale_ratio)
 
 
 def dropped_tokens(log_ratios: Tensor, mask: Tensor, settings: Any) -> Tensor:

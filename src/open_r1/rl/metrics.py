@@ -16,6 +16,7 @@ from open_r1.utils.processes import Processes
 
 # Counts that wait among the metrics until they are logged as one ratio, so that every token weighs the same.
 DROPPED_TOKENS, SCORED_TOKENS = "vllm/dropped_tokens", "vllm/scored_tokens"
+_MEAN_RATIO, _MEAN_SQUARE = "staleness/mean_ratio", "staleness/mean_square"
 
 
 def length_metrics(lengths: Sequence[int], is_truncated: Sequence[bool]) -> dict[str, float]:
@@ -77,7 +78,9 @@ class Statistic(NamedTuple):
 
 
 @torch.no_grad()
-def loss_metrics(inputs: LossInputs, loss: Loss, settings: LossSettings, processes: Processes) -> dict[str, float]:
+def loss_metrics(
+    inputs: LossInputs, loss: Loss, settings: LossSettings, processes: Processes, step: int
+) -> dict[str, float]:
     terms, mask = loss.terms, inputs.mask
     wanted = {"entropy": _token_mean(terms.entropies, mask)} | _of_clipping(inputs, terms, settings)
     if terms.kl is not None and terms.ref_log_probs is not None and inputs.ref_log_probs is not None:
@@ -88,12 +91,14 @@ def loss_metrics(inputs: LossInputs, loss: Loss, settings: LossSettings, process
     if settings.router_aux_loss_coef:
         wanted["aux_loss"] = Statistic("mean", loss.router_loss)
     if inputs.sampler_log_probs is not None:
-        is_known = mask & inputs.is_scored & ~inputs.sampler_log_probs.isnan()
+        is_known = mask & inputs.is_scored & inputs.is_fresh & ~inputs.sampler_log_probs.isnan()
         wanted |= _of_gap("sampler", terms.old_log_probs - inputs.sampler_log_probs, is_known)
     if terms.vllm_gaps is not None:
         wanted |= _of_vllm(terms.vllm_gaps, inputs, settings)
+    if terms.stale_gaps is not None:
+        wanted |= _of_staleness(terms.stale_gaps, inputs, settings, step)
     wanted |= {name: Statistic("mean", terms.entropies.new_tensor(value)) for name, value in loss.logged.items()}
-    return _over_processes(wanted, processes)
+    return _with_effective_sample_size(_over_processes(wanted, processes))
 
 
 def _token_mean(values: Tensor, mask: Tensor) -> Statistic:
@@ -131,7 +136,8 @@ def _of_gap(sampler: str, gaps: Tensor, mask: Tensor) -> dict[str, Statistic]:
 
 
 def _of_vllm(gaps: Tensor, inputs: LossInputs, settings: LossSettings) -> dict[str, Statistic]:
-    mask, scored, sizes = inputs.mask, inputs.mask & inputs.is_scored, gaps.abs()
+    mask, sizes = inputs.mask & inputs.is_fresh, gaps.abs()
+    scored = mask & inputs.is_scored
     wanted = _of_gap("vllm", gaps, scored) | {
         DROPPED_TOKENS: Statistic("sum", dropped_tokens(gaps, scored, settings)),
         SCORED_TOKENS: Statistic("sum", scored),
@@ -147,6 +153,25 @@ def _of_vllm(gaps: Tensor, inputs: LossInputs, settings: LossSettings) -> dict[s
         wanted[f"sampling/importance_sampling_ratio/{kind}"] = Statistic(kind, used, counted)
         wanted[f"sampling/raw_importance_sampling_ratio/{kind}"] = Statistic(kind, raw, counted)
     return wanted
+
+
+def _of_staleness(gaps: Tensor, inputs: LossInputs, settings: LossSettings, step: int) -> dict[str, Statistic]:
+    assert inputs.drawn_at is not None
+    ages, scored, ratios = step - inputs.drawn_at, inputs.mask & inputs.is_scored, gaps.clamp(max=20).exp()
+    return {
+        "staleness/mean": Statistic("mean", ages, inputs.mask),
+        "staleness/max": Statistic("max", ages, inputs.mask),
+        "staleness/logprob_gap": Statistic("mean", gaps.abs(), scored),
+        "staleness/truncated_ratio": Statistic("mean", ratios > settings.max_stale_ratio, scored),
+        _MEAN_RATIO: Statistic("mean", ratios, scored),
+        _MEAN_SQUARE: Statistic("mean", ratios.square(), scored),
+    }
+
+
+def _with_effective_sample_size(metrics: dict[str, float]) -> dict[str, float]:
+    """Put Kish's (Σw)² / (n Σw²), of the ratios before their truncation, in the place of its two parts."""
+    mean, mean_square = metrics.pop(_MEAN_RATIO, 0.0), metrics.pop(_MEAN_SQUARE, 0.0)
+    return metrics | ({"staleness/effective_sample_size": mean**2 / mean_square} if mean_square else {})
 
 
 def _over_processes(wanted: Mapping[str, Statistic], processes: Processes) -> dict[str, float]:

@@ -101,14 +101,9 @@ class Objective:
                 terms.kl = terms.kl * losses.importance_ratio(log_probs, old_log_probs, mask)
 
         # Each policy loss is proportional to a positive factor on its advantage, so masks and weights go there.
-        sampler_log_probs, correction = old_log_probs, torch.ones_like(mask, dtype=log_probs.dtype)
-        if inputs.vllm_log_probs is not None:  # they leave suppressed tokens out
-            sampler_log_probs = (inputs.vllm_log_probs + scores.kept_log_mass).where(inputs.is_scored, math.nan)
-            terms.vllm_gaps = old_log_probs - sampler_log_probs
-            if settings.vllm_importance_sampling_correction:
-                correction = losses.sampler_ratio(terms.vllm_gaps, mask, settings)[1]
+        sampler_log_probs, correction = _sampler_correction(inputs, scores, terms, settings)
         terms.correction = correction
-        if name == "vespo" and self.functions.loss_func is None:  # its one weight takes vLLM's ratio in
+        if name == "vespo" and self.functions.loss_func is None:  # its one weight takes the sampler's ratio in
             log_ratio = (log_probs - old_log_probs).clamp(-20, 20) + correction.log().clamp(math.log(1e-8), 20)
             terms.gamma_weights = losses.vespo_weights(log_ratio, advantages, mask & (correction > 0), settings)
             correction = correction > 0
@@ -141,7 +136,7 @@ class Objective:
     def metrics(self, inputs: LossInputs, loss: Loss) -> dict[str, float]:
         """Return a micro-batch's metrics, once all of it has been scored. This also moves an adaptive entropy bonus."""
         settings, processes, loop = self.settings(), self.context.processes, self.context.loop()
-        metrics = loss_metrics(inputs, loss, settings, processes)
+        metrics = loss_metrics(inputs, loss, settings, processes, self.context.global_step)
         if not self.entropy_bonus.is_enabled:
             return metrics
         # TRL gives these loss types' as their part of the step's loss.
@@ -184,3 +179,22 @@ class Objective:
         settings = self.settings()
         has_other_terms = settings.beta != 0 or settings.router_aux_loss_coef != 0 or self.entropy_bonus.is_enabled
         return self.is_separable and not has_other_terms
+
+
+def _sampler_correction(
+    inputs: LossInputs, scores: Scores, terms: Terms, settings: LossSettings
+) -> tuple[Tensor, Tensor]:
+    """Return the log-probs that the tokens were drawn with, and the weights that correct for them. Notes the gaps."""
+    drawn_with, correction = terms.old_log_probs, torch.ones_like(inputs.mask, dtype=terms.log_probs.dtype)
+    if inputs.vllm_log_probs is not None:  # they leave suppressed tokens out
+        drawn_with = (inputs.vllm_log_probs + scores.kept_log_mass).where(inputs.is_scored, math.nan)
+        terms.vllm_gaps = (terms.old_log_probs - drawn_with).where(inputs.is_fresh, math.nan)
+        if settings.vllm_importance_sampling_correction:
+            correction = losses.sampler_ratio(terms.vllm_gaps, inputs.mask, settings)[1]
+    if inputs.is_stale is not None:
+        is_weighed = inputs.is_stale & inputs.mask & inputs.is_scored
+        if inputs.sampler_log_probs is not None:
+            drawn_with = inputs.sampler_log_probs.where(is_weighed, drawn_with)
+        terms.stale_gaps = (terms.old_log_probs - drawn_with).where(is_weighed, 0)
+        correction = correction * losses.stale_ratio(terms.stale_gaps, settings)
+    return drawn_with, correction

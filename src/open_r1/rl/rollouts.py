@@ -15,7 +15,7 @@ from open_r1.rl.grading import Grading
 from open_r1.rl.log import RolloutLog
 from open_r1.rl.policy import Policy
 from open_r1.rl.row_choice import RowChoice
-from open_r1.rl.samplers import RolloutSampler
+from open_r1.rl.samplers import OnEnd, RolloutSampler
 from open_r1.rl.types import RolloutBatch, TrajectoryGroup, trajectories_of
 from open_r1.runs.setup import RunSetup
 from open_r1.tools.interaction import closing
@@ -44,7 +44,7 @@ class RolloutSource:
         """Return the groups to sample next, for the rows that the data loader offers."""
         if not self.policy.is_training:
             return self.load(example_ids)
-        groups = self._training_groups(self.row_choice.choose(example_ids))
+        groups = self._training_groups(self.row_choice.choose(example_ids, self.context.micro_batches_done))
         if self.functions.next_rows_func is None:  # a curriculum keeps some of the rows that come next
             self.run.rows.load_after(example_ids)
         return groups
@@ -69,6 +69,9 @@ class RolloutSource:
         loss_tokens = sum(self.run.processes.gather(sum(int(one.mask.sum()) for one in trajectories)))
         return RolloutBatch(groups, [loss_tokens], width=max(len(one.token_ids) for one in trajectories))
 
+    def close(self) -> None:
+        """Give up whatever was started for later steps."""
+
     def load(self, example_ids: Sequence[ExampleId]) -> list[TrajectoryGroup]:
         """Decode each row once. Every G example ids, counted over all processes, are one group."""
         with self.policy.meter.phase("loading"):
@@ -92,9 +95,9 @@ class RolloutSource:
     def _graded(self, groups: list[TrajectoryGroup]) -> list[TrajectoryGroup]:
         if self.grades_early and len(groups) > 1:
             with self.grading.as_groups_end() as on_end:
-                self.sampler.sample(groups, on_end)
+                self._sample(groups, on_end)
         else:
-            self.sample(groups)
+            self._sample(groups, None)
         self.grading.grade(groups)
         if self.policy.is_training:
             self.row_choice.remember(groups)
@@ -106,6 +109,12 @@ class RolloutSource:
                     trajectory.sampler_log_probs.fill_(torch.nan)  # they are under other images
                 trajectory.row = replace(trajectory.row, prompt=group.row.prompt)
         return groups
+
+    def _sample(self, groups: Sequence[TrajectoryGroup], on_end: OnEnd | None) -> None:
+        if on_end is None:
+            self.sample(groups)
+        else:
+            self.sampler.sample(groups, on_end)
 
     def _with_signal(self, first: list[TrajectoryGroup]) -> list[TrajectoryGroup]:
         """DAPO's dynamic sampling: replace each group whose rewards are all equal with another row's.

@@ -48,26 +48,23 @@ class RowChoice:
         for visit in visits:
             self._curriculum.observe(visit.row, visit.rewards)
 
-    def choose(self, offered: Sequence[ExampleId]) -> Sequence[ExampleId]:
-        """Return this process's part of the rows that the first one chooses."""
+    def choose(self, offered: Sequence[ExampleId], micro_batch: int) -> Sequence[ExampleId]:
+        """Return this process's part of the rows that the first one chooses, for the batch that begins there."""
         if not self._chooses:
             return offered
         rows, processes, size = self._run.rows, self._run.processes, self._context.group_size
         scheduled = [index for indexes in processes.gather(rows.indexes(offered)[::size]) for index in indexes]
         with self._context.interruptions.failing_together():
-            chosen = self._chosen(scheduled) if processes.rank == 0 else []
+            chosen = self._chosen(scheduled, micro_batch) if processes.rank == 0 else []
         chosen, count = processes.gather(chosen)[0], len(scheduled) // processes.count
         if self._run.options.curriculum:
             self._context.report("curriculum/skipped_ratio", len(set(scheduled) - set(chosen)) / len(scheduled))
         return rows.training_ids(chosen[processes.rank * count :][:count], size)
 
-    def _chosen(self, scheduled: Sequence[int]) -> list[int]:
+    def _chosen(self, scheduled: Sequence[int], micro_batch: int) -> list[int]:
         """Ask the curriculum or the function. They take rows' numbers, and the loader indexes among usable rows."""
         usable, function = self._run.rows.checked[0].usable, self._functions.next_rows_func
-        rows, rng = (
-            [usable[index] for index in scheduled],
-            random.Random(f"{self._run.data_seed}/{self._context.micro_batches_done}"),
-        )
+        rows, rng = [usable[index] for index in scheduled], random.Random(f"{self._run.data_seed}/{micro_batch}")
         chosen = self._curriculum.choose(rows, usable, rng) if function is None else self._ask(function, rows, rng)
         index_of = {row: index for index, row in enumerate(usable)}
         return [index_of[row] for row in chosen]

@@ -6,7 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from trl.models import unwrap_model_for_generation
 from open_r1.dataset.loading import key_of
 from open_r1.distributed import fsdp, zero3
 from open_r1.modeling.parameters import has_dropout
-from open_r1.modeling.prompt import Group, by_prompt
+from open_r1.modeling.prompt import Group, Prompt, by_prompt
 from open_r1.rl.context import StepContext
 from open_r1.rl.policy import Policy
 from open_r1.rl.types import Trajectory, TrajectoryGroup, trajectories_of
@@ -35,6 +36,21 @@ from open_r1.utils.errors import UsageError
 logger = logging.getLogger(__name__)
 
 OnEnd = Callable[[TrajectoryGroup], None]
+Part = tuple[TrajectoryGroup, Sequence[Trajectory]]  # those of a group's completions that have one prompt
+Draw = Callable[[Any, Any, Sequence[Part]], list[Group]]  # (sampler, model, parts)
+
+
+@dataclass(eq=False)
+class Flight:
+    """A batch whose sampling may outlast updates of the weights."""
+
+    groups: list[TrajectoryGroup]
+    # Where the plain run samples it, which decides its seeds
+    step: int
+    earlier_batches: int  # in that step
+
+    environments: list[Any] = field(default_factory=list)  # that are open
+    started: Any = None  # the sampler's own record of it
 
 
 class RolloutSampler:
@@ -46,6 +62,7 @@ class RolloutSampler:
     sampler: Any  # a `Sampler`, or a `VLLMSampler`
     is_vllm = False
     keeps_entropies = False  # set while completions may go unscored
+    most_batches: int | None = None  # that are worth having in flight
     _metric_prefix = "sampler"
     _name = "the sampler"
     _last_warned_step = -1
@@ -73,6 +90,8 @@ class RolloutSampler:
         """Return the settings in force, for the run's summary."""
         settings = asdict(self.sampler.settings)
         settings |= self._run.interaction.describe() if self._run.interaction else {}
+        if self._run.options.max_staleness:
+            settings["max_staleness"] = self._run.options.max_staleness
         return {"engine": "vLLM" if self.is_vllm else "transformers", **settings.pop("generate_options"), **settings}
 
     def start(self) -> None:
@@ -113,28 +132,48 @@ class RolloutSampler:
 
     def before_log(self, waiting: dict[str, list[float]]) -> None:
         """See the metrics that are about to be averaged, and perhaps change them."""
+        if oldest := [age for age in waiting.get("staleness/max", ()) if not math.isnan(age)]:
+            waiting["staleness/max"] = [max(oldest)]
 
     def sample(self, groups: Sequence[TrajectoryGroup], on_end: OnEnd | None = None) -> None:
         """Give each of the groups' trajectories its tokens. `on_end` gets each group as soon as it has them all."""
+        self.begin_episodes(groups)
+        self._sample(groups, groups, self._draw, on_end)
+
+    def begin_flights(self) -> None:
+        """Prepare for a first `Flight`."""
+
+    def finish_flight(self, due: Flight, ahead: Sequence[Flight], on_end: OnEnd | None) -> None:
+        """`sample` a batch whose episodes have begun. Those `ahead` go on meanwhile, and may stay unfinished."""
+        unstarted = [group for flight in (due, *ahead) if flight.started is None for group in flight.groups]
+        self._sample(due.groups, unstarted, partial(self._draw_in_flight, due, ahead), on_end)
+
+    def drop_flights(self) -> None:
+        """Stop whatever still works on batches that will not be finished."""
+
+    def _sample(
+        self, groups: Sequence[TrajectoryGroup], unstarted: Sequence[TrajectoryGroup], draw: Draw, on_end: OnEnd | None
+    ) -> None:
         meter, is_sharded = self._policy.meter, self._run.backend.shards_weights
         with meter.phase("sampling"):
-            self._begin_episodes(trajectories_of(groups))
             if not is_sharded:
-                self._attach_features(groups, self._policy.model)
-            self._before_sampling(trajectories_of(groups))
+                self._attach_features(unstarted, self._policy.model)
+            if groups[0] in unstarted:
+                self._before_sampling(trajectories_of(groups))
             with self.weights() as model:
                 if is_sharded:  # they are whole only here
-                    self._attach_features(groups, model)
-                sampled = self._sample_by_prompt(model, groups, on_end)
+                    self._attach_features(unstarted, model)
+                sampled = self._sample_by_prompt(model, groups, draw, on_end)
             if self._run.interaction is not None:
                 sampled = self._finish_episodes(trajectories_of(groups))
-            meter.ask(sampled)
+            meter.ask(sampled, is_timed=not self._run.options.max_staleness)
             is_shared = self.sampler.keeps_turns if self._run.interaction else self.sampler.shares_prompts
             meter.count(sampled, is_shared, prefilled=self._policy.prefills)
 
-    def _sample_by_prompt(self, model: Any, groups: Sequence[TrajectoryGroup], on_end: OnEnd | None) -> list[Group]:
-        """A group is in several parts if some of its completions have other images."""
-        parts = [(group, members) for group in groups for members in by_prompt(group.trajectories)]
+    def _sample_by_prompt(
+        self, model: Any, groups: Sequence[TrajectoryGroup], draw: Draw, on_end: OnEnd | None
+    ) -> list[Group]:
+        parts = _parts_of(groups)
         parts_left, done = Counter(group for group, _ in parts), set[int]()
 
         def on_part(number: int, sampled: Group) -> None:
@@ -146,20 +185,34 @@ class RolloutSampler:
                 if on_end is not None and not parts_left[group]:
                     on_end(group)
 
-        sharing = [members for _, members in parts]
         with self._sampler_now(on_end and on_part) as sampler:
-            options = {"seeds": self._seeds(parts), "prefills": self._policy.prefills}
-            if self._run.interaction is None:  # counts also differ if a plain TRL config has cut a group
-                sampled = sampler.sample(model, [own[0].prompt for own in sharing], max(map(len, sharing)), **options)
-            else:
-                episodes = [list(map(_episode_of, members)) for members in sharing]
-                sampler.play(model, episodes, features=self._policy.features, **options)
-                sampled = list(map(played_group, episodes))
+            sampled = draw(sampler, model, parts)
         for number, group in enumerate(sampled):  # those that the sampler has not reported
             on_part(number, group)
         if self._run.interaction is not None:
             self._policy.attach_to_observations(trajectories_of(groups), model or self._policy.model)
         return sampled
+
+    def _draw(self, sampler: Any, model: Any, parts: Sequence[Part]) -> list[Group]:
+        options = {"seeds": self._seeds(parts), "prefills": self._policy.prefills}
+        if self._run.interaction is None:
+            return sampler.sample(model, *_prompts_and_count(parts), **options)
+        sampler.play(model, episodes := _episodes_of(parts), features=self._policy.features, **options)
+        return list(map(played_group, episodes))
+
+    def _draw_in_flight(
+        self, due: Flight, ahead: Sequence[Flight], sampler: Any, model: Any, parts: Sequence[Part]
+    ) -> list[Group]:
+        for flight in (due, *ahead):
+            if flight.started is None:
+                seeds = self._seeds(own := _parts_of(flight.groups), flight)
+                if self._run.interaction is None:
+                    flight.started = sampler.start(*_prompts_and_count(own), seeds)
+                else:
+                    flight.started = sampler.start_episodes(_episodes_of(own), seeds)
+        options = {"prefills": self._policy.prefills, "features": self._policy.features}
+        later = [flight.started for flight in ahead]
+        return sampler.finish(model, due.started, later, weights_step=self._context.global_step, **options)
 
     def _finish_episodes(self, trajectories: Sequence[Trajectory]) -> list[Group]:
         """Complete their rewards or stop the run, and return the contexts that were sampled."""
@@ -179,11 +232,14 @@ class RolloutSampler:
                 trajectory.sampler_log_probs = torch.tensor(log_probs)
             if self.keeps_entropies and group.entropies:
                 trajectory.sampled_entropies = torch.tensor(group.entropies[index])
+            if group.drawn_at:
+                trajectory.drawn_at = torch.tensor(group.drawn_at[index])
 
-    def _begin_episodes(self, trajectories: Sequence[Trajectory]) -> None:
+    def begin_episodes(self, groups: Sequence[TrajectoryGroup]) -> None:
         if (interaction := self._run.interaction) is None:
             return
-        with self._context.interruptions.failing_together():
+        trajectories = trajectories_of(groups)
+        with self._policy.meter.phase("sampling"), self._context.interruptions.failing_together():
             episodes = interaction.begin([trajectory.row for trajectory in trajectories], self.sampler.settings)
         for trajectory, episode in zip(trajectories, episodes, strict=True):
             trajectory.row, trajectory.episode = episode.row, episode
@@ -222,7 +278,7 @@ class RolloutSampler:
     def _before_sampling(self, trajectories: Sequence[Trajectory]) -> None:
         pass
 
-    def _seeds(self, parts: Sequence[tuple[TrajectoryGroup, Sequence[Trajectory]]]) -> Seeds:
+    def _seeds(self, parts: Sequence[Part], flight: Flight | None = None) -> Seeds:
         return None
 
     def _sampler_now(self, on_group: OnGroup | None) -> AbstractContextManager[Any]:
@@ -250,6 +306,11 @@ class LocalSampler(RolloutSampler):
             logger.warning("With --ds3_gather_for_generation false, every token gathers the weights again: it is slow.")
         self._drawn: tuple[int, Counter[bool]] = 0, Counter()  # in that step: in training, and in validation
         self._decoding = Decoding.of(run.options)
+        if run.options.max_staleness and (sharing is None or sampling.generate_options or samples_sharded(args)):
+            raise UsageError(
+                "--max_staleness needs a sampler that can pause: vLLM, or the shared path on gathered weights. "
+                "transformers' `generate` and --ds3_gather_for_generation false cannot."
+            )
         self._decoding.refuse_what_cannot_be(
             run.setup.config,
             is_shared=sharing is not None and not sampling.generate_options,
@@ -313,16 +374,20 @@ class LocalSampler(RolloutSampler):
         yield from super()._causes_of_gap()
         yield "a kernel that computes this model wrongly here (compare --decoding eager, and --share_prompt false)"
 
-    def _seeds(self, parts: Sequence[tuple[TrajectoryGroup, Sequence[Trajectory]]]) -> Seeds:
+    def _seeds(self, parts: Sequence[Part], flight: Flight | None = None) -> Seeds:
         """Key each part by the seed, the step, its row, and its number among the step's completions in all processes.
 
         So its tokens are the same however the step is split, and a row that comes twice gets other ones.
         """
         step, is_training, processes = self._context.global_step, self._context.is_training, self._context.processes
-        drawn = self._drawn[1] if self._drawn[0] == step else Counter()
         sizes = [len(members) for _, members in parts]
-        numbers = itertools.accumulate(sizes, initial=drawn[is_training] + processes.rank * sum(sizes))
-        self._drawn = step, drawn + Counter({is_training: processes.count * sum(sizes)})
+        if flight is None:
+            drawn = self._drawn[1] if self._drawn[0] == step else Counter()
+            earlier = drawn[is_training]
+            self._drawn = step, drawn + Counter({is_training: processes.count * sum(sizes)})
+        else:
+            step, earlier = flight.step, flight.earlier_batches * processes.count * sum(sizes)
+        numbers = itertools.accumulate(sizes, initial=earlier + processes.rank * sum(sizes))
         rows = (key_of(group.example_id) for group, _ in parts)
         return [seed_of(self._run.args.seed, step, *row, number) for row, number in zip(rows, numbers, strict=False)]
 
@@ -335,11 +400,26 @@ class LocalSampler(RolloutSampler):
         if self.sampler.shares_prompts:
             shares = self._context.processes.gather((counts.tokens, counts.completion_steps, counts.preempted))
             tokens, steps, preempted = map(sum, zip(*shares, strict=True))
-            self._context.report("sampler/tokens_per_step", tokens / max(steps, 1))
+            if steps:  # none, if the batch had ended before its step
+                self._context.report("sampler/tokens_per_step", tokens / steps)
             self._context.report("sampler/preempted", preempted)
 
     def before_saving(self) -> None:
         self._decoding.recent = RecentRollouts()  # drafts from them change the rounding
+
+
+def _parts_of(groups: Sequence[TrajectoryGroup]) -> list[Part]:
+    """A group is in several parts if some of its completions have other images."""
+    return [(group, members) for group in groups for members in by_prompt(group.trajectories)]
+
+
+def _prompts_and_count(parts: Sequence[Part]) -> tuple[list[Prompt], int]:
+    """The count is the largest part's. Parts also differ if a plain TRL config has cut a group."""
+    return [members[0].prompt for _, members in parts], max(len(members) for _, members in parts)
+
+
+def _episodes_of(parts: Sequence[Part]) -> list[list[Episode]]:
+    return [list(map(_episode_of, members)) for _, members in parts]
 
 
 def _episode_of(trajectory: Trajectory) -> Episode:

@@ -32,9 +32,11 @@ class Trajectory:
     token_ids: list[int] = field(default_factory=list)  # through the end token
     is_truncated: bool = False
     mask: Tensor = field(default_factory=lambda: torch.ones(0, dtype=torch.bool))  # the tokens that have a loss
-    sampler_log_probs: Tensor | None = None  # the built-in sampler's, for a metric; NaN where not comparable
+    sampler_log_probs: Tensor | None = None  # the built-in sampler's; NaN where not comparable
     vllm_log_probs: Tensor | None = None  # which the loss corrects for
     sampled_entropies: Tensor | None = None  # for the metrics, in case it is not scored
+    drawn_at: Tensor | None = None  # under `--max_staleness`, the step whose weights drew each token
+    is_stale: Tensor | None = None  # and whether that came before the batch's first
 
     # From grading
     completion: Any = None  # its text, or its message, as reward functions get it
@@ -230,14 +232,22 @@ class LossInputs:
     vllm_log_probs: Tensor | None
     loss_tokens: float
     of_turns: Callable[[], dict[str, Tensor]] = dict  # on the CPU, and only made for a user's loss
+    drawn_at: Tensor | None = None
+    is_stale: Tensor | None = None
+
+    @property
+    def is_fresh(self) -> Tensor:
+        """Mark the tokens that the policy of `old_log_probs` drew."""
+        return torch.ones_like(self.mask) if self.is_stale is None else ~self.is_stale
 
     @classmethod
     def of(cls, batch: RolloutBatch, is_scored: Sequence[bool], device: torch.device) -> "LossInputs":
         mask, weights = batch.mask, batch.padded("token_weights")
         given = (mask, batch.advantages, mask if weights is None else weights, torch.tensor(is_scored).unsqueeze(1))
         log_probs = map(batch.padded, ("old_log_probs", "ref_log_probs", "sampler_log_probs", "vllm_log_probs"))
-        tensors: list[Any] = [None if tensor is None else to_device(tensor, device) for tensor in (*given, *log_probs)]
-        return cls(*tensors, batch.loss_tokens[0], batch.of_turns)  # type: ignore[call-arg]
+        tensors: list[Any] = [_on(device, tensor) for tensor in (*given, *log_probs)]
+        of_age: dict[str, Any] = {name: _on(device, batch.padded(name)) for name in ("drawn_at", "is_stale")}
+        return cls(*tensors, batch.loss_tokens[0], batch.of_turns, **of_age)  # type: ignore[call-arg]
 
 
 @dataclass
@@ -254,8 +264,9 @@ class Terms:
     ref_log_probs: Tensor | None = None  # within `MAX_KL_LOG_RATIO` of the policy's
     kl: Tensor | None = None
     vllm_gaps: Tensor | None = None  # the old log-probs minus vLLM's; NaN where either is unknown
+    stale_gaps: Tensor | None = None  # the old log-probs minus those that stale tokens were drawn with; 0 for others
     gamma_weights: Tensor | None = None  # VESPO's
-    correction: Tensor | float = 1.0  # vLLM's importance weights times the entropy mask, for a loss with no advantage
+    correction: Tensor | float = 1.0  # the importance weights times the entropy mask, for a loss with no advantage
     divergences: Tensor | None = None  # from a teacher
     contrast_log_probs: Tensor | None = None
     logged: dict[str, float] = field(default_factory=dict)  # by a `loss_func`
@@ -272,6 +283,10 @@ class Loss:
 
 def trajectories_of(groups: Sequence[TrajectoryGroup]) -> list[Trajectory]:
     return [trajectory for group in groups for trajectory in group.trajectories]
+
+
+def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else to_device(tensor, device)
 
 
 def _is_per_completion(value: Any) -> bool:

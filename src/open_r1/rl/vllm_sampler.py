@@ -2,26 +2,29 @@
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import trl
 from torch import Tensor
 
+from open_r1.modeling.prompt import Group
 from open_r1.rl.context import StepContext
 from open_r1.rl.metrics import DROPPED_TOKENS, SCORED_TOKENS
 from open_r1.rl.policy import Policy
-from open_r1.rl.samplers import RolloutSampler
+from open_r1.rl.samplers import Flight, OnEnd, Part, RolloutSampler
 from open_r1.runs.model_setup import half_dtype
-from open_r1.runs.options import options_of
+from open_r1.runs.options import batches_in_flight, options_of
 from open_r1.runs.saved_model import files_for_vllm
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO
 from open_r1.sampling.decoding import Decoding
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
+from open_r1.sampling.vllm.overlap import ColocatedOverlap, Overlap, ServerOverlap
 from open_r1.sampling.vllm.requests import (
     VLLMEngine,
     VLLMSampler,
@@ -42,6 +45,7 @@ logger = logging.getLogger(__name__)
 class VLLMRolloutSampler(RolloutSampler):
     """Sends vLLM the weights and the prompts, and watches how far its log-probs are from the trainer's."""
 
+    _overlap: Overlap | None = None  # while batches are in flight
     _is_holding_weights = False
     _has_warned_of_drops = False
     is_vllm = True
@@ -78,6 +82,8 @@ class VLLMRolloutSampler(RolloutSampler):
             limits = setup.encoder.image_limits()
             self._server = ServedVLLM(url, args.vllm_group_port, self._run.processes, setup.config, limits)
             self._server.check(self._log_probs_mode, needed)
+            if run.interaction is None:  # new weights wait for every request, so a third batch would only grow older
+                self.most_batches = 2
 
     def connect(self, context: StepContext, policy: Policy, sampling: SamplingSettings) -> None:
         super().connect(context, policy, sampling)
@@ -106,7 +112,7 @@ class VLLMRolloutSampler(RolloutSampler):
             self._context_length,
             most_images=self._run.max_images or 1,
             most_videos=max(rows.most_videos for rows in self._run.rows.checked),
-            sequences=args.per_device_train_batch_size * args.steps_per_generation,
+            sequences=args.per_device_train_batch_size * args.steps_per_generation * batches_in_flight(args),
             log_probs_mode=self._log_probs_mode,
             memory_share=args.vllm_gpu_memory_utilization,
             tensor_parallel_size=args.vllm_tensor_parallel_size,
@@ -115,7 +121,7 @@ class VLLMRolloutSampler(RolloutSampler):
         )
         config, revision = self._run.setup.config, self._run.setup.init_kwargs.get("revision")
         files = [] if hasattr(config, "quantization_config") else files_for_vllm(config.name_or_path, revision)
-        engine = ColocatedVLLM(
+        self._colocated = engine = ColocatedVLLM(
             config, self._run.setup.encoder.processor, settings, args.device, self._run.processes, files
         )
         engine.rest()
@@ -130,7 +136,8 @@ class VLLMRolloutSampler(RolloutSampler):
     def weights(self) -> Iterator[None]:
         # Every time: the weights may have changed without a step, by resuming or by loading the best checkpoint.
         if not self._is_holding_weights:
-            self.engine.load_weights(self._weights)
+            with self._overlap.between_requests(self._context.global_step) if self._overlap else nullcontext():
+                self.engine.load_weights(self._weights)
         yield
         if not self._is_holding_weights:
             self.engine.rest()
@@ -141,7 +148,31 @@ class VLLMRolloutSampler(RolloutSampler):
         with self.weights(), replaced(self, _is_holding_weights=True):
             yield
 
+    def begin_flights(self) -> None:
+        runner = self._run.interaction.runner if self._run.interaction else None
+        if self._run.args.vllm_mode == "server":
+            self._overlap = ServerOverlap(self.sampler, runner, self._server)
+        else:
+            self._overlap = ColocatedOverlap(self.sampler, runner, self._colocated)
+
+    def finish_flight(self, due: Flight, ahead: Sequence[Flight], on_end: OnEnd | None) -> None:
+        if due.started is not None and self._run.args.vllm_mode == "server":
+            with self._policy.meter.phase("sampling"):
+                wait(due.started.futures)  # sending the weights sooner would hold up its requests
+        super().finish_flight(due, ahead, on_end)
+
+    def _draw_in_flight(
+        self, due: Flight, ahead: Sequence[Flight], sampler: Any, model: Any, parts: Sequence[Part]
+    ) -> list[Group]:
+        return super()._draw_in_flight(due, ahead, self._overlap, model, parts)
+
+    def drop_flights(self) -> None:
+        if self._overlap is not None:
+            self._overlap.close()
+        self._overlap = None
+
     def before_log(self, waiting: dict[str, list[float]]) -> None:
+        super().before_log(waiting)
         if SCORED_TOKENS in waiting:
             share = sum(waiting.pop(DROPPED_TOKENS)) / sum(waiting.pop(SCORED_TOKENS))
             waiting["vllm/dropped_ratio"] = [share]
@@ -199,6 +230,11 @@ def _check_options(args: trl.GRPOConfig, sampling: SamplingSettings) -> None:
     elif size < 1 or args.world_size % size:
         sizes = [n for n in range(1, args.world_size + 1) if args.world_size % n == 0]
         raise UsageError(f"--vllm_tensor_parallel_size must divide the number of processes: use one of {sizes}.")
+    elif size > 1 and options_of(args).max_staleness:
+        raise UsageError(
+            "--max_staleness cannot be honoured with --vllm_tensor_parallel_size, whose processes would have to pause "
+            "together. Use --vllm_mode server, or the built-in sampler."
+        )
     elif args.vllm_enable_sleep_mode and args.device.type == "cpu":
         raise UsageError("--vllm_enable_sleep_mode needs a GPU.")
     if not 0 < args.vllm_gpu_memory_utilization <= 1:

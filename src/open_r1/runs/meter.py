@@ -53,14 +53,17 @@ class StepMeter(TrainerCallback):
         """Count the passes inside as those of a model with other shapes."""
         return replaced(self, _flop_counter=self._flop_counter and other_model)
 
-    def ask(self, groups: Sequence[Group], backward: bool = False) -> None:
-        """Add what one pass over the groups would cost if nothing were shared or skipped."""
+    def ask(self, groups: Sequence[Group], backward: bool = False, is_timed: bool = True) -> None:
+        """Add what one pass over the groups would cost if nothing were shared or skipped.
+
+        Groups that were partly sampled in other steps are not `is_timed`, and give no rate of sampling.
+        """
         for group in groups:
             prompt_tokens = len(group.prompt) * len(group.completions)
             completion_tokens = sum(map(len, group.completions))
             self._sums["prompt tokens asked for"] += prompt_tokens
             self._sums["tokens"] += prompt_tokens + completion_tokens if backward else 0
-            self._sums["sampled tokens"] += completion_tokens if self.phase_name == "sampling" else 0
+            self._sums["sampled tokens"] += completion_tokens if is_timed and self.phase_name == "sampling" else 0
 
     def count(
         self,

@@ -1,6 +1,7 @@
 """Our own flags of a training run, and what follows from its arguments."""
 
 import copy
+import math
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -72,6 +73,11 @@ class RolloutOptions(CommonOptions, DecodingFlags, TurnFlags, JudgeFlags, Timeou
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with other rows', as in DAPO.")
     dynamic_sampling_rounds: int = flag(3, "How many times a batch may sample further rows.")
 
+    max_staleness: int = flag(
+        0, "Start later steps' groups early, so that a token may be from weights this many steps old. It is not exact."
+    )
+    max_stale_ratio: float = flag(2.0, "The most that a stale token's importance ratio may weigh.")
+
     eval_temperature: float = flag(0.0, "Validation draws each answer at this temperature. With 0 it is greedy.")
     eval_top_p: float = flag(1.0, "With --eval_temperature.")
 
@@ -96,6 +102,18 @@ class RolloutOptions(CommonOptions, DecodingFlags, TurnFlags, JudgeFlags, Timeou
 
 def completions_in_a_step(args: Any) -> int:
     return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def steps_on_batches(args: Any, batches: int) -> int:
+    """Count the optimizer steps that so many batches of rollouts feed."""
+    return math.ceil(batches * args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps)
+
+
+def batches_in_flight(args: Any) -> int:
+    """Count the batches that `--max_staleness` lets a process sample at once."""
+    if not (steps := getattr(args, "max_staleness", 0)):
+        return 1
+    return (steps + 1) * args.gradient_accumulation_steps // (args.steps_per_generation * args.num_iterations)
 
 
 def kl_weight(args: Any) -> float:

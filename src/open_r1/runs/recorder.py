@@ -40,6 +40,7 @@ class Rollout:
     turns: Sequence[Turn] = ()
     generated: Sequence[int] = ()
     is_cut_off: bool = False
+    staleness: int | None = None  # the age of its oldest token in optimizer steps, under `--max_staleness`
 
 
 def debug_log_path(output_dir: str) -> Path | None:
@@ -199,6 +200,7 @@ def _rollout_record(step: int, rollout: Rollout) -> Record:
         "rewards": rollout.rewards,
         "advantage": rollout.advantage or 0.0,
         **({"left_out": True} if rollout.advantage is None else {}),
+        **({} if rollout.staleness is None else {"staleness": rollout.staleness}),
         **({"altered": True} if rollout.is_altered else {}),
         **({"generated": rollout.generated, "turns": turns, "cut_off": rollout.is_cut_off} if turns else {}),
     }

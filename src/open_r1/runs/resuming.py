@@ -45,7 +45,7 @@ _SCHEDULES_WITH_STATE = ("reduce_lr_on_plateau", "greedy")
 _APART_FROM_ROLLOUTS = re.compile(
     r"model_name_or_path|eval_dataset_name|dataset_\w+|log_\w+|num_completions_to_print|peak_tflops|reward_timeout"
     r"|max_tokens_per_pass|logit_computation_mini_batch_size|reuse_prefill|offload_ref_model|vision_cache_gb"
-    r"|max_running_completions|speculation|tool_concurrency|eval_temperature|eval_top_p"
+    r"|max_running_completions|speculation|tool_concurrency|eval_temperature|eval_top_p|max_stale_ratio"
     r"|offload_teacher|teacher_model_name_or_path|vllm_importance_sampling_\w+"
 )
 

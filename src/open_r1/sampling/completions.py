@@ -44,6 +44,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # all that it sees after the prompt, observations included
     log_probs: list[float] = field(default_factory=list)  # of the turn that is being written
     entropies: list[float] = field(default_factory=list)
+    drawn_at: list[int] = field(default_factory=list)  # as `Group` has it
     turn_start: int = 0
     unseen: int = 0  # the episode's length less that of `tokens`. A draw goes by the former, which no window changes
     identities: list[Hashable] = field(default_factory=list)  # of the tokens before the turn
@@ -96,7 +97,7 @@ class Completion:
         before, context = self.identities + self.tokens[self.turn_start :], Transcript.of(self.episode.context)
         self.tokens, self.identities = all_token_ids(context), token_identities(context)
         self.turn_start, self.unseen = len(self.tokens), self.episode.length - len(self.tokens)
-        self.is_writing, self.log_probs, self.entropies = True, [], []
+        self.is_writing, self.log_probs, self.entropies, self.drawn_at = True, [], [], []
         common = sum(itertools.takewhile(bool, map(operator.eq, before, self.identities)))
         # A suffix opens with the prompt's last token. At least one token is read, which gives the new positions.
         if self.cached > max(valid := min(1 + common, len(self.tokens) - 1), 0):
@@ -111,3 +112,10 @@ class Completion:
 
     def leave_cache(self) -> None:
         self.pages, self.cached, self.row, self.saved, self.bookmark = [], 0, None, None, None
+
+
+def leave_cache(completions: Sequence[Completion]) -> None:
+    """Forget all that a cache holds of the completions and their prefixes."""
+    for completion in completions:
+        completion.leave_cache()
+        completion.prefix.pages, completion.prefix.states = None, {}

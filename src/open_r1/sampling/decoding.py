@@ -123,15 +123,16 @@ class Decoding:
         return records(self.mode, device.type, max_new_tokens, parameters)
 
     def decode(self, batch: Batch) -> None:
-        """Decode until every completion is over. After a failure it goes on, in less memory or eagerly."""
+        """Decode until all but those ahead are over. After a failure it goes on, in less memory or eagerly."""
         self.counts.prefilled_again = []  # or they would stay in memory where nobody reads the counts
-        while batch.unfinished:
+        while batch.needs_decoding:
             stepper, demand, capacity = _Stepper(self, batch), _demand(batch), None
             try:
                 stepper.prepare()
                 capacity = self._capacity(demand, batch.device)
                 with without_kept_casts(batch.device, applies=stepper.records):  # the copy takes their room
                     BatchDecoder(batch, capacity, stepper.take, self._drafter(batch), self.counts).run()
+                return
             except (_RecordingFailed, RuntimeError, MemoryError) as error:
                 cause = error.__cause__ if isinstance(error, _RecordingFailed) else error
                 assert cause is not None
@@ -218,7 +219,7 @@ class _Stepper:
         self._copy = self._recorded = None
 
     def _new_copy(self) -> DecodingCopy:
-        longest = max(len(completion.prefix.prompt) + completion.room for completion in self._batch.completions)
+        longest = max(len(completion.prefix.prompt) + completion.room for completion in self._batch.unfinished)
         return DecodingCopy(self._batch.model, self._batch.fp32_head, longest)
 
     def _check(self, eager_logits: Tensor, log_probs: Tensor, is_replay: bool) -> None:

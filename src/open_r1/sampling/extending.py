@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.families import token_kinds
 from open_r1.modeling.prompt import Observation, hashable
+from open_r1.modeling.spill import Spill
 from open_r1.sampling.completions import Completion
 from open_r1.sampling.decoder_cache import DecoderCache
 from open_r1.sharing.config import SharingConfig
@@ -32,6 +33,7 @@ class Extender:
 
     def __post_init__(self) -> None:
         self._features = self.frozen_features or FeatureCache(self.sharing.family, max_bytes=0)
+        self._until_the_update = Spill()  # for the features of a tower that is trained. An episode may last longer
         self._positions_of = functools.partial(self.sharing.family.positions, self.model)
 
     def catch_up(self, completions: Sequence[Completion]) -> None:
@@ -97,4 +99,5 @@ class Extender:
         if (episode := completion.episode) is None:
             return []
         unread = observations_from(completion.transcript, completion.cached)
-        return [self._features.with_features(self.model, one, episode.encoder.spill) for one in unread]
+        spill = self._until_the_update if self.frozen_features is None else episode.encoder.spill
+        return [self._features.with_features(self.model, one, spill) for one in unread]

@@ -6,7 +6,7 @@ This is the plain twin of `turns.py`, and the way for vLLM, whose prefix cache k
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from open_r1.modeling.prompt import Prompt
 from open_r1.sharing.history import with_history
@@ -14,7 +14,15 @@ from open_r1.sharing.history import with_history
 if TYPE_CHECKING:  # so that sampling needs only torch and transformers
     from open_r1.tools.episode import Episode
 
-Written = tuple[Sequence[int], Sequence[float]]  # a turn's tokens, and the sampler's log-probs if it has any
+
+class Written(NamedTuple):
+    """A turn, with what the sampler knows of each token."""
+
+    tokens: Sequence[int]
+    log_probs: Sequence[float] = ()
+    drawn_at: Sequence[int] = ()
+
+
 Write = Callable[[Sequence["Episode"], Sequence[Prompt]], Sequence[Written]]
 
 
@@ -22,7 +30,7 @@ def play_in_rounds(episodes: Sequence[Episode], write: Write, gather: Callable[[
     """Play episodes to their ends. Ranks that `gather` take the same rounds, even with nothing to `write`."""
     while any(gather(len(playing := [episode for episode in episodes if not episode.is_over]))):
         histories = [with_history(episode.prompt, episode.context, episode.family) for episode in playing]
-        for episode, (tokens, log_probs) in zip(playing, write(playing, histories), strict=True):
-            episode.end_turn(tokens[: episode.turn_limit], log_probs)
+        for episode, turn in zip(playing, write(playing, histories), strict=True):
+            episode.end_turn(turn.tokens[: episode.turn_limit], turn.log_probs, drawn_at=turn.drawn_at)
         for episode in playing:  # their tools are all running by now
             episode.observe()

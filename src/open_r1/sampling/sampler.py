@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # so that sampling needs only torch and transformers
     from open_r1.tools.episode import Episode
 
 Keys = Sequence[Sequence[int]]  # for each prompt, those of its completions
+Members = Sequence[Sequence[Completion]]  # for each prompt, its completions
 OnGroup = Callable[[int, Group], None]  # gets a group with its number, as soon as it has ended
 
 
@@ -87,19 +88,42 @@ class Sampler:
 
         Each draws by its length so far, so that it is the same on every path, and whenever its tools answer.
         """
+        if self.keeps_turns:
+            self.finish(model, self.start_episodes(groups, seeds), prefills=prefills, features=features)
+        else:
+            key_of = self._keys_of(groups, seeds)
+            self._in_forward(model, lambda bare: self._play_in_rounds(bare, key_of))
+
+    # On the shared path, sampling can be taken in two halves, with updates of the weights between.
+
+    def start(self, prompts: Sequence[Prompt], count: int, seeds: Seeds) -> Members:
+        return self._members(prompts, completion_keys(len(prompts), count, self.settings, seeds))
+
+    def start_episodes(self, groups: Sequence[Sequence[Episode]], seeds: Seeds) -> Members:
+        key_of = self._keys_of(groups, seeds)
+        prefixes = {episode.prompt: Prefix(episode.prompt) for episode in key_of}
+        return [
+            [Completion(prefixes[one.prompt], key_of[one], one.limits.tokens, one) for one in own] for own in groups
+        ]
+
+    @torch.no_grad()
+    def finish(
+        self,
+        model: nn.Module,
+        due: Members,
+        ahead: Sequence[Members] = (),
+        weights_step: int | None = None,
+        prefills: Mapping[Prompt, Prefill] | None = None,
+        features: FeatureCache | None = None,
+    ) -> list[Group]:
+        """Sample what is `due` to its end. What is `ahead` goes on meanwhile, from the tokens that it has."""
+        later = [completion for members in ahead for own in members for completion in own]
+        options = {"ahead": later, "weights_step": weights_step, "prefills": prefills or {}, "features": features}
+        return self._in_forward(model, lambda bare: self._decode(bare, due, **options))
+
+    def _keys_of(self, groups: Sequence[Sequence[Episode]], seeds: Seeds) -> dict[Episode, int]:
         keys = completion_keys(len(groups), max(map(len, groups)), self.settings, seeds)
-        key_of = {one: key for pair in zip(groups, keys, strict=True) for one, key in zip(*pair, strict=False)}
-
-        def computation(bare: PreTrainedModel) -> None:
-            if not self.keeps_turns:
-                return self._play_in_rounds(bare, key_of)
-            prefixes = {episode.prompt: Prefix(episode.prompt) for episode in key_of}
-            members = [
-                [Completion(prefixes[one.prompt], key_of[one], one.limits.tokens, one) for one in own] for own in groups
-            ]
-            self._decode(bare, members, prefills=prefills or {}, features=features)
-
-        self._in_forward(model, computation)
+        return {one: key for pair in zip(groups, keys, strict=True) for one, key in zip(*pair, strict=False)}
 
     def _in_forward(self, model: nn.Module, computation: Callable[[PreTrainedModel], Result]) -> Result:
         def with_head(bare: PreTrainedModel) -> Result:
@@ -115,14 +139,16 @@ class Sampler:
     ) -> list[Group]:
         if not self.shares_prompts:
             return sample_unshared(model, prompts, keys, self.settings, self.in_lockstep)
+        return self._decode(model, self._members(prompts, keys), prefills=prefills or {})
+
+    def _members(self, prompts: Sequence[Prompt], keys: Keys) -> Members:
         prefixes = {prompt: Prefix(prompt) for prompt in prompts}
-        members = [
+        return [
             [Completion(prefixes[prompt], key, self.settings.room_after(prompt)) for key in own]
             for prompt, own in zip(prompts, keys, strict=True)
         ]
-        return self._decode(model, members, prefills=prefills or {})
 
-    def _decode(self, model: PreTrainedModel, members: Sequence[Sequence[Completion]], **options: Any) -> list[Group]:
+    def _decode(self, model: PreTrainedModel, members: Members, **options: Any) -> list[Group]:
         numbers = {completion: number for number, own in enumerate(members) for completion in own}
         unfinished, groups = list(map(len, members)), dict[int, Group]()
 
@@ -133,6 +159,9 @@ class Sampler:
                 if self.on_group is not None:
                     self.on_group(number, groups[number])
 
+        for completion in numbers:
+            if completion.is_over:  # while it was ahead
+                on_end(completion)
         assert self.sharing is not None
         options |= {"in_lockstep": self.in_lockstep, "with_entropies": self.with_entropies, "fp32_head": self.fp32_head}
         given = model, self.sharing, self.settings, list(numbers), self.max_tokens_per_pass
@@ -149,21 +178,25 @@ class Sampler:
             keys = [[key_at(key_of[one], one.length)] for one in playing] + [[0]] * spare
             sampler = replace(self, settings=replace(self.settings, max_new_tokens=limit), on_group=None)
             sampled = sampler._sample(model, [*histories, *[next(iter(key_of)).prompt] * spare], keys, None)
-            return [(one.completions[0], one.log_probs[0] if one.log_probs else ()) for one in sampled[: len(playing)]]
+            return [
+                Written(one.completions[0], one.log_probs[0] if one.log_probs else ())
+                for one in sampled[: len(playing)]
+            ]
 
         play_in_rounds(list(key_of), write, ranks.gather)
 
 
 def played_group(episodes: Sequence[Episode]) -> Group:
-    log_probs = [episode.log_probs for episode in episodes] if episodes[0].log_probs else None
-    entropies = [episode.entropies for episode in episodes] if episodes[0].entropies else None
-    return Group(episodes[0].prompt, [episode.transcript for episode in episodes], log_probs, entropies)
+    return Group(episodes[0].prompt, [episode.transcript for episode in episodes], **_by_token(episodes))
 
 
 def _as_group(members: Sequence[Completion]) -> Group:
     if episodes := [one.episode for one in members if one.episode is not None]:
         return played_group(episodes)
-    entropies = [one.entropies for one in members] if members[0].entropies else None
-    return Group(
-        members[0].prefix.prompt, [one.tokens for one in members], [one.log_probs for one in members], entropies
-    )
+    return Group(members[0].prefix.prompt, [one.tokens for one in members], **_by_token(members))
+
+
+def _by_token(members: Sequence[Completion] | Sequence[Episode]) -> dict[str, Any]:
+    """Collect what the sampler has kept for each token."""
+    names = (name for name in ("log_probs", "entropies", "drawn_at") if getattr(members[0], name))
+    return {name: [getattr(one, name) for one in members] for name in names}

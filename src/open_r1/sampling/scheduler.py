@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from open_r1.sampling.capacity import Capacity
-from open_r1.sampling.completions import Completion, Prefix
+from open_r1.sampling.completions import Completion, Prefix, leave_cache
 
 _WAVE = 1 / 8  # of the slots are free before further prompts start: a prefill stalls the others, however small it is
 
@@ -64,9 +64,7 @@ class Scheduler:
         self._capacity, self._never_preempts = capacity, never_preempts
         self._unfinished = Counter(completion.prefix for completion in completions)
         self._resident: dict[Prefix, int] = {}  # the prefixes in the cache, and how many completions of each run
-        for completion in completions:
-            completion.leave_cache()
-            completion.prefix.pages, completion.prefix.states = None, {}
+        leave_cache(completions)
 
     @property
     def is_busy(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 
 from open_r1.modeling.prompt import Prompt
 from open_r1.sampling.capacity import Capacity
-from open_r1.sampling.completions import Completion, Prefix
+from open_r1.sampling.completions import Completion, Prefix, leave_cache
 from open_r1.sampling.decoder_cache import DecoderCache
 from open_r1.sampling.drafts import MAX_DRAFT, Drafter
 from open_r1.sampling.drawing import check_chosen
@@ -61,6 +62,9 @@ class Batch:
     prefills: Mapping[Prompt, Prefill] = field(default_factory=dict)  # that need not be computed
     features: FeatureCache | None = None  # a frozen tower's, for observations
     on_end: Callable[[Completion], None] = lambda completion: None
+    # Under `--max_staleness`
+    ahead: Sequence[Completion] = ()  # later steps', which take the slots that are free, and may stay unfinished
+    weights_step: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -68,7 +72,20 @@ class Batch:
 
     @property
     def unfinished(self) -> list[Completion]:
-        return [completion for completion in self.completions if not completion.is_over]
+        return [completion for completion in (*self.completions, *self.ahead) if not completion.is_over]
+
+    @property
+    def seconds_to_linger(self) -> float:
+        """How long those ahead go on once the others have ended, so that slow tools have calls during the update.
+
+        That work is needed in any case. It lasts at most as long as the wait that it saves.
+        """
+        episode = next((one.episode for one in self.ahead if not one.is_over), None)
+        return episode.runner.seconds_worth_hiding if episode else 0.0
+
+    @property
+    def needs_decoding(self) -> bool:
+        return self.seconds_to_linger > 0 or not all(completion.is_over for completion in self.completions)
 
 
 class BatchDecoder:
@@ -93,12 +110,16 @@ class BatchDecoder:
         self._extender = Extender(model, batch.sharing, self._cache, batch.max_tokens_per_pass, batch.features)
         self._turns = Turns(unfinished)
         self._eager: EagerSteps | None = None  # once a prefill has shown the shape of the positions
+        self._due = {completion for completion in batch.completions if not completion.is_over}
+        self._leaves_at = math.inf
 
     def run(self) -> None:
         scheduler, ahead = self._scheduler, max(self._interval, 1 + MAX_DRAFT if self._drafter else 1)
         while True:
             for completion in self._turns.take_answers():
                 self._finish(completion)
+            if self._batch.ahead and not self._due and self._has_lingered():
+                return leave_cache(self._batch.ahead)  # the update needs the memory, and outdates what it holds
             arrivals = scheduler.schedule(ahead)
             is_busy, has_prompts = self._on_any_rank(scheduler.is_busy, bool(arrivals.prefixes))
             if not is_busy:
@@ -116,6 +137,10 @@ class BatchDecoder:
                 self._step(self._cache.seat(writing))
             else:
                 self._turns.wait_for_an_answer()
+
+    def _has_lingered(self) -> bool:
+        self._leaves_at = min(self._leaves_at, time.monotonic() + self._batch.seconds_to_linger)
+        return time.monotonic() >= self._leaves_at or not any(one.is_writing for one in self._batch.ahead)
 
     def _prefill(self, prefixes: Sequence[Prefix]) -> None:
         batch = self._batch
@@ -146,6 +171,8 @@ class BatchDecoder:
             completion.cached += len(gained)
             count = completion.add(gained, self._batch.settings.eos_token_id)
             check_chosen(completion.tokens[-count:])
+            if (step := self._batch.weights_step) is not None:
+                completion.drawn_at += [step] * count
             self._counts.tokens += count
             self._counts.completion_steps += 1 if has_drafts else count
         for completion in completions:
@@ -160,7 +187,9 @@ class BatchDecoder:
         self._scheduler.finish(completion)
         if self._drafter is not None:
             self._drafter.finish(completion)
-        self._batch.on_end(completion)
+        if completion in self._due:
+            self._due.remove(completion)
+            self._batch.on_end(completion)
 
     def _on_any_rank(self, *conditions: bool) -> Sequence[bool]:
         if not self._batch.in_lockstep:

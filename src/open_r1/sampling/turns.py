@@ -30,7 +30,7 @@ class Turns:
         tail = completion.tokens[max(start, len(completion.tokens) - _TAIL) :]
         if completion.is_writing and not episode.runs_past_a_call(tail, lambda: completion.tokens[start:]):
             return False
-        episode.end_turn(completion.tokens[start:], completion.log_probs, completion.entropies)
+        episode.end_turn(completion.tokens[start:], completion.log_probs, completion.entropies, completion.drawn_at)
         del completion.tokens[episode.context_length :]  # a result that the model made up
         completion.is_writing, completion.is_over = False, episode.is_over
         if episode.response is not None:

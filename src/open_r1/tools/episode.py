@@ -47,6 +47,7 @@ class Episode:
     histories: list[Placed] = field(default_factory=list)  # as `contexts_of` takes them
     log_probs: list[float] = field(default_factory=list)  # of the tokens that the model wrote, if the sampler has them
     entropies: list[float] = field(default_factory=list)
+    drawn_at: list[int] = field(default_factory=list)  # as `Group` has it
     response: Future[Answer] | None = None  # while the environment has the turn
     is_over: bool = False
     is_cut_off: bool = False  # by `limits.tokens`. A turn that only reaches its own limit says so itself
@@ -96,7 +97,13 @@ class Episode:
             return False
         return self.format.end_of_calls(whole_turn(), self._opening) is not None
 
-    def end_turn(self, tokens: Sequence[int], log_probs: Sequence[float] = (), entropies: Sequence[float] = ()) -> None:
+    def end_turn(
+        self,
+        tokens: Sequence[int],
+        log_probs: Sequence[float] = (),
+        entropies: Sequence[float] = (),
+        drawn_at: Sequence[int] = (),
+    ) -> None:
         """Take a sampled turn, less any result that the model made up for its call, and start on the answer."""
         written, end = (tokens[:-1], tokens[-1:]) if tokens[-1] in self.limits.end_tokens else (tokens, ())
         opening, before = self._opening, self._before_the_turn
@@ -108,6 +115,7 @@ class Episode:
         self.context.append(turn)
         self.log_probs += log_probs[: len(turn)]
         self.entropies += entropies[: len(turn)]
+        self.drawn_at += drawn_at[: len(turn)]
 
         is_unfinished, is_full = not end and kept is None, self.context_length >= self.limits.tokens
         read = tuple({"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw)
@@ -117,6 +125,8 @@ class Episode:
         self.response = self.environment.respond(text, calls, self._is_last or is_full)
         self.is_cut_off = is_full and (is_unfinished or (bool(calls) and not self._is_last))
         self.is_over = self.response is None
+        if self.response is not None:
+            self.runner.time_answer(self.response)
 
     def observe(self) -> bool:
         """Wait for the answer to the last turn, and say whether the model goes on. An observation is never cut."""

@@ -237,9 +237,16 @@ class Interaction:
         try:
             yield
         finally:
-            instances, self._open = self._open, []
             self.runner.try_again()
-            self.runner.results(map(self._close, instances))
+            self.runner.results(map(self._close, self.hand_over()))
+
+    def hand_over(self) -> list[Any]:
+        """Return the open environments, which no `closing` closes until they are taken back."""
+        instances, self._open = self._open, []
+        return instances
+
+    def take_back(self, instances: Sequence[Any]) -> None:
+        self._open += instances
 
     async def _close(self, instance: Any) -> None:
         try:

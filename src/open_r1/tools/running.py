@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 _LONGEST_ERROR = 500  # characters
 _SECONDS_FOR_A_LOOP_TO_ANSWER = 1.0
+_SLOW_ANSWER = 0.1  # seconds
 _LEAST_TIMEOUTS = 16  # in a row, before a batch's further calls are given up
 
 # Users' async functions have a loop to themselves, since one that blocks would take the timeouts with it.
@@ -33,10 +34,30 @@ class Runner:
 
     def __init__(self, timeout: float, concurrency: int) -> None:
         self.timeout, self.concurrency = timeout, concurrency
-        self.seconds_waited = 0.0  # in which the process could do nothing else
+        self._waited = threading.local()
+        self._seconds_to_answer = 0.0  # a moving average
         self._places = asyncio.Semaphore(concurrency)
         self._timeouts_in_a_row = 0
         self._logged: set[tuple[str, type]] = set()
+
+    @property
+    def seconds_waited(self) -> float:
+        """The time in which this thread could do nothing else."""
+        return getattr(self._waited, "seconds", 0.0)
+
+    @property
+    def seconds_worth_hiding(self) -> float:
+        """What a turn waits for its answer, or 0 if that is too short to be worth starting before an update."""
+        return self._seconds_to_answer if self._seconds_to_answer >= _SLOW_ANSWER else 0.0
+
+    def time_answer(self, answer: Future[Any]) -> None:
+        began = time.perf_counter()
+
+        def note(_: Future[Any]) -> None:
+            seconds = time.perf_counter() - began
+            self._seconds_to_answer = 0.9 * (self._seconds_to_answer or seconds) + 0.1 * seconds
+
+        answer.add_done_callback(note)
 
     def try_again(self) -> None:
         """Forget the timeouts. After many in a row, calls fail at once: each would take long and leave a thread."""
@@ -81,7 +102,7 @@ class Runner:
         try:
             yield
         finally:
-            self.seconds_waited += time.perf_counter() - began
+            self._waited.seconds = self.seconds_waited + time.perf_counter() - began
 
     def error_turn(self, role: str, name: str | None, error: BaseException, source: str) -> Turn:
         """Turn an error into a message in TRL's form. `source` names the code, never a name the model made up."""
@@ -101,9 +122,14 @@ class CallTimedOut(TimeoutError):
 
 
 def _begin(function: Callable[[], Result]) -> Future[Result]:
-    """Start a call on the users' loop if it is async, or else on a daemon thread, which lets the process exit."""
+    """Start a call on the users' loop if it is async, or else on a thread."""
     if inspect.iscoroutinefunction(function):
         return asyncio.run_coroutine_threadsafe(_guarded(function), _users_loop(os.getpid()))
+    return on_a_thread(function)
+
+
+def on_a_thread(function: Callable[[], Result]) -> Future[Result]:
+    """Start a call on a daemon thread, which lets the process exit."""
     future = Future[Result]()
     future.set_running_or_notify_cancel()
 

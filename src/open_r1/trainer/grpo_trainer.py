@@ -5,6 +5,7 @@ TRL keeps the config, the model's loading, the order of the rows, logging and ca
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from open_r1.rl.losses import LossSettings
 from open_r1.rl.objective import EntropyBonus, Objective
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.rl.samplers import LocalSampler, RolloutSampler
+from open_r1.rl.staleness import StaleRollouts
 from open_r1.rl.step import Step
 from open_r1.rl.vllm_sampler import VLLMRolloutSampler
 from open_r1.runs import tracking
@@ -175,13 +177,19 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         grading = Grading(context, self._blueprint.task_rewards, self._run, self.meter)
         grading.calculate = self._own_rewards
         grading.logged_metrics, grading.logged_columns = self._pending_metrics, self._pending_extra_logs
-        rollouts = RolloutSource(context, self._run, self._policy, self._sampler, grading, functions)
+        source = StaleRollouts if self._run.options.max_staleness else RolloutSource
+        rollouts = source(context, self._run, self._policy, self._sampler, grading, functions)
         rollouts.log.on_batch = self._log_batch
         return Step.grpo(rollouts, Objective(context, functions, self._entropy_bonus))
 
     def _choose_step(self) -> None:
         """Choose the step to run. It goes through the bridge only if one of TRL's methods is overridden."""
         self._bridge = bridge = Bridge(self, self._own_step)
+        if bridge.overridden and self._run.options.max_staleness:
+            raise UsageError(
+                f"--max_staleness cannot be honoured while `{min(bridge.overridden)}` is overridden: it would expect "
+                "fresh rollouts. Pass a function, such as --loss_func, whose advantages are corrected for their age."
+            )
         self._rl_step = bridge if bridge.overridden else self._own_step
         self._own_step.rollouts.grades_early = not is_overridden(self, "_calculate_rewards")
         objective, options = self._own_step.objective, self._run.options
@@ -196,6 +204,10 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         self._sampler.start()
         self._own_step.buffer.reload()
 
+    def train(self, *args: Any, **options: Any) -> Any:
+        with closing(self._own_step.rollouts):
+            return super().train(*args, **options)
+
     def _summary(self) -> RunSummary:
         return describe_run(self._run, self.model, self._batching(), self._sampler.describe())
 
@@ -208,7 +220,8 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
     def _loss_settings(self) -> LossSettings:
         names = (setting.name for setting in fields(LossSettings))
-        given = {name: getattr(self if hasattr(self, name) else self.args, name) for name in names}
+        holders = self, self.args, self._run.options  # a plain `trl.GRPOConfig` lacks our options
+        given = {name: next(getattr(one, name) for one in holders if hasattr(one, name)) for name in names}
         given["router_aux_loss_coef"] = self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
         return LossSettings(**given)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,17 @@ class EngineSettings:
     tensor_parallel_size: int = 1
     sleeps: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # any other argument of `vllm.LLM`
+
+
+class Drawn(NamedTuple):
+    """What one of a request's completions gained in a step of the engine."""
+
+    name: str
+    member: int
+    prompt_ids: list[int]
+    tokens: list[int]
+    log_probs: list[float]
+    is_last: bool
 
 
 def engine_arguments(
@@ -145,10 +156,7 @@ class ColocatedVLLM:
             torch.distributed.all_gather_object(shares, list(requests), self._group)
         everyones = [request for share in shares for request in share]
         for request in everyones:
-            if (needed := len(request.expanded_ids) + request.sampling["max_tokens"]) > self._settings.context_length:
-                raise UsageError(
-                    f"A prompt and its completion need {needed} tokens. Set --vllm_max_model_length to that."
-                )
+            self._check_length(request)
         outputs = self.llm.generate(
             [request.engine_prompt for request in everyones],
             [vllm.SamplingParams(**request.sampling) for request in everyones],
@@ -156,6 +164,29 @@ class ColocatedVLLM:
         )
         start = 0 if self._group is None else sum(map(len, shares[: self._group.rank()]))
         return [_response(output) for output in outputs[start : start + len(requests)]]
+
+    def _check_length(self, request: VLLMRequest) -> None:
+        if (needed := len(request.expanded_ids) + request.sampling["max_tokens"]) > self._settings.context_length:
+            raise UsageError(f"A prompt and its completion need {needed} tokens. Set --vllm_max_model_length to that.")
+
+    def add(self, name: str, request: VLLMRequest) -> None:
+        """Queue a request for `step`. `generate` must wait until it has ended or is aborted."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        self._check_length(request)
+        engine = self.llm.llm_engine
+        (rendered,) = engine.renderer.render_cmpl([request.engine_prompt])
+        engine.add_request(name, rendered, SamplingParams(**request.sampling, output_kind=RequestOutputKind.DELTA))
+
+    def step(self) -> list[Drawn]:
+        return [
+            Drawn(output.request_id, one.index, output.prompt_token_ids, one.token_ids, _log_probs(one), one.finished())
+            for output in self.llm.llm_engine.step()
+            for one in output.outputs
+        ]
+
+    def abort(self, names: list[str]) -> None:
+        self.llm.llm_engine.abort_request(names)
 
     def load_weights(self, weights: Weights) -> None:
         if self._is_asleep:
@@ -204,8 +235,12 @@ def _response(output: Any) -> Response:
     return Response(
         list(output.prompt_token_ids),
         [list(completion.token_ids) for completion in completions],
-        [[at[token].logprob for token, at in zip(c.token_ids, c.logprobs, strict=True)] for c in completions],
+        list(map(_log_probs, completions)),
     )
+
+
+def _log_probs(completion: Any) -> list[float]:
+    return [at[token].logprob for token, at in zip(completion.token_ids, completion.logprobs, strict=True)]
 
 
 def _describe_launch(processes: Processes) -> None:

@@ -3,7 +3,7 @@
 import importlib.util
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -49,12 +49,15 @@ class Response:
     prompt_ids: list[int]
     completions: list[list[int]]
     log_probs: list[list[float]]
+    drawn_at: list[list[int]] = field(default_factory=list)  # as `Group` has it
 
 
-class VLLMEngine(Protocol):
-    """vLLM in this process, or behind a server."""
-
+class Generating(Protocol):
     def generate(self, requests: Sequence[VLLMRequest]) -> list[Response]: ...
+
+
+class VLLMEngine(Generating, Protocol):
+    """vLLM in this process, or behind a server."""
 
     def load_weights(self, weights: Weights) -> None:
         """Replace every weight, and forget whatever was computed with the old ones."""
@@ -68,7 +71,7 @@ class VLLMSampler:
     """Samples through vLLM, with `Sampler`'s interface. Its groups carry vLLM's log-probs."""
 
     settings: SamplingSettings
-    engine: VLLMEngine
+    engine: Generating
     ranks: Processes = ONE_PROCESS  # that must make the same calls, as those of one tensor-parallel engine must
     shares_prompts = keeps_turns = True
 
@@ -76,18 +79,24 @@ class VLLMSampler:
         self, model: object, prompts: Sequence[Prompt], count: int, seeds: Seeds = None, prefills: object = None
     ) -> list[Group]:
         """Sample `count` completions of each prompt. `model` and `prefills` are unused: the engine has its own."""
-        # From torch's generator, which differs by rank and is saved with a checkpoint. vLLM's own is neither.
-        seeds = seeds or (torch.randint(2**48, (len(prompts),)).tolist() if self.settings.do_sample else None)
-        requests = [
+        requests = self.requests(prompts, count, seeds)
+        answered = zip(prompts, requests, self.engine.generate(requests), strict=True)
+        return [self.group(prompt, request, response) for prompt, request, response in answered]
+
+    def requests(self, prompts: Sequence[Prompt], count: int, seeds: Seeds) -> list[VLLMRequest]:
+        seeds = seeds or self.seeds(len(prompts))
+        return [
             build_request(prompt, self.settings, count, seeds[index] if seeds else None)
             for index, prompt in enumerate(prompts)
         ]
-        answered = zip(prompts, requests, self.engine.generate(requests), strict=True)
-        return [self._group(prompt, request, response) for prompt, request, response in answered]
+
+    def seeds(self, count: int) -> list[int]:
+        """Draw from torch's generator, which differs by rank and is saved with a checkpoint. vLLM's own is neither."""
+        return torch.randint(2**48, (count,)).tolist() if self.settings.do_sample else []
 
     def play(self, model: object, groups: Sequence[Sequence[Episode]], seeds: Seeds = None, **unused: object) -> None:
         """Play episodes to their ends, a turn at a time. vLLM's prefix cache holds each one's history."""
-        seeds = seeds or (torch.randint(2**48, (len(groups),)).tolist() if self.settings.do_sample else [])
+        seeds = seeds or self.seeds(len(groups))
         streams = {
             episode: random.Random(f"{seed}/{member}")
             for group, seed in zip(groups, seeds, strict=False)
@@ -107,13 +116,15 @@ class VLLMSampler:
             ]
             written: dict[Episode, Written] = {}
             for history, request, response in zip(sharing, requests, self.engine.generate(requests), strict=True):
-                completions = self._group(history, request, response).completions
-                written.update(zip(sharing[history], zip(completions, response.log_probs, strict=True), strict=True))
+                completions = self.group(history, request, response).completions
+                turns = map(Written, completions, response.log_probs, response.drawn_at or [[]] * len(completions))
+                written.update(zip(sharing[history], turns, strict=True))
             return [written[episode] for episode in playing]
 
         play_in_rounds([episode for group in groups for episode in group], write, self.ranks.gather)
 
-    def _group(self, prompt: Prompt, request: VLLMRequest, response: Response) -> Group:
+    def group(self, prompt: Prompt, request: VLLMRequest, response: Response) -> Group:
+        """Check a response, and return its group."""
         if response.prompt_ids != request.expanded_ids:
             raise UsageError(
                 f"vLLM made a prompt of {len(response.prompt_ids)} tokens that differs from the trainer's, of "
@@ -122,7 +133,7 @@ class VLLMSampler:
             )
         if any(token in self.settings.suppress_tokens for ids in response.completions for token in ids):
             raise UsageError("vLLM sampled a suppressed token, such as an image placeholder. Lower --temperature.")
-        return Group(prompt, response.completions, response.log_probs)
+        return Group(prompt, response.completions, response.log_probs, drawn_at=response.drawn_at or None)
 
 
 def build_request(prompt: Prompt, settings: SamplingSettings, count: int, seed: int | None) -> VLLMRequest:

@@ -21,7 +21,7 @@ from open_r1.utils.processes import Processes
 logger = logging.getLogger(__name__)
 
 _ADVICE = "Start it with run_scripts/vllm_server.sh"
-_CONCURRENT_REQUESTS = 32
+CONCURRENT_REQUESTS = 32
 
 
 def server_url(args: trl.GRPOConfig) -> str:
@@ -86,7 +86,7 @@ class ServedVLLM:
             self._client.init_communicator(device)
 
     def generate(self, requests: Sequence[VLLMRequest]) -> list[Response]:
-        with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
+        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             return list(pool.map(self._generate, requests))
 
     def load_weights(self, weights: Weights) -> None:
