@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Teaches SmolVLM-256M to count drawn shapes with GRPO, scores it before and after, and writes a report.
-# Two CPU cores are enough.
+# Two CPU cores are enough. Arguments are passed on to the training as flags.
 # Environment: SEED, OUTPUT_DIR, MODEL, STEPS, TEST_ROWS.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
@@ -43,7 +43,8 @@ open-r1 grpo "${task[@]}" \
   --gradient_checkpointing false \
   --logging_steps 1 \
   --save_strategy no \
-  --seed "$seed" >&2
+  --seed "$seed" \
+  "$@" >&2
 
 evaluate after "$out/run"
 python "$ROOT/run_scripts/compare_counts.py" "$out/before" "$out/after"

@@ -20,7 +20,7 @@ def essentials(records):
 
 def assert_formula_on_stale_tokens(trainer, folder, rows):
     """Train, and work each step's gradient out with plain transformers, from the weights of each step."""
-    weights, batches, args = [], [], trainer.args
+    weights, batches, args, limit = [], [], trainer.args, trainer.args.max_stale_ratio
 
     class Keep(TrainerCallback):
         def on_pre_optimizer_step(self, *arguments, **parts):
@@ -43,7 +43,7 @@ def assert_formula_on_stale_tokens(trainer, folder, rows):
             drawn_with = torch.stack([by_step[at][place] for place, at in enumerate(one.drawn_at.tolist())])
             now = log_probs(one, step)
             ratio, to_reference = (now.detach() - drawn_with).exp(), by_step[0] - now
-            losses = -ratio.clamp(max=2) * one.advantage * now + args.beta * (to_reference.exp() - to_reference - 1)
+            losses = -ratio.clamp(max=limit) * one.advantage * now + args.beta * (to_reference.exp() - to_reference - 1)
             (losses.mean() / len(batch)).backward()
             if one.advantage or args.beta:
                 ratios.append(ratio)
@@ -52,6 +52,6 @@ def assert_formula_on_stale_tokens(trainer, folder, rows):
         size = ratio.sum() ** 2 / ratio.square().sum() / len(ratio)
         assert log["staleness/effective_sample_size"] == pytest.approx(size.item(), rel=1e-3)
         assert (log["staleness/mean"], log["staleness/max"]) == pytest.approx((ages.mean().item(), ages.max().item()))
-        truncated += (ratio > 2).sum()
+        truncated += (ratio > limit).sum()
     assert truncated and max(log["staleness/max"] for log in metrics(args.output_dir)) == args.max_staleness
     return batches

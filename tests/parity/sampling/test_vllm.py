@@ -17,6 +17,7 @@ from open_r1.data.videos import VideoSettings
 from open_r1.modeling.rows import load_row
 from open_r1.runs.saved_model import find_checkpoint
 from open_r1.sampling.settings import SamplingSettings
+from open_r1.sampling.vllm.overlap import ServerOverlap
 from open_r1.sampling.vllm.requests import VLLMSampler
 from open_r1.sampling.vllm.server import ServedVLLM, wait_for_server
 from open_r1.sharing.head import HeadSettings
@@ -181,6 +182,26 @@ def test_vllm_follows_an_adapter_in_bf16(checkpoint, rows, tmp_path, engine):
     assert all(log["vllm/logprob_gap"] < 0.05 for log in logs) and logs[2]["kl"] > 0.2
 
 
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [
+        case("single", "--eval_strategy=steps --eval_steps=2 --eval_dataset_name=ROWS --held_out_overlap=keep"),
+        case("zero3", ""),
+        case("single", "--environment=tests.support.games:Maze --max_turn_length=5 --max_completion_length=500"),
+    ],
+)
+def test_completions_that_an_update_interrupts_go_on_where_they_were(checkpoint, rows, tmp_path, engine, flags):
+    """With no learning, every stale token's log-prob is the trainer's. With it, every fresh one's still is."""
+    given = [*THREE_STEPS, "--max_steps=5", "--max_completion_length=24", "--max_staleness=2"]
+    given += flags.replace("ROWS", rows).split()
+    for rate in ("0", "1e-3"):
+        train_under(engine, checkpoint(wide=True), rows, tmp_path / rate, *given, f"--learning_rate={rate}", **HERE)
+        logs = metrics(tmp_path / rate)
+        assert all(log.get("vllm/logprob_gap_max", 0) < 1e-3 for log in logs)
+        assert (max(log["staleness/logprob_gap"] for log in logs) < 1e-4) == (rate == "0")
+        assert any(0 < log["staleness/mean"] < log["staleness/max"] <= 2 for log in logs)
+
+
 def test_a_stale_encoder_cache_would_show(checkpoint, rows, tmp_path):
     given = [*THREE_STEPS, "--per_device_train_batch_size=4"]
     _, err = train_under(
@@ -273,15 +294,20 @@ def test_a_server_samples_from_the_trainers_prompts_and_pixels(checkpoint, famil
     settings = SamplingSettings(6, encoder.end_token_ids(model.generation_config), encoder.placeholder_ids, top_k=20)
     with served(folder) as port:
         server = ServedVLLM(f"http://127.0.0.1:{port}", 0, ONE_PROCESS, model.config, encoder.image_limits())
-        groups = VLLMSampler(settings, server).sample(None, prompts, count=3)
-        server.forget()
+        groups = (sampler := VLLMSampler(settings, server)).sample(None, prompts, count=3)
+        overlap = ServerOverlap(sampler, None, server)
+        started = overlap.start(prompts, 3, seeds=[1, 2, 3])
+        with overlap.between_requests(step=1):
+            server.forget()
+        groups += overlap.finish(None, started, ())
+        overlap.close()
         for needs, message in (
             (("processed_logprobs", 10), "--logprobs-mode"),
             (("raw_logprobs", 5000), "--max-model-len"),
         ):
             with pytest.raises(ValueError, match=message):
                 server.check(*needs)
-    for row, group in zip(rows, groups, strict=True):
+    for row, group in zip(rows * 2, groups, strict=True):
         assert len(group.completions) == 3
         for ids, log_probs in zip(group.completions, group.log_probs, strict=True):
             assert log_probs == pytest.approx(plain.log_probs(model, encoder.processor, row, ids)[0].tolist(), abs=1e-4)

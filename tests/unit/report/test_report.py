@@ -46,6 +46,8 @@ def browsed(page):
         ({"sampler/logprob_gap": (1e-6, 1e-5)}, None, None),
         ({"vllm/dropped_ratio": (0, 0.03)}, "The importance correction drops", "token_truncate"),
         ({"vllm/dropped_ratio": (0.5, 0.015)}, None, None),
+        ({"staleness/effective_sample_size": (1, 0.3)}, "The effective sample size collapsed", "--max_staleness"),
+        ({"staleness/effective_sample_size": (0.3, 0.9)}, None, None),
         ({"tools/use_ratio": (0.9, 0.1)}, "Tool use collapsed", "cold start"),
         ({"tools/use_ratio": (0.02, 0.0)}, "The tools are not used", "cold start"),
         ({"tools/use_ratio": (0.9, 0.5), "tools/failure_frequency": (0.6, 0.1)}, None, None),
