@@ -13,7 +13,7 @@ from open_r1.evaluation.compare import differing_settings, short_names
 from open_r1.evaluation.results import data_in_words
 from open_r1.evaluation.score import Score, left_out
 from open_r1.evaluation.table import SEEDS_KEY, csv_of, latex_of, markdown_of
-from open_r1.runs.privacy import without_paths
+from open_r1.runs.privacy import hidden, without_paths
 from open_r1.runs.provenance import NAMING_SETTINGS, Training, by_seed, common_name
 from open_r1.utils.files import Record
 
@@ -33,7 +33,7 @@ class Scored(NamedTuple):
         if one.get("weights") and two.get("weights"):
             return all(one.get(name) == two.get(name) for name in ("weights", "quantization"))
         if self.training and other.training:  # a validation records no weights
-            return (self.training.step, self.training.settings) == (other.training.step, other.training.settings)
+            return _origin(self.training) == _origin(other.training)
         return all(one.get(name) == two.get(name) for name in ("model_name_or_path", "step"))
 
     def is_of_the_same_rows(self, other: "Scored") -> bool:
@@ -45,6 +45,11 @@ class Scored(NamedTuple):
         # A row that was too long for one of the models changes the digest, and format 1 has none.
         is_explained = any(record.get("skipped_rows") or "rows_digest" not in record for record in (one, two))
         return is_explained and (data_in_words(one), _all_rows(one)) == (data_in_words(two), _all_rows(two))
+
+
+def _origin(training: Training) -> tuple[int | None, Record]:
+    """The step and settings that made the weights. A model's manifest hides paths, and its run.json does not."""
+    return training.best_step or training.step, hidden(training.settings)
 
 
 class Cell(NamedTuple):
@@ -234,7 +239,7 @@ def _settings(groups: Sequence[Sequence[_Model]], headings: Mapping[str, Sequenc
     trained = [_of_training(seeds) for seeds in groups]
     columns: dict[str, list[list[Any]]] = {}
     for name in dict.fromkeys(name for settings in trained for name in settings):
-        if len({json.dumps(settings[name], default=str) for settings in trained if name in settings}) > 1:
+        if len({json.dumps(hidden(own[name], name), default=str) for own in trained if name in own}) > 1:
             columns[name] = [[settings[name]] if name in settings else [] for settings in trained]
     asked = (_differing(same[0].results, one.results) for same in headings.values() for one in same)
     for name in dict.fromkeys(name for names in asked for name in names):

@@ -14,6 +14,7 @@ from open_r1.evaluation.wide_table import Scored
 from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
 from open_r1.report.reading import RunRecords
 from open_r1.runs.folder import RunFolder
+from open_r1.runs.privacy import revealed
 from open_r1.runs.provenance import Training, step_by_path
 from open_r1.utils.errors import UsageError
 from open_r1.utils.files import Record, read_mapping, settings_of
@@ -108,10 +109,15 @@ def find_evaluations(runs: Sequence[RunRecords], named: Sequence[Path]) -> list[
 
 
 def for_the_wide_table(evaluations: Sequence[Evaluation], runs: Sequence[RunRecords]) -> list[Scored]:
-    """Leave out each run's validations before its last."""
+    """Leave out each run's validations before its last, and spell out the settings that a model's manifest hides."""
+
+    def training(one: Evaluation) -> Training | None:
+        found = one.training(runs)
+        return found and replace(found, settings=revealed(found.settings, [run.about for run in runs]))
+
     last = {one.run: one.step for one in evaluations if one.is_validation}
     kept = [one for one in evaluations if not one.is_validation or one.step == last[one.run]]
-    return [Scored(one.results, one.training(runs)) for one in kept]
+    return [Scored(one.results, training(one)) for one in kept]
 
 
 def _order(one: Evaluation) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from open_r1.cli import main
+from open_r1.runs.privacy import hidden
 from tests.support.runs import write_evaluation, write_scored_run
 
 
@@ -114,6 +115,24 @@ def test_a_run_that_was_only_validated_gives_its_last_validation(compare, job, t
     assert job(f"--eval_dataset_name={job.held_out}", "--eval_strategy=steps", "--eval_steps=2") == 0
     grid, _ = compare(job.folder)
     assert len(grid) == 2 and grid[1][0] == "run"
+
+
+def test_a_later_evaluation_joins_the_line_of_its_runs_validation(compare, job):
+    assert job(f"--eval_dataset_name={job.held_out}", "--eval_strategy=steps", "--eval_steps=2") == 0
+    later = [f"--model_name_or_path={job.folder}", f"--dataset_name={job.rows}", f"--output_dir={job.folder / 'later'}"]
+    assert main(["eval", *later]) == 0
+    (header, line), _ = compare(job.folder)
+    assert len(header) == 4 and header[-1] == "average" and all(line)
+
+
+def test_settings_that_a_manifest_hides_are_spelled_out(compare, tmp_path):
+    runs = [write_scored_run(tmp_path / name, {20: 5}, dataset_name=f"owner/{name}") for name in "ab"]
+    for run in runs:
+        (file,) = run.rglob("results.json")
+        training = {"step": 20, "settings": hidden({"dataset_name": f"owner/{run.name}"})}
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"training": training}))
+    grid, _ = compare(*runs)
+    assert [line[1] for line in grid] == ["dataset_name", "owner/a", "owner/b"]
 
 
 def test_a_folder_without_scores_is_refused(tmp_path, capsys):
