@@ -81,12 +81,13 @@ class WideTable:
         is_share = {column: share for model in models for column, _, share in model.scores()}
         is_share = dict(sorted(is_share.items(), key=lambda item: _place_of(item[0], list(headings))))
         shares = [column for column, share in is_share.items() if share]
-        lines = []
+        lines, gaps = [], []
         for seeds, settings in zip(groups, _settings(groups, headings), strict=True):
             names = [name_of[model.path] for model in seeds]
             name = f"{common_name(names)} ({len(seeds)} seeds)" if len(seeds) > 1 else names[0]
             lines.append(WideLine(name, settings, _cells(seeds, shares)))
-        notes = [_key(headings, is_share), *([SEEDS_KEY] if len(groups) < len(models) else [])]
+            gaps += _gaps(name, seeds)
+        notes = [_key(headings, is_share), *([SEEDS_KEY] if len(groups) < len(models) else []), *gaps]
         notes += [note for model in models for note in model.caveats(name_of[model.path])]
         return cls(lines, is_share | ({_AVERAGE: True} if len(shares) > 1 else {}), notes)
 
@@ -231,6 +232,16 @@ def _cells(seeds: Sequence[_Model], shares: Sequence[str]) -> dict[str, Cell]:
         name: Cell(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
         for name, values in columns.items()
     }
+
+
+def _gaps(name: str, seeds: Sequence[_Model]) -> list[str]:
+    """Explain each cell that is empty because only some of the seeds have a score."""
+    counts = Counter(column for model in seeds for column, value, _ in model.scores() if value is not None)
+    return [
+        f"{name} on {column}: no mean, since only {count} of the seeds had a score."
+        for column, count in counts.items()
+        if count < len(seeds)
+    ]
 
 
 def _settings(groups: Sequence[Sequence[_Model]], headings: Mapping[str, Sequence[Scored]]) -> list[dict[str, str]]:

@@ -57,6 +57,13 @@ def test_models_are_lines_and_benchmarks_columns_in_points(compare, sweep):
     assert notes[0] == "charts: acc, 50 rows; math: acc, 50 rows."
 
 
+def test_a_benchmark_that_only_one_seed_has_is_noted(compare, sweep):
+    write_benchmark(sweep[1] / "later", 60, **model("s0", 0))
+    grid, notes = compare(*sweep)
+    assert grid[2][grid[0].index("later")] == ""
+    assert notes[-1].endswith("(2 seeds) on later: no mean, since only 1 of the seeds had a score.")
+
+
 def test_csv_and_latex_hold_the_same_table(sweep, tmp_path, capsys):
     assert main(["compare", *map(str, sweep), "--format=csv", f"--output={tmp_path / 'table.tex'}"]) == 0
     lines = list(csv.DictReader(capsys.readouterr().out.splitlines()))
