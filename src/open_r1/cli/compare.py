@@ -88,19 +88,34 @@ def _results_inside(folder: Path) -> list[Path]:
 
 
 def _evaluations_in(path: Path) -> list[Scored]:
-    """Read a run's evaluations and its last validation, or else all the results under a folder."""
+    """Read a run's evaluations and its last validation, or else the runs and the other results under a folder."""
     if RunFolder(path).run.is_file():
-        runs = [read_run(path, path.name, with_rollouts=False)]
-        found = for_the_wide_table(find_evaluations(runs, ()), runs)
+        found = _of_run(path)
     else:
         files = _results_inside(path) if path.is_dir() else [path.with_name("results.json")]
-        records = {file: settings_of(read_mapping(file), file) for file in files if file.is_file()}
-        scored = {
-            file: record for file, record in records.items() if results.has_a_score(record) or "benchmark" in record
-        }
-        for file in records.keys() - scored.keys():
-            logger.warning(f"{file} has no graded rows.")
-        found = [Scored(record, training_of_evaluation(record, file.parent)) for file, record in scored.items()]
+        inner = {folder for file in files for folder in file.parents if path in folder.parents}
+        runs = sorted(folder for folder in inner if RunFolder(folder).run.is_file())
+        found = _of_files([file for file in files if not any(map(file.is_relative_to, runs))])
+        found += [scored for run in runs for scored in _of_run(run)]
     if not found:
         raise UsageError(f"{path} holds no results.json with a score. Name a folder that open-r1 eval wrote.")
+    return found
+
+
+def _of_run(folder: Path) -> list[Scored]:
+    run = read_run(folder, folder.name, with_rollouts=False)
+    found = for_the_wide_table(find_evaluations([run], ()), [run])
+    for note in run.notes:  # such as an evaluation that was left out
+        logger.warning(note)
+    return found
+
+
+def _of_files(files: Sequence[Path]) -> list[Scored]:
+    found = []
+    for file in filter(Path.is_file, files):
+        record = settings_of(read_mapping(file), file)
+        if results.has_a_score(record) or "benchmark" in record:
+            found.append(Scored(record, training_of_evaluation(record, file.parent)))
+        else:
+            logger.warning(f"{file} has no graded rows.")
     return found

@@ -122,6 +122,15 @@ def test_a_run_that_was_only_validated_gives_its_last_validation(compare, job, t
     assert job(f"--eval_dataset_name={job.held_out}", "--eval_strategy=steps", "--eval_steps=2") == 0
     grid, _ = compare(job.folder)
     assert len(grid) == 2 and grid[1][0] == "run"
+    assert compare(job.folder.parent)[0] == grid  # as the folder of a sweep
+
+
+def test_an_evaluation_in_a_run_that_cannot_be_read_is_named(tmp_path, capsys):
+    run = write_scored_run(tmp_path / "run", {20: 5})
+    (run / "broken").mkdir()
+    (run / "broken" / "results.json").write_text('{"score": ')
+    assert main(["compare", str(run)]) == 0
+    assert "broken" in capsys.readouterr().err
 
 
 def test_a_later_evaluation_joins_the_line_of_its_runs_validation(compare, job):
