@@ -146,6 +146,12 @@ class _Model:
         both = self.evaluations.keys() & other.evaluations.keys()
         return not any(_differing(self.evaluations[heading], other.evaluations[heading]) for heading in both)
 
+    def values_of(self, setting: str) -> list[Any]:
+        """A setting's value in each evaluation that can have it: only a benchmark has a protocol."""
+        usual = "think" if setting == "question_template" else None  # which a validation leaves unset
+        having = (one for one in self.evaluations.values() if "benchmark" in one or setting not in _OF_THE_SCORING)
+        return [usual if one.get(setting) is None else one[setting] for one in having]
+
     def caveats(self, name: str) -> Iterator[str]:
         for heading, results in self.evaluations.items():
             counts = {
@@ -254,7 +260,7 @@ def _settings(groups: Sequence[Sequence[_Model]], headings: Mapping[str, Sequenc
             columns[name] = [[settings[name]] if name in settings else [] for settings in trained]
     asked = (_differing(same[0].results, one.results) for same in headings.values() for one in same)
     for name in dict.fromkeys(name for names in asked for name in names):
-        values = [[results.get(name) for results in model.evaluations.values()] for model in firsts]
+        values = [model.values_of(name) for model in firsts]
         if name in columns and any(own and own[0] not in used for own, used in zip(columns[name], values, strict=True)):
             columns[f"{name} in training"] = columns[name]
         columns[name] = values

@@ -102,6 +102,14 @@ def test_a_model_that_was_asked_in_two_ways_has_two_lines(compare, tmp_path):
     assert grid[1:] == [["base", "think", "", "20.0", ""], ["base", "direct", "10.0", "30.0", "20.0"]]
 
 
+def test_a_dataset_beside_a_benchmark_adds_no_unset_settings(compare, tmp_path):
+    for name, template, protocol in [("base", "direct", "whole_reply"), ("run", "think", "final_answer")]:
+        write_benchmark(tmp_path / name / "math", 10, question_template=template, protocol=protocol, **model(name))
+    write_evaluation(tmp_path / "run" / "own", 5, question_template=None, **model("run"))
+    grid, _ = compare(tmp_path)
+    assert [line[:3] for line in grid[1:]] == [["base", "direct", "whole_reply"], ["run", "think", "final_answer"]]
+
+
 def test_long_settings_that_begin_alike_are_told_apart(compare, tmp_path):
     for name in "ab":
         write_benchmark(tmp_path / name / "math", 10, **model(name, 0, system_prompt="Think hard. " * 9 + name))
