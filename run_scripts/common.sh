@@ -33,14 +33,19 @@ refuse_unusable_gpu() {
   fi
 }
 
-# accumulation_for PROMPTS PER_DEVICE: prints the --gradient_accumulation_steps that keep a published batch of PROMPTS,
-# whatever the number of processes. Where they do not divide it, it warns and takes the next larger batch.
-accumulation_for() {
+# process_count: prints how many processes launch_qwen starts, over all nodes.
+process_count() {
   local processes=${NPROC_PER_NODE:-auto}
   if ! [[ $processes =~ ^[0-9]+$ ]]; then
     processes=$(use_project && python -c "import os, torch; print(torch.cuda.device_count() or os.cpu_count())")
   fi
-  local at_once=$((processes * ${NNODES:-1} * $2))
+  echo $((processes * ${NNODES:-1}))
+}
+
+# accumulation_for PROMPTS PER_DEVICE: prints the --gradient_accumulation_steps that keep a published batch of PROMPTS,
+# whatever the number of processes. Where they do not divide it, it warns and takes the next larger batch.
+accumulation_for() {
+  local at_once=$(($(process_count) * $2))
   if (($1 % at_once)); then echo "warning: $at_once prompts at once cannot make the published batch of $1." >&2; fi
   echo $((($1 + at_once - 1) / at_once))
 }

@@ -6,6 +6,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 accumulation=$(accumulation_for 128 2)
+sampled=$((4 * accumulation * 2 * $(process_count))) # whole steps, also where the processes do not divide 128
 rewards=(--reward_funcs accuracy boxed_format --reward_weights 0.9 0.1)
 if [ -n "${REWARD:-}" ]; then rewards=(--reward_funcs "$REWARD"); fi
 
@@ -17,7 +18,7 @@ launch_qwen grpo.py \
   --question_template easyr1 \
   "${rewards[@]}" \
   --num_generations 5 \
-  --generation_batch_size 512 \
+  --generation_batch_size "$sampled" \
   --per_device_train_batch_size 2 \
   --gradient_accumulation_steps "$accumulation" \
   --loss_type dapo \

@@ -77,6 +77,15 @@ def test_easyr1s_recipe_samples_512_prompts_at_once_and_trains_four_steps_on_the
     assert validated["sampling"]["temperature"] == 0.6 and "MUST BE put in \\boxed{}." in validated["prompt"]
 
 
+@pytest.mark.parametrize(("processes", "accumulation", "sampled"), [("8", "8", "512"), ("6", "11", "528")])
+def test_easyr1s_recipe_samples_four_whole_steps_on_any_number_of_gpus(tmp_path, processes, accumulation, sampled):
+    (tmp_path / "python").write_text('#!/usr/bin/env bash\necho "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    command = ["bash", "-c", "PATH=$0:$PATH bash run_scripts/grpo_geometry3k.sh", tmp_path]
+    flags = dict(re.findall(r"--(\w+) (\d+)", run(command, VIRTUAL_ENV="any", NPROC_PER_NODE=processes)[0]))
+    assert (flags["gradient_accumulation_steps"], flags["generation_batch_size"]) == (accumulation, sampled)
+
+
 @pytest.mark.parametrize(
     ("environment", "backend"),
     [
