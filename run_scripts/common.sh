@@ -78,7 +78,7 @@ launch_qwen() {
     "$@"
 }
 
-# train_qwen FLAGS: the same, with GRPO. The 2B model fits whole, so ZeRO-2 spares it a gather in every pass.
+# train_qwen FLAGS: the same, with GRPO. A 2B or 3B model fits whole, so ZeRO-2 spares it a gather in every pass.
 train_qwen() {
   if [ -z "${MODEL:-}${FSDP:-}" ]; then local DEEPSPEED=${DEEPSPEED-$ROOT/local_scripts/zero2.json}; fi
   launch_qwen grpo.py --num_generations 8 --learning_rate 1e-6 "$@"
