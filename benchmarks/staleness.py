@@ -95,7 +95,7 @@ def main() -> None:
     flags = parser.parse_args()
     rows = [row for name in flags.workloads for row in table_rows(name, flags.bounds, flags.steps, flags.rounds)]
     header = ["workload", "bound", "step", "sampling", "environment", "update", "mean age", "faster"]
-    print(describe_machine(), markdown(header, rows), sep="\n\n")
+    print(describe_machine(), markdown([header, *rows]), sep="\n\n")
 
 
 if __name__ == "__main__":
