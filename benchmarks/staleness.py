@@ -19,27 +19,27 @@ from benchmarks.tables import markdown
 from benchmarks.workloads import DEVICE, MAIN, Workload, save_model
 from open_r1.trainer import GRPOConfig, GRPOTrainer
 
-MOVES = 4
-_UNEVEN = {"prompts": 2, "completion_tokens": 512, "mean_length": 100}
+_UNEVEN = replace(MAIN["host"], prompts=2, completion_tokens=512, mean_length=100)
+# Here `completion_tokens` is each turn's.
 WORKLOADS = {
-    "host": replace(MAIN["host"], **_UNEVEN),
-    "environment": replace(MAIN["host"], prompts=2, completion_tokens=16, turns=MOVES),  # tokens in each turn
+    "host": _UNEVEN,
+    "environment": _UNEVEN,
+    "game": replace(MAIN["host"], prompts=2, completion_tokens=16, turns=4),
     "clevr": replace(MAIN["clevr"], prompts=2, completion_tokens=256, mean_length=32),
 }
+_WITH_ENVIRONMENT = ("environment", "game")
 
 
 class Slow:
-    """Takes so long over a whole episode."""
-
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
     def step(self, text: str) -> str:
-        time.sleep(self._seconds / MOVES)
+        time.sleep(self._seconds)
         return "Go on."
 
 
-def measure(model: str, workload: Workload, bound: int, steps: int, episode_seconds: float = 0.0) -> dict[str, float]:
+def measure(model: str, workload: Workload, bound: int, steps: int, episode_seconds: float | None) -> dict[str, float]:
     """Time a whole run, with its first steps and its last, after another that warms up. Returns means over steps."""
     if workload.threads:
         torch.set_num_threads(workload.threads)
@@ -53,10 +53,10 @@ def measure(model: str, workload: Workload, bound: int, steps: int, episode_seco
         **dict.fromkeys(("bf16", "gradient_checkpointing", "offload_ref_model"), False),
         **{"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True},
     }
-    environment = Slow if workload.turns > 1 else None
-    if environment:  # with no reference, so that the update is all that is not sampling
-        settings |= {"max_turns": MOVES, "max_turn_length": workload.completion_tokens, "max_completion_length": 512}
-        settings |= {"environment_kwargs": {"seconds": episode_seconds}, "tool_concurrency": 128, "beta": 0.0}
+    if environment := (None if episode_seconds is None else Slow):
+        settings |= {"max_turns": workload.turns, "max_turn_length": workload.completion_tokens}
+        settings |= {"environment_kwargs": {"seconds": (episode_seconds or 0.0) / workload.turns}}
+        settings |= {"max_completion_length": 512, "tool_concurrency": 128}
     for count in (1, steps):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
             rows = workload.dataset(count + 1, Path(folder)).skip(workload.prompts)
@@ -72,7 +72,9 @@ def table_rows(name: str, bounds: Sequence[int], steps: int, rounds: int) -> lis
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as model:
         save_model(Path(model), workload)
-        seconds = in_own_process(measure, model, workload, 0, steps)["seconds/update"] if workload.turns > 1 else 0.0
+        seconds = None
+        if name in _WITH_ENVIRONMENT:  # an episode takes as long as an update
+            seconds = in_own_process(measure, model, workload, 0, min(steps, 5), 0.0)["seconds/update"]
         taken = [
             {bound: in_own_process(measure, model, workload, bound, steps, seconds) for bound in (0, *bounds)}
             for _ in range(rounds)

@@ -8,7 +8,20 @@ import torch
 from PIL import Image
 from torch.nn.attention import SDPBackend
 
-from benchmarks import gpu, gpu_checks, grading, learning, memory, plan, plot, sampling, startup, tables, ulysses
+from benchmarks import (
+    gpu,
+    gpu_checks,
+    grading,
+    learning,
+    memory,
+    plan,
+    plot,
+    sampling,
+    staleness,
+    startup,
+    tables,
+    ulysses,
+)
 from benchmarks.measure import Measurement, measure
 from benchmarks.models import qwen2_5_vl, qwen2_vl
 from benchmarks.processes import in_own_process
@@ -36,6 +49,12 @@ def test_all_sides_take_the_same_steps(tmp_path, changes, computations):
     assert {(len(own.step_seconds), own.prompt_tokens, own.completion_tokens) for own in runs} == {(1, 52, 2)}
     assert trl.prompt_computations is None
     assert (unshared.prompt_computations, ours.prompt_computations) == pytest.approx((computations, 2))
+
+
+def test_the_staleness_benchmark_waits_for_its_environment_and_trains_on_older_tokens(tmp_path):
+    save_model(tmp_path, workload := replace(staleness.WORKLOADS["game"], group_size=2, completion_tokens=2, turns=2))
+    plain, stale = (staleness.measure(str(tmp_path), replace(workload, threads=None), n, 2, 0.1) for n in (0, 1))
+    assert plain["staleness/mean"] == 0 < stale["staleness/mean"] and plain["seconds/environment"] > 0
 
 
 def test_the_sampling_benchmark_counts_the_tokens_of_one_long_completion(tmp_path):

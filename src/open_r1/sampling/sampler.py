@@ -117,8 +117,9 @@ class Sampler:
         features: FeatureCache | None = None,
     ) -> list[Group]:
         """Sample what is `due` to its end. What is `ahead` goes on meanwhile, from the tokens that it has."""
-        later = [completion for members in ahead for own in members for completion in own]
-        options = {"ahead": later, "weights_step": weights_step, "prefills": prefills or {}, "features": features}
+        later = [list(itertools.chain(*members)) for members in ahead] or [[]]
+        options: dict[str, Any] = {"weights_step": weights_step, "prefills": prefills or {}, "features": features}
+        options |= {"ahead": list(itertools.chain(*later)), "next_due": later[0]}
         return self._in_forward(model, lambda bare: self._decode(bare, due, **options))
 
     def _keys_of(self, groups: Sequence[Sequence[Episode]], seeds: Seeds) -> dict[Episode, int]:

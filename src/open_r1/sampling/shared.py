@@ -64,6 +64,7 @@ class Batch:
     on_end: Callable[[Completion], None] = lambda completion: None
     # Under `--max_staleness`
     ahead: Sequence[Completion] = ()  # later steps', which take the slots that are free, and may stay unfinished
+    next_due: Sequence[Completion] = ()  # the first batch of those
     weights_step: int | None = None
 
     @property
@@ -78,9 +79,9 @@ class Batch:
     def seconds_to_linger(self) -> float:
         """How long those ahead go on once the others have ended, so that slow tools have calls during the update.
 
-        That work is needed in any case. It lasts at most as long as the wait that it saves.
+        That work is needed in any case. It lasts at most as long as the wait that it saves the next batch.
         """
-        episode = next((one.episode for one in self.ahead if not one.is_over), None)
+        episode = next((one.episode for one in self.next_due if not one.is_over), None)
         return episode.runner.seconds_worth_hiding if episode else 0.0
 
     @property

@@ -22,11 +22,13 @@ from open_r1.sampling.vllm.server import CONCURRENT_REQUESTS
 from open_r1.tools.episode import Episode
 from open_r1.tools.running import Runner, on_a_thread
 
+Futures = Sequence[Future[Any]]
+
 
 class Started(NamedTuple):
     """A batch in flight."""
 
-    futures: Sequence[Future[Any]]
+    futures: Futures
     groups: Callable[[], list[Group]]  # once they are done
 
 
@@ -53,7 +55,7 @@ class Overlap:
         return Started([played], result)
 
     def finish(self, model: object, due: Started, ahead: Sequence[Started], **unused: object) -> list[Group]:
-        self._run_until(due.futures)
+        self._run_until(due.futures, ahead[0].futures if ahead else ())
         return due.groups()
 
     def generate(self, requests: Sequence[VLLMRequest]) -> list[Response]:
@@ -72,8 +74,8 @@ class Overlap:
         """Give up all requests. A thread that waits for one ends."""
         raise NotImplementedError
 
-    def _run_until(self, futures: Sequence[Future[Any]]) -> None:
-        wait(futures)
+    def _run_until(self, due: Futures, next_due: Futures) -> None:
+        wait(due)
 
 
 class ServerOverlap(Overlap):
@@ -164,37 +166,37 @@ class ColocatedOverlap(Overlap):
 
     def close(self) -> None:
         self._is_closed = True
-        for unfinished in (*self._unfinished, *self._arrived()):
+        self._arrived(blocks=False)
+        for unfinished in self._unfinished:
             unfinished.future.cancel()
 
-    def _arrived(self) -> list[_Unfinished]:
-        return list(filter(None, (self._arrivals.get() for _ in range(self._arrivals.qsize()))))
+    def _arrived(self, blocks: bool) -> list[_Unfinished]:
+        """Take in the requests that were submitted. With none in the engine, the wait is for an environment."""
+        with self._runner.waiting() if self._runner and blocks else nullcontext():
+            arrived = list(filter(None, [self._arrivals.get() for _ in range(max(self._arrivals.qsize(), blocks))]))
+        self._unfinished |= dict.fromkeys(arrived)
+        return arrived
 
-    def _run_until(self, futures: Sequence[Future[Any]]) -> None:
-        for future in futures:
+    def _run_until(self, due: Futures, next_due: Futures) -> None:
+        """Step the engine until `due` is done, and then as long as `Batch.seconds_to_linger` would."""
+        for future in due:
             future.add_done_callback(lambda _: self._arrivals.put(None))
         in_engine: dict[str, tuple[_Unfinished, int]] = {}
-        paused, leaves_at = list(self._unfinished), math.inf
+        waiting, leaves_at = list(self._unfinished), math.inf  # those that the engine lacks
         try:
             while True:
-                paused += (arrived := self._arrived())
-                self._unfinished |= dict.fromkeys(arrived)
-                if all(future.done() for future in futures):
-                    lingers = self._runner.seconds_worth_hiding if self._runner else 0.0
-                    leaves_at = min(leaves_at, time.monotonic() + lingers)
+                waiting += self._arrived(blocks=not self._unfinished and not _are_done(due))
+                if _are_done(due):
+                    seconds = self._runner.seconds_worth_hiding if self._runner and not _are_done(next_due) else 0.0
+                    leaves_at = min(leaves_at, time.monotonic() + seconds)
                     if not self._unfinished or time.monotonic() >= leaves_at:
                         return
-                for unfinished in paused:
-                    for first, request in unfinished.continuations().items():
+                while waiting:
+                    for first, request in (unfinished := waiting.pop(0)).continuations().items():
                         in_engine[name := next(self._names)] = unfinished, first
                         self._engine.add(name, request)
-                paused = []
                 if self._unfinished:
                     self._step(in_engine)
-                else:
-                    with self._runner.waiting() if self._runner else nullcontext():
-                        paused = list(filter(None, [self._arrivals.get()]))
-                    self._unfinished |= dict.fromkeys(paused)
         finally:
             self._engine.abort(list(in_engine))
 
@@ -212,3 +214,7 @@ class ColocatedOverlap(Overlap):
             if not unfinished.writing:
                 del self._unfinished[unfinished]
                 unfinished.future.set_result(response)
+
+
+def _are_done(futures: Futures) -> bool:
+    return all(future.done() for future in futures)
