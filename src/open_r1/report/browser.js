@@ -7,7 +7,7 @@ const runs = JSON.parse(byId("data").textContent);
 const form = byId("filters");
 const field = (name) => form.elements[name];
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const noFilters = Object.fromEntries(FILTERS.map((name) => [name, ""]));
+const noFilters = Object.fromEntries([...FILTERS, "listed"].map((name) => [name, ""]));
 let run, waiting, searches, shownState;
 
 // A pattern that finds the text as it is written, in any case. Null if there is none.
@@ -89,6 +89,7 @@ function showGroup({ group, matches }) {
       ...completion.rewards.map((value) => ["tight", value === null ? "–" : String(+value.toPrecision(3))]),
       ["tight", advantage === null ? "left out" : (advantage > 0 ? "+" : "") + advantage.toFixed(2)],
     ]);
+    names.forEach((name, column) => (line.cells[column].dataset.label = name));
     line.className = matches[place] ? "completion" : "completion faded";
     return line;
   });
@@ -123,8 +124,11 @@ function showHistory(groups) {
   return [element("p", "", `Mean ${name}, from ${ends[0]} to ${ends[1]}`), element("div", "bars", ...bars)];
 }
 
-function showMore() {
-  const groups = waiting.splice(0, GROUPS_AT_ONCE).map(showGroup);
+// Lengthens the list to so many groups.
+function showUpTo(count) {
+  const listed = byId("groups").childElementCount;
+  const groups = waiting.splice(0, Math.max(count - listed, 0)).map(showGroup);
+  groups.forEach((group, place) => (group.id = `group-${listed + place + 1}`));
   byId("groups").append(...groups);
   byId("more").hidden = !waiting.length;
   // A long text scrolls in its box, and its first match must not be out of sight.
@@ -156,7 +160,6 @@ function filter(state) {
   if (!inSteps.length && run.groups.length) byId("count").append(" This page has no rollouts of these steps. ", nearestStep(firstStep, lastStep));
   byId("history").replaceChildren(...(row === null ? [] : [showRow(row)]));
   byId("groups").replaceChildren();
-  showMore();
 }
 
 // A step may reuse an earlier one's rollouts, and a long run's page holds only a sample.
@@ -170,11 +173,12 @@ function nearestStep(firstStep, lastStep) {
 
 function showNeverSolved() {
   const panel = byId("never-solved");
-  panel.hidden = run.deciding.length === 0;
+  panel.hidden = !run.isGame && !run.decidedBy.length;
+  const judges = run.decidedBy.length > 1 ? `its row's reward: ${run.decidedBy.join(" or ")}` : run.decidedBy[0];
   const listed = run.neverSolved.length < run.neverSolvedCount ? `; the ${run.neverSolved.length} most tried are listed` : "";
   panel.querySelector("summary").replaceChildren(
     element("b", "", `${run.neverSolvedCount.toLocaleString("en")} of ${counted(run.rowCount, "row")} never solved `),
-    element("span", "quiet", (run.isGame ? "no episode was won" : `no completion got ${run.solvedAt} from ${run.deciding.join(" or ")}`) + listed),
+    element("span", "quiet", (run.isGame ? "no episode was won" : `no completion got ${run.solvedAt} from ${judges}`) + listed),
   );
   const lines = run.neverSolved.map(({ row, question, solution, tries }) =>
     tableRow("td", [["tight", row in run.rows ? rowLink(row, String(row)) : String(row)], ["", question], ["", solution], ["tight", String(tries)]]),
@@ -184,8 +188,12 @@ function showNeverSolved() {
 
 function showRollouts(state) {
   const described = JSON.stringify(["run", "reward", ...FILTERS].map((name) => state[name]));
-  if (described === shownState) return;
+  if (described !== shownState) showChosen(state);
   shownState = described;
+  showUpTo(parseInt(state.listed) || GROUPS_AT_ONCE);
+}
+
+function showChosen(state) {
   const chosen = runs.find(({ name }) => name === state.run) ?? runs[0];
   if (chosen !== run) {
     run = chosen;
@@ -208,8 +216,8 @@ function openStep(name, firstStep, lastStep) {
 
 field("run").append(...runs.map(({ name }) => new Option(name, name)));
 field("run").parentElement.hidden = runs.length < 2;
-form.oninput = ({ target }) => view.set({ [target.name]: target.value, at: "filters" });
+form.oninput = ({ target }) => view.set({ [target.name]: target.value, listed: "" });
 form.onsubmit = (event) => event.preventDefault();
 byId("clear").onclick = () => view.go(noFilters);
-byId("more").onclick = showMore;
+byId("more").onclick = () => view.set({ listed: byId("groups").childElementCount + GROUPS_AT_ONCE });
 view.listeners.push(showRollouts);

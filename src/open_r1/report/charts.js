@@ -4,6 +4,7 @@
 const { charts, runs: styles, phaseColours, lastStep } = JSON.parse(byId("chart-data").textContent);
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [320, 176, 48, 310, 8, 154];
 const SMOOTHED_FROM = 20; // points
+const FAINT = 3; // a raw line must be nearer than a bold one by so much, for a click to mean it
 const MARKS = [
   "M-3 0a3 3 0 1 0 6 0a3 3 0 1 0 -6 0", "M-3 -3h6v6h-6z", "M0 -4l4 7h-8z", "M0 -4l4 4l-4 4l-4 -4z", "M0 4l4 -7h-8z",
   "M-4 0h8M0 -4v8", "M-3 -3l6 6M3 -3l-6 6", "M-4 0l7 -4v8z", "M4 0l-7 -4v8z", "M-4 0h8M-2 -3.5l4 7M2 -3.5l-4 7",
@@ -12,7 +13,7 @@ const legend = byId("legend");
 const tooltip = byId("tooltip");
 const holders = [...document.querySelectorAll(".chart")];
 const SVG = holders[0].querySelector("svg").namespaceURI;
-let drawnState;
+let drawnState, endReading = () => {}; // of a tap, which no pointer leaves
 
 function shape(tag, attributes, ...children) {
   const made = document.createElementNS(SVG, tag);
@@ -96,8 +97,36 @@ function verticalRange(chart, lines) {
   return [(low + high - span) / 2, (low + high + span) / 2];
 }
 
-function drawSeries(series, chart, { x, y }, smooths) {
-  const { run, steps, values, low, high, phase } = series;
+// Gives a series the values of its bold `line`.
+function withLine(series, chart, smooths) {
+  const isSmoothed = smooths && chart.kind === "smoothed" && series.steps.length >= SMOOTHED_FROM;
+  return { ...series, line: isSmoothed ? smoothed(series.values) : series.values };
+}
+
+// The distance from a point to the curve through these values.
+function distanceTo(point, steps, values, { x, y }) {
+  return values.reduce((least, value, place) => {
+    if (value === null) return least;
+    const next = (values[place + 1] ?? null) === null ? place : place + 1;
+    const [fromX, fromY] = [x(steps[place]) - point.x, y(value) - point.y];
+    const [alongX, alongY] = [x(steps[next]) - x(steps[place]), y(values[next]) - y(value)];
+    const share = Math.min(Math.max(-(fromX * alongX + fromY * alongY) / (alongX ** 2 + alongY ** 2 || 1), 0), 1);
+    return Math.min(least, Math.hypot(fromX + share * alongX, fromY + share * alongY));
+  }, Infinity);
+}
+
+function sharesOf(phases) {
+  const sum = (values) => values.reduce((total, value) => total + value, 0);
+  const whole = sum(phases.map(({ values }) => sum(values)));
+  return phases.filter(({ values }) => sum(values) >= 0.005 * whole).map(({ phase, values }) => {
+    const colour = element("i", "");
+    colour.style.background = phaseColours[phase];
+    return element("span", "key", colour, `${phase} ${Math.round((100 * sum(values)) / whole)}%`);
+  });
+}
+
+function drawSeries(series, chart, { x, y }) {
+  const { run, steps, values, line, low, high, phase } = series;
   const point = (list, place) => `${x(steps[place]).toFixed(1)} ${y(list[place]).toFixed(1)}`;
   const isKnown = (list, place) => (list[place] ?? null) !== null;
   const path = (list) => list.map((_, place) => (isKnown(list, place) ? (isKnown(list, place - 1) ? "L" : "M") + point(list, place) : "")).join("");
@@ -108,9 +137,7 @@ function drawSeries(series, chart, { x, y }, smooths) {
   const parts = outline.length ? [shape("path", band)] : [];
   if (phase) return parts;
 
-  const isSmoothed = smooths && chart.kind === "smoothed" && steps.length >= SMOOTHED_FROM;
-  const line = isSmoothed ? smoothed(values) : values;
-  if (isSmoothed) parts.push(shape("path", { d: path(values), fill: "none", stroke: colour, opacity: 0.25 }));
+  if (line !== values) parts.push(shape("path", { d: path(values), fill: "none", stroke: colour, opacity: 0.25 }));
   parts.push(shape("path", { d: path(line), class: "line", ...stroke(run) }));
   // Each run's marks stand at other steps than the others', so that equal curves all show.
   const every = Math.max(Math.ceil(steps.length / 4), styles.length);
@@ -121,7 +148,8 @@ function drawSeries(series, chart, { x, y }, smooths) {
 }
 
 function drawChart(chart, shown) {
-  const lines = chart.kind === "stacked" ? stacked(visible(chart, shown)) : visible(chart, shown);
+  const curves = visible(chart, shown).map((series) => withLine(series, chart, shown.smooths));
+  const lines = chart.kind === "stacked" ? stacked(curves) : curves;
   const [low, high] = verticalRange(chart, lines);
   const margin = 0.02 * (shown.to - shown.from);
   const perStep = (RIGHT - LEFT) / (shown.to - shown.from + 2 * margin);
@@ -135,7 +163,7 @@ function drawChart(chart, shown) {
     shape("text", { x: LEFT - 5, y: scales.y(value) + 4, "text-anchor": "end" }, written(value, chart, 5)),
   ]);
   const steps = ticks(shown.from, shown.to, 1).map((step) => shape("text", { x: scales.x(step), y: HEIGHT - 6, "text-anchor": "middle" }, String(step)));
-  const drawn = lines.flatMap((series) => drawSeries(series, chart, scales, shown.smooths));
+  const drawn = lines.flatMap((series) => drawSeries(series, chart, scales));
   const about = { class: "live", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", tabindex: 0, "aria-label": chart.title };
   const svg = shape("svg", about, ...grid, shape("path", { d: `M${LEFT} ${BOTTOM}H${RIGHT}`, stroke: "#cbd5e1" }), ...steps, ...drawn);
   if (lines.length) makeReadable(svg, chart, lines, scales, shown);
@@ -158,7 +186,7 @@ function makeReadable(svg, chart, lines, { x, y, step: stepAt }, shown) {
   // A run that logs less often gives the next step that it has, whose value covers this one.
   const at = (step) => lines.map((series) => [series, series.steps.findIndex((own) => own >= step)]).filter(([, place]) => place >= 0);
   const cursor = svg.appendChild(shape("g", {}));
-  let current = null, dragStart = null;
+  let current = null, dragStart = null, tapped = null;
 
   function read(step) {
     current = step;
@@ -178,12 +206,14 @@ function makeReadable(svg, chart, lines, { x, y, step: stepAt }, shown) {
   function leave() {
     cursor.replaceChildren();
     tooltip.hidden = true;
+    tapped = null;
   }
 
-  // The rollouts of the run whose value is nearest. A logged value is the mean of all steps since the one before.
-  function open(step, height) {
-    const distance = ([series, place]) => Math.abs(y(series.values[place] ?? Infinity) - height);
-    const [series, place] = at(step).reduce((best, other) => (distance(other) < distance(best) ? other : best));
+  // The rollouts of the run whose curve is nearest. A logged value is the mean of all steps since the one before.
+  function open(step, point) {
+    const distance = ({ steps, line, values }) =>
+      Math.min(distanceTo(point, steps, line, { x, y }), FAINT + distanceTo(point, steps, values, { x, y }));
+    const [series, place] = at(step).reduce((best, other) => (distance(other[0]) < distance(best[0]) ? other : best));
     leave();
     const last = series.steps[place];
     globalThis.openStep?.(styles[series.run].name, chart.kind === "exact" ? last : series.before[place] + 1, last);
@@ -205,17 +235,25 @@ function makeReadable(svg, chart, lines, { x, y, step: stepAt }, shown) {
     const [start, end] = [dragStart, inChart(event)];
     dragStart = null;
     if (start === null) return;
-    if (Math.abs(end.x - start) < 5) return open(nearest(stepAt(end.x)), end.y);
+    if (Math.abs(end.x - start) < 5) {
+      // A finger cannot point, so its first tap reads, and a second one there opens.
+      if (event.pointerType !== "touch") return open(nearest(stepAt(end.x)), end);
+      if (tapped && Math.abs(end.x - tapped.x) < 10) return open(tapped.step, end);
+      tapped = { x: end.x, step: nearest(stepAt(end.x)) };
+      endReading = leave;
+      return read(tapped.step);
+    }
     const from = Math.max(Math.floor(stepAt(Math.min(start, end.x))), shown.from);
     const to = Math.min(Math.ceil(stepAt(Math.max(start, end.x))), shown.to);
     leave();
     if (from < to) view.go({ from, to });
   };
-  svg.onpointercancel = svg.onpointerleave = svg.onblur = () => ((dragStart = null), leave());
+  svg.onpointercancel = svg.onblur = () => ((dragStart = null), leave());
+  svg.onpointerleave = (event) => event.pointerType === "touch" || svg.onblur();
   svg.onkeydown = (event) => {
     const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (move) read(logged[logged.indexOf(current) + move] ?? current ?? logged.at(-1));
-    if (event.key === "Enter" && current !== null) open(current, TOP);
+    if (event.key === "Enter" && current !== null) open(current, { x: x(current), y: TOP });
   };
 }
 
@@ -233,7 +271,10 @@ function showCharts(state) {
   legend.elements.smooth.checked = shown.smooths;
   if (legend.elements.means) legend.elements.means.checked = shown.means;
   keys.forEach((key, run) => (key.control.checked = !shown.hidden.includes(run)));
-  charts.forEach((chart, place) => holders[place].replaceChildren(drawChart(chart, shown)));
+  charts.forEach((chart, place) => {
+    holders[place].replaceChildren(drawChart(chart, shown));
+    if (chart.kind === "stacked") holders[place].nextElementSibling.replaceChildren(...sharesOf(visible(chart, shown)));
+  });
 }
 
 const keys = [...legend.querySelectorAll("[data-run]")];
@@ -245,4 +286,5 @@ legend.oninput = () =>
     means: legend.elements.means?.checked ? "yes" : "",
   });
 byId("unzoom").onclick = () => view.go({ from: "", to: "" });
+addEventListener("touchmove", () => endReading());
 view.listeners.push(showCharts);

@@ -159,6 +159,12 @@ def _have_the_same_rows(one: Record, other: Record) -> bool:
     return (data_in_words(one), one.get("total")) == (data_in_words(other), other.get("total"))
 
 
+def results_around(folders: Sequence[Path]) -> list[Path]:
+    """List the files among which `find_evaluations` looks, in and beside the folders."""
+    places = {place for folder in folders for place in (folder.resolve(), folder.resolve().parent)}
+    return [file for place in places for file in _results_in(place, depth=3)]
+
+
 def _results_in(folder: Path, depth: int) -> list[Path]:
     return [file for level in range(depth + 1) for file in sorted(folder.glob("*/" * level + "results.json"))]
 

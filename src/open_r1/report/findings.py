@@ -15,6 +15,8 @@ FEWEST_STEPS_FOR_A_TREND = 5  # logged ones
 _MAX_WINDOW = 10  # logged steps, so that a long run's last few are not averaged away
 _WATCHED = ("loss", "grad_norm", "reward", "entropy", "kl")
 _MASTERED = 0.9  # of the deciding reward
+_RARE, _LEAST_GAIN = 0.05, 0.02  # of the same
+_LONG_FLAT = 20  # logged steps
 _LEAST_EFFECTIVE_SAMPLE_SIZE = 0.5
 _UNUSED = 0.05  # of the completions, that call a tool
 
@@ -47,7 +49,11 @@ def findings_of(run: RunRecords) -> list[Finding]:
         _vllm_drops,
         _too_stale,
     )
-    return [finding for check in (*failures, _never_paid, *waste, _skipped_updates) if (finding := check(run))]
+    return [
+        finding
+        for check in (*failures, _never_paid, _not_learning, *waste, _skipped_updates)
+        if (finding := check(run))
+    ]
 
 
 def too_short_to_judge(run: RunRecords) -> str | None:
@@ -98,9 +104,10 @@ def _collapsed_reward(run: RunRecords) -> Finding | None:
             continue
         # One batch's reward differs from the next one's by chance, and the best stretch is a lucky one.
         best, noise = max(means), statistics.median(abs(a - b) for a, b in itertools.pairwise(values))
+        noise_of_hits = _chance(run, best, steps, _window(values))
         for size in (_window(values), 2):  # the second is for a fall that has only just happened
             late = statistics.fmean(values[-size:])
-            if best <= 0 or late > best / 2 or best - late <= max(5 * noise / math.sqrt(size), 0.05):
+            if best <= 0 or late > best / 2 or best - late <= max(5 * noise / math.sqrt(size), 3 * noise_of_hits, 0.05):
                 continue
             peak = steps[means.index(best) + _window(values) - 1]
             return Finding(
@@ -109,6 +116,41 @@ def _collapsed_reward(run: RunRecords) -> Finding | None:
                 f"Read the latest rollouts, and try {_lower_rate(run)} from a checkpoint before the fall.",
             )
     return None
+
+
+def _chance(run: RunRecords, share: float, steps: Sequence[int], size: int) -> float:
+    """Return the standard error of a share of hits over `size` logged steps. Rare hits leave most steps alike."""
+    if not (run.completions_in_a_step and 0 < share < 1):
+        return 0.0
+    return math.sqrt(share * (1 - share) / (size * steps[-1] / len(steps) * run.completions_in_a_step))
+
+
+def _not_learning(run: RunRecords) -> Finding | None:
+    """Find a deciding reward that is only hit by chance, or that has long been flat, where no other finding says so."""
+    name, accuracy = run.deciding_reward, _accuracy(run)
+    if not (accuracy and accuracy.is_a_trend) or _has_mastered(run) or _collapsed_reward(run) or _format_only(run):
+        return None
+    values, held_out = run.series(f"rewards/{name}/mean")[1], _ends(run, "eval_accuracy")
+    noise = statistics.fmean(abs(a - b) for a, b in itertools.pairwise(values)) / math.sqrt(max(len(values) // 5, 1))
+    has_risen = accuracy.late - accuracy.early > max(noise, _LEAST_GAIN)
+    if has_risen or not any(values) or (held_out and held_out.late - held_out.early > _LEAST_GAIN):
+        return None
+    if min(values) >= 0 and max(statistics.fmean(values), accuracy.late) < _RARE:
+        return Finding(
+            "The run is not learning",
+            f"{name} has averaged {statistics.fmean(values):.2g} over {run.steps_done} steps, with no rise: right "
+            "answers are too rare to teach anything.",
+            "Try open-r1 check, easier rows or a cold start, and read the rollouts below.",
+        )
+    chooses_rows = any(run.settings.get(flag) for flag in ("curriculum", "dynamic_sampling", "next_rows_func"))
+    if len(values) < _LONG_FLAT or chooses_rows:  # those keep the rows that are hard, however much is learnt
+        return None
+    return Finding(
+        "The run is not learning",
+        f"{name} went from {accuracy.early:.2g} to {accuracy.late:.2g} in {run.steps_done} steps, which is no rise "
+        "beyond its noise.",
+        "Try more steps or a higher --learning_rate, and read the rollouts below.",
+    )
 
 
 def _exploded_entropy(run: RunRecords) -> Finding | None:

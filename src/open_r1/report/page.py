@@ -3,6 +3,7 @@
 import datetime
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path
@@ -54,7 +55,12 @@ class Setting(NamedTuple):
     differs: bool
 
 
-def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluations: Sequence[Evaluation]) -> str:
+def render(
+    runs: Sequence[RunRecords],
+    selections: Sequence[Selection],
+    evaluations: Sequence[Evaluation],
+    reload_seconds: float | None = None,
+) -> str:
     def text_of(name: str) -> str:
         return (resources.files("open_r1.report") / name).read_text(encoding="utf-8")
 
@@ -71,6 +77,7 @@ def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluati
         plots=[plot(chart, runs) for chart in charts],
         charts=script_json(_chart_data(charts, runs, seeds, stride)).decode(),
         stride=stride,
+        reload_seconds=reload_seconds,
         has_seeds=any(chart.means for chart in charts),
         evaluations=rows,
         score_heading=heading_of([row.line for row in rows]),
@@ -84,6 +91,10 @@ def render(runs: Sequence[RunRecords], selections: Sequence[Selection], evaluati
         scripts=[text_of(name) for name, is_needed in scripts.items() if is_needed],
         written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
+
+
+def without_reloading(page: str) -> str:
+    return re.sub(r'<body data-reload="[^"]*">', "<body>", page, count=1)
 
 
 def _card(run: RunRecords, colour: str, seeds: int) -> dict[str, Any]:

@@ -28,6 +28,10 @@ class GroupIndex:
     best: dict[str, float] = field(default_factory=dict)  # of each reward
     is_won: bool | None = None  # by any of its episodes, if an environment paid them
 
+    def first_of(self, rewards: Sequence[str]) -> str | None:
+        """Return the first of the rewards that applies to this group."""
+        return next((name for name in rewards if name in self.best), None)
+
 
 @dataclass
 class RunRecords:
@@ -51,6 +55,11 @@ class RunRecords:
     @property
     def steps_done(self) -> int:
         return max((record["step"] for record in self.metrics), default=0)
+
+    @property
+    def completions_in_a_step(self) -> float | None:
+        recorded = sum(len(group.lines) for group in self.groups) / max(self.steps_done, 1)
+        return self.summary.get("completions_per_step") or recorded or None
 
     @property
     def deciding_rewards(self) -> list[str]:

@@ -70,6 +70,7 @@ def select(run: RunRecords, pictures: Pictures, share: float) -> Selection:
         "name": run.name,
         "rewards": run.reward_names,
         "deciding": run.deciding_rewards,
+        "decidedBy": _decided_by(run, [group for row in unsolved or by_row for group in by_row[row]]),
         "solvedAt": SOLVED_AT,
         "isGame": any(group.is_won is not None for group in run.groups),
     }
@@ -89,11 +90,16 @@ def _never_solved(run: RunRecords, by_row: dict[int, list[GroupIndex]]) -> list[
         return sorted((row for row, won in games.items() if not any(won)), key=lambda row: (-len(games[row]), row))
     names = run.deciding_rewards
     best = {
-        row: [rewards[0] for group in groups if (rewards := [group.best[name] for name in names if name in group.best])]
-        for row, groups in by_row.items()
+        row: [group.best[name] for group in groups if (name := group.first_of(names))] for row, groups in by_row.items()
     }
     unsolved = [row for row, rewards in best.items() if rewards and max(rewards) < SOLVED_AT]
     return sorted(unsolved, key=lambda row: (-len(best[row]), row))
+
+
+def _decided_by(run: RunRecords, groups: Sequence[GroupIndex]) -> list[str]:
+    names = run.deciding_rewards
+    used = {group.first_of(names) for group in groups}
+    return [name for name in names if name in used]
 
 
 def _in_order_of_interest(run: RunRecords, rows: list[int], unsolved: list[int]) -> list[int]:

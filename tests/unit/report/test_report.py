@@ -25,6 +25,9 @@ def report(*arguments):
     return (arguments[0] / "report.html").read_text(encoding="utf-8")
 
 
+FLAT = {"rewards/accuracy_reward/mean": (0.3, 0.31), "rewards/format_reward/mean": (1, 1)}
+
+
 def browsed(page):
     return json.loads(re.search('type="application/json">(.*?)</script>', page, re.S)[1])[0]
 
@@ -41,6 +44,8 @@ def browsed(page):
         ({"completions/clipped_ratio": (0.1, 0.5)}, "Many answers are cut off", "--max_completion_length 256"),
         ({"completions/clipped_ratio": (0.9, 0.05)}, None, None),
         ({"rewards/accuracy_reward/mean": (0.3, 0.31)}, "The format reward rises", "--reward_weights 1 0.1"),
+        (FLAT, "The run is not learning", "higher --learning_rate"),
+        (FLAT | {"eval_accuracy": (0.3, 0.5)}, None, None),
         ({"vllm/logprob_gap": (0.01, 0.4)}, "vLLM's log-probs drifted", "--use_vllm false"),
         ({"sampler/logprob_gap": (0.01, 0.4)}, "The sampler's log-probs drifted", "--decoding eager"),
         ({"sampler/logprob_gap": (1e-6, 1e-5)}, None, None),
@@ -96,6 +101,18 @@ def test_noise_is_no_collapse(tmp_path):
     assert alarms <= 2
 
 
+def test_rare_hits_are_no_collapse_and_a_noisy_rise_is_learning(tmp_path):
+    run, rng = read_run(write_run(tmp_path, steps=24, group_size=8, images=0), "run"), random.Random(0)
+    titles = {(0.02, 0.02): [], (0.2, 0.7): []}
+    for (first, last), found in [*titles.items()] * 100:
+        for step, record in enumerate(run.metrics):
+            hits = sum(rng.random() < first + (last - first) * step / 23 for _ in range(8))
+            record |= {"reward": hits / 8, "rewards/accuracy_reward/mean": hits / 8, "rewards/format_reward/mean": 1}
+        found += [finding.title for finding in findings_of(run)]
+    assert "The reward collapsed" not in titles[0.02, 0.02] and len(titles[0.02, 0.02]) >= 70
+    assert len(titles[0.2, 0.7]) <= 2
+
+
 def test_half_a_line_a_damaged_one_and_a_moved_image_are_said_and_survived(tmp_path):
     run = write_run(tmp_path / "run")
     for name in ("metrics.jsonl", "rollouts/train.jsonl", "prompts/train.jsonl"):
@@ -148,7 +165,7 @@ def test_a_real_run_with_embedded_images_validation_and_evaluations(checkpoint, 
     for name, model in (("before", checkpoint()), ("run/test", tmp_path / "run"), ("other", checkpoint("qwen3_vl"))):
         assert main(["eval", *given, f"--model_name_or_path={model}", f"--output_dir={tmp_path / name}"]) == 0
     page = report(tmp_path / "run")
-    labels = re.findall("<td><b>(.*?)</b>", page)
+    labels = re.findall('<td class="name"><b>(.*?)</b>', page)
     assert labels == ["before", "run/validation/step-1", "run/validation/step-2", "run/test"]
     low, high = json.loads((tmp_path / "before" / "results.json").read_text())["interval"]
     assert f"{low:.1%} to {high:.1%}" in page

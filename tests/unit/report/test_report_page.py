@@ -1,7 +1,13 @@
 """The report in headless Chromium."""
 
+import random
 import shutil
+import signal
+import subprocess
+import sys
+import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -9,11 +15,14 @@ from playwright.sync_api import sync_playwright
 from open_r1.cli import main
 from open_r1.data.turns import Turn, save_images
 from tests.support import data
+from tests.support.launching import SMALL_RUN, environment_with
 from tests.support.runs import with_metric, write_evaluation, write_run, write_scored_run
 from tests.support.training import rollouts
+from tests.support.videos import write_mixed_rows
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\"><b id=made>&amp;</b> {{ 7 * 7 }} \u2028$x$"
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
@@ -23,9 +32,9 @@ def opened():
     """Opens the runs' report offline, and fails on any error or request."""
 
     @contextmanager
-    def opening(*runs):
-        assert main(["report", *map(str, runs)]) == 0
-        page, faults = browser.new_page(offline=True), []
+    def opening(*runs, is_built=False, **device):
+        assert is_built or main(["report", *map(str, runs)]) == 0
+        page, faults = browser.new_page(offline=True, **device), []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: faults.append(message.text))
         page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
@@ -306,3 +315,157 @@ def test_markup_stays_text_and_runs_stand_side_by_side(opened, tmp_path):
         assert page.locator(".differs code").all_inner_texts() == ["--model_name_or_path", "--reward_funcs", "--beta"]
         page.select_option("[name=run]", "b")
         assert shown(page)[0] == "9 3"
+
+
+def zoom(page, svg, first, last):
+    page.mouse.move(*place_of(svg, first))
+    page.mouse.down()
+    page.mouse.move(*place_of(svg, last))
+    page.mouse.up()
+
+
+def top_of(locator):
+    return locator.evaluate("one => one.getBoundingClientRect().top")
+
+
+def test_a_click_on_a_bold_line_opens_its_own_run(opened, tmp_path):
+    rng = random.Random(0)
+    runs = [
+        with_metric(write_run(tmp_path / name, steps=48, images=0), "entropy", [rng.gauss(mean, 1) for _ in range(48)])
+        for name, mean in (("a", 5), ("b", 6))
+    ]
+    on_the_line = """(line, share) => {
+        line.ownerSVGElement.scrollIntoView({block: 'center'});
+        const {x, y} = line.getPointAtLength(share * line.getTotalLength()).matrixTransform(line.getScreenCTM());
+        return [x, y] }"""
+    with opened(*runs) as page:
+        for place in range(16):
+            for line, name in zip(chart(page, "Entropy").locator(".line").all(), "ab", strict=True):
+                page.mouse.click(*line.evaluate(on_the_line, place / 15))
+                assert page.input_value("[name=run]") == name
+
+
+def test_the_menu_stays_above_the_legend(opened, tmp_path):
+    with opened(*(write_scored_run(tmp_path / name, {10: 7}) for name in "ab")) as page:
+        for part in ("evaluations", "rollouts", "curves", "evaluations"):
+            page.click(f"nav a[href='#{part}']", timeout=2000)
+            assert all(is_in_view(page, f"nav a >> nth={link}") for link in range(4))
+            assert is_in_view(page, f"#{part} h2")
+
+
+def test_chance_hits_are_no_collapse_and_the_run_is_told_that_it_does_not_learn(opened, tmp_path):
+    run, hits = write_run(tmp_path / "run", steps=12, group_size=16, images=0), [0, 2, 1, 0, 1] + [0] * 7
+    for name in ("reward", "rewards/accuracy_reward/mean"):
+        with_metric(run, name, [count / 16 for count in hits])
+    with opened(with_metric(run, "rewards/format_reward/mean", [1] * 12)) as page:
+        assert page.locator(".finding b").all_inner_texts() == ["The run is not learning."]
+
+
+def test_rows_never_solved_name_the_reward_that_decided(opened, tmp_path):
+    run = write_run(tmp_path / "run", images=0)
+    records = [one | {"rewards": one["rewards"] | {"reward": 0.88}} for one in rollouts(run)]
+    data.write_jsonl(run / "rollouts" / "train.jsonl", records)
+    with opened(run) as page:
+        assert page.inner_text("#never-solved summary").endswith("no completion got 0.5 from accuracy_reward")
+
+
+def test_the_shares_of_time_are_those_of_the_steps_shown(opened, tmp_path):
+    run = with_metric(write_run(tmp_path / "run", images=0), "seconds/sampling", [2] * 10 + [18] * 10)
+    with opened(run) as page:
+        assert page.locator(".shares .key").all_inner_texts() == ["sampling 83%", "update 17%"]
+        zoom(page, chart(page, "Entropy"), 2, 8)
+        assert page.locator(".shares .key").all_inner_texts() == ["sampling 50%", "update 50%"]
+
+
+def test_back_from_a_row_returns_to_the_same_place_in_the_list(opened, tmp_path):
+    with opened(write_run(tmp_path / "run", steps=40)) as page:
+        page.click("#more")
+        page.click("#more")
+        link = page.locator(".group .link").nth(24)
+        link.evaluate("one => one.scrollIntoView({block: 'center'})")
+        before, top = shown(page), top_of(link)
+        link.click()
+        assert len(shown(page)) == 8
+        page.go_back()
+        page.wait_for_function("[...document.images].every((image) => image.complete)")
+        assert shown(page) == before and len(before) == 30 and top_of(link) == pytest.approx(top, abs=2)
+
+
+def test_the_address_opens_where_the_reader_was(opened, tmp_path):
+    (tmp_path / "other.html").write_text("Elsewhere")
+    with opened(write_run(tmp_path / "run", steps=40)) as page:
+        page.mouse.click(*place_of(chart(page, "Entropy"), 17))
+        assert is_in_view(page, ".group b")
+        zoom(page, chart(page, "Loss"), 10, 20)
+        address, top = page.url, top_of(chart(page, "Loss"))
+        page.goto((tmp_path / "other.html").as_uri())
+        page.goto(address)
+        assert top_of(chart(page, "Loss")) == pytest.approx(top, abs=2) and page.is_visible("#unzoom")
+
+
+@pytest.mark.parametrize("device", [{"viewport": {"width": 1280, "height": 800}}, PHONE], ids=["laptop", "phone"])
+def test_every_score_and_heading_is_on_the_screen(opened, tmp_path, device):
+    run = write_scored_run(tmp_path / "qwen2.5-vl-3b-geometry-seed0", {100: 7, 200: 8})
+    limits = {"question_template": "direct", "max_pixels": 401408, "max_completion_length": 512}
+    write_evaluation(
+        run / "base", 2, tasks=["charts", "maps"], model_name_or_path="Qwen/Qwen2.5-VL-3B-Instruct", **limits
+    )
+    write_evaluation(run / "other", 3, 20, sources=["/data/mathvista_testmini.jsonl"], model_name_or_path="org/base")
+    with opened(run, **device) as page:
+        assert page.locator("#results").count() == 1
+        beyond = "all => all.filter((one) => one.getBoundingClientRect().right > innerWidth).length"
+        assert page.locator(".scores th, .scores td, .group td").evaluate_all(beyond) == 0
+        assert not page.locator(".card, html").evaluate_all("all => all.some((e) => e.scrollWidth > e.clientWidth)")
+        assert page.locator("#evaluations .score b", has_text="70.0%").is_visible()
+
+
+def test_a_tap_reads_a_value_and_a_second_opens_its_rollouts(opened, tmp_path):
+    with opened(with_metric(write_run(tmp_path / "run"), "entropy", [0.7] * 20), **PHONE) as page:
+        page.touchscreen.tap(*(place := place_of(chart(page, "Entropy"), 10)))
+        assert page.is_visible("#tooltip") and page.inner_text("#tooltip").split() == ["Step", "10", "run", "0.7"]
+        page.touchscreen.tap(*place)
+        assert shown(page) == ["10 4"] and page.is_hidden("#tooltip")
+
+
+def test_a_watched_page_follows_its_run_and_keeps_its_view(opened, tmp_path):
+    run, later = write_run(tmp_path / "run", steps=6), write_run(tmp_path / "later", steps=9)
+    command = [sys.executable, "-m", "open_r1", "report", str(run), "--watch", "--watch_seconds=0.5"]
+    with subprocess.Popen(command, env=environment_with(), stdout=subprocess.PIPE, text=True) as watching:
+        try:
+            while not (run / "report.html").exists():
+                assert watching.poll() is None
+                time.sleep(0.1)
+            with opened(run, is_built=True) as page:
+                page.evaluate("view.set({row: 3})")
+                for name in ("rollouts/train.jsonl", "metrics.jsonl"):
+                    (later / name).replace(run / name)
+                page.wait_for_selector(".run :text('step 9 of')")
+                page.wait_for_selector("#history :text('Row 3 was tried 8 times')")
+        finally:
+            watching.send_signal(signal.SIGINT)
+        assert "The report is in" in watching.stdout.read() and watching.wait() == 0
+    assert "<body>" in (run / "report.html").read_text()
+
+
+def test_a_real_run_with_turns_video_tasks_validation_and_rows_tried_again(opened, checkpoint, tmp_path):
+    file = Path(write_mixed_rows(tmp_path / "data")[0])
+    rows = [row | {"task": ("odd", "even")[number % 2]} for number, row in enumerate(data.read_jsonl(file))]
+    given = [f"--model_name_or_path={checkpoint()}", f"--dataset_name={data.write_jsonl(file, rows)}", *SMALL_RUN]
+    given += [f"--output_dir={tmp_path / 'run'}", f"--per_device_train_batch_size={len(rows)}", "--max_steps=3"]
+    given += ["--environment=tests.support.turns:Pictures", "--max_turns=2", "--max_turn_length=3"]
+    given += ["--max_completion_length=400", "--reward_funcs", "accuracy", "tests.support.training:token_reward"]
+    given += [f"--eval_dataset_name={file}", "--held_out_overlap=keep", "--eval_strategy=steps", "--eval_steps=1"]
+    assert main(["grpo", *given]) == 0
+    filmed = next(number for number, row in enumerate(rows) if row.get("video"))
+    with opened(tmp_path / "run") as page:
+        titles = page.locator("figcaption b").all_inner_texts()
+        assert titles.count("odd") == titles.count("even") == 2  # in training, and held out
+        names = [row[0] for row in cells(page, "#evaluations tr:has(td)")]
+        assert [name for name in names if "validation" in name] == [f"run/validation/step-{step}" for step in (1, 3)]
+        assert names.count("odd") == 2
+        page.fill("[name=row]", str(filmed))
+        assert "was tried 12 times, in 3 groups" in page.inner_text("#history")
+        assert page.locator(".bars div").count() == 3 and shown(page) == [f"{step} {filmed}" for step in (1, 2, 3)]
+        widths = "all => Promise.all(all.map((image) => image.decode().then(() => image.naturalWidth)))"
+        for pictures in (".pictures img", ".turn.observed img"):
+            assert min(page.locator(pictures).evaluate_all(widths)) > 0
