@@ -30,7 +30,7 @@ COMMANDS = {
     "compare": ("open_r1.cli.compare", "make a table of models and benchmarks, or test evaluations of the same rows"),
     "filter": ("open_r1.cli.filter_rows", "keep the rows that an evaluation solved at a middling rate"),
     "regrade": ("open_r1.cli.regrade", "grade saved predictions again"),
-    "merge": ("open_r1.cli.merge", "fold a LoRA adapter into its base model"),
+    "merge": ("open_r1.cli.merge", "fold a LoRA adapter into its base model, or write a model in 16 bits"),
     "verify-sharing": ("open_r1.cli.verify_sharing", "test whether a model of an unlisted family can share prompts"),
     "scenes": ("open_r1.cli.scenes", "draw counting scenes to train on"),
 }

@@ -18,6 +18,7 @@ from open_r1.data.chats import Template, as_parts, texts
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import listed_files, read_manifest
 from open_r1.runs.privacy import is_hub_name, without_folders, without_paths
+from open_r1.tools.options import MAX_TURNS
 from open_r1.utils.files import Record, markdown_text, write_text
 
 logger = logging.getLogger(__name__)
@@ -80,6 +81,9 @@ class ModelCard:
         columns = {name: f"Your {name}" for name in template.field_names}
         asking = [{"role": "user", "content": _QUESTION}]
         chat = template.ask(asking, {"image": int(has_image)}, card.prompt_form != "question", columns)
+        is_agent = bool(card.prompt.get("environment")) and not card.is_reward_model
+        if is_agent and card.prompt_form == "chat":  # a level has no question
+            chat = [*chat[:-1], {"role": "user", "content": []}]
         text = environment.from_string(source).render(
             card=card,
             header=yaml.safe_dump(card._header(metadata or {}), sort_keys=False, allow_unicode=True),
@@ -88,7 +92,10 @@ class ModelCard:
             template=template,
             asked="\n".join(texts(chat)),
             messages=None if card.prompt_form == "text" else card._messages(chat),
-            has_image=has_image,
+            has_image=has_image or (is_agent and card.takes_images),
+            is_agent=is_agent,
+            row_images=int(has_image and card.prompt_form == "question"),
+            default_turns=MAX_TURNS,
             scores=_SCORES_HEADER + "".join(map(_score_line, card.scores)) + card_edits.END_OF_SCORES,
         )
         return card_edits.stamped(text)

@@ -6,8 +6,11 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from PIL import Image
+from safetensors.torch import load_file
+from transformers import GenerationMixin
 
 from open_r1.cli import main
 from open_r1.evaluation.results import card_cells
@@ -58,6 +61,58 @@ def test_a_cards_snippet_gives_the_same_answer(job, checkpoint, tmp_path, capsys
         assert card.data.pipeline_tag == ("image-text-to-text" if images else "text-generation")
         assert card.data.library_name == ("peft" if (folder / "adapter_config.json").exists() else "transformers")
         assert "GRPO for 2 steps" in card.text and "token_reward × 1" in card.text and card.data.base_model is None
+
+
+class White:
+    """What an agent's snippet shows, until its reader puts an environment in."""
+
+    def reset(self):
+        return Image.new("RGB", (256, 256), "white")
+
+    def step(self, text):
+        return self.reset(), len(text) % 2, False
+
+
+class Words:
+    def reset(self):
+        return "Your observation."
+
+    def step(self, text):
+        return self.reset(), len(text) % 2, False
+
+
+@pytest.mark.parametrize(("family", "kind", "flags"), [("qwen2_vl", White, ["--keep_images=2"]), ("llama", Words, [])])
+def test_an_agents_snippet_plays_its_turns(checkpoint, tmp_path, capsys, monkeypatch, family, kind, flags):
+    game, run = f"--environment={__name__}:{kind.__name__}", tmp_path / "run"
+    given = [
+        f"--model_name_or_path={checkpoint(family)}",
+        f"--output_dir={run}",
+        "--max_steps=1",
+        "--num_generations=2",
+    ]
+    assert main(["grpo", *given, game, "--max_turns=4", "--max_turn_length=3", *flags]) == 0
+    given = [f"--model_name_or_path={run}", "--dataset_name=seeds:0-0", f"--output_dir={tmp_path / 'eval'}"]
+    assert main(["eval", *given, game]) == 0
+    (played,), seen, generate = data.read_jsonl(tmp_path / "eval/predictions.jsonl"), [], GenerationMixin.generate
+
+    def noting(model, **inputs):
+        seen.append(len(inputs.get("image_grid_thw", ())))
+        return generate(model, **inputs)
+
+    monkeypatch.setattr(GenerationMixin, "generate", noting)
+    assert run_snippet(run, capsys).startswith(played["turns"][1]["text"] + "\n")
+    assert seen == ([1, 2, 2, 2] if flags else [0] * 4)
+
+
+def test_a_whole_model_is_handed_on_in_16_bits_with_its_card(job, tmp_path, capsys):
+    assert job("--max_steps=2") == 0
+    merging = ["merge", f"--model_name_or_path={job.folder}", f"--output_dir={tmp_path / 'half'}"]
+    assert main(merging) == 2 and "add --dtype bfloat16" in capsys.readouterr().err
+    assert main([*merging, "--dtype=bfloat16"]) == 0
+    whole, half = (load_file(folder / "model.safetensors") for folder in (job.folder, tmp_path / "half"))
+    torch.testing.assert_close(half, {name: weight.bfloat16() for name, weight in whole.items()}, rtol=0, atol=0)
+    card = (tmp_path / "half/README.md").read_text()
+    assert "GRPO for 2 steps" in card and "LoRA" not in card and run_snippet(tmp_path / "half", capsys)
 
 
 @pytest.mark.parametrize("command", ["sft", "reward-model"])
