@@ -195,6 +195,7 @@ def _sampler_correction(
         is_weighed = inputs.is_stale & inputs.mask & inputs.is_scored
         if inputs.sampler_log_probs is not None:
             drawn_with = inputs.sampler_log_probs.where(is_weighed, drawn_with)
-        terms.stale_gaps = (terms.old_log_probs - drawn_with).where(is_weighed, 0)
+        # Where vLLM gave no log-prob, the ratio is 1, as it is for a fresh token.
+        terms.stale_gaps = (terms.old_log_probs - drawn_with).where(is_weighed & ~drawn_with.isnan(), 0)
         correction = correction * losses.stale_ratio(terms.stale_gaps, settings)
     return drawn_with, correction

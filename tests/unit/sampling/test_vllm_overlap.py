@@ -1,5 +1,6 @@
 """`--max_staleness` with vLLM's two modes, on stand-ins that sample with transformers."""
 
+import math
 import threading
 
 import pytest
@@ -157,3 +158,18 @@ def test_an_engines_error_ends_the_run_and_its_threads(trainer_in, engine, monke
         if thread.name == "tool" or thread.name.startswith("vllm"):
             thread.join(30)
             assert not thread.is_alive()
+
+
+def test_a_stale_token_without_a_log_prob_keeps_its_weight(trainer_in, engine, monkeypatch, tmp_path):
+    respond = engine._respond
+
+    def with_a_hole(request):
+        response = respond(request)
+        response.log_probs[0][0] = None
+        return response
+
+    monkeypatch.setattr(engine, "_respond", with_a_hole)
+    trainer_in("server", max_staleness=1, max_steps=2, max_completion_length=4).train()
+    _, stale = metrics(tmp_path)
+    assert stale["staleness/max"] == 1 and not stale["skipped_update_ratio"]
+    assert math.isfinite(stale["staleness/effective_sample_size"])
