@@ -103,8 +103,10 @@ class RolloutSampler:
         has_gap = not math.isnan(metrics.get(f"{prefix}/logprob_gap_max", math.nan))  # unless no token was scored
         if has_gap:
             self._warn_of_gap(metrics[f"{prefix}/logprob_gap"])
+        # TRL's `sampling/` metrics are of fresh tokens, which a stale batch may lack.
+        of_gap = (f"{prefix}/", "sampling/") if self._run.options.max_staleness else f"{prefix}/"
         for name, value in metrics.items():
-            if has_gap or not name.startswith(f"{prefix}/"):
+            if has_gap or not name.startswith(of_gap):
                 self._context.report(name, value)
 
     def _warn_of_gap(self, gap: float) -> None:

@@ -173,3 +173,10 @@ def test_a_stale_token_without_a_log_prob_keeps_its_weight(trainer_in, engine, m
     _, stale = metrics(tmp_path)
     assert stale["staleness/max"] == 1 and not stale["skipped_update_ratio"]
     assert math.isfinite(stale["staleness/effective_sample_size"])
+
+
+def test_a_step_with_no_fresh_token_logs_no_ratio_of_vllms(trainer_in, tmp_path):
+    trainer_in("server", max_staleness=1, max_steps=2, max_completion_length=4).train()
+    fresh, stale = metrics(tmp_path)
+    assert fresh["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
+    assert not [name for name in stale if name.startswith(("sampling/", "vllm/"))]
