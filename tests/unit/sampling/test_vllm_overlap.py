@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 
 import pytest
 import torch
@@ -180,3 +181,27 @@ def test_a_step_with_no_fresh_token_logs_no_ratio_of_vllms(trainer_in, tmp_path)
     fresh, stale = metrics(tmp_path)
     assert fresh["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
     assert not [name for name in stale if name.startswith(("sampling/", "vllm/"))]
+
+
+def test_a_run_that_is_stopped_leaves_no_request_on_the_server(trainer_in, engine, monkeypatch):
+    """A server cannot clear its prefix cache while one runs, and the next weights would meet what the old ones left."""
+    generate, asked, answered, has_ended = engine.generate, [], [], threading.Event()
+
+    def held(requests):
+        asked.extend(requests)
+        if len(asked) > 2:
+            assert has_ended.wait(60)
+            time.sleep(1)
+        answered.extend(responses := generate(requests))
+        return responses
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **parts):
+            control.should_training_stop = True
+
+    trainer = trainer_in("server", {"callbacks": [Stop()]}, max_staleness=1, max_completion_length=4)
+    drop = trainer._sampler.drop_flights
+    monkeypatch.setattr(engine, "generate", held)
+    monkeypatch.setattr(trainer._sampler, "drop_flights", lambda: (asked and has_ended.set(), drop()))
+    trainer.train()
+    assert len(answered) == len(asked) == 4

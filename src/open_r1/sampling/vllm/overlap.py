@@ -115,7 +115,8 @@ class ServerOverlap(Overlap):
                 self._gate.notify_all()
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        # It waits for those under way: a server cannot clear its prefix cache for the next weights while one runs.
+        self._pool.shutdown(cancel_futures=True)
 
 
 @dataclass(eq=False)
