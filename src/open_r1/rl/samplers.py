@@ -381,17 +381,25 @@ class LocalSampler(RolloutSampler):
 
         So its tokens are the same however the step is split, and a row that comes twice gets other ones.
         """
-        step, is_training, processes = self._context.global_step, self._context.is_training, self._context.processes
-        sizes = [len(members) for _, members in parts]
+        processes, sizes = self._context.processes, [len(members) for _, members in parts]
         if flight is None:
-            drawn = self._drawn[1] if self._drawn[0] == step else Counter()
-            earlier = drawn[is_training]
-            self._drawn = step, drawn + Counter({is_training: processes.count * sum(sizes)})
+            step, earlier = self._context.global_step, self._count_drawn(sum(sizes))
         else:
             step, earlier = flight.step, flight.earlier_batches * processes.count * sum(sizes)
         numbers = itertools.accumulate(sizes, initial=earlier + processes.rank * sum(sizes))
         rows = (key_of(group.example_id) for group, _ in parts)
         return [seed_of(self._run.args.seed, step, *row, number) for row, number in zip(rows, numbers, strict=False)]
+
+    def _count_drawn(self, completions: int) -> int:
+        """Add so many for each process to the step's completions, and return how many came before them."""
+        step, is_training = self._context.global_step, self._context.is_training
+        drawn = self._drawn[1] if self._drawn[0] == step else Counter()
+        self._drawn = step, drawn + Counter({is_training: self._context.processes.count * completions})
+        return drawn[is_training]
+
+    def finish_flight(self, due: Flight, ahead: Sequence[Flight], on_end: OnEnd | None) -> None:
+        self._count_drawn(len(trajectories_of(due.groups)))  # dynamic sampling's further rows come after it
+        super().finish_flight(due, ahead, on_end)
 
     @contextmanager
     def _sampler_now(self, on_group: OnGroup | None) -> Iterator[Sampler]:

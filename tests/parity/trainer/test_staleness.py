@@ -15,7 +15,7 @@ from tests.support import data, games
 from tests.support.checkpoints import load
 from tests.support.games import Maze
 from tests.support.staleness import UNEVEN, assert_formula_on_stale_tokens, essentials
-from tests.support.training import make_trainer, metrics, rollouts, train
+from tests.support.training import make_trainer, metrics, odd_rows_reward, rollouts, train
 
 SIZES = [*data.MIXED_SIZES, [(56, 56)], [], [(84, 56)]][:7]
 STILL = UNEVEN | {"learning_rate": 0.0, "max_steps": 7}
@@ -55,6 +55,16 @@ def test_with_no_learning_each_step_has_the_plain_runs_rows_and_tokens(checkpoin
     assert max(log["staleness/max"] for log in logs) <= bound
     assert all(log.get("staleness/effective_sample_size", 1) == pytest.approx(1) for log in logs)
     assert all(log["staleness/logprob_gap"] < 1e-4 for log in logs)
+
+
+def test_with_no_learning_dynamic_samplings_further_rows_have_the_plain_runs_tokens(checkpoint, tmp_path):
+    def records(name, **flags):
+        given = STILL | {"max_steps": 2, "max_completion_length": 6, "dynamic_sampling": True} | flags
+        train(make_trainer(checkpoint(), tmp_path / name, data.dataset(SIZES), odd_rows_reward, **given))
+        return rollouts(tmp_path / name)
+
+    fresh, stale = records("plain"), records("stale", max_staleness=1)
+    assert essentials(stale) == essentials(fresh) and any(record.get("left_out") for record in fresh)
 
 
 @pytest.mark.parametrize(("family", "flags"), [("qwen2_vl", {}), ("qwen3_5", {"keep_images": 1})], ids=str)
