@@ -21,6 +21,7 @@ from open_r1.runs.options import batches_in_flight, options_of
 from open_r1.runs.saved_model import files_for_vllm
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO
+from open_r1.sampling.capacity import MAX_SLOTS
 from open_r1.sampling.decoding import Decoding
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.vllm.colocated import ColocatedVLLM, EngineSettings
@@ -107,12 +108,15 @@ class VLLMRolloutSampler(RolloutSampler):
             + (f"; --vllm_device {ignored} sets none aside." if ignored else ".")
         )
         options = {"model_impl": args.vllm_model_impl, "trust_remote_code": args.trust_remote_code}
+        # vLLM sets memory aside for every slot, so later batches get no more than the built-in sampler would have.
+        batch = args.per_device_train_batch_size * args.steps_per_generation
+        slots = max(batch, min(batch * batches_in_flight(args), MAX_SLOTS["gpu"]))
         settings = EngineSettings(
             self._compute_dtype,
             self._context_length,
             most_images=self._run.max_images or 1,
             most_videos=max(rows.most_videos for rows in self._run.rows.checked),
-            sequences=args.per_device_train_batch_size * args.steps_per_generation * batches_in_flight(args),
+            sequences=slots,
             log_probs_mode=self._log_probs_mode,
             memory_share=args.vllm_gpu_memory_utilization,
             tensor_parallel_size=args.vllm_tensor_parallel_size,

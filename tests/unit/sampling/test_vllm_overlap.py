@@ -93,10 +93,11 @@ def engine(checkpoint, monkeypatch):
 
 @pytest.fixture
 def trainer_in(checkpoint, engine, tmp_path):
-    def make(mode, options=(), **flags):
+    def make(mode, options=(), rows=None, **flags):
         given = SMALL_RUN | UNEVEN | {"per_device_train_batch_size": 2, "use_vllm": True, "vllm_mode": mode}
         args = GRPOConfig(str(tmp_path), **given | {"max_steps": 5} | flags)
-        return GRPOVLLMTrainer(checkpoint(), token_reward, args, data.dataset(), data.dataset(), **dict(options))
+        rows = rows or data.dataset()
+        return GRPOVLLMTrainer(checkpoint(), token_reward, args, rows, data.dataset(), **dict(options))
 
     return make
 
@@ -205,3 +206,12 @@ def test_a_run_that_is_stopped_leaves_no_request_on_the_server(trainer_in, engin
     monkeypatch.setattr(trainer._sampler, "drop_flights", lambda: (asked and has_ended.set(), drop()))
     trainer.train()
     assert len(answered) == len(asked) == 4
+
+
+@pytest.mark.parametrize(("prompts", "slots"), [(2, 5 * 8), (80, 512), (160, 640)])
+def test_later_batches_get_slots_only_while_more_would_be_faster(trainer_in, engine, monkeypatch, prompts, slots):
+    asked = []
+    monkeypatch.setattr(vllm_sampler, "ColocatedVLLM", lambda *arguments: asked.append(arguments[2]) or engine)
+    rows = data.dataset([[]] * prompts)
+    trainer_in("colocate", rows=rows, max_staleness=4, per_device_train_batch_size=prompts)
+    assert asked[0].sequences == slots
