@@ -9,7 +9,7 @@ The loss corrects for the older weights with `losses.stale_ratio`.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -69,10 +69,9 @@ class StaleRollouts(RolloutSource):
         end = context.loop().trainer_state.max_steps - shift
         batches = schedule.in_flight(due, now, self.run.options.max_staleness, end)[: self.sampler.most_batches]
 
-        if due not in self._flights:
+        if due != next(iter(self._flights), None):  # none has started, or a callback has ended the oldest's epoch
             self.close()
             self.sampler.begin_flights()
-        self._drop([batch for batch in self._flights if batch < due])  # a callback has ended their epoch
         for batch in itertools.filterfalse(self._flights.__contains__, batches):
             offered = self.run.rows.training_ids(self._rows_of(batch), context.group_size)
             groups = self._training_groups(
@@ -86,7 +85,9 @@ class StaleRollouts(RolloutSource):
 
     def close(self) -> None:
         self.sampler.drop_flights()
-        self._drop(list(self._flights))
+        with closing(self.run.interaction):
+            for batch in list(self._flights):
+                self._take(batch)
 
     @property
     def _order(self) -> EpochSampler:
@@ -109,11 +110,6 @@ class StaleRollouts(RolloutSource):
                 self.sampler.begin_episodes(flight.groups)
                 flight.environments = interaction.hand_over()
         return flight
-
-    def _drop(self, batches: Iterable[int]) -> None:
-        for batch in batches:
-            with closing(self.run.interaction):
-                self._take(batch)
 
     def _take(self, batch: int) -> Flight:
         """Take a batch out of flight. Its environments close when the enclosing `closing` ends."""

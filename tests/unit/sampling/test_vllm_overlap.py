@@ -215,3 +215,29 @@ def test_later_batches_get_slots_only_while_more_would_be_faster(trainer_in, eng
     rows = data.dataset([[]] * prompts)
     trainer_in("colocate", rows=rows, max_staleness=4, per_device_train_batch_size=prompts)
     assert asked[0].sequences == slots
+
+
+def test_episodes_of_an_epoch_that_a_callback_ends_are_played_no_further(trainer_in):
+    made, too_late = [], []
+
+    class Long:
+        def reset(self, seed):
+            self.is_closed, self.steps, self.last = False, 0, 1 if len(made) < 8 else 3
+            made.append(self)
+            return "Go.", {}
+
+        def step(self, text):
+            too_late.extend([text] if self.is_closed else [])
+            self.steps += 1
+            return "On.", len(text) % 3, self.steps == self.last
+
+        def close(self):
+            self.is_closed = True
+
+    class EndEpoch(TrainerCallback):
+        def on_step_end(self, args, state, control, **parts):
+            control.should_epoch_stop = state.global_step == 1
+            time.sleep(0.2)  # in which the steps that have begun end
+
+    trainer_in("colocate", {"environment": Long, "callbacks": [EndEpoch()]}, max_staleness=2, **GAME).train()
+    assert not too_late and all(one.is_closed for one in made)
