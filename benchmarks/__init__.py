@@ -1,1 +1,1 @@
-"""Speed and memory beside stock TRL. docs/performance.md has the method and the figures."""
+"""Speed and memory beside stock TRL. README.md has the method and the figures."""

@@ -11,13 +11,17 @@ from pathlib import Path
 import pytest
 
 from open_r1.cli import COMMANDS, main
+from open_r1.tools import ToolContext
+from open_r1.tools.functions import Tool
 from tests.support import data
 from tests.support.docs import blocks, commands
 from tests.support.launching import environment_with, free_port, needs_deepspeed
 from tests.support.runs import write_run
+from tests.support.training import make_trainer, rollouts, train
 from tests.support.videos import write_mixed_rows
 
 PAGES = [data.ROOT / "README.md", data.ROOT / "CHANGELOG.md", *sorted((data.ROOT / "docs").glob("*.md"))]
+PAGES += [data.ROOT / folder / "README.md" for folder in ("benchmarks", "tests")]
 TUTORIAL = data.ROOT / "docs" / "tutorial.md"
 BENCHMARKS = data.ROOT / "docs" / "benchmarks.md"  # whose commands test_benchmarks.py runs
 TRAINERS = ("grpo", "sft", "dpo", "reward-model", "ppo", "distill")
@@ -130,7 +134,9 @@ def test_the_launched_commands_run_on_two_processes(words, tiny):
     assert "Trained for 1 steps" in done.stdout, done.stderr[-5000:]
 
 
-def test_the_python_examples_run(checkpoint, reward_model, tmp_path, monkeypatch):
+@pytest.fixture
+def examples(checkpoint, reward_model, tmp_path, monkeypatch):
+    """Runs the docs' Python, and gives the names that it defines."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.load_dataset", lambda *args, **options: data.dataset())
     data.picture((56, 56)).save("0.png")
@@ -138,7 +144,32 @@ def test_the_python_examples_run(checkpoint, reward_model, tmp_path, monkeypatch
     for code in (code for page in PAGES for code in blocks(page, "python")):
         code = code.replace("Qwen/Qwen2-VL-2B-Instruct", checkpoint()).replace("outputs/judge", reward_model())
         exec(code.replace("max_pixels=401408", "max_pixels=401408, max_steps=1, max_completion_length=4"), names)
-    assert names["brevity"]([[1]]) == [1] and Path("outputs/clevr/model.safetensors").exists()
+    return names
+
+
+def test_the_python_examples_run_and_each_function_serves_in_a_trainer(examples, checkpoint, tmp_path):
+    assert Path("outputs/clevr/model.safetensors").exists()
+    uses = {
+        "later_tokens_count_more": "token_weight_func",
+        "unsolved_rows": "next_rows_func",
+        "last_screen": "history_func",
+        "Guess": "environment",
+    }
+    code = "".join(code for page in PAGES for code in blocks(page, "python"))
+    assert set(re.findall(r"^(?:def|class) (\w+)", code, re.M)) == {*uses, "brevity", "rotate"}
+    options, flags = {keyword: examples[name] for name, keyword in uses.items()}, {"max_turns": 3, "max_steps": 2}
+    flags |= {"max_turn_length": 2, "max_completion_length": 300}
+    train(make_trainer(checkpoint(), run := tmp_path / "run", None, examples["brevity"], options, **flags))
+    assert {record["rewards"]["brevity"] for record in rollouts(run)} == {1}
+    assert "No. Try again." in [turn["text"] for turn in rollouts(run)[0]["turns"]]
+
+    tool, picture = Tool(examples["rotate"], "pixels", "xy"), data.picture((84, 56))
+    assert tool.schema["function"]["parameters"]["required"] == ["degrees"]
+    assert examples["rotate"](90, ToolContext([picture], {}, None, "xy")).size == (56, 84)
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in (data.ROOT / "docs").glob("*.md")) <= 25_000
 
 
 @functools.cache

@@ -73,6 +73,7 @@ def card_of(
     rows, settings = run.rows.checked[0], run.identity.settings
     trains_on_rewards = settings.get("grpo_weight") != 0
     shown = ("learning_rate", *_SETTINGS.get(run.command, ()), "seed")
+    shown += ("max_staleness",) if settings.get("max_staleness") else ()
     given = settings.get("dataset_name") if not settings.get("data_file_paths") else None
     given = str(Path(given).resolve()) if given and Path(given).exists() else given  # so that it is no Hub name
     itself = "the student itself" if run.identity.teacher_follows else "the student's starting weights"

@@ -1,6 +1,6 @@
 """The owner of a run's folder. It knows which files are the run's, and it removes or replaces no others.
 
-docs/runs.md gives their format.
+docs/reference.md gives their format.
 """
 
 import logging

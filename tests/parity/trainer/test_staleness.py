@@ -206,6 +206,7 @@ def test_rollouts_in_use_keep_their_ages_in_a_checkpoint(job, tmp_path):
 def test_other_algorithms_train_on_stale_rollouts(job, command, flags):
     job.command = command
     assert job("--max_staleness=2", *flags.split()) == 0
+    assert "| `max_staleness` | 2 |" in (job.folder / "README.md").read_text()
     logs = metrics(job.folder)
     assert max(log["staleness/max"] for log in logs) == 2 and max(log["staleness/logprob_gap"] for log in logs) > 1e-3
     assert all(log["grad_norm"] > 0 and log.get("sampler/logprob_gap", 0) < 1e-4 for log in logs[1:])

@@ -1,4 +1,4 @@
-"""Faults that users of other GRPO trainers have reported. docs/testing.md lists them."""
+"""Faults that users of other GRPO trainers have reported. tests/README.md lists them."""
 
 import json
 import math
