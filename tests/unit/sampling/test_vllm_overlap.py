@@ -25,6 +25,8 @@ GAME = {"max_turns": 3, "max_turn_length": 3, "max_completion_length": 900, "max
 class Engine:
     """Draws a token at a time, each from the whole sequence, so it has no cache that could be out of date."""
 
+    slots = 14
+
     def __init__(self, folder):
         self.model, self.processor = load(folder)
         self.running, self.seeds, self.lock = {}, [], threading.Lock()
@@ -38,6 +40,7 @@ class Engine:
         pass
 
     def add(self, name, request):
+        assert len(self.running) < self.slots or not isinstance(name, str), "a request would wait in the engine"
         seeds = [(request.sampling["seed"] or 0) + member for member in range(request.sampling["n"])]
         self.seeds += seeds * bool(request.sampling["seed"])
         for member, seed in enumerate(seeds):

@@ -120,7 +120,7 @@ class ColocatedVLLM:
         if device.type == "cpu" and settings.most_images and LayerStack.of(config).has_two_way_images:
             logger.warning("On a CPU, vLLM lets an image's tokens attend one way only, unlike this model.")
 
-        self._settings = settings
+        self._settings, self.slots = settings, settings.options.get("max_num_seqs", settings.sequences)
         self._is_tied = config.tie_word_embeddings or getattr(config.get_text_config(), "tie_word_embeddings", False)
         self._draft = tempfile.TemporaryDirectory(prefix="open-r1-vllm-")
         write_model_folder(Path(self._draft.name), config, processor, weight_files)

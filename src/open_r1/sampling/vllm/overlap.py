@@ -5,6 +5,7 @@ import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
@@ -183,7 +184,7 @@ class ColocatedOverlap(Overlap):
         for future in due:
             future.add_done_callback(lambda _: self._arrivals.put(None))
         in_engine: dict[str, tuple[_Unfinished, int]] = {}
-        waiting, leaves_at = list(self._unfinished), math.inf  # those that the engine lacks
+        waiting, free_slots, leaves_at = deque(self._unfinished), self._engine.slots, math.inf
         try:
             while True:
                 waiting += self._arrived(blocks=not self._unfinished and not _are_done(due))
@@ -192,17 +193,19 @@ class ColocatedOverlap(Overlap):
                     leaves_at = min(leaves_at, time.monotonic() + seconds)
                     if not self._unfinished or time.monotonic() >= leaves_at:
                         return
-                while waiting:
-                    for first, request in (unfinished := waiting.pop(0)).continuations().items():
+                while waiting and free_slots > 0:  # vLLM would prepare the images of the others for nothing
+                    free_slots -= len((unfinished := waiting.popleft()).writing)
+                    for first, request in unfinished.continuations().items():
                         in_engine[name := next(self._names)] = unfinished, first
                         self._engine.add(name, request)
                 if self._unfinished:
-                    self._step(in_engine)
+                    free_slots += self._step(in_engine)
         finally:
             self._engine.abort(list(in_engine))
 
-    def _step(self, in_engine: dict[str, tuple[_Unfinished, int]]) -> None:
-        for drawn in self._engine.step():
+    def _step(self, in_engine: dict[str, tuple[_Unfinished, int]]) -> int:
+        """Take a step of the engine, and count the completions that have ended."""
+        for drawn in (all_drawn := self._engine.step()):
             unfinished, first = in_engine[drawn.name]
             response, member = unfinished.response, first + drawn.member
             if not response.prompt_ids:
@@ -215,6 +218,7 @@ class ColocatedOverlap(Overlap):
             if not unfinished.writing:
                 del self._unfinished[unfinished]
                 unfinished.future.set_result(response)
+        return sum(drawn.is_last for drawn in all_drawn)
 
 
 def _are_done(futures: Futures) -> bool:
