@@ -18,7 +18,6 @@ SMALL_RUN = {
     "gradient_checkpointing": False,
     "disable_tqdm": True,
     "max_grad_norm": 0.0,
-    "held_out_overlap": "keep",
 }
 
 
@@ -36,7 +35,8 @@ class KeepGradients(TrainerCallback):
 
 
 def make_trainer(model, output_dir, dataset=None, rewards=token_reward, trainer_options=None, **flags):
-    args = GRPOConfig(output_dir=str(output_dir), **{"per_device_train_batch_size": 2, **SMALL_RUN, **flags})
+    own = {"per_device_train_batch_size": 2, "held_out_overlap": "keep"}  # tests validate on their training rows
+    args = GRPOConfig(output_dir=str(output_dir), **own | SMALL_RUN | flags)
     dataset = data.dataset() if dataset is None else dataset
     return Qwen2VLGRPOTrainer(model, rewards, args, dataset, **trainer_options or {})
 

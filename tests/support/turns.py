@@ -11,7 +11,7 @@ from open_r1.modeling.encoding import PromptEncoder
 from open_r1.modeling.prompt import by_prompt
 from open_r1.modeling.rows import LoadedRow
 from open_r1.sampling.decoding import Decoding
-from open_r1.sampling.rounds import play_in_rounds
+from open_r1.sampling.rounds import Written, play_in_rounds
 from open_r1.sampling.sampler import Sampler
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sharing.config import sharing_config
@@ -121,7 +121,7 @@ class Player:
 
 def replay(episodes, scripts):
     turns = {episode: iter(script) for episode, script in zip(episodes, scripts, strict=True)}
-    play_in_rounds(episodes, lambda playing, _: [(next(turns[one]), ()) for one in playing], lambda count: [count])
+    play_in_rounds(episodes, lambda playing, _: [Written(next(turns[one])) for one in playing], lambda count: [count])
 
 
 def trajectory_log_probs(model, processor, row, token_ids, generated, images, prompt_ids=None):

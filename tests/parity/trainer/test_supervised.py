@@ -26,7 +26,7 @@ from tests.support.training import metrics, perturb, record_calls, rollouts, tra
 
 TRAINERS = {kind.command: kind for kind in (SFTTrainer, DPOTrainer, RewardTrainer)}
 SMALL = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "max_grad_norm": 0.0}
-SMALL |= {"per_device_train_batch_size": 4, "gradient_checkpointing": False, "held_out_overlap": "keep"}
+SMALL |= {"per_device_train_batch_size": 4, "gradient_checkpointing": False}
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def trainer_for(start, tmp_path):
     def make(command, family="qwen2_vl", sizes=data.MIXED_SIZES, trainer_options=None, **flags):
         options = DataOptions(replies.write_rows(tmp_path / "data", sizes), question_template="{question}")
         rows, kind = options.examples(Split(), False, replies=REPLIES_OF[command]), TRAINERS[command]
-        args = kind.config_class(str(tmp_path / "run"), **SMALL | flags)
+        args = kind.config_class(str(tmp_path / "run"), **SMALL | flags, held_out_overlap="keep")
         return kind(start(command, family), args, rows, rows, **trainer_options or {})
 
     return make

@@ -397,7 +397,7 @@ def test_the_address_opens_where_the_reader_was(opened, tmp_path):
         page.mouse.click(*place_of(chart(page, "Entropy"), 17))
         assert is_in_view(page, ".group b")
         zoom(page, chart(page, "Loss"), 10, 20)
-        address, top = page.url, top_of(chart(page, "Loss"))
+        address, top = page.evaluate("location.href"), top_of(chart(page, "Loss"))  # `page.url` lags behind
         page.goto((tmp_path / "other.html").as_uri())
         page.goto(address)
         assert top_of(chart(page, "Loss")) == pytest.approx(top, abs=2) and page.is_visible("#unzoom")

@@ -52,7 +52,7 @@ def during_the_final_save(monkeypatch, action):
 
 def scores_in_report(folder):
     assert main(["report", str(folder)]) == 0
-    return re.findall("<td><b>(.*?)</b>", (folder / "report.html").read_text())
+    return re.findall('<td class="name"><b>(.*?)</b> <span', (folder / "report.html").read_text())
 
 
 def test_a_live_job_is_named_and_a_dead_one_does_not_block(job, capsys):

@@ -98,7 +98,7 @@ def engine(checkpoint, monkeypatch):
 def trainer_in(checkpoint, engine, tmp_path):
     def make(mode, options=(), rows=None, **flags):
         given = SMALL_RUN | UNEVEN | {"per_device_train_batch_size": 2, "use_vllm": True, "vllm_mode": mode}
-        args = GRPOConfig(str(tmp_path), **given | {"max_steps": 5} | flags)
+        args = GRPOConfig(str(tmp_path), **given | {"max_steps": 5, "held_out_overlap": "keep"} | flags)
         rows = rows or data.dataset()
         return GRPOVLLMTrainer(checkpoint(), token_reward, args, rows, data.dataset(), **dict(options))
 

@@ -159,7 +159,8 @@ def plain_engine(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm_sampler, "require_vllm", lambda: None)
 
     def trainer(reward=token_reward, **flags):
-        args = GRPOConfig(str(tmp_path), **SMALL_RUN | {"per_device_train_batch_size": 4, "use_vllm": True} | flags)
+        given = SMALL_RUN | {"per_device_train_batch_size": 4, "use_vllm": True, "held_out_overlap": "keep"}
+        args = GRPOConfig(str(tmp_path), **given | flags)
         return Qwen2VLGRPOVLLMTrainer(checkpoint(), reward, args, data.dataset(), data.dataset())
 
     return trainer

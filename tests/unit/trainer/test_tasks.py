@@ -123,7 +123,7 @@ def test_a_mix_from_training_to_the_report(checkpoint, mix, tmp_path, capsys):
     assert command("report", run) == 0
     page = (run / "report.html").read_text()
     assert page.count("with its 95% interval</span>") == 6
-    assert '<td class="task" colspan="4">parity</td>' in page
+    assert '<td class="name task" colspan="4">parity</td>' in page
 
     plain = ["--model_name_or_path", run, "--output_dir", tmp_path / "plain", "--dataset_name"]
     plain.append(
