@@ -139,9 +139,8 @@ class _Manager(TaskManager):
 
 
 def _fingerprint(folder: Path) -> str:
-    files = (
-        file for file in folder.resolve().rglob("*") if not str(file.relative_to(folder.resolve())).startswith(".")
-    )
+    folder = folder.resolve()
+    files = (file for file in folder.rglob("*") if not str(file.relative_to(folder)).startswith("."))
     stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
     return xxhash.xxh3_64_hexdigest(ascii(stamps).encode())
 
