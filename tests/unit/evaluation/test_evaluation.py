@@ -23,6 +23,11 @@ from tests.support.evaluations import SIZES, predictions, regraded, results
 from tests.support.launching import free_port, run
 
 
+def validating_on(training_rows, every):
+    held_out = ["--eval_dataset_name", training_rows, "--held_out_overlap=keep"]
+    return [*held_out, "--eval_strategy=steps", f"--eval_steps={every}"]
+
+
 def plain_completions(model, processor, rows):
     suppressed = [model.config.image_token_id, model.config.video_token_id]
     return [plain.greedy(model, processor, row, 6, suppress_tokens=suppressed) for row in rows]
@@ -111,14 +116,7 @@ def test_an_interrupted_evaluation_picks_up(evaluate, tmp_path, monkeypatch):
 def test_a_checkpoint_is_scored_as_it_was_trained_and_validation_agrees(grpo, evaluate, rows_file, tmp_path, capsys):
     (tmp_path / "template.txt").write_text("Count! {question}\n")
     flags = ["--question_template", tmp_path / "template.txt", "--system_prompt=Be brief.", "--max_pixels=5000"]
-    flags += [
-        "--eval_strategy=steps",
-        "--eval_steps=1",
-        "--save_steps=1",
-        "--eval_dataset_name",
-        rows_file,
-        "--held_out_overlap=keep",
-    ]
+    flags += [*validating_on(rows_file, every=1), "--save_steps=1"]
     assert grpo(*flags, "--per_device_eval_batch_size=2") == 0
     assert "validation at step 2: accuracy" in capsys.readouterr().err
     logged = data.read_jsonl(tmp_path / "run" / "eval_metrics.jsonl")
@@ -136,14 +134,7 @@ def test_a_checkpoint_is_scored_as_it_was_trained_and_validation_agrees(grpo, ev
 
 
 def test_validation_leaves_training_as_it_was_and_can_pick_the_best_checkpoint(grpo, rows_file, tmp_path):
-    flags = [
-        "--eval_strategy=steps",
-        "--eval_steps=1",
-        "--save_steps=1",
-        "--eval_dataset_name",
-        rows_file,
-        "--held_out_overlap=keep",
-    ]
+    flags = [*validating_on(rows_file, every=1), "--save_steps=1"]
     assert grpo("--output_dir", tmp_path / "plain") == grpo(*flags, "--load_best_model_at_end") == 0
     assert (tmp_path / "run/rollouts/train.jsonl").read_text() == (tmp_path / "plain/rollouts/train.jsonl").read_text()
     state = json.loads((tmp_path / "run" / "checkpoint-2" / "trainer_state.json").read_text())
@@ -172,13 +163,7 @@ def test_an_adapter_is_scored_on_the_quantized_weights_that_it_was_trained_on(
     grpo, evaluate, rows_file, tmp_path, flags
 ):
     pytest.importorskip("bitsandbytes")
-    validating = [
-        "--eval_dataset_name",
-        rows_file,
-        "--held_out_overlap=keep",
-        "--eval_strategy=steps",
-        "--eval_steps=2",
-    ]
+    validating = validating_on(rows_file, every=2)
     assert grpo("--use_peft", *flags.split(), *validating, "--max_completion_length=20") == 0
     run = tmp_path / "run"
 
