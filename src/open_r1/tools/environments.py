@@ -87,7 +87,8 @@ class Stepper:
     async def _answer(self, text: str) -> Answer:
         try:
             step = functools.partial(self.instance.step, text)
-            transition: Transition = await self.runner.call(step, lambda result: read_step(result, self.shrink))
+            read = functools.partial(read_step, shrink=self.shrink)
+            transition: Transition = await self.runner.call(step, read, owner=self.instance)
         except WrongType as error:
             forms = "an observation, (observation, reward, done) or (observation, reward, terminated, truncated, info)"
             return Answer(ends=True, fault=f"{self.name} must return None, {forms}. {error}")

@@ -250,7 +250,7 @@ class Interaction:
 
     async def _close(self, instance: Any) -> None:
         try:
-            await self.runner.call(instance.close)
+            await self.runner.call(instance.close, owner=instance)
         except Exception as error:  # noqa: BLE001 (its episode is whole, and can be trained on)
             self.runner.warn_once(f"{type(instance).__name__}.close", error, "failed", "passed over")
 
@@ -297,6 +297,7 @@ class Interaction:
             return await self.runner.call(
                 _with_copies(instance.reset, taken),
                 lambda result: encoder.stored(Turn("user", read_reset(result, shrink))),
+                owner=instance,
             )
         except Exception as error:
             where = f"{type(instance).__name__}.reset, on {row.example.place},"

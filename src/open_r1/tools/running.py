@@ -39,6 +39,7 @@ class Runner:
         self._places = asyncio.Semaphore(concurrency)
         self._timeouts_in_a_row = 0
         self._logged: set[tuple[str, type]] = set()
+        self._under_way: dict[int, Future[Any]] = {}  # by the `id` of their owner
 
     @property
     def seconds_waited(self) -> float:
@@ -68,14 +69,27 @@ class Runner:
         return asyncio.run_coroutine_threadsafe(work, _own_loop(os.getpid()))
 
     async def call(
-        self, function: Callable[[], Any], read: Callable[[Any], Any] | None = None, is_timed: bool = True
+        self,
+        function: Callable[[], Any],
+        read: Callable[[Any], Any] | None = None,
+        is_timed: bool = True,
+        owner: object = None,
     ) -> Any:
-        """Call a user's function once a place is free. `read` takes its result, on a thread and in the same place."""
+        """Call a user's function once a place is free. `read` takes its result, on a thread and in the same place.
+
+        Calls with one `owner` take turns, so that a run that stops closes no environment in the middle of a step.
+        """
         async with self._places:
             if is_timed and self._timeouts_in_a_row >= max(2 * self.concurrency, _LEAST_TIMEOUTS):
                 raise CallTimedOut(f"The last calls had no answer within {self.timeout:g} seconds.")
+            if (earlier := self._under_way.get(id(owner))) is not None:
+                await _ends_within(earlier, self.timeout)
             future = _begin(function)
+            if owner is not None:
+                self._under_way[id(owner)] = future
             has_ended = await _ends_within(future, self.timeout if is_timed else None)
+            if self._under_way.get(id(owner)) is future:  # it stays if this wait was cancelled
+                del self._under_way[id(owner)]
             self._timeouts_in_a_row = 0 if has_ended else self._timeouts_in_a_row + 1
             if not has_ended:
                 if future.cancel():  # it is async. A thread cannot be stopped, and runs on

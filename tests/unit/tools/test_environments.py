@@ -253,6 +253,44 @@ def test_a_reset_that_fails_stops_the_others_and_all_are_closed(checkpoint, capl
     assert len(resets) < 100 and not made and caplog.text.count("Broken.close failed") == 1
 
 
+@pytest.mark.parametrize("running", ["reset", "step"])
+def test_a_run_that_stops_closes_no_environment_in_the_middle_of_a_call(checkpoint, running):
+    has_begun, made, busy_at_close = threading.Event(), [], []
+
+    class Slow:
+        is_busy = False
+
+        def __init__(self):
+            made.append(self)
+
+        def work(self):
+            self.is_busy = True
+            has_begun.set()
+            time.sleep(0.3)
+            self.is_busy = False
+
+        def reset(self):
+            if running == "reset" and self is made[0]:
+                has_begun.wait()
+                raise OSError("no display")
+            if running == "reset":
+                self.work()
+
+        def step(self, text):
+            self.work()
+
+        def close(self):
+            busy_at_close.append(self.is_busy)
+
+    player = Player(checkpoint(), environment=Slow)
+    with pytest.raises(FunctionFailed), player.interaction.closing():
+        _, episode = player.interaction.begin([player.rows[0]] * 2, player.settings)
+        episode.environment.respond("a", [], is_last=False)
+        has_begun.wait()
+        raise FunctionFailed("Another part of the run has failed.")
+    assert busy_at_close == [False, False]
+
+
 def test_a_group_plays_one_level_although_its_row_has_no_seed(checkpoint):
     class Seeded(returning(None)):
         def reset(self, seed=None):
