@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from open_r1.data.accounting import account_lines
@@ -36,7 +36,16 @@ _MAIN_FLAGS = (
     "dataset_name eval_dataset_name model_name_or_path config trainer question_column solution_column image_column "
     "image_folder reward_funcs max_prompt_length max_pixels json"
 )
-_HABITS = ("think_tag", "box_order")
+_NEEDING_A_MODEL = (
+    "max_prompt_length",
+    "max_length",
+    "max_pixels",
+    "min_pixels",
+    "max_frame_pixels",
+    "min_frame_pixels",
+    "think_tag",
+    "box_order",
+)
 _SAMPLES = 5
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -88,18 +97,21 @@ def main(argv: Sequence[str]) -> str:
     if not (replies or flags.reward_funcs or is_paid_by_environment(flags, examples)):
         reward_funcs = find_rewards(default_reward_names(examples, encoder))
     rewards = None if replies else TaskRewards(reward_funcs, None, examples.task_settings, *finding)
-    video = encoder.video if encoder else VideoSettings.of(flags)
     checker = RowChecker(
-        encoder, flags.max_prompt_length, max_bad_rows=flags.max_bad_rows, video=video, rewards=rewards
-    )
-    checker = replace(
-        checker,
+        encoder,
+        flags.max_prompt_length,
+        max_bad_rows=flags.max_bad_rows,
+        decodes_images=True,
+        measures_prompts=True,
+        max_length=flags.max_length,
+        video=encoder.video if encoder else VideoSettings.of(flags),
+        rewards=rewards,
         trains=True,
         allows_unpaid=flags.allow_unpaid_answers,
         allows_missing_media=flags.allow_missing_media or bool(flags.environment),
         teacher_columns=field_names(flags.teacher_hint or ""),
     )
-    rows = replace(checker, decodes_images=True, measures_prompts=True, max_length=flags.max_length).check(examples)
+    rows = checker.check(examples)
     if rows.usable and rewards:
         of_turns = REWARD_COLUMNS if flags.tools or flags.environment else ()
         check_signatures(rewards.functions, [*rows.column_names, *of_turns])
@@ -112,15 +124,7 @@ def main(argv: Sequence[str]) -> str:
 
 def _encoder(flags: CheckFlags) -> "PromptEncoder | None":
     if flags.model_name_or_path is None:
-        for name in (
-            "max_prompt_length",
-            "max_length",
-            "max_pixels",
-            "min_pixels",
-            "max_frame_pixels",
-            "min_frame_pixels",
-            *_HABITS,
-        ):
+        for name in _NEEDING_A_MODEL:
             if getattr(flags, name) is not None:
                 raise UsageError(f"--{name} needs --model_name_or_path, whose processor makes the tokens.")
         return None

@@ -17,6 +17,7 @@ from open_r1.data.splits import Split
 from open_r1.evaluation import results
 from open_r1.evaluation.compare import compared
 from open_r1.evaluation.curve import curve_of, models_to_score, save_curve
+from open_r1.evaluation.describing import card_cells, describe
 from open_r1.evaluation.flags import EvalFlags
 from open_r1.evaluation.jobs import EvaluationJob, plan_jobs, refuse_to_replace
 from open_r1.evaluation.predictions import AnsweredRow, Prediction
@@ -107,7 +108,7 @@ def main(argv: Sequence[str]) -> str:
         if flags.all_checkpoints:
             save_curve(output_dir, curve_of([job.label for job in jobs], settings))
     if len(jobs) == 1:
-        return results.describe(settings[0])
+        return describe(settings[0])
     evaluations = [(job.label, graded) for job, graded in zip(jobs, predictions, strict=True)]
     unnoted = ["question_template"] if flags.question_template else []  # the labels name those that were asked for
     return as_markdown(*compared(evaluations, settings, trainings, unnoted=unnoted))
@@ -140,7 +141,7 @@ def _run_checkpoint(
         predictions, summed = suite.save(job, records, settings | {"training": training and asdict(training)})
         answering.finish()
         if training is not None and summed["score"] is not None:
-            model_card.add_score(Path(checkpoint.name), results.card_cells(summed), weights)
+            model_card.add_score(Path(checkpoint.name), card_cells(summed), weights)
         scored.append((predictions, summed))
 
     with loading(jobs, flags, attention, device, processes) as loaded:

@@ -12,6 +12,7 @@ from open_r1.data.recorded import columns_of
 from open_r1.data.tasks import NO_TASK, read_tasks
 from open_r1.data.turns import REWARD_COLUMNS
 from open_r1.evaluation import results
+from open_r1.evaluation.describing import describe
 from open_r1.evaluation.predictions import AnsweredRow, Grader, Prediction, Reply
 from open_r1.rewards.calling import RewardCaller, TimeoutFlags, check_signatures
 from open_r1.rewards.judge import JudgeFlags
@@ -94,7 +95,7 @@ def main(argv: Sequence[str]) -> str:
     changed = sum(
         "correct" in old and old["correct"] != new["correct"] for old, new in zip(saved, predictions, strict=True)
     )
-    return f"{results.describe(summed)}\n{changed} verdicts changed"
+    return f"{describe(summed)}\n{changed} verdicts changed"
 
 
 def _refuse_code(names: Sequence[str], flag: str) -> None:

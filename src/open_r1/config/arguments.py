@@ -1,7 +1,6 @@
 """A training command's flags: TRL's three dataclasses, with our additions."""
 
 import argparse
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
@@ -23,7 +22,7 @@ from open_r1.modeling.adapters import DEFAULT_LORA_TARGETS, quantization
 from open_r1.rewards.lookup import KNOWN_REWARDS
 from open_r1.tools.options import default_to_levels
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.flags import build, flag
+from open_r1.utils.flags import build, flag, json_object
 from open_r1.utils.parser import ConfigFlags, Parser
 
 logger = logging.getLogger(__name__)
@@ -198,18 +197,10 @@ def parse_training_flags(parser: Parser, argv: Sequence[str], command: str) -> a
         if "bnb" in option.name and not flags.load_in_4bit and getattr(flags, option.name) != option.default:
             raise UsageError(f"--{option.name} has no effect without --load_in_4bit.")
     for name in CONFIG_CLASSES[command]._VALID_DICT_FIELDS:
-        _check_json(name, getattr(flags, name, None))
+        value = getattr(flags, name, None)
+        if isinstance(value, str) and (value.startswith("{") or name.endswith("_kwargs")):  # others may name a file
+            json_object(name, value)
     return flags
-
-
-def _check_json(name: str, value: Any) -> None:
-    if isinstance(value, str) and (value.startswith("{") or name.endswith("_kwargs")):
-        try:
-            is_object = isinstance(json.loads(value), dict)
-        except json.JSONDecodeError:
-            is_object = False
-        if not is_object:
-            raise UsageError(f"""--{name} takes a JSON object, such as '{{"name": 1}}', not {value}.""")
 
 
 def _build(kind: type, flags: argparse.Namespace) -> Any:

@@ -22,7 +22,13 @@ from open_r1.rewards.lookup import is_function
 from open_r1.rl.functions import CONTRAST, UserFunctions
 from open_r1.rl.turn_advantages import TURN_ADVANTAGES
 from open_r1.runs.model_setup import is_reentrant
-from open_r1.runs.options import RolloutOptions, batches_in_flight, completions_in_a_step, steps_on_batches
+from open_r1.runs.options import (
+    RolloutOptions,
+    batch_lifetime,
+    batches_in_flight,
+    completions_in_a_step,
+    steps_on_batches,
+)
 from open_r1.sampling.decoding import Decoding
 from open_r1.tools.interaction import Interaction
 from open_r1.tools.options import TurnOptions
@@ -152,15 +158,16 @@ def _check_optimizer(args: Any, options: RolloutOptions, has_adapter: bool) -> N
         require("torchao" if "torch" in args.optim else "bitsandbytes", optimizer)
         if backend.fsdp:
             raise UsageError(f"{optimizer} cannot step FSDP's shards. Use --pure_bf16, DDP or DeepSpeed.")
-    obstacles = {
-        "DeepSpeed keeps fp32 master weights": backend.zero_stage is not None,
-        "an adapter is small, and stays in fp32": has_adapter,
-        "--fp16 is another precision": args.fp16,
-        f"it brings its own AdamW, in place of {optimizer}": args.optim not in ("adamw_torch", "adamw_torch_fused"),
-    }
-    for obstacle, applies in obstacles.items():
-        if applies and options.pure_bf16:
-            raise UsageError(f"--pure_bf16 cannot be honoured: {obstacle}.")
+    if not options.pure_bf16:
+        return
+    if backend.zero_stage is not None:
+        raise UsageError("--pure_bf16 cannot be honoured: DeepSpeed keeps fp32 master weights.")
+    if has_adapter:
+        raise UsageError("--pure_bf16 cannot be honoured: an adapter is small, and stays in fp32.")
+    if args.fp16:
+        raise UsageError("--pure_bf16 cannot be honoured: --fp16 is another precision.")
+    if args.optim not in ("adamw_torch", "adamw_torch_fused"):
+        raise UsageError(f"--pure_bf16 cannot be honoured: it brings its own AdamW, in place of {optimizer}.")
 
 
 def require(package: str, flag: str) -> None:
@@ -200,7 +207,7 @@ def _check_staleness(args: trl.GRPOConfig, options: RolloutOptions) -> None:
             "--max_staleness cannot be honoured with --score_original_images: the log-probs that it corrects by would "
             "be of other images."
         )
-    if batches_in_flight(args) < 2:
+    if batches_in_flight(options.max_staleness, args.gradient_accumulation_steps, batch_lifetime(args)) < 2:
         raise UsageError(
             f"--max_staleness {options.max_staleness} lets no batch start early, since each is trained on for "
             f"{steps_on_batches(args, 1)} steps. Use at least {steps_on_batches(args, 2) - 1}, or leave it out."
@@ -219,8 +226,9 @@ def check_functions(args: trl.GRPOConfig, options: RolloutOptions, functions: Us
             raise UsageError(f"--scale_rewards batch has no effect: --advantage_func {function.name} does not name it.")
     if (function := functions.loss_func) is not None and not function.names("settings"):
         unread = {"importance_sampling_level": args.importance_sampling_level != "token", "delta": args.delta}
-        for name in filter(unread.get, unread):
-            logger.warning(f"--{name} has an effect only if --loss_func {function.name} reads it from `settings`.")
+        for name, is_given in unread.items():
+            if is_given:
+                logger.warning(f"--{name} has an effect only if --loss_func {function.name} reads it from `settings`.")
     if options.score_original_images and functions.images_func is None:
         raise UsageError("--score_original_images has no effect without --images_func.")
     if options.score_original_images and uses_vllm:
@@ -245,26 +253,24 @@ def check_turns(args: trl.GRPOConfig, options: RolloutOptions, interaction: Inte
     check_choices(options, {"turn_advantage": TURN_ADVANTAGES})
     kind, has_window = options.turn_advantage, interaction is not None and interaction.window is not None
     has_own_advantages = options.advantage_func or args.multi_objective_aggregation == "normalize_then_sum"
-    refusals = {
-        f"--turn_advantage {kind} has no effect without --environment or --tools.": kind != "episode"
-        and not interaction,
-        "--turn_gamma has no effect without --turn_advantage discounted or gigpo.": (
-            kind == "episode" and options.turn_gamma != RolloutOptions.turn_gamma
-        ),
-        "--gigpo_weight has no effect without --turn_advantage gigpo.": (
-            kind != "gigpo" and options.gigpo_weight != RolloutOptions.gigpo_weight
-        ),
-        "--turn_advantage discounted reads no episode's advantage, so --advantage_func and normalize_then_sum would "
-        "have no effect. Use gigpo, or --token_advantage_func.": kind == "discounted" and has_own_advantages,
-        "--score_original_images cannot be honoured: tools would have seen the other images.": (
-            interaction and options.score_original_images
-        ),
-        "--contrast_images_func cannot be honoured with --keep_images or --history_func: each turn has a prompt of its "
-        "own.": has_window and options.contrast_images_func,
-    }
-    for message, applies in refusals.items():
-        if applies:
-            raise UsageError(message)
+    if kind != "episode" and interaction is None:
+        raise UsageError(f"--turn_advantage {kind} has no effect without --environment or --tools.")
+    if kind == "episode" and options.turn_gamma != RolloutOptions.turn_gamma:
+        raise UsageError("--turn_gamma has no effect without --turn_advantage discounted or gigpo.")
+    if kind != "gigpo" and options.gigpo_weight != RolloutOptions.gigpo_weight:
+        raise UsageError("--gigpo_weight has no effect without --turn_advantage gigpo.")
+    if kind == "discounted" and has_own_advantages:
+        raise UsageError(
+            "--turn_advantage discounted reads no episode's advantage, so --advantage_func and normalize_then_sum "
+            "would have no effect. Use gigpo, or --token_advantage_func."
+        )
+    if interaction is not None and options.score_original_images:
+        raise UsageError("--score_original_images cannot be honoured: tools would have seen the other images.")
+    if has_window and options.contrast_images_func:
+        raise UsageError(
+            "--contrast_images_func cannot be honoured with --keep_images or --history_func: each turn has a prompt of "
+            "its own."
+        )
 
 
 def check_whole_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> None:
@@ -281,7 +287,7 @@ def check_whole_groups(args: trl.GRPOConfig, rewards: Sequence[Any]) -> None:
             )
 
 
-def refuse_multi_turn(trl_arguments: dict[str, Any]) -> None:
+def refuse_rollout_func(trl_arguments: Mapping[str, Any]) -> None:
     if trl_arguments.get("rollout_func"):
         raise UsageError(
             "`rollout_func` cannot be honoured: a group's completions must be sampled here, from one prompt. "

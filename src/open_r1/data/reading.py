@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from open_r1.data import choices
 from open_r1.data.accounting import ColumnUse, column_use
@@ -36,6 +36,19 @@ from open_r1.grading.solutions import as_text
 from open_r1.utils.errors import UsageError
 
 
+class _Asked(NamedTuple):
+    """A row's question as its cells have it, before options, passages and a template are added."""
+
+    column: str  # empty for a level, which has no question
+    chat: Chat
+    media: RowMedia
+    last_turn: str | None  # the reply that a dialogue or a trace ends on
+    trace: list[Turn]
+    shown: list[str]  # columns
+    is_chat: bool
+    is_ready: bool  # so that it gets no template by default
+
+
 class RowReader:
     def __init__(
         self,
@@ -64,35 +77,12 @@ class RowReader:
 
     def read(self, place: Place) -> Example:
         cells, names = Cells(self._source.rows[place.source_row]), self._names
-        task = self._task_of(cells)
-        settings = self.tasks.get(task or "", self._source.settings)
+        task, settings = self._task_of(cells)
         given_template = settings.template(self._template)
         template = replace(given_template or Template(), think_tag=self.think_tag)
 
-        asked_in, asked = _prompt_cell(cells, names, self._replies)
-        is_level = asked_in is None and (self._has_levels or self._opens_with_an_observation(cells))
-        if asked_in is None:
-            if not is_level:
-                raise UsageError("its question is empty")
-            asked_in, asked = "", ""
-        refuse_half_characters(asked, "question")
-        asked, later = self._without_later_turns(cells, asked_in, asked)
-        is_chat = isinstance(asked, list | dict)
-        chat, inline = tidy_chat(asked) if is_chat else ([{"role": "user", "content": str(asked)}], {})
-        objects_in, objects = cells.first(names_of(Role.OBJECTS))
-        written, last_turn = texts(chat), None
-        chat = with_texts(chat, with_objects(written, objects))
-        shown = [asked_in, objects_in] if objects_in and texts(chat) != written else [asked_in]
-        is_ready = is_chat and not _is_dialogue(asked_in, asked)
-        if is_chat and not is_ready:
-            chat, last_turn = split_reply(chat)
-        is_ready |= is_level  # so that it gets no template by default
-        untagged, tagged_images = without_img_tags(texts(chat))
-        refuse_long_text(untagged, "question")
-        found = find_media(cells, self._conventions, inline, tagged_images)
-        trace, found = self._trace(later, found, holds_images=bool(inline.get("image") or tagged_images), cells=cells)
-        last_turn = trace[-1].text.strip() if trace else last_turn
-        is_prompt = asked_in in names_of(Role.PROMPT)
+        asked_in, chat, found, last_turn, trace, shown, is_chat, is_ready = self._asked(cells)
+        is_level, is_prompt = not asked_in, asked_in in names_of(Role.PROMPT)
         is_raw = is_prompt and not (is_chat or trace or given_template or any(found.counts.values()))
 
         last_turn = xywh_as_corners(last_turn) if names.box_format == "xywh" else last_turn
@@ -104,7 +94,7 @@ class RowReader:
         if options and solution is not None:
             solution = choices.chosen_option(solution, options, self._first_index)
 
-        chat = with_texts(chat, untagged)
+        untagged = texts(chat)
         option_texts = choices.option_texts(options, chat)
         lines = "" if not options or choices.is_shown(options, "\n".join(untagged)) else option_lines(options)
         if not option_texts and as_word(solution):
@@ -154,6 +144,31 @@ class RowReader:
             options=option_texts,
             column_use=use,
         )
+
+    def _asked(self, cells: Cells) -> _Asked:
+        asked_in, asked = _prompt_cell(cells, self._names, self._replies)
+        if asked_in is None:
+            if not (self._has_levels or self._opens_with_an_observation(cells)):
+                raise UsageError("its question is empty")
+            asked_in, asked = "", ""
+        refuse_half_characters(asked, "question")
+        asked, later = self._without_later_turns(cells, asked_in, asked)
+        is_chat = isinstance(asked, list | dict)
+        chat, inline = tidy_chat(asked) if is_chat else ([{"role": "user", "content": str(asked)}], {})
+        objects_in, objects = cells.first(names_of(Role.OBJECTS))
+        written, last_turn = texts(chat), None
+        chat = with_texts(chat, with_objects(written, objects))
+        shown = [asked_in, objects_in] if objects_in and texts(chat) != written else [asked_in]
+        is_ready = is_chat and not _is_dialogue(asked_in, asked)
+        if is_chat and not is_ready:
+            chat, last_turn = split_reply(chat)
+        untagged, tagged_images = without_img_tags(texts(chat))
+        refuse_long_text(untagged, "question")
+        found = find_media(cells, self._conventions, inline, tagged_images)
+        trace, found = self._trace(later, found, holds_images=bool(inline.get("image") or tagged_images), cells=cells)
+        last_turn = trace[-1].text.strip() if trace else last_turn
+        chat = with_texts(chat, untagged)
+        return _Asked(asked_in, chat, found, last_turn, trace, shown, is_chat, is_ready or not asked_in)
 
     def _solution(self, cells: Cells, settings: Task, last_turn: str | None) -> tuple[str | None, Any]:
         """Return the solution's column and its value. A dialogue's last reply stands in for one, with no column."""
@@ -250,12 +265,12 @@ class RowReader:
 
     def task_at(self, source_row: int) -> tuple[str | None, Task]:
         """A row's task and its settings, without reading the rest of it."""
-        task = self._task_of(Cells(self._source.rows[source_row]))
-        return task, self.tasks.get(task or "", self._source.settings)
+        return self._task_of(Cells(self._source.rows[source_row]))
 
-    def _task_of(self, cells: Cells) -> str | None:
+    def _task_of(self, cells: Cells) -> tuple[str | None, Task]:
         name = self._source.task or cells.first(self._names.task)[1]
-        return task_name(name) or (None if self._source.settings == NO_TASK else Path(self._source.name).stem)
+        task = task_name(name) or (None if self._source.settings == NO_TASK else Path(self._source.name).stem)
+        return task, self.tasks.get(task or "", self._source.settings)
 
     def _fields(self, cells: Cells, template: Template, option_text: str) -> tuple[dict[str, str], list[str]]:
         """What the template's `{name}`s stand for, and a note on each that stays text."""

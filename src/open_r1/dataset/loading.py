@@ -217,6 +217,7 @@ class EpochSampler(RepeatSampler):
     """TRL's order, but fixed by the epoch's number, so that a resumed run sees what a straight one does."""
 
     epoch = 0
+    _later: tuple[int, torch.Tensor] | None = None  # an epoch that `batch` has looked ahead into, and its rows
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -245,7 +246,11 @@ class EpochSampler(RepeatSampler):
 
     def batch(self, number: int) -> list[int]:
         epoch, earlier = divmod(number, self.batches_in_an_epoch)
-        order = self._order if epoch == self.epoch else self._order_in(epoch)[0]
+        order = self._order
+        if epoch != self.epoch:
+            if self._later is None or self._later[0] != epoch:
+                self._later = epoch, self._order_in(epoch)[0]
+            order = self._later[1]
         return order[earlier * self.batch_size :][: self.batch_size].tolist()
 
     def following(self, indexes: Sequence[int], stride: int) -> list[int]:

@@ -19,7 +19,15 @@ from open_r1.grading.grounding import GRID, WRITES_ON_GRID, Box, Frames, Size, s
 from open_r1.grading.reading import solution_letters
 from open_r1.grading.solutions import accepted_answers, is_prose, solution_text
 from open_r1.grading.values import Several, Text, read_value
-from open_r1.rewards.lookup import BOX_REWARDS, BUILT_IN, FORMAT_REWARDS, POINT_REWARDS, TEXT_REWARDS, is_about_form
+from open_r1.rewards.lookup import (
+    BOX_REWARDS,
+    BUILT_IN,
+    CORRECT_THRESHOLD,
+    FORMAT_REWARDS,
+    POINT_REWARDS,
+    TEXT_REWARDS,
+    is_about_form,
+)
 from open_r1.rewards.tasks import TaskRewards
 from open_r1.utils.flags import flag
 
@@ -28,7 +36,6 @@ if TYPE_CHECKING:  # without a model, no torch is needed
 
 _ROWS_REHEARSED = 200  # shared among the sources and tasks, of which each gets at least two
 _FULL_REWARD = 0.9
-_PAID = 0.5  # at which an answer counts as correct
 _HOPELESS = 0.9  # of the rows tried. A few may be paid by luck, as a box in a corner is in any frame
 _ROWS_OF_A_PART = 5  # tried, before a source or a task is refused by itself
 _STRAY_BOXES = 0.2  # of the rows. If more lie outside their images, they are not in pixels
@@ -244,7 +251,7 @@ def _grounding(name: str, case: Case) -> Iterator[_Miss]:
         frame = "on a grid from 0 to 1000" if on_grid else "in the pixels that it sees"
         fitting = _fitting(kin, case, reply) or "another of " + ", ".join(kin)
         message = f"the model writes {answer:.80}, {frame}, which is paid {value:.2f}. Use {fitting}."
-        yield _Miss(name, fitting, message, is_paid=value >= _PAID)
+        yield _Miss(name, fitting, message, is_paid=value >= CORRECT_THRESHOLD)
 
 
 def _reply(case: Case, answer: str) -> str:

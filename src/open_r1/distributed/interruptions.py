@@ -45,7 +45,7 @@ class Interruptions:
         return next(filter(None, self._processes.gather(self.received)), None)
 
     @contextmanager
-    def catching_sigterm(self) -> Iterator[bool]:
+    def catching_signals(self) -> Iterator[bool]:
         """Only take note of SIGTERM and of the first Ctrl-C. Yields whether no outer block does so already."""
         if self._is_catching or threading.current_thread() is not threading.main_thread():  # only that one can
             yield False

@@ -7,7 +7,7 @@ from pathlib import Path
 from open_r1.evaluation.compare import short_names
 from open_r1.evaluation.results import Results, set_aside
 from open_r1.evaluation.table import as_csv, line_of_results
-from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+from open_r1.modeling.weight_files import weight_files
 from open_r1.runs import checkpoints, final_model
 from open_r1.utils.errors import UsageError
 from open_r1.utils.files import write_text
@@ -20,7 +20,7 @@ def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, st
     saved = {name: _checkpoints_in(Path(name)) for name in names}
     if not all_checkpoints:
         for name in names:
-            if saved[name] and not _has_weights(Path(name)):
+            if saved[name] and not weight_files(Path(name)):
                 raise UsageError(f"{name} has no final model yet. Name {saved[name][-1]}, or add --all_checkpoints.")
         return dict(zip(short_names(names) if len(names) > 1 else [""], names, strict=True))
     if not any(saved.values()):
@@ -34,7 +34,7 @@ def models_to_score(names: Sequence[str], all_checkpoints: bool) -> dict[str, st
         prefix = f"{label}/" if has_several_runs else ""
         models |= {prefix + folder.name: str(folder) for folder in saved[name]}
         step = final_model.manifest(Path(name)).get("step", -1)
-        if _has_weights(Path(name)) and step not in map(checkpoints.step_of, saved[name]):
+        if weight_files(Path(name)) and step not in map(checkpoints.step_of, saved[name]):
             models[f"{prefix}final"] = name
     return models
 
@@ -63,8 +63,4 @@ def save_curve(folder: Path, curve: str) -> None:
 
 
 def _checkpoints_in(folder: Path) -> list[Path]:
-    return [found for found in reversed(checkpoints.after(-1, folder)) if _has_weights(found)]
-
-
-def _has_weights(folder: Path) -> bool:
-    return bool(files_named(folder, MODEL_WEIGHTS, ADAPTER_WEIGHTS))
+    return [found for found in reversed(checkpoints.after(-1, folder)) if weight_files(found)]

@@ -26,14 +26,17 @@ from open_r1.utils.parser import Parser
 
 CPU_BATCH_SIZE = 8
 _LEAST = {"batch_size": 1, "max_completion_length": 1, "num_generations": 0, "top_k": 0}
-_OF_TASKS: tuple[str, ...] = (
+_OF_TASKS = (
     "dataset_split",
     "num_generations",
     "reward_funcs",
     "correct_threshold",
     "leave_out_bad_rows",
+    "allow_unpaid_answers",
+    "reward_timeout",
+    "judge_prompt",
+    "judge_after_rules",
 )
-_OF_TASKS += ("allow_unpaid_answers", "reward_timeout", "judge_prompt", "judge_after_rules")
 _AS_TRAINED = (
     "Unless they are given, the limits of images and videos, the tags and the tools are as the checkpoint was\n"
     "trained. `none` leaves its tools or environment out."

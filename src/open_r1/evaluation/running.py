@@ -108,7 +108,7 @@ def _vllm_engine(
     longest = max(rows.longest_prompt for rows in datasets)
     if first.interaction is not None:
         length += first.interaction.room_for_reset(length, longest)
-    dtype = checkpoint.config.dtype or torch.float32 if flags.dtype == "auto" else getattr(torch, flags.dtype)
+    dtype = (checkpoint.config.dtype or torch.float32) if flags.dtype == "auto" else getattr(torch, flags.dtype)
     needed = longest + length
     settings = EngineSettings(
         dtype,
@@ -143,10 +143,14 @@ class Answering:
             context_length=job.encoder.context_length,
         )
         sampling, interaction = replace(sampling, **job.sampling or {}), job.interaction
-        self._answerer = Answerer(loaded.sampler(sampling), job.encoder.tokenizer, job.samples, flags.seed, interaction)
-        own_rows = max(len(job.rows.usable) // processes.count, 2)
-        self._answerer = replace(
-            self._answerer, patience=min(self._answerer.patience, own_rows), is_greedy=not job.sampling
+        self._answerer = Answerer(
+            loaded.sampler(sampling),
+            job.encoder.tokenizer,
+            job.samples,
+            flags.seed,
+            interaction,
+            patience=min(Answerer.patience, max(len(job.rows.usable) // processes.count, 2)),
+            is_greedy=not job.sampling,
         )
         deciding = [job.checkpoint.fingerprint(), asdict(sampling), flags.dtype, flags.use_vllm]
         deciding += [job.samples, flags.seed, *(["drawn"] if job.sampling else [])]

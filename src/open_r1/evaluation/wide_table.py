@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from open_r1.evaluation.compare import differing_settings, short_names
-from open_r1.evaluation.results import data_in_words
+from open_r1.evaluation.describing import data_in_words
 from open_r1.evaluation.score import Score, left_out
 from open_r1.evaluation.table import SEEDS_KEY, csv_of, latex_of, markdown_of
 from open_r1.runs.privacy import hidden, without_paths

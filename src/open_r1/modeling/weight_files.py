@@ -17,6 +17,11 @@ def files_named(folder: Path, *names: re.Pattern[str]) -> list[Path]:
     return sorted(file for file in folder.glob("*") if any(name.fullmatch(file.name) for name in names))
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """List a model's or an adapter's weight files, with any index."""
+    return files_named(folder, MODEL_WEIGHTS, ADAPTER_WEIGHTS)
+
+
 def weights_digest(folder: Path, processes: Processes = ONE_PROCESS) -> str | None:
     """A digest of the weights that loading the folder would read, or None if it has none. Processes share the files."""
     files = files_named(folder, MODEL_WEIGHTS) or files_named(folder, ADAPTER_WEIGHTS)

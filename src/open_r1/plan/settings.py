@@ -15,6 +15,7 @@ from open_r1.plan.anatomy import Anatomy
 from open_r1.plan.job import PlannedRun, Teacher
 from open_r1.plan.prompts import Lengths, lengths_of
 from open_r1.rl.teacher_setup import naming_the_teachers_flags
+from open_r1.runs.options import batches_in_flight
 from open_r1.sampling.decoding import Decoding
 from open_r1.sharing.config import sharing_config
 from open_r1.sharing.ulysses import check_ulysses_size
@@ -42,7 +43,8 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
     samples, prompts = REPLIES_OF[flags.trainer] is None, flags.per_device_train_batch_size
     in_a_step = prompts * flags.gradient_accumulation_steps * given.get("num_mini_batches", 1)
     together = prompts * (given.get("steps_per_generation") or 0) or in_a_step
-    sampled, staleness = (given.get("generation_batch_size") or 0) // devices or together, given.get("max_staleness")
+    sampled = (given.get("generation_batch_size") or 0) // devices or together
+    lifetime = max(sampled // prompts, 1) * given.get("num_iterations", 1)
     reply = lengths.reply or max((given.get("max_length") or 0) - lengths.prompt, 0) or _USUAL_REPLY_TOKENS
     uses_vllm = bool(given.get("use_vllm"))
     dtype = flags.dtype or "float32"
@@ -60,9 +62,7 @@ def job_of(flags: argparse.Namespace, config: Any, model: Anatomy, lengths: Leng
         prompts=prompts,
         micro_batches=flags.gradient_accumulation_steps,
         sampled_prompts=sampled if samples else 0,
-        batches_in_flight=max((staleness + 1) * in_a_step // (sampled * given["num_iterations"]), 1)
-        if staleness
-        else 1,
+        batches_in_flight=batches_in_flight(given.get("max_staleness", 0), in_a_step // prompts, lifetime),
         group_size=flags.num_generations if samples else 1 if flags.trainer == "sft" else 2,
         completion_tokens=(length or 4096) if samples else reply,
         contexts=turns.turns if turns.keep_images or turns.history_func else 1,

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from open_r1.evaluation.results import data_in_words
+from open_r1.evaluation.describing import data_in_words
 from open_r1.evaluation.score import ACCURACY, left_out
 from open_r1.report.evaluations import Evaluation
 from open_r1.report.reading import RunRecords, is_number, seed_groups

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from open_r1.evaluation.compare import differences
-from open_r1.evaluation.results import data_in_words, has_a_score
+from open_r1.evaluation.describing import data_in_words
+from open_r1.evaluation.results import has_a_score
 from open_r1.evaluation.score import Score
 from open_r1.evaluation.wide_table import Scored
-from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
+from open_r1.modeling.weight_files import weight_files, weights_digest
 from open_r1.report.reading import RunRecords
 from open_r1.runs.folder import RunFolder
 from open_r1.runs.privacy import revealed
@@ -256,7 +257,7 @@ def _has_the_scored_weights(model: Path | None, file: Path, results: Record) -> 
         return False
     if results.get("weights"):
         return weights_digest(model) == results["weights"]
-    written = [weights.stat().st_mtime for weights in files_named(model, MODEL_WEIGHTS, ADAPTER_WEIGHTS)]
+    written = [weights.stat().st_mtime for weights in weight_files(model)]
     return bool(written) and max(written) <= file.stat().st_mtime
 
 

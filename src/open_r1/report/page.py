@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import jinja2
 
-from open_r1.evaluation.results import asked_in_words, data_in_words
+from open_r1.evaluation.describing import asked_in_words, data_in_words
 from open_r1.evaluation.table import (
     FORMAT_OF_SUFFIX,
     FORMATS,

@@ -21,7 +21,7 @@ from open_r1.rewards.lookup import ABOUT_FORM, Reward
 from open_r1.rewards.watchdog import watching
 from open_r1.utils.errors import RewardFailed, UsageError, describe_failure
 from open_r1.utils.flags import flag
-from open_r1.utils.importing import running_event_loop
+from open_r1.utils.importing import running_event_loop, takes_keyword
 
 Values = list[float | None]
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -203,10 +203,10 @@ def guarded(reward: Reward, name: str, rows: Sequence[object]) -> Reward:
 
 
 def _taken(reward: Reward, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(reward).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    unwanted = [] if takes_all else [name for name in _OPTIONAL_ARGUMENTS if name not in parameters]
-    unwanted = unwanted if "log_part" in parameters else [*unwanted, "log_part"]  # it is no keyword of users' rewards
+    signature = inspect.signature(reward)
+    unwanted = [name for name in _OPTIONAL_ARGUMENTS if not takes_keyword(signature, name)]
+    if "log_part" not in signature.parameters:  # it is no keyword of users' rewards
+        unwanted.append("log_part")
     return {name: value for name, value in arguments.items() if name not in unwanted}
 
 

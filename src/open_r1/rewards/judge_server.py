@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from open_r1.utils.errors import UsageError, first_line
-from open_r1.utils.flags import AddressFromFile
+from open_r1.utils.flags import AddressFromFile, json_object
 
 _REQUEST_SECONDS = 120
 _ABOUT_THE_PROMPT = (400, 403, 413, 422, 451)  # statuses of a content filter, or of a prompt that is too long
@@ -105,15 +105,10 @@ def _text_of(response: str) -> str:
 
 
 def _request_fields(given: Any) -> dict[str, Any]:
-    try:
-        fields = json.loads(given) if isinstance(given, str) else given or {}
-    except json.JSONDecodeError:
-        fields = None
-    if not isinstance(fields, Mapping):
-        raise UsageError("""--judge_request_kwargs takes a JSON object, such as '{"reasoning_effort": "low"}'.""")
+    fields = json_object("judge_request_kwargs", given or {}, '{"reasoning_effort": "low"}')
     if ours := [name for name in _OUR_FIELDS if name in fields]:
         raise UsageError(f"--judge_request_kwargs cannot set {ours[0]}. See --judge_model and --judge_prompt.")
-    return dict(fields)
+    return fields
 
 
 def _check_address(url: str) -> None:

@@ -20,6 +20,7 @@ from open_r1.modeling.prompt import Observation, Prompt
 from open_r1.rl.context import StepContext
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.rl.types import RolloutBatch, Trajectory
+from open_r1.runs.options import batch_lifetime
 from open_r1.runs.recorder import Resumption
 from open_r1.runs.resuming import changes_rollouts
 
@@ -55,8 +56,7 @@ class RolloutBuffer:
 
     @property
     def _lifetime(self) -> int:
-        """The micro-batches that one batch of rollouts feeds."""
-        return self._context.sizes.steps_per_generation * self._context.sizes.num_iterations
+        return batch_lifetime(self._context.sizes)
 
     @property
     def is_used_up(self) -> bool:

@@ -26,7 +26,7 @@ from open_r1.rl.advantages import total_rewards
 from open_r1.rl.context import StepContext
 from open_r1.rl.policy import Policy
 from open_r1.rl.scorer import Learner, Scorer, blank_scores, packs, plan_passes
-from open_r1.rl.types import RolloutBatch
+from open_r1.rl.types import RolloutBatch, rewards_of
 from open_r1.runs.model_setup import ModelSetup, load_with_scalar_head, make_trainable
 from open_r1.sampling.drawing import own_randomness
 from open_r1.sharing.passes import Pass
@@ -157,7 +157,7 @@ class CriticAdvantages:
 
     def assign_advantages(self, batch: RolloutBatch) -> None:
         beta, processes, report = self.context.loss_settings().beta, self.context.processes, self.context.report
-        rewards_per_func = torch.tensor([trajectory.rewards for trajectory in batch.trajectories])
+        rewards_per_func = rewards_of(batch.trajectories)
         rewards = total_rewards(rewards_per_func, self.context.reward_settings().weights)
         batch.assign("mask", mask := batch.mask & ~rewards.isnan().unsqueeze(1))  # unscored is not 0
 

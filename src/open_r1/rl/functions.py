@@ -15,9 +15,9 @@ from open_r1.modeling.rows import LoadedRow
 from open_r1.rl.advantages import ADVANTAGES, total_rewards
 from open_r1.rl.context import StepContext
 from open_r1.rl.losses import POLICY_LOSSES
-from open_r1.rl.types import RolloutBatch, TrajectoryGroup
+from open_r1.rl.types import RolloutBatch, TrajectoryGroup, rewards_of
 from open_r1.utils.errors import FunctionFailed, UsageError, describe_failure, suggestion
-from open_r1.utils.importing import function_name, import_function
+from open_r1.utils.importing import function_name, import_function, takes_keyword
 
 CONTRAST = "contrast_log_probs"
 _OF_BOTH = f"token_turns turn_rewards {CONTRAST}"
@@ -67,7 +67,7 @@ class UserFunction:
         return parameter in self._signature.parameters
 
     def takes(self, parameter: str) -> bool:
-        return bool(self._taken({parameter: None}))
+        return takes_keyword(self._signature, parameter)
 
     def needs(self, parameter: str) -> bool:
         return self.names(parameter) and self._signature.parameters[parameter].default is inspect.Parameter.empty
@@ -90,8 +90,7 @@ class UserFunction:
         return result.where(result.isfinite(), 0)
 
     def _taken(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._signature.parameters.values())
-        return {name: value for name, value in keywords.items() if takes_all or self.names(name)}
+        return {name: value for name, value in keywords.items() if self.takes(name)}
 
 
 @dataclass(frozen=True)
@@ -210,7 +209,7 @@ class TokenShaping:
             batch.assign("token_weights", self._call(function, batch, contrast_log_probs))
 
     def _call(self, function: UserFunction, batch: RolloutBatch, contrast_log_probs: Tensor | None) -> Tensor:
-        rewards_per_func = torch.tensor([trajectory.rewards for trajectory in batch.trajectories])
+        rewards_per_func = rewards_of(batch.trajectories)
         keywords = {
             "mask": batch.mask,
             "completion_ids": batch.completion_ids(self.tokenizer.pad_token_id),

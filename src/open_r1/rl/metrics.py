@@ -97,7 +97,7 @@ def loss_metrics(
         wanted |= _of_vllm(terms.vllm_gaps, inputs, settings)
     if terms.stale_gaps is not None:
         wanted |= _of_staleness(terms.stale_gaps, inputs, settings, step)
-    wanted |= {name: Statistic("mean", terms.entropies.new_tensor(value)) for name, value in loss.logged.items()}
+    wanted |= {name: Statistic("mean", terms.entropies.new_tensor(value)) for name, value in terms.logged.items()}
     return _with_effective_sample_size(_over_processes(wanted, processes))
 
 

@@ -78,7 +78,7 @@ class Objective:
         policy_loss = (torch.where(inputs.mask, token_losses, 0) * weights).sum()
         bonus = self.entropy_bonus(scores.entropies, terms.entropy_mask)
         total = policy_loss - bonus + settings.router_aux_loss_coef * scores.router_loss
-        return Loss(total / self.accumulation_steps, policy_loss, scores.router_loss, terms, terms.logged)
+        return Loss(total / self.accumulation_steps, policy_loss, scores.router_loss, terms)
 
     def token_losses(self, inputs: LossInputs, scores: Scores, terms: Terms, settings: LossSettings) -> Tensor:
         if self.functions.loss_func is not None:

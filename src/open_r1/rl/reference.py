@@ -1,7 +1,7 @@
 """The reference model: sharded as the policy is, or else kept on the CPU between uses."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from accelerate import Accelerator
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import nn
 from transformers import TrainingArguments
 from trl.models import prepare_deepspeed
 from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
@@ -65,7 +64,7 @@ class Reference:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        with visiting(self._bare if self._rests_on_cpu else nn.Module(), self._accelerator.device):
+        with visiting(self._bare, self._accelerator.device) if self._rests_on_cpu else nullcontext():
             yield
         fsdp.reshard(self._bare)
 

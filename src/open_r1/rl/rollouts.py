@@ -16,7 +16,7 @@ from open_r1.rl.log import RolloutLog
 from open_r1.rl.policy import Policy
 from open_r1.rl.row_choice import RowChoice
 from open_r1.rl.samplers import OnEnd, RolloutSampler
-from open_r1.rl.types import RolloutBatch, TrajectoryGroup, trajectories_of
+from open_r1.rl.types import RolloutBatch, TrajectoryGroup, rewards_of, trajectories_of
 from open_r1.runs.setup import RunSetup
 from open_r1.tools.interaction import closing
 
@@ -144,7 +144,7 @@ class RolloutSource:
         return kept
 
     def _has_signal(self, group: TrajectoryGroup) -> bool:
-        rewards = torch.tensor([trajectory.rewards for trajectory in group.trajectories])
+        rewards = rewards_of(group.trajectories)
         settings = self.context.reward_settings()
         is_summed_first = settings.multi_objective_aggregation == "sum_then_normalize"
         return bool(has_signal(rewards, settings.weights, len(rewards), is_summed_first)[0])

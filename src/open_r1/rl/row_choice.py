@@ -7,14 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from open_r1.dataset.loading import ExampleId
 from open_r1.rl.advantages import total_rewards
 from open_r1.rl.context import StepContext
 from open_r1.rl.curriculum import Curriculum
 from open_r1.rl.functions import UserFunction, UserFunctions
-from open_r1.rl.types import TrajectoryGroup
+from open_r1.rl.types import TrajectoryGroup, rewards_of
 from open_r1.runs.setup import RunSetup
 
 _FILE = "row_history.json"
@@ -56,10 +54,10 @@ class RowChoice:
         scheduled = [index for indexes in processes.gather(rows.indexes(offered)[::size]) for index in indexes]
         with self._context.interruptions.failing_together():
             chosen = self._chosen(scheduled, micro_batch) if processes.rank == 0 else []
-        chosen, count = processes.gather(chosen)[0], len(scheduled) // processes.count
+        chosen = processes.gather(chosen)[0]
         if self._run.options.curriculum:
             self._context.report("curriculum/skipped_ratio", len(set(scheduled) - set(chosen)) / len(scheduled))
-        return rows.training_ids(chosen[processes.rank * count :][:count], size)
+        return rows.training_ids(processes.block(chosen), size)
 
     def _chosen(self, scheduled: Sequence[int], micro_batch: int) -> list[int]:
         """Ask the curriculum or the function. They take rows' numbers, and the loader indexes among usable rows."""
@@ -87,7 +85,7 @@ class RowChoice:
             return
         step, weights, visits = self._context.global_step + 1, self._context.reward_settings().weights, []
         for group in groups:
-            rewards = total_rewards(torch.tensor([trajectory.rewards for trajectory in group.trajectories]), weights)
+            rewards = total_rewards(rewards_of(group.trajectories), weights)
             visits.append(Visit(step, group.row.example.place.row, rewards.tolist()))
         self._add([visit for of_process in self._run.processes.gather(visits) for visit in of_process])
 
@@ -102,9 +100,7 @@ class RowChoice:
 
     def restore(self, checkpoint: Path) -> None:
         """Read the history. A curriculum on other rows starts afresh, since that says nothing about them."""
-        file, is_stale = (
-            checkpoint / _FILE,
-            self._run.options.curriculum and self._run.identity.resumption.has_other_rows,
-        )
-        saved = json.loads(file.read_text()) if file.exists() and not is_stale else []
+        file = checkpoint / _FILE
+        starts_afresh = self._run.options.curriculum and self._run.identity.resumption.has_other_rows
+        saved = json.loads(file.read_text()) if file.exists() and not starts_afresh else []
         self._start_from([Visit(*visit) for visit in saved])

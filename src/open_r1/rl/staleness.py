@@ -18,6 +18,7 @@ from open_r1.dataset.loading import EpochSampler, ExampleId
 from open_r1.rl.rollouts import RolloutSource
 from open_r1.rl.samplers import Flight, OnEnd
 from open_r1.rl.types import TrajectoryGroup, trajectories_of
+from open_r1.runs.options import batch_lifetime
 from open_r1.tools.interaction import closing
 from open_r1.utils.errors import UsageError
 
@@ -61,7 +62,7 @@ class StaleRollouts(RolloutSource):
         if not self.policy.is_training:
             return super().next_groups(example_ids)
         context, sizes, order = self.context, self.context.sizes, self._order
-        lifetime = sizes.steps_per_generation * sizes.num_iterations
+        lifetime = batch_lifetime(sizes)
         schedule = Schedule(order.batches_in_an_epoch, lifetime, sizes.gradient_accumulation_steps)
         due = order.batch_of(self.run.rows.indexes(example_ids)[0])
         now = schedule.step_of(due, context.micro_batches_done % lifetime)
@@ -98,11 +99,8 @@ class StaleRollouts(RolloutSource):
             )
         return self.run.rows.order
 
-    def _rows_of(self, batch: int) -> list[int]:
-        """Return this process's part of a batch, as the data loader will offer it."""
-        rows, processes = self._order.batch(batch), self.run.processes
-        count = len(rows) // processes.count
-        return rows[processes.rank * count :][:count]
+    def _rows_of(self, batch: int) -> Sequence[int]:
+        return self.run.processes.block(self._order.batch(batch))
 
     def _started(self, flight: Flight) -> Flight:
         if (interaction := self.run.interaction) is not None:

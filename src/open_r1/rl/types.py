@@ -242,12 +242,25 @@ class LossInputs:
 
     @classmethod
     def of(cls, batch: RolloutBatch, is_scored: Sequence[bool], device: torch.device) -> "LossInputs":
-        mask, weights = batch.mask, batch.padded("token_weights")
-        given = (mask, batch.advantages, mask if weights is None else weights, torch.tensor(is_scored).unsqueeze(1))
-        log_probs = map(batch.padded, ("old_log_probs", "ref_log_probs", "sampler_log_probs", "vllm_log_probs"))
-        tensors: list[Any] = [_on(device, tensor) for tensor in (*given, *log_probs)]
-        of_age: dict[str, Any] = {name: _on(device, batch.padded(name)) for name in ("drawn_at", "is_stale")}
-        return cls(*tensors, batch.loss_tokens[0], batch.of_turns, **of_age)  # type: ignore[call-arg]
+        def padded(name: str) -> Tensor | None:
+            tensor = batch.padded(name)
+            return None if tensor is None else to_device(tensor, device)
+
+        mask, weights = to_device(batch.mask, device), padded("token_weights")
+        return cls(
+            mask=mask,
+            advantages=to_device(batch.advantages, device),
+            token_weights=mask if weights is None else weights,
+            is_scored=to_device(torch.tensor(is_scored).unsqueeze(1), device),
+            old_log_probs=padded("old_log_probs"),
+            ref_log_probs=padded("ref_log_probs"),
+            sampler_log_probs=padded("sampler_log_probs"),
+            vllm_log_probs=padded("vllm_log_probs"),
+            loss_tokens=batch.loss_tokens[0],
+            of_turns=batch.of_turns,
+            drawn_at=padded("drawn_at"),
+            is_stale=padded("is_stale"),
+        )
 
 
 @dataclass
@@ -278,15 +291,15 @@ class Loss:
     policy_loss: Tensor
     router_loss: Tensor
     terms: Terms
-    logged: dict[str, float]  # by a `loss_func`
 
 
 def trajectories_of(groups: Sequence[TrajectoryGroup]) -> list[Trajectory]:
     return [trajectory for group in groups for trajectory in group.trajectories]
 
 
-def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else to_device(tensor, device)
+def rewards_of(trajectories: Sequence[Trajectory]) -> Tensor:
+    """Return (completions, reward functions), with NaN where one does not apply."""
+    return torch.tensor([trajectory.rewards for trajectory in trajectories])
 
 
 def _is_per_completion(value: Any) -> bool:

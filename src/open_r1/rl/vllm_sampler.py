@@ -17,7 +17,7 @@ from open_r1.rl.metrics import DROPPED_TOKENS, SCORED_TOKENS
 from open_r1.rl.policy import Policy
 from open_r1.rl.samplers import Flight, OnEnd, Part, RolloutSampler
 from open_r1.runs.model_setup import half_dtype
-from open_r1.runs.options import batches_in_flight, options_of
+from open_r1.runs.options import batch_lifetime, batches_in_flight, options_of
 from open_r1.runs.saved_model import files_for_vllm
 from open_r1.runs.setup import RunSetup
 from open_r1.runs.summary import LARGEST_DROPPED_RATIO
@@ -110,7 +110,9 @@ class VLLMRolloutSampler(RolloutSampler):
         options = {"model_impl": args.vllm_model_impl, "trust_remote_code": args.trust_remote_code}
         # vLLM sets memory aside for every slot, so later batches get no more than the built-in sampler would have.
         batch = args.per_device_train_batch_size * args.steps_per_generation
-        slots = max(batch, min(batch * batches_in_flight(args), MAX_SLOTS["gpu"]))
+        staleness = self._run.options.max_staleness
+        in_flight = batches_in_flight(staleness, args.gradient_accumulation_steps, batch_lifetime(args))
+        slots = max(batch, min(batch * in_flight, MAX_SLOTS["gpu"]))
         settings = EngineSettings(
             self._compute_dtype,
             self._context_length,

@@ -125,12 +125,13 @@ def _scores(history: list[dict[str, Any]], step: int, is_pairwise: bool) -> Iter
         if "score" in found:  # then `accuracy` is only the share of rows above a threshold
             found.pop("accuracy", None)
         scores = [f"{names[key][0]} {value:{names[key][1]}}" for key, value in found.items()]
-        return ", ".join(scores) or f"loss {log[f'{prefix}loss']:.3g}" if scores or f"{prefix}loss" in log else ""
+        if not scores and f"{prefix}loss" in log:
+            return f"loss {log[f'{prefix}loss']:.3g}"
+        return ", ".join(scores)
 
     for log in (log for log in history if log["step"] == step):
-        for prefix in (
-            key.removesuffix("runtime") for key in log if key.startswith("eval_") and key.endswith("runtime")
-        ):
+        runtimes = [key for key in log if key.startswith("eval_") and key.endswith("runtime")]  # one for each dataset
+        for prefix in (key.removesuffix("runtime") for key in runtimes):
             if text := in_words(log, prefix):
                 yield [f"validation rows {prefix[5:-1]}".strip(), f"during training, at step {step}", text]
     if log := next((log for log in reversed(history) if "loss" in log and log["step"] <= step), {}):

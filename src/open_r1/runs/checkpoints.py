@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+from open_r1.modeling.weight_files import files_named, weight_files
 from open_r1.runs import card_edits
 from open_r1.runs.drafts import DRAFTS, damage, files_in, listed_files, read_manifest, seal
 from open_r1.runs.history import settings_at
@@ -79,7 +79,7 @@ def after(step: int, run_folder: Path) -> list[Path]:
         folder
         for folder in reversed(_by_step(run_folder))
         if step_of(folder) > step
-        if (folder / _STATE).exists() or files_named(folder, MODEL_WEIGHTS, ADAPTER_WEIGHTS)
+        if (folder / _STATE).exists() or weight_files(folder)
     ]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weights_digest
+from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named, weight_files, weights_digest
 from open_r1.runs.drafts import DRAFTS, damage, for_others, listed_files, read_manifest, seal
 from open_r1.runs.privacy import revealed
 from open_r1.utils.files import FORMAT_VERSION, as_recorded, read_mapping, write_json
@@ -32,7 +32,7 @@ def publish(draft: Path, about: Mapping[str, Any]) -> None:
     """Put the model in `new_draft(folder)` in the place of the folder's. Its manifest may be handed on with it."""
     folder = draft.parent.parent
     if "step" not in read_manifest(folder / MANIFEST) and weights_digest(folder) == weights_digest(draft):
-        for file in files_named(draft, MODEL_WEIGHTS, ADAPTER_WEIGHTS):
+        for file in weight_files(draft):
             if (folder / file.name).exists():  # version 1's scores are matched to their weights by time
                 shutil.copystat(folder / file.name, file)
     seal(draft / MANIFEST, for_others(as_recorded(about)))
@@ -82,7 +82,7 @@ def listed(folder: Path) -> list[Path]:
 
 def by_usual_names(folder: Path) -> list[Path]:
     """The files of a model that has no manifest, its config first. Without weights there is no model."""
-    weights = files_named(folder, MODEL_WEIGHTS, ADAPTER_WEIGHTS)
+    weights = weight_files(folder)
     configs = [folder / name for name in _CONFIGS if (folder / name).is_file()]
     return [*configs, *files_named(folder, _BESIDE_WEIGHTS), *weights] if weights else []
 

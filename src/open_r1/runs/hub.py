@@ -15,7 +15,7 @@ from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 
-from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, files_named
+from open_r1.modeling.weight_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, weight_files
 from open_r1.runs import card_edits, checkpoints, final_model
 from open_r1.runs.drafts import files_in, for_others, listed_files, read_manifest, seal
 from open_r1.runs.model_card import ModelCard, on_the_hub
@@ -191,7 +191,7 @@ def stage_model(folder: Path, run_folder: Path, target: Path) -> None:
     manifest = folder / (checkpoints.MANIFEST if is_checkpoint else final_model.MANIFEST)
     for name in filter(_MODEL.fullmatch, listed_files(manifest) or ()):
         _stage(folder / name, target / name)
-    if not files_named(target, MODEL_WEIGHTS, ADAPTER_WEIGHTS):
+    if not weight_files(target):
         raise UsageError(f"--push_to_hub: {folder} holds no whole weights that this run has saved.")
     card = _card(folder)
     if is_checkpoint and card_edits.is_stamped(edited := card_edits.read(run_folder)):

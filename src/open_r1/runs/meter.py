@@ -75,8 +75,9 @@ class StepMeter(TrainerCallback):
     ) -> None:
         """Add what a pass did compute."""
         for group in groups:
-            for _ in range(0 if group.prompt in prefilled else 1 if is_shared else len(group.completions)):
-                self.count_prompt(group.prompt, forward=True, backward=backward)
+            if group.prompt not in prefilled:
+                for _ in range(1 if is_shared else len(group.completions)):
+                    self.count_prompt(group.prompt, forward=True, backward=backward)
             if self._flop_counter is not None:
                 computed = group.distinct() if is_shared and self.phase_name != "sampling" else group
                 self._sums["flops"] += self._flop_counter.completion_flops(computed, backward, has_logits)

@@ -104,16 +104,19 @@ def completions_in_a_step(args: Any) -> int:
     return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
 
 
+def batch_lifetime(args: Any) -> int:
+    """Count the micro-batches that one batch of rollouts feeds."""
+    return args.steps_per_generation * args.num_iterations
+
+
 def steps_on_batches(args: Any, batches: int) -> int:
     """Count the optimizer steps that so many batches of rollouts feed."""
-    return math.ceil(batches * args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps)
+    return math.ceil(batches * batch_lifetime(args) / args.gradient_accumulation_steps)
 
 
-def batches_in_flight(args: Any) -> int:
+def batches_in_flight(max_staleness: int, accumulation_steps: int, lifetime: int) -> int:
     """Count the batches that `--max_staleness` lets a process sample at once."""
-    if not (steps := getattr(args, "max_staleness", 0)):
-        return 1
-    return (steps + 1) * args.gradient_accumulation_steps // (args.steps_per_generation * args.num_iterations)
+    return max((max_staleness + 1) * accumulation_steps // lifetime, 1) if max_staleness else 1
 
 
 def kl_weight(args: Any) -> float:

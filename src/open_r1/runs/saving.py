@@ -110,13 +110,13 @@ class Stopper:
     ) -> None:
         """`save` writes a checkpoint that can be resumed, unless the last step has one."""
         self._args, self._interruptions, self._folder, self._save = args, interruptions, folder, save
-        self._processes = Processes(args.process_index, args.world_size)
+        self._processes = Processes.of(args)
         self._step, self._rewinds = 0, list[Rewind]()  # the last finished step, and what goes back to its end
 
     @contextmanager
     def saving_first(self) -> Iterator[None]:
         """Save the finished steps if the run inside cannot continue. An unfinished one has changed no weight."""
-        with self._interruptions.catching_sigterm():
+        with self._interruptions.catching_signals():
             try:
                 yield
             except CannotContinue as failure:

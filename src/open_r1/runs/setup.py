@@ -71,7 +71,7 @@ class RunSetup:
             self._fit_default_targets()
         self._is_loaded = not isinstance(model, str)
         self._choose_habits()
-        self.processes = Processes(args.process_index, args.world_size)
+        self.processes = Processes.of(args)
         self._overlap_policy = self._choose_overlap_policy()
         self.identity = Identity(self, run_settings, is_loaded=self._is_loaded)
         self.hub = HubRepository(args)
@@ -156,13 +156,13 @@ class RunSetup:
         if (args.eval_on_start or args.eval_strategy != "no") and evaluation is None:
             raise UsageError("--eval_strategy and --eval_on_start need an `eval_dataset`.")
         checker = RowChecker(
-            encoder, options.max_prompt_length, max_bad_rows=options.max_bad_rows, video=encoder.video, **checking
-        )
-        teacher_columns = field_names(getattr(args, "teacher_hint", None) or "")
-        checker = replace(
-            checker,
+            encoder,
+            options.max_prompt_length,
+            max_bad_rows=options.max_bad_rows,
+            video=encoder.video,
             allows_missing_media=options.allow_missing_media,
-            teacher_columns=teacher_columns,
+            teacher_columns=field_names(getattr(args, "teacher_hint", None) or ""),
+            **checking,
         )
         replies = replies_of(self.command, args)
         if replies and isinstance(train, datasets.Dataset):

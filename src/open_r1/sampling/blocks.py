@@ -8,6 +8,7 @@ from torch.nn.functional import silu
 
 from open_r1.sampling.layers import FusedLinear, FusedPart
 from open_r1.sharing.packing import Attend
+from open_r1.sharing.transfers import device_of
 
 # They normalize before attention and before a gated MLP, and rotate the two halves of each head.
 _LLAMA_LIKE = {f"{name}DecoderLayer" for name in ("Llama", "Qwen2", "Qwen3", "Qwen2VL", "Qwen2_5_VL", "Qwen3VLText")}
@@ -75,7 +76,7 @@ class FusedBlock(nn.Module):
 
 def fuse_blocks(decoder: Any, dtype: torch.dtype) -> None:
     """Replace those layers of a decoder's copy that a `FusedBlock` can stand for."""
-    rotation, device = None, decoder.get_input_embeddings().weight.device
+    rotation, device = None, device_of(decoder)
     for index, layer in enumerate(getattr(decoder, "layers", ())):
         if FusedBlock.suits(layer):
             rotation = rotation or Rotation(layer.self_attn.head_dim, dtype, device)

@@ -19,7 +19,7 @@ from open_r1.sampling.shared import Batch, BatchDecoder, Counts
 from open_r1.sampling.steps import EagerSteps, RecordedSteps
 from open_r1.sampling.weights import DecodingCopy, compute_dtype
 from open_r1.sharing.layers.stack import LayerStack
-from open_r1.sharing.transfers import without_kept_casts
+from open_r1.sharing.transfers import device_kind, without_kept_casts
 from open_r1.utils.errors import UsageError, first_line, is_out_of_memory
 from open_r1.utils.flags import flag
 from open_r1.utils.processes import rank_logger
@@ -150,7 +150,7 @@ class Decoding:
                 stepper.close()
 
     def _capacity(self, demand: Demand, device: torch.device) -> Capacity:
-        slots, budget = self.max_running or MAX_SLOTS["cpu" if device.type == "cpu" else "gpu"], memory_budget(device)
+        slots, budget = self.max_running or MAX_SLOTS[device_kind(device.type)], memory_budget(device)
         if self._limits is not None:
             slots, budget = min(slots, self._limits[0]), min(budget, self._limits[1])
         return demand.within(budget, slots, is_fixed=self.max_running is not None)

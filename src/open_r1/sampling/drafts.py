@@ -13,6 +13,7 @@ from open_r1.sampling.completions import Completion, Prefix
 from open_r1.sampling.rows import Entry
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.steps import row_bucket
+from open_r1.sharing.transfers import device_kind
 
 MAX_DRAFT = 8
 _UNGATED_DRAFT = 4  # tokens, under `--speculation lookup`
@@ -105,7 +106,7 @@ class Drafter:
         self, recent: RecentRollouts, settings: SamplingSettings, device_type: str, always: bool = False
     ) -> None:
         self._recent, self._device_type, self._always = recent, device_type, always
-        self._device = "cpu" if device_type == "cpu" else "gpu"
+        self._device = device_kind(device_type)
         self._ends, self._suppressed = set(settings.eos_token_id), set(settings.suppress_tokens)
         self._groups: dict[Prefix, _Siblings] = {}
         self._guessed: dict[Completion, tuple[int, list[tuple[int, Hashable]]]] = {}  # where, and what of which kind

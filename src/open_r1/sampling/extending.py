@@ -21,6 +21,7 @@ from open_r1.sharing.layers.stack import TreePass
 from open_r1.sharing.packing import PackedSequence, media_of, observations_from, run_packed, suffix_positions
 from open_r1.sharing.passes import runs_within
 from open_r1.sharing.plan import Plan
+from open_r1.sharing.transfers import device_of
 
 
 @dataclass
@@ -89,7 +90,7 @@ class Extender:
 
         # A later context may go on from any of these tokens, and a sliding layer then needs the keys before that.
         tree = Tree(plan, token_kinds(self.model.config, packed.token_ids) > 0, past_lengths, keeps_all_keys=True)
-        device, pasts = self.model.get_input_embeddings().weight.device, list(map(self.cache.past, completions))
+        device, pasts = device_of(self.model), list(map(self.cache.past, completions))
         attend = TreePass(self.cache.stack, tree, self.sharing.kernel, device, pasts, lengths)
         run_packed(self.model, self.sharing.family, packed, attend)
         return attend.take_states()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -22,16 +21,17 @@ from open_r1.sampling.rows import Entry, Rules
 from open_r1.sampling.scheduler import Scheduler
 from open_r1.sampling.settings import SamplingSettings
 from open_r1.sampling.steps import EagerSteps, row_bucket
-from open_r1.sampling.turns import Turns
+from open_r1.sampling.turns import Lingering, Turns
 from open_r1.sampling.weights import compute_dtype
 from open_r1.sharing.config import SharingConfig
 from open_r1.sharing.features import FeatureCache
 from open_r1.sharing.layers.stack import LayerStack
 from open_r1.sharing.passes import runs_within
 from open_r1.sharing.prefill import Prefill, prefill
+from open_r1.sharing.transfers import device_kind, device_of
 
 # Reading the tokens back makes the host wait for a GPU.
-STEPS_BETWEEN_LOOKS = {"cpu": 1, "accelerator": 8}
+STEPS_BETWEEN_LOOKS = {"cpu": 1, "gpu": 8}
 
 # Takes steps, as `EagerSteps.take` does, with the eager ones at hand. It may take fewer than it is asked for.
 TakeSteps = Callable[[EagerSteps, Sequence[Entry], int], Tensor]
@@ -69,7 +69,7 @@ class Batch:
 
     @property
     def device(self) -> torch.device:
-        return self.model.get_input_embeddings().weight.device
+        return device_of(self.model)
 
     @property
     def unfinished(self) -> list[Completion]:
@@ -77,10 +77,7 @@ class Batch:
 
     @property
     def seconds_to_linger(self) -> float:
-        """How long those ahead go on once the others have ended, so that slow tools have calls during the update.
-
-        That work is needed in any case. It lasts at most as long as the wait that it saves the next batch.
-        """
+        """The wait for its tools that `Lingering` would save the next batch."""
         episode = next((one.episode for one in self.next_due if not one.is_over), None)
         return episode.runner.seconds_worth_hiding if episode else 0.0
 
@@ -97,9 +94,7 @@ class BatchDecoder:
     ) -> None:
         self._batch, self._take_steps, self._drafter, self._counts = batch, take_steps, drafter, counts
         model, device, unfinished = batch.model, batch.device, batch.unfinished
-        self._interval = (
-            1 if batch.in_lockstep else STEPS_BETWEEN_LOOKS["cpu" if device.type == "cpu" else "accelerator"]
-        )
+        self._interval = 1 if batch.in_lockstep else STEPS_BETWEEN_LOOKS[device_kind(device.type)]
         # In lockstep, a step may follow one prefill, and no other pass.
         prompt_tokens = batch.max_tokens_per_pass if batch.in_lockstep else math.inf
         self._scheduler = Scheduler(unfinished, capacity, batch.in_lockstep, prompt_tokens)
@@ -112,7 +107,7 @@ class BatchDecoder:
         self._turns = Turns(unfinished)
         self._eager: EagerSteps | None = None  # once a prefill has shown the shape of the positions
         self._due = {completion for completion in batch.completions if not completion.is_over}
-        self._leaves_at = math.inf
+        self._lingering = Lingering()
 
     def run(self) -> None:
         scheduler, ahead = self._scheduler, max(self._interval, 1 + MAX_DRAFT if self._drafter else 1)
@@ -140,8 +135,8 @@ class BatchDecoder:
                 self._turns.wait_for_an_answer()
 
     def _has_lingered(self) -> bool:
-        self._leaves_at = min(self._leaves_at, time.monotonic() + self._batch.seconds_to_linger)
-        return time.monotonic() >= self._leaves_at or not any(one.is_writing for one in self._batch.ahead)
+        batch = self._batch
+        return self._lingering.is_over(batch.seconds_to_linger) or not any(one.is_writing for one in batch.ahead)
 
     def _prefill(self, prefixes: Sequence[Prefix]) -> None:
         batch = self._batch

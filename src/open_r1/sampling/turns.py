@@ -3,6 +3,8 @@
 Its observation is then computed into the cache, and it joins the next step, whichever turn the others are at.
 """
 
+import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import nullcontext
@@ -12,6 +14,19 @@ from open_r1.sampling.completions import Completion
 
 _TAIL = 48  # of a running turn: enough to hold a call's closing tag and what was written since the last look
 _SECONDS_FOR_QUICK_TOOLS = 0.005  # waited once, so that calls that were made together are computed together
+
+
+class Lingering:
+    """How long later batches go on once the due one has ended, so that slow tools have calls during the update.
+
+    That work is needed in any case. It lasts at most as long as the wait that it saves the next batch.
+    """
+
+    _ends_at = math.inf
+
+    def is_over(self, seconds_saved: float) -> bool:
+        self._ends_at = min(self._ends_at, time.monotonic() + seconds_saved)
+        return time.monotonic() >= self._ends_at
 
 
 class Turns:

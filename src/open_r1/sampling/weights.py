@@ -26,6 +26,7 @@ from open_r1.sampling.layers import (
 )
 from open_r1.sharing.layers.delta_kernels import RoutedDeltaNet, is_delta_net
 from open_r1.sharing.norms import is_rms_norm, is_zero_centered_norm
+from open_r1.sharing.transfers import device_of
 
 WITH_ONE_INPUT = (
     ("q_proj", "k_proj", "v_proj"),
@@ -36,7 +37,7 @@ _DECAY_RATES = ("A_log", "dt_bias")  # a delta net's, which autocast too leaves 
 
 
 def compute_dtype(model: PreTrainedModel) -> torch.dtype:
-    device = model.get_input_embeddings().weight.device.type
+    device = device_of(model).type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
 
 
@@ -46,7 +47,7 @@ class DecodingCopy(nn.Module):
     def __init__(self, model: PreTrainedModel, fp32_head: bool, max_position: int) -> None:
         """Copy the decoder and the head, whose weights must be whole. Those that need no change are shared."""
         super().__init__()
-        dtype, device = compute_dtype(model), model.get_input_embeddings().weight.device
+        dtype, device = compute_dtype(model), device_of(model)
         torch.clear_autocast_cache()  # the prefill's casts, whose room this takes
         with torch.autocast(device.type, enabled=False):
             self._decoder = _copy(model.get_decoder(), dtype)

@@ -50,7 +50,7 @@ from open_r1.modeling.spill import in_memory
 from open_r1.sharing.mlp import lean_mlps
 from open_r1.sharing.plan import Plan
 from open_r1.sharing.tower import embedded, join_pieces, tower_features
-from open_r1.sharing.transfers import to_device
+from open_r1.sharing.transfers import device_of, to_device
 
 # (layer, its inputs…) -> output. Attention's inputs are a query, a key, a value, the scale and the dropout. The first
 # three are (batch, heads, tokens, head size), after the rotary embedding, and its output is (batch, tokens, heads,
@@ -246,7 +246,7 @@ def run_packed(model: PreTrainedModel, family: Family, packed: PackedSequence, a
 @contextmanager
 def attending(model: PreTrainedModel, attend: Attend, positions: Tensor) -> Iterator[dict[str, Any]]:
     """Give the arguments for one call of the decoder, with `attend` in place of its attention and its cache."""
-    positions = to_device(positions, model.get_input_embeddings().weight.device)
+    positions = to_device(positions, device_of(model))
     # transformers takes a 4-D mask as ready-made, so this empty one stops it from building a dense one.
     no_mask = positions.new_empty((1, 1, 0, 0), dtype=torch.bool)
     missed = set(range(model.config.get_text_config().num_hidden_layers))

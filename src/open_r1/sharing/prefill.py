@@ -18,6 +18,7 @@ from open_r1.sharing.config import SharingConfig
 from open_r1.sharing.layers.interface import Tree
 from open_r1.sharing.layers.stack import LayerStack, TreePass
 from open_r1.sharing.packing import pack, run_packed
+from open_r1.sharing.transfers import device_of
 
 
 @dataclass(eq=False)
@@ -39,7 +40,7 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Prompt], sharing: SharingC
     """Compute the prompts' KV caches in one packed sequence. They share one graph, and so one backward pass."""
     # With one completion of one token, a packed group is exactly its prompt.
     packed = pack(model, sharing.family, sharing.with_dummy_prompt([Group(prompt, [[0]]) for prompt in prompts]))
-    device = model.get_input_embeddings().weight.device
+    device = device_of(model)
     tree = Tree(packed.plan, token_kinds(model.config, packed.token_ids) > 0)
     attend = TreePass(LayerStack.of(model.config), tree, sharing.kernel, device, lengths=list(map(len, prompts)))
     run_packed(model, sharing.family, packed, attend)

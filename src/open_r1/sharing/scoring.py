@@ -24,7 +24,7 @@ from open_r1.sharing.layers.stack import LayerStack, TreePass
 from open_r1.sharing.norms import install_fused_norms
 from open_r1.sharing.packing import Attend, PackedSequence, pack, run_packed
 from open_r1.sharing.router import group_balancing_loss, routing_by_completion, routing_by_token
-from open_r1.sharing.transfers import index_on, to_device
+from open_r1.sharing.transfers import device_of, index_on, to_device
 from open_r1.sharing.ulysses import SequenceParallelGroup, in_order, run_share, shares_of
 from open_r1.sharing.unshared import unshared_forward
 
@@ -230,7 +230,7 @@ def _attending(
         return stack.kinds[layer].without_last_token(states[layer])
 
     pasts = [partial(prefix, states) for _, states in prefilled]
-    return TreePass(stack, tree, sharing.kernel, model.get_input_embeddings().weight.device, pasts)
+    return TreePass(stack, tree, sharing.kernel, device_of(model), pasts)
 
 
 def _completions(groups: Sequence[Group]) -> list[Sequence[int]]:

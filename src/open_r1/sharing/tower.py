@@ -14,7 +14,7 @@ from open_r1.modeling.families import Family, TowerInputs, family_of, token_kind
 from open_r1.sharing.grid_tower import grid_keywords, patches_by_matmul, positions_on_device
 from open_r1.sharing.head import replaced_forward
 from open_r1.sharing.mlp import lean_mlps
-from open_r1.sharing.transfers import to_device
+from open_r1.sharing.transfers import device_of, to_device
 
 
 def join_pieces(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
@@ -36,7 +36,7 @@ def join_pieces(pieces: Sequence[TowerInputs], family: Family) -> TowerInputs:
 
 def tower_features(model: PreTrainedModel, inputs: TowerInputs) -> Tensor:
     """Run the tower, for (levels, image tokens, width). Qwen3-VL has several levels; its decoder adds the later."""
-    device, backbone, family = model.get_input_embeddings().weight.device, model.base_model, family_of(model.config)
+    device, backbone, family = device_of(model), model.base_model, family_of(model.config)
     inputs = {
         name: to_device(values, device) if isinstance(values, Tensor) and name not in family.host_inputs else values
         for name, values in inputs.items()

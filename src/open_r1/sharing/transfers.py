@@ -1,4 +1,4 @@
-"""Copying from the host to a GPU, and leaving autocast, without costing the host a wait or a call."""
+"""A model's device: copying to it from the host, and leaving autocast, without costing the host a wait or a call."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -6,6 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def device_of(model: Any) -> torch.device:
+    """Return the device that a model or its decoder computes on."""
+    return model.get_input_embeddings().weight.device
+
+
+def device_kind(device_type: str) -> str:
+    """Return "cpu" or "gpu", the key of every setting that differs between the two."""
+    return "cpu" if device_type == "cpu" else "gpu"
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from open_r1.modeling.prompt import Group, Prompt, generated_mask, observations_
 from open_r1.sharing.head import finish_logits, replaced_forward
 from open_r1.sharing.history import with_history
 from open_r1.sharing.router import group_balancing_loss, routing_by_token
-from open_r1.sharing.transfers import to_device
+from open_r1.sharing.transfers import device_of, to_device
 from open_r1.utils.errors import UsageError
 
 
@@ -33,7 +33,7 @@ def padded_batch(
         # Any text token can pad. The prompt's last is one, whereas token 0 might be an image placeholder.
         sequences.append(sequence | {"input_ids": pad(token_ids, margins, value=int(prompt.token_ids[-1]))})
 
-    device = model.get_input_embeddings().weight.device
+    device = device_of(model)
     batch: dict[str, Any] = {
         name: torch.stack([sequence[name] for sequence in sequences]).to(device) for name in sequences[0]
     }

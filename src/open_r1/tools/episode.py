@@ -181,7 +181,7 @@ class Episode:
             left = self.limits.turns - len(self.segments) // 2
             self._lost_moves[len(self.turns) - 1] = left if answer.ends else 1
 
-    def settle(self, cost_of_a_move: float) -> None:
+    def complete_rewards(self, cost_of_a_move: float) -> None:
         """Give every turn a reward, and the last the outcome, in an environment that pays.
 
         A step that failed costs what a move does, and so does each that was given up. Or failing would be a way to win.

@@ -34,7 +34,7 @@ from open_r1.tools.results import read_reset
 from open_r1.tools.running import Runner
 from open_r1.tools.window import HistoryFunction, Window
 from open_r1.utils.errors import FunctionFailed, UsageError, describe_failure
-from open_r1.utils.importing import code_digest, function_name, import_function
+from open_r1.utils.importing import code_digest, function_name, import_function, takes_keyword
 
 Factories = Callable[[], Any] | Mapping[str, Callable[[], Any]]
 
@@ -190,10 +190,8 @@ class Interaction:
                 opened = self._opened(row, opening, self._formats[name], encoder)
                 room = settings.room_after(opened.prompt)
                 if window is not None:  # the rest of the prompt is then a part of each context
-                    opened, room = (
-                        replace(opened, prompt=window[1].prompt),
-                        room + len(encoder.lead(window[1], opening)),
-                    )
+                    opened = replace(opened, prompt=window[1].prompt)
+                    room += len(encoder.lead(window[1], opening))
                 starts[key] = opened, room
             row, room = starts[key]
             environment = self._environment(row, name, instance)
@@ -229,7 +227,7 @@ class Interaction:
         if self._has_paid or self.must_pay:
             cost_of_a_move = min(statistics.median(paid or [0.0]), 0.0)
             for episode in episodes:
-                episode.settle(cost_of_a_move)
+                episode.complete_rewards(cost_of_a_move)
 
     @contextmanager
     def closing(self) -> Iterator[None]:
@@ -281,14 +279,13 @@ class Interaction:
         if not hasattr(instance, "reset"):
             return Turn("user", ())
         columns = row.reward_columns | {"prompt": row.reward_prompt}
-        parameters = inspect.signature(instance.reset).parameters
-        if "seed" in parameters and columns.get("seed") is None:  # or a group would play different levels
+        signature = inspect.signature(instance.reset)
+        if "seed" in signature.parameters and columns.get("seed") is None:  # or a group would play different levels
             place = row.example.place
             columns["seed"] = (
                 xxhash.xxh32_intdigest(ascii((Path(place.source).parts[-2:], place.source_row)).encode()) >> 1
             )
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        taken = {key: value for key, value in columns.items() if takes_all or key in parameters}
+        taken = {key: value for key, value in columns.items() if takes_keyword(signature, key)}
         if name is not None:
             taken.pop("environment", None)
         # A factory's tools may crop what it shows, so that keeps its resolution.

@@ -1,13 +1,12 @@
 """The flags of several turns, in every command that has them."""
 
-import json
 from dataclasses import dataclass, fields
 from typing import Any
 
 from open_r1.data.examples import Examples
 from open_r1.data.levels import DEFAULT_LEVELS
 from open_r1.utils.errors import UsageError
-from open_r1.utils.flags import flag
+from open_r1.utils.flags import flag, json_object
 
 MAX_TURNS = 10
 TOOL_TIMEOUT = 60.0
@@ -68,7 +67,7 @@ class TurnOptions(TurnFlags):
             if not value > 0:
                 raise UsageError(f"--{name} is {value}, and must be above 0.")
         if self.environment_kwargs is not None:
-            self.environment_kwargs = _as_object(self.environment_kwargs)
+            self.environment_kwargs = json_object("environment_kwargs", self.environment_kwargs, '{"size": 4}')
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -105,13 +104,3 @@ def default_to_levels(flags: Any) -> None:
     """Give a command that has an environment and no data its levels from seeds."""
     if has_environment(flags) and not (flags.dataset_name or flags.data_file_paths):
         flags.dataset_name = DEFAULT_LEVELS
-
-
-def _as_object(given: Any) -> dict[str, Any]:
-    try:
-        value = json.loads(given) if isinstance(given, str) else given
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise UsageError(f"""--environment_kwargs takes a JSON object, such as '{{"size": 4}}', not {given}.""")
-    return value

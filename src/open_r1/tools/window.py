@@ -9,7 +9,7 @@ from typing import Any
 from open_r1.data.turns import Turn
 from open_r1.tools.results import Shrink, WrongType, parts_of
 from open_r1.utils.errors import FunctionFailed, UsageError, describe_failure
-from open_r1.utils.importing import function_name, import_function
+from open_r1.utils.importing import function_name, import_function, takes_keyword
 
 _ROLES = ("assistant", "user", "tool")
 
@@ -46,7 +46,7 @@ class HistoryFunction:
         self.function = import_function(given, "--history_func") if isinstance(given, str) else given
         self._name, self._shrink = f"--history_func {function_name(given)}", shrink
         signature = inspect.signature(self.function)
-        self._takes_columns = any(p.name == "columns" or p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        self._takes_columns = takes_keyword(signature, "columns")
         try:
             signature.bind([], **self._context({}))
         except TypeError as error:

@@ -319,7 +319,7 @@ class BaseTrainer(transformers.Trainer):
         is_the_runs = folder.resolve() == self._recorder.folder.path.resolve()
         is_writing = is_the_runs and self.is_world_process_zero()  # callers do save from that process alone
         with (
-            self._interruptions.catching_sigterm() as is_outermost,
+            self._interruptions.catching_signals() as is_outermost,
             locked(folder, self.command, nests=True) if is_writing else nullcontext(),
         ):
             describe = functools.partial(self._describe_draft, folder=folder, is_the_runs=is_the_runs)

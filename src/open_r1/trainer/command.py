@@ -19,7 +19,7 @@ from open_r1.utils.processes import Processes
 
 def train(given: Arguments, trainer_class: Any) -> str:
     training = given.training
-    folder, processes = RunFolder(training.output_dir), Processes(training.process_index, training.world_size)
+    folder, processes = RunFolder(training.output_dir), Processes.of(training)
     with exiting_together(), folder.in_use(trainer_class.command, processes):
         trainer, outcome = _train(given, trainer_class, folder)
         trainer.push_final_model()
@@ -77,7 +77,7 @@ def _train(given: Arguments, trainer_class: Any, folder: RunFolder) -> tuple[Any
     if overwrites and training.should_save:  # only now, when nothing is left to refuse
         folder.clear()
     with advising_on_memory(training, model.use_peft, phase=lambda: trainer.meter.phase_name):
-        with trainer._interruptions.catching_sigterm():  # also between the two
+        with trainer._interruptions.catching_signals():  # also between the two
             trainer.train(resume_from_checkpoint=checkpoint)
             if trainer._recorder.had_finished:
                 return trainer, f"The run had finished at step {trainer.state.global_step}."

@@ -13,7 +13,7 @@ from open_r1.rl.teacher import Teacher
 from open_r1.rl.teacher_setup import is_a_second_model, set_up_teacher
 from open_r1.rl.vllm_sampler import VLLMRolloutSampler
 from open_r1.runs.summary import RunSummary
-from open_r1.trainer.assembly import Blueprint, TrainerArguments
+from open_r1.trainer.assembly import ResolvedArguments, TrainerArguments
 from open_r1.trainer.grpo_trainer import GRPOTrainer
 from open_r1.utils.errors import UsageError
 
@@ -28,25 +28,25 @@ class DistillTrainer(GRPOTrainer):
     _paper = {"title": "On-Policy Distillation of Language Models", "id": "2306.13649"}  # noqa: RUF012
     _phases = ("loading", "sampling", "rewards", "reference", "teacher")
 
-    def _check(self, arguments: TrainerArguments) -> Blueprint:
+    def _check(self, arguments: TrainerArguments) -> ResolvedArguments:
         if not isinstance(arguments.args, DistillConfig):
             raise UsageError("`args` must be an open_r1.trainer.DistillConfig.")
         self._needs_rewards = arguments.args.grpo_weight > 0
         for name in ("advantage_func", "loss_func", "token_advantage_func"):
             if arguments.keywords[name] and not self._needs_rewards:
                 raise UsageError(f"`{name}` cannot be honoured: it belongs to GRPO's loss, and `grpo_weight` is 0.")
-        blueprint = super()._check(arguments)
-        if blueprint.functions.contrast_images_func is not None:
+        resolved = super()._check(arguments)
+        if resolved.functions.contrast_images_func is not None:
             raise UsageError("--contrast_images_func cannot be honoured in distillation. Use open-r1 grpo.")
-        if blueprint.run.interaction is not None and blueprint.run.interaction.window is not None:
+        if resolved.run.interaction is not None and resolved.run.interaction.window is not None:
             raise UsageError(
                 "--keep_images and --history_func cannot be honoured in distillation: a teacher has prompts of its own."
             )
         if not isinstance(arguments.eval_dataset, Mapping):  # several have their names in their metrics
-            check_metric_name(arguments.args, _validation_metrics(blueprint))
-        self._teacher_setup = set_up_teacher(blueprint.run)
-        self._keeps_first_adapter = not (is_a_second_model(blueprint.run) or blueprint.run.identity.teacher_follows)
-        return blueprint
+            check_metric_name(arguments.args, _validation_metrics(resolved))
+        self._teacher_setup = set_up_teacher(resolved.run)
+        self._keeps_first_adapter = not (is_a_second_model(resolved.run) or resolved.run.identity.teacher_follows)
+        return resolved
 
     def _build_step(self) -> Step:
         step = super()._build_step()
@@ -75,12 +75,12 @@ class DistillTrainer(GRPOTrainer):
         return replace(super()._summary(), teacher=self.teacher.describe())
 
 
-def _validation_metrics(blueprint: Blueprint) -> list[str]:
-    rows = blueprint.run.rows.checked[-1]
-    is_lacking = {"accuracy": "solution" not in rows.column_names, "reward": not blueprint.rewards}
+def _validation_metrics(resolved: ResolvedArguments) -> list[str]:
+    rows = resolved.run.rows.checked[-1]
+    is_lacking = {"accuracy": "solution" not in rows.column_names, "reward": not resolved.rewards}
     return [
         name
-        for name in ("loss", "divergence", *greedy_metrics(blueprint.rewards, rows.tasks))
+        for name in ("loss", "divergence", *greedy_metrics(resolved.rewards, rows.tasks))
         if not is_lacking.get(name)
     ]
 

@@ -75,8 +75,8 @@ class DPOTrainer(Supervised, trl.DPOTrainer):
         self._ref_model = None if model is _LOADED_LATER else model
 
     @torch.no_grad()
-    def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
-        replies, scorer = super()._describe(rows, groups), self._policy.scorer
+    def _reply_batch(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
+        replies, scorer = super()._reply_batch(rows, groups), self._policy.scorer
         with self.meter.phase("reference"), self._policy.reference_in_use() as reference:
             self.meter.ask(groups)
             scores = scorer.without_gradient(Scores.blank(replies["mask"]), reference, scorer.plan(groups))

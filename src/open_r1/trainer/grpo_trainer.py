@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from open_r1.config.checks import also_samples_groups
 from open_r1.config.grpo import GRPOConfig
+from open_r1.config.sampling import with_end_tokens
 from open_r1.dataset.loading import EpochSampler, ExampleId, Rows, as_loader_ids
 from open_r1.evaluation.validation import Validator
 from open_r1.rewards.builtin import accuracy_reward
@@ -25,10 +26,11 @@ from open_r1.rewards.lookup import is_function
 from open_r1.rl.buffer import Batch
 from open_r1.rl.context import BatchSizes, LoopState, RewardSettings, StepContext
 from open_r1.rl.grading import Grading
+from open_r1.rl.local_sampler import LocalSampler
 from open_r1.rl.losses import LossSettings
 from open_r1.rl.objective import EntropyBonus, Objective
 from open_r1.rl.rollouts import RolloutSource
-from open_r1.rl.samplers import LocalSampler, RolloutSampler
+from open_r1.rl.samplers import RolloutSampler
 from open_r1.rl.staleness import StaleRollouts
 from open_r1.rl.step import Step
 from open_r1.rl.vllm_sampler import VLLMRolloutSampler
@@ -39,7 +41,7 @@ from open_r1.runs.recorder import debug_log_path
 from open_r1.runs.summary import Batching, RunSummary
 from open_r1.sharing.head import HeadSettings
 from open_r1.tools.interaction import Factories
-from open_r1.trainer.assembly import Blueprint, TrainerArguments
+from open_r1.trainer.assembly import ResolvedArguments, TrainerArguments
 from open_r1.trainer.base import BaseTrainer
 from open_r1.trainer.trl_bridge import Bridge, is_overridden
 from open_r1.utils.errors import UsageError, is_out_of_space
@@ -125,8 +127,8 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         positional = model, reward_funcs, args, train_dataset, eval_dataset, processing_class
         arguments = TrainerArguments(*positional, keywords, trl_arguments, run_settings or {})
         debug_log = debug_log_path(args.output_dir)
-        self._blueprint = blueprint = self._check(arguments)
-        self._run, self._interruptions, self._sampler = blueprint.run, blueprint.interruptions, blueprint.sampler
+        self._resolved = resolved = self._check(arguments)
+        self._run, self._interruptions, self._sampler = resolved.run, resolved.interruptions, resolved.sampler
         sources = self._loss_settings, self._reward_settings, self._loop_state
         self._context = StepContext(
             BatchSizes.of(args), self._run.processes, self._interruptions, *sources, self._report
@@ -140,12 +142,12 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         # With a beta, TRL keeps a copy of an adapter that does not start as the bare model: a trained one, or PiSSA.
         beta = 0.0 if self._run.peft_config is None else kl_weight(args) or float(self._keeps_first_adapter)
         processor = self._run.setup.encoder.processor
-        rewards = list(blueprint.rewards) or [accuracy_reward]  # TRL insists on one, and distillation needs none
+        rewards = list(resolved.rewards) or [accuracy_reward]  # TRL insists on one, and distillation needs none
         if any(isinstance(reward, str) for reward in rewards):  # TRL loads those as reward models
             ours["model_init_kwargs"] = dict(self._run.setup.init_kwargs)
-        with replaced(args, **ours, beta=beta, reward_weights=blueprint.reward_weights or None):
-            super().__init__(model, rewards, args, *blueprint.example_ids, processor, **trl_arguments)
-        if not blueprint.rewards:
+        with replaced(args, **ours, beta=beta, reward_weights=resolved.reward_weights or None):
+            super().__init__(model, rewards, args, *resolved.example_ids, processor, **trl_arguments)
+        if not resolved.rewards:
             self.reward_funcs, self.reward_func_names, self.reward_processing_classes = [], [], []
             self.reward_weights = torch.zeros(0)
         self.beta, self.reward_func_names = kl_weight(args), distinct(self.reward_func_names)
@@ -156,25 +158,23 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
         self.data_collator = as_loader_ids
         self._adopt_model(head, with_reference=self.beta != 0)
 
-        generation = self.model.generation_config
-        self.eos_token_ids = list(dict.fromkeys([*generation.eos_token_id, *blueprint.sampling.eos_token_id]))
-        generation.eos_token_id = self.eos_token_ids
-        sampling = replace(blueprint.sampling, eos_token_id=tuple(self.eos_token_ids))
+        sampling = with_end_tokens(resolved.sampling, self._run.setup.encoder, self.model.generation_config)
+        self.model.generation_config.eos_token_id = self.eos_token_ids = list(sampling.eos_token_id)
         self._sampler.connect(self._context, self._policy, sampling)
         self._own_step = self._build_step()
         self._validator = Validator(self._own_step.rollouts)
         self._choose_step()
-        self._start_records(blueprint.sampling.max_new_tokens, debug_log)
+        self._start_records(resolved.sampling.max_new_tokens, debug_log)
         self._own_step.log.recorder = self._recorder
 
-    def _check(self, arguments: TrainerArguments) -> Blueprint:
+    def _check(self, arguments: TrainerArguments) -> ResolvedArguments:
         if arguments.args.use_vllm and not self._sampler_class.is_vllm:
             raise UsageError(f"`use_vllm` needs {type(self).__name__.removesuffix('Trainer')}VLLMTrainer.")
-        return Blueprint(arguments, self.command, self._sampler_class, self._needs_rewards, lambda: self.state)
+        return ResolvedArguments(arguments, self.command, self._sampler_class, self._needs_rewards, lambda: self.state)
 
     def _build_step(self) -> Step:
-        context, functions = self._context, self._blueprint.functions
-        grading = Grading(context, self._blueprint.task_rewards, self._run, self.meter)
+        context, functions = self._context, self._resolved.functions
+        grading = Grading(context, self._resolved.task_rewards, self._run, self.meter)
         grading.calculate = self._own_rewards
         grading.logged_metrics, grading.logged_columns = self._pending_metrics, self._pending_extra_logs
         source = StaleRollouts if self._run.options.max_staleness else RolloutSource
@@ -252,7 +252,7 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):
 
     def _take_train_dataset(self) -> None:
         super()._take_train_dataset()
-        self._blueprint.check_rows()
+        self._resolved.check_rows()
 
     def _own_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any) -> Tensor:
         everyones = self._calculate_rewards(inputs, prompts, completions, completion_ids)

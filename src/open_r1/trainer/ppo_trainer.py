@@ -23,7 +23,7 @@ from open_r1.rl.types import RolloutBatch
 from open_r1.rl.vllm_sampler import VLLMRolloutSampler
 from open_r1.runs.summary import Batching
 from open_r1.sharing.ulysses import check_ulysses_size
-from open_r1.trainer.assembly import Blueprint, TrainerArguments
+from open_r1.trainer.assembly import ResolvedArguments, TrainerArguments
 from open_r1.trainer.grpo_trainer import GRPOTrainer
 from open_r1.utils.errors import UsageError
 from open_r1.utils.patching import replaced
@@ -44,7 +44,7 @@ class PPOTrainer(GRPOTrainer):
     _phases = (*GRPOTrainer._phases, "critic")
     _resumed_critic: Path | None = None
 
-    def _check(self, arguments: TrainerArguments) -> Blueprint:
+    def _check(self, arguments: TrainerArguments) -> ResolvedArguments:
         args = arguments.args
         if not isinstance(args, PPOConfig):
             raise UsageError("`args` must be an open_r1.trainer.PPOConfig.")
@@ -54,10 +54,10 @@ class PPOTrainer(GRPOTrainer):
             raise UsageError(
                 "--advantage_func compares a group's rewards, and PPO does not. Use --token_advantage_func."
             )
-        blueprint = super()._check(arguments)
-        self._critic_config = critic_config(args.critic_model_name_or_path, blueprint.run.setup)
+        resolved = super()._check(arguments)
+        self._critic_config = critic_config(args.critic_model_name_or_path, resolved.run.setup)
         check_ulysses_size(args.ulysses_size, self._critic_config, args.world_size)
-        return blueprint
+        return resolved
 
     def _build_step(self) -> Step:
         run, step = self._run, super()._build_step()

@@ -54,8 +54,8 @@ class RewardTrainer(Supervised, trl.RewardTrainer):
     def _groups(self, rows: Sequence[LoadedRow]) -> list[Group]:
         return list(map(with_ends_read, super()._groups(rows)))
 
-    def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
-        replies = super()._describe(rows, groups)
+    def _reply_batch(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
+        replies = super()._reply_batch(rows, groups)
         margins = [margin(Cells(row.example.columns)) for row in rows for _ in row.replies]
         return replies | {"margins": replies["mask"].float().new_tensor(margins)}
 

@@ -154,7 +154,7 @@ class Supervised(BaseTrainer):
     def _groups(self, rows: Sequence[LoadedRow]) -> list[Group]:
         return [Group(row.prompt, row.replies) for row in self._policy.with_features(rows, self.model)]
 
-    def _describe(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
+    def _reply_batch(self, rows: Sequence[LoadedRow], groups: Sequence[Group]) -> ReplyBatch:
         lengths = torch.tensor([len(reply) for group in groups for reply in group.completions])
         tokens = torch.tensor([len(row.prompt) + full_length(reply) for row in rows for reply in row.replies])
         mask = torch.arange(int(lengths.max())) < lengths.unsqueeze(1)
@@ -176,7 +176,7 @@ class Supervised(BaseTrainer):
     def _train_on(self, model: nn.Module, rows: list[LoadedRow], num_items_in_batch: Any) -> Tensor:
         rows = self._prepare_inputs(rows)
         scorer, groups = self._policy.scorer, self._groups(rows)
-        replies = self._describe(rows, groups)
+        replies = self._reply_batch(rows, groups)
         self.meter.ask(groups, backward=True)
         passes = scorer.plan(groups)
         is_wrapped = any(is_overridden(self, name) for name in ("compute_loss", "_compute_loss") if hasattr(self, name))
@@ -194,7 +194,7 @@ class Supervised(BaseTrainer):
         """Return the loss. Rows that a caller brings are scored first, with all passes holding their graphs at once."""
         if not isinstance(rows, ScoredRows):
             scorer, groups = replace(self._policy.scorer, keeps_prefills=False), self._groups(rows)
-            replies = self._describe(rows, groups)
+            replies = self._reply_batch(rows, groups)
             rows = ScoredRows(
                 rows, scorer.all_at_once(Scores.blank(replies["mask"]), model, scorer.plan(groups)), replies
             )
@@ -214,7 +214,7 @@ class Supervised(BaseTrainer):
         with self._interruptions.failing_together():
             rows = self._run.rows.load(example_ids)
         scorer, groups = self._policy.scorer, self._groups(rows)
-        replies = self._describe(rows, groups)
+        replies = self._reply_batch(rows, groups)
         scores = scorer.without_gradient(Scores.blank(replies["mask"]), model, scorer.plan(groups), in_full=True)
         both = replies | scores._replace(router_loss=scores.router_loss.expand(len(scores.values)))._asdict()
         for index, example_id in enumerate(example_ids):

@@ -120,7 +120,7 @@ class Bridge(Step):
         self._as_shown = weakref.WeakKeyDictionary[RolloutBatch, Batch]()  # edits in place last, as they do in TRL
         self._prepared: Batch = {}
         self._batch: RolloutBatch | None = None  # the latest that was shown or read
-        self._scores: tuple[Any, Scores] | None = None  # during `learn`: the `_conditions` they hold under, and they
+        self._scores: tuple[Any, Scores] | None = None  # that `learn` will backpropagate, after their `_conditions`
 
     # The step, through the trainer's methods
 

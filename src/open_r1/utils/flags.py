@@ -1,7 +1,11 @@
 """Declaring flags. A flag is a dataclass field, and commands and configs share flags by inheriting their dataclass."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import MISSING, field, fields
 from typing import Any, TypeVar
+
+from open_r1.utils.errors import UsageError
 
 Options = TypeVar("Options")
 
@@ -22,6 +26,17 @@ def flag(default: Any, help: str, **options: Any) -> Any:
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def json_object(name: str, given: Any, example: str = '{"name": 1}') -> dict[str, Any]:
+    """Read a flag that takes a JSON object. A config or a caller may give the object itself."""
+    try:
+        value = json.loads(given) if isinstance(given, str) else given
+    except ValueError:
+        value = None
+    if not isinstance(value, Mapping):  # and not quoted, since it may hold a key
+        raise UsageError(f"--{name} takes a JSON object, such as '{example}'.")
+    return dict(value)
 
 
 def build(kind: type[Options], flags: Any, **overrides: Any) -> Options:

@@ -43,6 +43,11 @@ def function_name(function: Any) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def takes_keyword(signature: inspect.Signature, name: str) -> bool:
+    """Whether a function names this parameter, or takes `**kwargs`."""
+    return any(one.name == name or one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
+
+
 def code_digest(functions: Iterable[Any]) -> str:
     """A hash of the files that define these functions or classes, and of the imported files in their folders."""
     modules = {inspect.getmodule(inspect.unwrap(function)) for function in functions}

@@ -22,6 +22,16 @@ class Processes:
     count: int = 1
     seconds_waited: ClassVar[float] = 0.0  # by this process so far, in `gather`
 
+    @classmethod
+    def of(cls, args: Any) -> "Processes":
+        """Return the processes that a trainer's arguments have found."""
+        return cls(args.process_index, args.world_size)
+
+    def block(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Return this process's consecutive part of a batch, as the data loader divides it."""
+        size = len(items) // self.count
+        return items[self.rank * size :][:size]
+
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.count]
 

@@ -21,11 +21,11 @@ from open_r1.rewards.tasks import TaskRewards
 from open_r1.rl.context import BatchSizes
 from open_r1.rl.functions import UserFunctions
 from open_r1.rl.grading import Grading
+from open_r1.rl.local_sampler import LocalSampler
 from open_r1.rl.losses import LossSettings
 from open_r1.rl.objective import Objective
 from open_r1.rl.policy import Policy
 from open_r1.rl.rollouts import RolloutSource
-from open_r1.rl.samplers import LocalSampler
 from open_r1.rl.step import Step
 from open_r1.runs.describe import make_meter
 from open_r1.runs.model_setup import make_trainable

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import GenerationMixin
 
 from open_r1.cli import main
-from open_r1.evaluation.results import card_cells
+from open_r1.evaluation.describing import card_cells
 from open_r1.runs import card_edits, model_card
 from tests.support import data
 from tests.support.jobs import write_rows

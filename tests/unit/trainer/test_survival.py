@@ -173,7 +173,7 @@ def test_non_finite_gradients_never_reach_the_weights_and_end_the_run(checkpoint
             "--per_device_train_batch_size 1 --gradient_accumulation_steps 4",
             "--steps_per_generation",
         ),
-        ("open_r1.rl.samplers.LocalSampler.weights", "--max_completion_length", "--per_device_train_batch_size"),
+        ("open_r1.rl.local_sampler.LocalSampler.weights", "--max_completion_length", "--per_device_train_batch_size"),
         ("open_r1.trainer.base.make_trainable", "--deepspeed zero3", "--max_pixels"),
     ],
 )

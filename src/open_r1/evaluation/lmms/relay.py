@@ -20,6 +20,7 @@ from unittest import mock
 
 from open_r1.grading.finding import outside_thinking
 from open_r1.rewards.judge_server import JudgeServer, NoReply
+from open_r1.utils.importing import running_event_loop
 
 _PASSED_ON = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "response_format")
 _STAND_IN = "1"  # any reply lets a task go on at once, where an error would have it wait and retry
@@ -50,9 +51,8 @@ class _Relay(ThreadingHTTPServer):
         self.key = secrets.token_hex()  # the machine's other users can reach the port
         self.judging = Judging()
         self.client: Any = None
-        self.loop = asyncio.new_event_loop()
-        for serve in (self.serve_forever, self.loop.run_forever):
-            threading.Thread(target=serve, name="judge relay", daemon=True).start()
+        self.loop = running_event_loop("judge requests")
+        threading.Thread(target=self.serve_forever, name="judge relay", daemon=True).start()
 
     def wait_for(self, coroutine: Any) -> Any:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()

@@ -1,10 +1,8 @@
 """vLLM's requests across updates of the weights, for `--max_staleness`. Each token keeps the step that drew it."""
 
 import itertools
-import math
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -17,6 +15,7 @@ from open_r1.modeling.prompt import Group, Prompt
 from open_r1.sampling.drawing import seed_of
 from open_r1.sampling.sampler import played_group
 from open_r1.sampling.settings import Seeds
+from open_r1.sampling.turns import Lingering
 from open_r1.sampling.vllm.colocated import ColocatedVLLM
 from open_r1.sampling.vllm.requests import Response, VLLMEngine, VLLMRequest, VLLMSampler
 from open_r1.sampling.vllm.server import CONCURRENT_REQUESTS
@@ -180,18 +179,17 @@ class ColocatedOverlap(Overlap):
         return arrived
 
     def _run_until(self, due: Futures, next_due: Futures) -> None:
-        """Step the engine until `due` is done, and then as long as `Batch.seconds_to_linger` would."""
+        """Step the engine until `due` is done, and then for as long as it is `Lingering`."""
         for future in due:
             future.add_done_callback(lambda _: self._arrivals.put(None))
         in_engine: dict[str, tuple[_Unfinished, int]] = {}
-        waiting, free_slots, leaves_at = deque(self._unfinished), self._engine.slots, math.inf
+        waiting, free_slots, lingering = deque(self._unfinished), self._engine.slots, Lingering()
         try:
             while True:
                 waiting += self._arrived(blocks=not self._unfinished and not _are_done(due))
                 if _are_done(due):
                     seconds = self._runner.seconds_worth_hiding if self._runner and not _are_done(next_due) else 0.0
-                    leaves_at = min(leaves_at, time.monotonic() + seconds)
-                    if not self._unfinished or time.monotonic() >= leaves_at:
+                    if not self._unfinished or lingering.is_over(seconds):
                         return
                 while waiting and free_slots > 0:  # vLLM would prepare the images of the others for nothing
                     free_slots -= len((unfinished := waiting.popleft()).writing)

@@ -9,7 +9,7 @@ from torch import Tensor
 from open_r1.sharing.layers.attention import Attention
 from open_r1.sharing.layers.paged_kernel import KERNEL_PAGE_SIZE, kernel_attention, kernel_works
 from open_r1.sharing.layers.tiles import Path, padded, plan_tiles, power_of_two, tiled_attention
-from open_r1.sharing.transfers import to_device, without_autocast
+from open_r1.sharing.transfers import device_kind, to_device, without_autocast
 from open_r1.sharing.varlen import KernelCase
 
 PAGE_SIZE = 32  # tokens, where the kernel does not set it
@@ -73,7 +73,7 @@ class PagedCache:
         plan = [torch.tensor(table + [[0] * width] * (rows - len(table)), dtype=torch.int32)]
         if self.uses_kernel:
             return plan
-        spare = _SPARE_BYTES["cpu" if self._device.type == "cpu" else "gpu"] * self.pools[0].size(1)
+        spare = _SPARE_BYTES[device_kind(self._device.type)] * self.pools[0].size(1)
         return plan + plan_tiles(
             paths, rows, self.page_size, self.kind.window, spare / self.pools[0].nbytes, fixes_shapes
         )
