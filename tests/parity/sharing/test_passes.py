@@ -122,6 +122,7 @@ def test_a_split_group_computes_its_prompt_once(checkpoint, tmp_path, family, ch
     assert prompt == rollouts(tmp_path)[0]["prompt_tokens"] and sum(pieces) == 16 * 6
     assert max(pieces) <= max(30, 60 - prompt)
     model, processor = load(checkpoint(family))
+    model.double()  # in fp32, the reference's own rounding comes to 2e-4 of some towers' gradients
     plain.backpropagate_advantages(model, processor, data.rows(), rollouts(tmp_path))
     unread = {name: torch.zeros_like(own) for name, own in model.named_parameters() if own.grad is None}
     plain.assert_same_gradients(gradients, plain.gradients(model) | unread)  # LLaVA's tower has a last norm to spare

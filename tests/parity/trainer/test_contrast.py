@@ -33,8 +33,7 @@ def contrasting(folder, output_dir, options=FUNCTIONS, sizes=SIZES, **flags):
 def test_the_gradient_goes_through_both_prompts(checkpoint, tmp_path, family, flags):
     (gradients,) = train(contrasting(checkpoint(family), tmp_path, **flags))
     model, processor = load(checkpoint(family))
-    if family == "qwen2_5_vl":  # in fp32, plain transformers' own rounding comes to 1e-4 of its tower's gradient
-        model.double()
+    model.double()  # in fp32, the reference's own rounding comes to 2e-4 of some towers' gradients
     plain_perception_loss(model, processor, data.rows(SIZES), rollouts(tmp_path)).backward()
     expected = {n: g for n, g in plain.gradients(model).items() if not ("freeze_vision" in flags and "visual" in n)}
     plain.assert_same_gradients({n: g for n, g in gradients.items() if n in expected or g.any()}, expected)

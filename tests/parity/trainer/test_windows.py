@@ -44,8 +44,7 @@ def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(checkpoint, 
     trainer = playing(checkpoint(family), tmp_path, **flags, num_iterations=2)
     (gradients,) = train(trainer)
     records, (model, processor) = rollouts(tmp_path), load(checkpoint(family))
-    if family == "qwen2_5_vl":  # in fp32, plain transformers' own rounding comes to 2e-4 of its patches' gradient
-        model.double()
+    model.double()  # in fp32, the reference's own rounding comes to 2e-4 of some towers' gradients
     assert max(len(record["turns"]) for record in records) == 10 > min(len(record["turns"]) for record in records)
     for record, trajectory in zip(records, trainer._own_step.buffer._batch.trajectories, strict=True):
         turns, row = games.recorded_turns(record, tmp_path / "rollouts"), data.rows(SIZES)[record["row"]]
