@@ -9,7 +9,7 @@ from pathlib import Path
 
 from open_r1.evaluation.compare import display_names
 from open_r1.evaluation.table import FORMATS, format_of, save
-from open_r1.report.evaluations import find_evaluations, results_around
+from open_r1.report.evaluations import beats_its_start, find_evaluations, results_around
 from open_r1.report.findings import findings_of, too_short_to_judge
 from open_r1.report.page import render, score_lines, wide_table, without_reloading
 from open_r1.report.pictures import Pictures
@@ -66,7 +66,11 @@ def _write(flags: ReportFlags, folders: Sequence[Path], output: Path) -> list[st
     share = 1 / (sum(bool(run.groups) for run in runs) or 1)
     selections = [select(run, Pictures(run, flags.dataset_name, flags.image_folder, share), share) for run in runs]
     save(output, render(runs, selections, evaluations, flags.watch_seconds if flags.watch else None), "--output")
-    found = [f"{run.name}: {finding.title}. {finding.advice}" for run in runs for finding in findings_of(run)]
+    found = [
+        f"{run.name}: {finding.title}. {finding.advice}"
+        for index, run in enumerate(runs)
+        for finding in findings_of(run, beats_its_start(index, evaluations))
+    ]
     return found + [f"{run.name}: {reason}" for run in runs if (reason := too_short_to_judge(run))]
 
 

@@ -109,6 +109,16 @@ def find_evaluations(runs: Sequence[RunRecords], named: Sequence[Path]) -> list[
     return sorted(found.values(), key=_order)
 
 
+def beats_its_start(run: int, evaluations: Sequence[Evaluation]) -> bool:
+    """Whether a model of that run scores above the 95% interval of its starting model, on the same rows."""
+    with_intervals = [one for one in evaluations if not one.is_benchmark]
+    return any(
+        one.run == run and run in start.start_of and one.is_like(start) and one.score.value > start.score.interval[1]
+        for one in with_intervals
+        for start in with_intervals
+    )
+
+
 def for_the_wide_table(evaluations: Sequence[Evaluation], runs: Sequence[RunRecords]) -> list[Scored]:
     """Leave out each run's validations before its last, and spell out the settings that a model's manifest hides."""
 

@@ -16,7 +16,8 @@ _MAX_WINDOW = 10  # logged steps, so that a long run's last few are not averaged
 _WATCHED = ("loss", "grad_norm", "reward", "entropy", "kl")
 _MASTERED = 0.9  # of the deciding reward
 _RARE, _LEAST_GAIN = 0.05, 0.02  # of the same
-_LONG_FLAT = 20  # logged steps
+_LEAST_EARLY_GAIN = 0.1  # over the opening, whose few steps are noisy
+_OPENING, _LONG_FLAT = 3, 20  # logged steps
 _LEAST_EFFECTIVE_SAMPLE_SIZE = 0.5
 _UNUSED = 0.05  # of the completions, that call a tool
 
@@ -36,24 +37,22 @@ class _Ends(NamedTuple):
     is_a_trend: bool
 
 
-def findings_of(run: RunRecords) -> list[Finding]:
-    failures = (_not_numbers, _collapsed_reward, _exploded_entropy, _exploded_gradient, _collapsed_entropy)
+def findings_of(run: RunRecords, beats_its_start: bool = False) -> list[Finding]:
+    """List a run's faults. `beats_its_start` is what its evaluations show, which outweighs a flat training curve."""
+    failures = (_not_numbers, _collapsed_reward, _exploded_entropy, _exploded_gradient, _collapsed_entropy, _never_paid)
+    stalls = () if beats_its_start or _has_learnt(run) else (_format_only, _not_learning)
     waste = (
         _no_signal,
         _cut_off,
         _turns_cut_off,
-        _format_only,
         _collapsed_tool_use,
         _failing_tools,
         _sampler_drift,
         _vllm_drops,
         _too_stale,
+        _skipped_updates,
     )
-    return [
-        finding
-        for check in (*failures, _never_paid, _not_learning, *waste, _skipped_updates)
-        if (finding := check(run))
-    ]
+    return [finding for check in (*failures, *stalls, *waste) if (finding := check(run))]
 
 
 def too_short_to_judge(run: RunRecords) -> str | None:
@@ -125,15 +124,29 @@ def _chance(run: RunRecords, share: float, steps: Sequence[int], size: int) -> f
     return math.sqrt(share * (1 - share) / (size * steps[-1] / len(steps) * run.completions_in_a_step))
 
 
+def _has_learnt(run: RunRecords) -> bool:
+    """Whether validation has risen, or the task is mastered, or the rise came so soon that the first fifth hides it."""
+    values, held_out = run.series(f"rewards/{run.deciding_reward}/mean")[1], _ends(run, "eval_accuracy")
+    if _has_mastered(run) or (held_out and held_out.late - held_out.early > _LEAST_GAIN):
+        return True
+    if len(values) < FEWEST_STEPS_FOR_A_TREND:
+        return False
+    gain = statistics.fmean(values[_OPENING:]) - statistics.fmean(values[:_OPENING])
+    return gain > max(_noise(values, _OPENING), _LEAST_EARLY_GAIN)
+
+
+def _noise(values: Sequence[float], size: int) -> float:
+    """Return how far a mean over `size` logged steps moves by chance."""
+    return statistics.fmean(abs(a - b) for a, b in itertools.pairwise(values)) / math.sqrt(max(size, 1))
+
+
 def _not_learning(run: RunRecords) -> Finding | None:
     """Find a deciding reward that is only hit by chance, or that has long been flat, where no other finding says so."""
     name, accuracy = run.deciding_reward, _accuracy(run)
-    if not (accuracy and accuracy.is_a_trend) or _has_mastered(run) or _collapsed_reward(run) or _format_only(run):
+    if not (accuracy and accuracy.is_a_trend) or _collapsed_reward(run) or _format_only(run):
         return None
-    values, held_out = run.series(f"rewards/{name}/mean")[1], _ends(run, "eval_accuracy")
-    noise = statistics.fmean(abs(a - b) for a, b in itertools.pairwise(values)) / math.sqrt(max(len(values) // 5, 1))
-    has_risen = accuracy.late - accuracy.early > max(noise, _LEAST_GAIN)
-    if has_risen or not any(values) or (held_out and held_out.late - held_out.early > _LEAST_GAIN):
+    values = run.series(f"rewards/{name}/mean")[1]
+    if accuracy.late - accuracy.early > max(_noise(values, len(values) // 5), _LEAST_GAIN) or not any(values):
         return None
     if min(values) >= 0 and max(statistics.fmean(values), accuracy.late) < _RARE:
         return Finding(
@@ -268,7 +281,7 @@ def _turns_cut_off(run: RunRecords) -> Finding | None:
 def _format_only(run: RunRecords) -> Finding | None:
     name = next((name for name in run.reward_names if name.startswith(("format", "boxed_format"))), None)
     form, accuracy = _ends(run, f"rewards/{name}/mean"), _accuracy(run)
-    if not (form and accuracy and form.is_a_trend) or _has_mastered(run):
+    if not (form and accuracy and form.is_a_trend):
         return None
     if form.late - form.early < 0.2 or accuracy.late - accuracy.early > 0.05:
         return None

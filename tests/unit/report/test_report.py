@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from open_r1.cli import main
+from open_r1.modeling.weight_files import weights_digest
 from open_r1.report import selection
 from open_r1.report.evaluations import find_evaluations
 from open_r1.report.findings import findings_of
@@ -111,6 +112,27 @@ def test_rare_hits_are_no_collapse_and_a_noisy_rise_is_learning(tmp_path):
         found += [finding.title for finding in findings_of(run)]
     assert "The reward collapsed" not in titles[0.02, 0.02] and len(titles[0.02, 0.02]) >= 70
     assert len(titles[0.2, 0.7]) <= 2
+
+
+@pytest.mark.parametrize(
+    ("opening", "titles"), [([0.15, 0.35, 0.6], []), ([0.6, 0.4, 0.8], ["The run is not learning"])]
+)
+def test_a_rise_in_the_first_steps_is_learning(tmp_path, opening, titles):
+    """As in the quickstart, whose first fifth already averages as much as its last."""
+    run = write_run(tmp_path, steps=50, trends=FLAT, images=0)
+    with_metric(run, "rewards/accuracy_reward/mean", [*opening, 0.7, 0.9, *[0.5, 0.8, 0.5, 0.7, 0.5] * 9])
+    assert [finding.title for finding in findings_of(read_run(run, "run"))] == titles
+
+
+@pytest.mark.parametrize(("correct", "is_told"), [(60, False), (27, True)])
+def test_evaluations_outweigh_a_flat_curve_unless_they_differ_by_chance(tmp_path, capsys, correct, is_told):
+    run = write_run(tmp_path / "run", trends=FLAT, images=0, model_name_or_path="org/base")
+    write_evaluation(tmp_path / "before", 22, 100, model_name_or_path="org/base")
+    (run / "model.safetensors").write_bytes(b"trained")
+    write_evaluation(tmp_path / "after", correct, 100, model_name_or_path=str(run), weights=weights_digest(run))
+    page = report(run)
+    assert "22.0%" in page and f"{correct}.0%" in page
+    assert ("is not learning" in page) == ("is not learning" in capsys.readouterr().out) == is_told
 
 
 def test_half_a_line_a_damaged_one_and_a_moved_image_are_said_and_survived(tmp_path):
