@@ -65,12 +65,10 @@ def _write(flags: ReportFlags, folders: Sequence[Path], output: Path) -> list[st
         raise UsageError("--table has no evaluation to list. Run open-r1 eval, or name some with --evaluations.")
     share = 1 / (sum(bool(run.groups) for run in runs) or 1)
     selections = [select(run, Pictures(run, flags.dataset_name, flags.image_folder, share), share) for run in runs]
-    save(output, render(runs, selections, evaluations, flags.watch_seconds if flags.watch else None), "--output")
-    found = [
-        f"{run.name}: {finding.title}. {finding.advice}"
-        for index, run in enumerate(runs)
-        for finding in findings_of(run, beats_its_start(index, evaluations))
-    ]
+    findings = [findings_of(run, beats_its_start(index, evaluations)) for index, run in enumerate(runs)]
+    page = render(runs, selections, evaluations, findings, flags.watch_seconds if flags.watch else None)
+    save(output, page, "--output")
+    found = [f"{run.name}: {one.title}. {one.advice}" for run, own in zip(runs, findings, strict=True) for one in own]
     return found + [f"{run.name}: {reason}" for run in runs if (reason := too_short_to_judge(run))]
 
 

@@ -25,8 +25,8 @@ from open_r1.evaluation.table import (
 from open_r1.evaluation.wide_table import WideTable
 from open_r1.report.charts import Chart, Series, charts_of
 from open_r1.report.curves import PHASE_COLOURS, RUN_COLOURS, RUN_DASHES, plot
-from open_r1.report.evaluations import Evaluation, beats_its_start, for_the_wide_table
-from open_r1.report.findings import findings_of, too_short_to_judge
+from open_r1.report.evaluations import Evaluation, for_the_wide_table
+from open_r1.report.findings import Finding, too_short_to_judge
 from open_r1.report.reading import RunRecords, seed_groups
 from open_r1.report.selection import Selection, script_json
 from open_r1.runs.provenance import NAMING_SETTINGS, Training, by_seed, common_name
@@ -59,6 +59,7 @@ def render(
     runs: Sequence[RunRecords],
     selections: Sequence[Selection],
     evaluations: Sequence[Evaluation],
+    findings: Sequence[Sequence[Finding]],
     reload_seconds: float | None = None,
 ) -> str:
     def text_of(name: str) -> str:
@@ -73,7 +74,7 @@ def render(
     main = [one for one in settings if one.differs or (one.name in _MAIN_SETTINGS and any(one.values))]
     scripts = {"view.js": True, "charts.js": charts, "browser.js": browsed}
     return template.render(
-        runs=[_card(run, index, len(seeds[index]), evaluations) for index, run in enumerate(runs)],
+        runs=[_card(run, RUN_COLOURS[index], len(seeds[index]), findings[index]) for index, run in enumerate(runs)],
         plots=[plot(chart, runs) for chart in charts],
         charts=script_json(_chart_data(charts, runs, seeds, stride)).decode(),
         stride=stride,
@@ -97,7 +98,7 @@ def without_reloading(page: str) -> str:
     return re.sub(r'<body data-reload="[^"]*">', "<body>", page, count=1)
 
 
-def _card(run: RunRecords, index: int, seeds: int, evaluations: Sequence[Evaluation]) -> dict[str, Any]:
+def _card(run: RunRecords, colour: str, seeds: int, findings: Sequence[Finding]) -> dict[str, Any]:
     summary, planned = run.summary, run.summary.get("steps")
     facts = [
         str(summary.get("trainer", "")).upper(),
@@ -109,9 +110,9 @@ def _card(run: RunRecords, index: int, seeds: int, evaluations: Sequence[Evaluat
     ]
     return {
         "name": run.name,
-        "colour": RUN_COLOURS[index],
+        "colour": colour,
         "facts": [fact for fact in facts if fact],
-        "findings": findings_of(run, beats_its_start(index, evaluations)),
+        "findings": findings,
         "too_short": too_short_to_judge(run),
         "notes": run.notes,
     }
